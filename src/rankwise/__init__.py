@@ -1,0 +1,36 @@
+"""Run one PyTorch model on many processes. Names load on first use, so importing this is instant."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Layout": "layout",
+    "Mesh": "mesh",
+    "init": "mesh",
+    "empty": "backend.memory",
+    "transport": "backend.group",
+    "DataParallel": "data_parallel",
+    "Plan": "plan",
+    "Schedule": "schedules",
+    "SplitLinear": "split_backward",
+    "SplitConv1D": "split_backward",
+    "WeightGradStore": "split_backward",
+    "parallelize": "training.parallelize",
+    "Trainer": "training.trainer",
+    "RankwiseError": "errors",
+    "InputError": "errors",
+    "UnsupportedError": "errors",
+    "CheckpointError": "errors",
+    "TrainingError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+    return getattr(import_module(f"rankwise.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

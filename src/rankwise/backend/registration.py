@@ -1,0 +1,5 @@
+"""Registers the backend with torch."""
+
+
+def register() -> None:
+    pass
