@@ -1,0 +1,29 @@
+import multiprocessing
+import os
+
+import pytest
+
+
+def pytest_configure():
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def ranks(request):
+    from tests.pool import Ranks
+
+    # The fork server imports the test modules once, so a new rank costs a fork. It finds them by PYTHONPATH alone.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(request.config.rootpath)]))
+    modules = {item.module.__name__ for item in request.session.items}
+    multiprocessing.set_forkserver_preload(["tests.pool", *sorted(modules)])
+    pool = Ranks()
+    yield pool
+    pool.close()
