@@ -1,0 +1,80 @@
+"""The schedules that have names."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from rankwise.errors import InputError
+from rankwise.schedules import v_shapes
+from rankwise.schedules.actions import Action, check_size
+from rankwise.schedules.schedule import Schedule
+
+
+def _looped(
+    ranks: int, microbatches: int, stages_per_rank: int, *, lead: int | None, lag: int | None
+) -> list[list[Action]]:
+    """Stage s sits on rank s mod p. Each rank warms up with forwards, then alternates F and B.
+
+    A rank runs `lead` more warm-up forwards than the next rank, or all of them if that is None. Its W trails its B by
+    `lag` more than on the rank before, or is part of B if that is None.
+    """
+    # Microbatches go round in groups of at least p. A short last group is filled with passes that are dropped again.
+    groups = max(1, microbatches // ranks)
+    size = max(ranks, -(-microbatches // groups)) if stages_per_rank > 1 else 1
+    size = min(size, microbatches)
+    visits = [
+        (lap, microbatch)
+        for first in range(0, microbatches, size)
+        for lap in range(stages_per_rank)
+        for microbatch in range(first, first + size)
+    ]
+    rows = []
+    for rank in range(ranks):
+        warmup = len(visits) if lead is None else (stages_per_rank - 1) * size + lead * (ranks - 1 - rank)
+        turns = []
+        for turn, (lap, microbatch) in enumerate(visits):
+            if microbatch < microbatches:
+                returning = (stages_per_rank - 1 - lap) * ranks + rank
+                turns.append((turn, 0, Action("F", lap * ranks + rank, microbatch)))
+                turns.append((turn + warmup, 1, Action("B", returning, microbatch)))
+                if lag is not None:
+                    turns.append((turn + warmup + lag * rank, 2, Action("W", returning, microbatch)))
+        rows.append([action for _, _, action in sorted(turns)])
+    return rows
+
+
+class Recipe(NamedTuple):
+    build: Callable[[int, int, int], list[list[Action]]]
+    stages_per_rank: int
+    flexible: bool  # whether it takes another number of stages a rank
+
+    def takes(self, stages_per_rank: int) -> bool:
+        return self.flexible or stages_per_rank == self.stages_per_rank
+
+
+RECIPES = {
+    "gpipe": Recipe(partial(_looped, lead=None, lag=None), 1, flexible=True),
+    "1f1b": Recipe(partial(_looped, lead=1, lag=None), 1, flexible=False),
+    "interleaved": Recipe(partial(_looped, lead=2, lag=None), 2, flexible=True),
+    "zb-h1": Recipe(partial(_looped, lead=1, lag=1), 1, flexible=True),
+    "zb-h2": Recipe(partial(_looped, lead=2, lag=2), 1, flexible=True),
+    "zb-v": Recipe(lambda ranks, microbatches, _: v_shapes.zb_v(ranks, microbatches), 2, flexible=False),
+    "v-half": Recipe(lambda ranks, microbatches, _: v_shapes.v_half(ranks, microbatches), 2, flexible=False),
+}
+KINDS = tuple(RECIPES)
+
+
+def named(kind: str, ranks: int, microbatches: int, stages_per_rank: int | None = None) -> Schedule:
+    """One of KINDS, for any number of ranks and microbatches."""
+    if kind not in RECIPES:
+        raise InputError(f"There is no schedule named {kind!r}. Use auto, {', '.join(KINDS)}.")
+    recipe = RECIPES[kind]
+    if stages_per_rank is None:
+        stages_per_rank = recipe.stages_per_rank
+    check_size(ranks, microbatches, stages_per_rank)
+    if not recipe.takes(stages_per_rank):
+        raise InputError(
+            f"{kind} is defined only for stages per rank = {recipe.stages_per_rank}, not {stages_per_rank}. "
+            "Leave that setting out, or use interleaved or auto."
+        )
+    return Schedule(recipe.build(ranks, microbatches, stages_per_rank), kind)
