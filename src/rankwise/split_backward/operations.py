@@ -1,0 +1,157 @@
+"""`linear` and `embedding`, with the weight's gradient split off from the rest of backward."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rankwise.errors import TrainingError
+from rankwise.split_backward.gradients import add_product, add_rows, has_own_destination
+from rankwise.split_backward.matmul import product
+from rankwise.split_backward.store import WeightGradStore, active_store
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, exact: bool = False
+) -> Tensor:
+    """`x @ weight.T + bias`, or with `transposed` (GPT-2's Conv1D) `x @ weight + bias`.
+
+    With `exact` every result is torch's own to the bit. Otherwise a faster engine may round differently.
+    """
+    if not is_plain(x, weight):
+        return functional.linear(x, weight.t() if transposed else weight, bias)
+    dtype = weight.dtype
+    if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    if torch.is_grad_enabled():
+        return _Linear.apply(x, weight, bias, dtype, transposed, exact)
+    return _affine(x, weight.to(dtype), bias, transposed, exact)
+
+
+def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """`weight[ids]`. A gradient that goes to a bucket touches only those rows, where torch fills a new table."""
+    if torch.is_grad_enabled() and weight.requires_grad and is_plain(ids, weight):
+        return _Embedding.apply(ids, weight, padding_idx)
+    return functional.embedding(ids, weight, padding_idx)
+
+
+def is_plain(x: Tensor, weight: Tensor) -> bool:
+    """False under torch.compile and torch.func, and for tensor subclasses, which all need torch's own operators."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and type(weight) in (torch.nn.Parameter, Tensor)
+        and x.layout == weight.layout == torch.strided
+        and not (x.is_nested or x.is_meta or weight.is_complex() or torch._C._are_functorch_transforms_active())
+    )
+
+
+def deliver(
+    weight: Tensor,
+    store: WeightGradStore | None,
+    write: Callable[[], object],
+    compute: Callable[[], Tensor],
+) -> Tensor | None:
+    """From inside a backward: defer `write`, or run it now, or return `compute()` where autograd must see it."""
+    wants_tensor = not weight.is_leaf or weight._backward_hooks or torch.is_grad_enabled()
+    if wants_tensor or (store is None and not has_own_destination(weight)):
+        return compute()
+    try:
+        accumulates = torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
+    except RuntimeError:  # torch.autograd.grad() asked for this very gradient
+        return compute()
+    if accumulates and store is None:
+        write()
+    elif accumulates and store is not None:
+        store.put(write, weight)
+    return None
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, exact: bool) -> Tensor:
+    if not exact:
+        return product(x, weight if transposed else weight.t(), bias)
+    if transposed:
+        flat = functional.linear(x.reshape(-1, x.shape[-1]), weight.t(), bias)
+        return flat.view(*x.shape[:-1], weight.shape[1])
+    return functional.linear(x, weight, bias)
+
+
+def _is_column_major(matrix: Tensor) -> bool:
+    return matrix.stride() == (1, matrix.shape[0])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, transposed: bool, exact: bool
+    ) -> Tensor:
+        # What is saved must not depend on the store: activation checkpointing repeats forward outside it.
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.weight, ctx.store, ctx.transposed, ctx.exact, ctx.x_shape = (
+            weight,
+            active_store(),
+            transposed,
+            exact,
+            x.shape,
+        )
+        ctx.x_by_columns = x.dim() == 2 and _is_column_major(x)
+        # detach(): a view made in here could not be changed in place by the caller.
+        return _affine(x, weight.to(dtype), bias, transposed, exact).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(ctx.x_shape[:-1].numel(), grad.shape[-1])
+        x_grad = weight_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = _input_gradient(ctx, rows, weight.to(grad.dtype)).view(ctx.x_shape)
+        if ctx.needs_input_grad[1]:
+            weight_grad = _weight_gradient(ctx, rows, x.reshape(len(rows), x.shape[-1]))
+        if ctx.needs_input_grad[2]:
+            bias_grad = rows.sum(0)
+        return x_grad, weight_grad, bias_grad, None, None, None
+
+
+def _input_gradient(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+    matrix = weight.t() if ctx.transposed else weight
+    if not (ctx.exact or torch.is_grad_enabled()):
+        return product(rows, matrix)
+    return matrix.t().mm(rows.t()).t() if ctx.x_by_columns else rows.mm(matrix)
+
+
+def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
+    weight, exact, version = ctx.weight, ctx.exact, x._version
+    left, right = (x.t(), rows) if ctx.transposed else (rows.t(), x)
+
+    def write() -> None:
+        if x._version != version:
+            raise TrainingError(
+                "A layer's input was changed in place while its weight gradient was deferred. "
+                "Call pop() before you reuse that tensor, or give the layer a copy."
+            )
+        add_product(weight, left, right, exact)
+
+    multiply = torch.mm if exact or torch.is_grad_enabled() else product
+    return deliver(weight, ctx.store, write, partial(multiply, left, right))
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weight, ctx.padding_idx = weight, padding_idx
+        return functional.embedding(ids, weight, padding_idx)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, ids = ctx.weight, ctx.saved_tensors[0].reshape(-1)
+        rows = grad.reshape(len(ids), grad.shape[-1])
+        if ctx.padding_idx is not None:
+            rows = rows.masked_fill((ids == ctx.padding_idx).unsqueeze(1), 0)
+        whole = partial(torch.ops.aten.embedding_dense_backward, rows, ids, len(weight), -1, False)
+        # Never deferred: it costs next to nothing, and no other rank waits for the backward that it ends.
+        return None, deliver(weight, None, partial(add_rows, weight, ids, rows), whole), None
