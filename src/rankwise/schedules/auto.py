@@ -1,36 +1,142 @@
 """The search for the shortest step within a memory limit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from numbers import Real
 
 from rankwise.errors import InputError
-from rankwise.schedules.costs import Costs
-from rankwise.schedules.recipes import RECIPES, named
+from rankwise.schedules.actions import Action, check_size
+from rankwise.schedules.bounds import lower_bound
+from rankwise.schedules.costs import ROUNDING, Amount, Costs, StageCosts
+from rankwise.schedules.placements import Placement, lap_counts, regular_placements, stages_by_rank, subdivided
+from rankwise.schedules.recipes import RECIPES
 from rankwise.schedules.schedule import Schedule
 from rankwise.schedules.simulator import simulate
+
+MAX_STAGES_PER_RANK = 64
+_STRICT = 1 + 1e-13  # tighter than the dispatcher's allowance for rounding, so that what passes here cannot stall there
 
 
 def search(
     ranks: int,
     microbatches: int,
     costs: Costs | None = None,
-    memory_limit: float | Sequence[float] | None = None,
+    memory_limit: Amount | None = None,
     stages_per_rank: int | None = None,
     *,
     stage_ranks: Sequence[int] | None = None,
 ) -> Schedule:
-    """The quickest named schedule that fits."""
+    """The quickest schedule found that fits, never slower than a named one that does. The same call gives the same one.
+
+    Args:
+        memory_limit: for all ranks or for each, in the units of `costs.memory`. By default, 1F1B's peak.
+        stages_per_rank: by default what per-stage costs imply, or else the better of 1 and 2.
+        stage_ranks: fixes the rank of each stage, which the search otherwise chooses.
+    """
     costs = costs or Costs()
-    stages = len(stage_ranks) if stage_ranks else costs.stages
-    counts = [stages // ranks] if stages else [stages_per_rank] if stages_per_rank else [1, 2]
+    placements = _placements(ranks, microbatches, costs, stages_per_rank, stage_ranks)
+    options = {placement: costs.per_stage(ranks, len(placement)) for placement in placements}
     if memory_limit is None:
-        memory, laps = costs.per_stage(ranks, ranks * counts[0]).memory, counts[0]
-        memory_limit = max(min(ranks - r, microbatches) * sum(memory[r * laps : (r + 1) * laps]) for r in range(ranks))
+        memory_limit = _default_limit(ranks, microbatches, options)
+    limits = limits_by_rank(memory_limit, ranks)
+    options = _that_fit(options, limits)
+    best = simulate(_tuned(options, microbatches, limits), costs)
+    for placement, stage_costs in options.items():
+        if lower_bound(placement, microbatches, stage_costs, limits) * ROUNDING < best.makespan:
+            for rival in _named_on(placement, microbatches):
+                timeline = simulate(rival, costs)
+                if timeline.makespan < best.makespan and not timeline.first_excess(limits):
+                    best = timeline
+    return best.schedule
+
+
+def limits_by_rank(memory_limit: Amount, ranks: int) -> list[float]:
     limits = memory_limit if isinstance(memory_limit, Sequence) else [memory_limit] * ranks
-    candidates = [named(k, ranks, microbatches, v) for v in counts for k in RECIPES if RECIPES[k].takes(v)]
-    timelines = [
-        simulate(each, costs) for each in candidates if not stage_ranks or each.stage_ranks == tuple(stage_ranks)
-    ]
-    fitting = [timeline for timeline in timelines if not timeline.first_excess(limits)]
+    if len(limits) != ranks or not all(isinstance(limit, Real) and float(limit) >= 0 for limit in limits):
+        raise InputError(f"The memory limit must be a number, 0 or more, or one for each rank, not {memory_limit!r}.")
+    return [float(limit) for limit in limits]
+
+
+def _placements(
+    ranks: int, microbatches: int, costs: Costs, stages_per_rank: int | None, stage_ranks: Sequence[int] | None
+) -> list[Placement]:
+    check_size(ranks, microbatches, 1 if stages_per_rank is None else stages_per_rank)
+    if stage_ranks is not None:
+        if set(stage_ranks) != set(range(ranks)):
+            raise InputError(f"stage_ranks is {list(stage_ranks)}: it must use each rank from 0 to {ranks - 1}.")
+        if stages_per_rank and stages_per_rank * ranks != len(stage_ranks):
+            raise InputError(f"stage_ranks does not have {stages_per_rank} stages a rank. Give only one of the two.")
+        check_size(len(stage_ranks), microbatches)
+        _check_depth(max(map(len, stages_by_rank(tuple(stage_ranks)))))
+        return [tuple(stage_ranks)]
+    if costs.stages and costs.stages % ranks:
+        raise InputError(f"{ranks} ranks cannot share {costs.stages} stages equally. Give stage_ranks.")
+    counts = [stages_per_rank] if stages_per_rank else [costs.stages // ranks] if costs.stages else [1, 2]
+    check_size(ranks, microbatches, counts[-1])
+    _check_depth(counts[-1])
+    return [placement for count in counts for placement in regular_placements(ranks, count)]
+
+
+def _check_depth(stages_per_rank: int) -> None:
+    if stages_per_rank > MAX_STAGES_PER_RANK:
+        raise InputError(f"auto takes at most {MAX_STAGES_PER_RANK} stages a rank, not {stages_per_rank}. Use fewer.")
+
+
+def _default_limit(ranks: int, microbatches: int, options: dict[Placement, StageCosts]) -> float:
+    """1F1B's peak if these stages were dealt out in order, but never too little for one microbatch."""
+    placement, costs = next(iter(options.items()))
+    in_order = stages_by_rank(tuple(sorted(placement)))
+    peak = max(min(ranks - rank, microbatches) * costs.held(stages) for rank, stages in enumerate(in_order))
+    return max(peak, min(max(map(costs.held, stages_by_rank(each))) for each, costs in options.items()))
+
+
+def _that_fit(options: dict[Placement, StageCosts], limits: Sequence[float]) -> dict[Placement, StageCosts]:
+    """A microbatch holds all of a rank's stages at once, and a schedule that runs one at a time needs no more."""
+
+    def worst(placement: Placement) -> tuple[float, int, list[int]]:
+        local = enumerate(stages_by_rank(placement))
+        excesses = [(options[placement].held(stages) - limits[rank] * _STRICT, rank, stages) for rank, stages in local]
+        return max(excesses, key=lambda excess: excess[0])
+
+    fitting = {placement: costs for placement, costs in options.items() if worst(placement)[0] <= 0}
     if not fitting:
-        raise InputError(f"No schedule fits in a memory limit of {memory_limit}. Raise the limit.")
-    return Schedule(min(fitting, key=lambda timeline: timeline.makespan).schedule.ranks, "auto")
+        nearest = min(options, key=worst)
+        _, rank, stages = worst(nearest)
+        need = options[nearest].held(stages)
+        raise InputError(
+            f"No schedule fits a memory limit of {limits[rank]:g}: rank {rank} holds {need:g} after "
+            f"{Action('F', stages[-1], 0)}, even with one microbatch at a time. Raise the limit to {need:g} or more."
+        )
+    return fitting
+
+
+def _tuned(options: dict[Placement, StageCosts], microbatches: int, limits: Sequence[float]) -> Schedule:
+    # Imported here so that named schedules never wait for Numba and NumPy.
+    from rankwise.schedules.policy import Player
+    from rankwise.schedules.tuning import tune
+
+    players = []
+    for placement, costs in options.items():
+        local = stages_by_rank(placement)
+        needs = [costs.held(stages) + costs.headroom(stages) for stages in local]
+        if all(need <= limit * _STRICT for need, limit in zip(needs, limits, strict=True)):
+            players.append(Player(placement, microbatches, costs, limits, fused=False))
+        if any(map(costs.headroom, local)):  # splitting B costs memory, so it may not pay
+            players.append(Player(placement, microbatches, costs, limits, fused=True))
+    return tune(players)
+
+
+def _named_on(placement: Placement, microbatches: int) -> Iterator[Schedule]:
+    """The named schedules that have this placement, or would if each of their stages were cut into neighbours."""
+    ranks = max(placement) + 1
+    stages_per_rank = len(placement) // ranks
+    for laps in lap_counts(stages_per_rank):
+        parts = stages_per_rank // laps
+        for kind, recipe in RECIPES.items():
+            if recipe.takes(laps) and subdivided(recipe.shape(ranks, laps), parts) == placement:
+                rows = recipe.build(ranks, microbatches, laps)
+                yield Schedule([[piece for action in row for piece in _cut(action, parts)] for row in rows], "auto")
+
+
+def _cut(action: Action, parts: int) -> list[Action]:
+    stages = range(action.stage * parts, (action.stage + 1) * parts)
+    return [Action(action.kind, stage, action.microbatch) for stage in (stages if action.kind == "F" else stages[::-1])]

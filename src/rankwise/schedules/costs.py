@@ -9,6 +9,8 @@ from rankwise.errors import InputError
 
 Amount = float | Sequence[float]
 _LARGEST = 1e30
+# Sums of shares such as 1/3 overshoot a limit that they meet exactly, so comparisons allow this factor.
+ROUNDING = 1 + 1e-10
 
 
 class StageCosts(NamedTuple):
@@ -26,6 +28,18 @@ class StageCosts(NamedTuple):
         nothing = (0.0,) * len(self.weight)
         both = tuple(b + w for b, w in zip(self.backward, self.weight, strict=True))
         return self._replace(backward=both, weight=nothing, kept=nothing)
+
+    def work(self, stages: Sequence[int]) -> float:
+        """The time that one microbatch takes on these stages."""
+        return sum(self.forward[stage] + self.backward[stage] + self.weight[stage] for stage in stages)
+
+    def held(self, stages: Sequence[int]) -> float:
+        """The memory of one microbatch once it has passed forward through these stages."""
+        return sum(self.memory[stage] for stage in stages)
+
+    def headroom(self, stages: Sequence[int]) -> float:
+        """The most that a B of one of these stages adds to memory."""
+        return max(0.0, *(self.kept[stage] - self.memory[stage] for stage in stages))
 
     def durations(self) -> dict[str, Sequence[float]]:
         return {"F": self.forward, "B": self.backward, "W": self.weight}

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from rankwise.errors import InputError
 from rankwise.schedules import v_shapes
 from rankwise.schedules.actions import Action, check_size
+from rankwise.schedules.placements import Placement, looped, zigzag
 from rankwise.schedules.schedule import Schedule
 
 
-def _looped(
+def _alternating(
     ranks: int, microbatches: int, stages_per_rank: int, *, lead: int | None, lag: int | None
 ) -> list[list[Action]]:
     """Stage s sits on rank s mod p. Each rank warms up with forwards, then alternates F and B.
@@ -45,6 +46,7 @@ def _looped(
 
 class Recipe(NamedTuple):
     build: Callable[[int, int, int], list[list[Action]]]
+    shape: Callable[[int, int], Placement]
     stages_per_rank: int
     flexible: bool  # whether it takes another number of stages a rank
 
@@ -53,13 +55,13 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "gpipe": Recipe(partial(_looped, lead=None, lag=None), 1, flexible=True),
-    "1f1b": Recipe(partial(_looped, lead=1, lag=None), 1, flexible=False),
-    "interleaved": Recipe(partial(_looped, lead=2, lag=None), 2, flexible=True),
-    "zb-h1": Recipe(partial(_looped, lead=1, lag=1), 1, flexible=True),
-    "zb-h2": Recipe(partial(_looped, lead=2, lag=2), 1, flexible=True),
-    "zb-v": Recipe(lambda ranks, microbatches, _: v_shapes.zb_v(ranks, microbatches), 2, flexible=False),
-    "v-half": Recipe(lambda ranks, microbatches, _: v_shapes.v_half(ranks, microbatches), 2, flexible=False),
+    "gpipe": Recipe(partial(_alternating, lead=None, lag=None), looped, 1, flexible=True),
+    "1f1b": Recipe(partial(_alternating, lead=1, lag=None), looped, 1, flexible=False),
+    "interleaved": Recipe(partial(_alternating, lead=2, lag=None), looped, 2, flexible=True),
+    "zb-h1": Recipe(partial(_alternating, lead=1, lag=1), looped, 1, flexible=True),
+    "zb-h2": Recipe(partial(_alternating, lead=2, lag=2), looped, 1, flexible=True),
+    "zb-v": Recipe(lambda ranks, microbatches, _: v_shapes.zb_v(ranks, microbatches), zigzag, 2, flexible=False),
+    "v-half": Recipe(lambda ranks, microbatches, _: v_shapes.v_half(ranks, microbatches), zigzag, 2, flexible=False),
 }
 KINDS = tuple(RECIPES)
 

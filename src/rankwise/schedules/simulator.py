@@ -6,11 +6,8 @@ from typing import Any, NamedTuple
 
 from rankwise.schedules.actions import Action, prerequisite
 from rankwise.schedules.bounds import lower_bound
-from rankwise.schedules.costs import Costs
+from rankwise.schedules.costs import ROUNDING, Costs
 from rankwise.schedules.schedule import Schedule
-
-# Sums of shares such as 1/3 overshoot a limit that they meet exactly.
-ROUNDING = 1 + 1e-11
 
 
 class Span(NamedTuple):

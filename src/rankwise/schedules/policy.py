@@ -1,0 +1,126 @@
+"""Turns a policy, 25 numbers that steer the dispatcher, into a schedule for one placement."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankwise.schedules.actions import Action
+from rankwise.schedules.bounds import lone_starts, lower_bound
+from rankwise.schedules.costs import ROUNDING, StageCosts
+from rankwise.schedules.dispatch import RANK, STREAM, B, F, W, dispatch
+from rankwise.schedules.placements import Placement, stages_by_rank
+from rankwise.schedules.schedule import Schedule
+
+# A "corner" field has four values: for the first and the last lap, on the first and the last rank. Streams between
+# them get a blend, so a policy has the same size for any pipeline.
+POLICY = np.dtype(
+    [
+        ("offset", "f8", (3, 4)),  # of F, B and W at each corner, in microbatches
+        ("cap", "f8", 4),  # at each corner, in microbatches beyond the stage's fair share of memory
+        ("depth", "f8"),  # how much a pass's place in its microbatch's journey adds to its offset
+        ("pace", "f8", 2),  # of F and of B, in average actions; this and the rest are explained in dispatch.py
+        ("patience", "f8", 3),
+        ("slack", "f8"),  # from the lower bound to the deadline
+        ("margin", "f8"),
+        ("reluctance", "f8"),
+    ]
+)
+
+
+class Player:
+    """Plays policies on one placement. `fused` makes schedules whose B includes W."""
+
+    def __init__(
+        self, placement: Placement, microbatches: int, costs: StageCosts, limits: Sequence[float], fused: bool
+    ) -> None:
+        self.placement, self.microbatches, self.fused = placement, microbatches, fused
+        self._costs = costs = costs.fused() if fused else costs
+        self._local = stages_by_rank(placement)
+        self._period = max(costs.work(stages) for stages in self._local) or 1.0
+        self.bound = lower_bound(placement, microbatches, costs, limits)
+        self._passes = [(kind, stage) for stages in self._local for stage in stages for kind in "FBW"]
+        self._starts = {each: start / self._period for each, start in lone_starts(placement, costs).items()}
+        self._streams = self._link_streams()
+        self._ranks = self._describe_ranks(limits)
+        self._corners = np.array([self._corner_weights(stage) for _, stage in self._passes])
+        self._kinds = self._streams["kind"][:-1].copy()
+        self._depths = np.array([self._starts["F" if kind == "F" else "B", stage] for kind, stage in self._passes])
+        self._shares = np.concatenate([self._fair_shares(rank) for rank in range(len(limits))]).repeat(3)
+        journey = self._starts["B", 0] + (costs.backward[0] + costs.weight[0]) / self._period
+        self._tails = np.where(self._kinds == W, -np.inf, journey - self._depths)
+        self._ends = np.zeros((len(self._streams), microbatches))
+        self._order = np.zeros(len(self._passes) * microbatches, np.int32)
+
+    def _link_streams(self) -> np.ndarray:
+        streams = np.zeros(len(self._passes) + 1, STREAM)
+        streams["ready"], streams["consumer"] = np.inf, -1
+        streams["done"][-1] = self.microbatches
+        durations, changes = self._costs.durations(), self._costs.memory_changes()
+        for index, (kind, stage) in enumerate(self._passes):
+            fields = ("FBW".index(kind), self.placement[stage], durations[kind][stage] / self._period)
+            streams[["kind", "rank", "duration", "change", "feeder"]][index] = (
+                *fields,
+                changes[kind][stage],
+                index - 1,
+            )
+        indices = {each: index for index, each in enumerate(self._passes)}
+        journey = np.array([indices[each] for each in self._starts])
+        streams["feeder"][journey] = [len(self._passes), *journey[:-1]]
+        streams["consumer"][journey[:-1]] = journey[1:]
+        streams["delay"][journey[1:]] = (np.diff(streams["rank"][journey]) != 0) * self._costs.latency / self._period
+        streams["ready"][journey[0]] = 0
+        return streams
+
+    def _describe_ranks(self, limits: Sequence[float]) -> np.ndarray:
+        ranks = np.zeros(len(limits), RANK)
+        counts = [3 * len(stages) for stages in self._local]
+        ranks["stop"] = np.cumsum(counts)
+        ranks["first"] = ranks["stop"] - counts
+        ranks["limit"] = np.multiply(limits, (1 + ROUNDING) / 2)  # stricter than the simulator, which sums differently
+        ranks["headroom"] = [self._costs.headroom(stages) for stages in self._local]
+        ranks["work"] = [self.microbatches * self._costs.work(stages) / self._period for stages in self._local]
+        return ranks
+
+    def _corner_weights(self, stage: int) -> list[float]:
+        rank = self.placement[stage]
+        lap = self._local[rank].index(stage) / max(1, len(self._local[rank]) - 1)
+        along = rank / max(1, len(self._local) - 1)
+        return [(1 - lap) * (1 - along), (1 - lap) * along, lap * (1 - along), lap * along]
+
+    def _fair_shares(self, rank: int) -> np.ndarray:
+        """Microbatches in flight for each stage, in proportion to how long it holds one (Little's law)."""
+        stages = self._local[rank]
+        held_for = np.array(
+            [self._starts["B", s] + self._costs.backward[s] / self._period - self._starts["F", s] for s in stages]
+        )
+        demand = held_for @ [self._costs.memory[stage] for stage in stages]
+        if not demand or not np.isfinite(self._ranks["limit"][rank]):
+            return np.full(len(stages), float(self.microbatches))
+        return held_for * (self._ranks["limit"][rank] / demand)
+
+    def play(self, policy: np.ndarray) -> np.ndarray:
+        """The time at which each rank ends."""
+        streams, ranks = self._streams.copy(), self._ranks.copy()
+        live = streams[:-1]
+        offsets = (self._corners * policy["offset"][self._kinds]).sum(axis=1)
+        live["offset"] = offsets + policy["depth"] * self._depths
+        live["cap"] = np.maximum(1, np.floor(self._shares + self._corners @ policy["cap"]))
+        live["pace"] = np.where(self._kinds == F, policy["pace"][F], policy["pace"][B]) * len(ranks) / len(live)
+        live["tail"] = self._tails + (self.microbatches - 1) * live["pace"]
+        ranks["deadline"] = self.bound / self._period * ROUNDING + policy["slack"]
+        for field in ("patience", "margin", "reluctance"):
+            ranks[field] = policy[field]
+        dispatch(streams, ranks, self._ends, self._order)
+        return ranks["clock"] * self._period
+
+    def schedule(self, policy: np.ndarray) -> Schedule:
+        self.play(policy)
+        rows: list[list[Action]] = [[] for _ in self._local]
+        done: Counter[int] = Counter()
+        for stream in self._order.tolist():
+            kind, stage = self._passes[stream]
+            if kind != "W" or not self.fused:
+                rows[self.placement[stage]].append(Action(kind, stage, done[stream]))
+                done[stream] += 1
+        return Schedule(rows, "auto")
