@@ -131,7 +131,7 @@ def _named_on(placement: Placement, microbatches: int) -> Iterator[Schedule]:
     stages_per_rank = len(placement) // ranks
     for laps in lap_counts(stages_per_rank):
         parts = stages_per_rank // laps
-        for kind, recipe in RECIPES.items():
+        for recipe in RECIPES.values():
             if recipe.takes(laps) and subdivided(recipe.shape(ranks, laps), parts) == placement:
                 rows = recipe.build(ranks, microbatches, laps)
                 yield Schedule([[piece for action in row for piece in _cut(action, parts)] for row in rows], "auto")

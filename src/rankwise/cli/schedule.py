@@ -1,0 +1,185 @@
+"""`rankwise schedule`: simulate, draw and compare pipeline schedules."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from rankwise.errors import InputError
+from rankwise.schedules import KINDS, Costs, Schedule, Timeline, named, search, simulate
+from rankwise.schedules.auto import limits_by_rank
+from rankwise.schedules.drawing import draw
+
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_RANKS_LISTED = 16
+
+
+def schedule(
+    kind: str | None = None,
+    /,
+    *,
+    ranks: int | None = None,
+    microbatches: int | None = None,
+    costs: str = "1,1,1",
+    latency: float = 0.0,
+    w_memory: float = 0.5,
+    memory_limit: float | None = None,
+    stages_per_rank: int | None = None,
+    plot: Path | None = None,
+    json: Path | None = None,
+) -> None:
+    """Draw a pipeline schedule with its step time, bubble and memory, or compare them all. Starts no processes.
+
+    Args:
+        kind: gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, auto (search for the quickest), or a JSON file with
+            your own. Leave it out to compare them.
+        ranks: Pipeline ranks; 4 if left out.
+        microbatches: Microbatches in a step; twice the ranks if left out.
+        costs: F,B,W: the times of one microbatch's forward, input-gradient and weight-gradient passes over all of one
+            rank's layers, in any unit.
+        latency: Delay between ranks, in the same unit.
+        w_memory: Memory held from B until W, as a share of that held from F until B.
+        memory_limit: Most activation memory on a rank, in microbatches. auto takes 1F1B's if left out.
+        stages_per_rank: If left out, 2 for interleaved, zb-v and v-half, the better of 1 and 2 for auto, otherwise 1.
+        plot: Write a picture to this .png, .svg or .pdf file.
+        json: Write the schedule to this file; in a comparison, auto's.
+    """
+    prices = Costs(*_parse_costs(costs), latency=latency, w_memory=w_memory)
+    _check_outputs(plot, json)
+    if kind is None:
+        timelines = [
+            simulate(each, prices) for each in _all(ranks, microbatches, prices, memory_limit, stages_per_rank)
+        ]
+        _print_comparison(timelines, memory_limit)
+    else:
+        timelines = [simulate(_one(kind, ranks, microbatches, prices, memory_limit, stages_per_rank), prices)]
+        _check_memory(timelines[0], memory_limit)
+        _print_timeline(timelines[0])
+    if json:
+        _write(json, _to_json(timelines[-1]).encode())
+    if plot:
+        from rankwise.schedules.picture import render  # Matplotlib takes longer to load than all the rest
+
+        _write(plot, render(timelines, plot))
+
+
+def _parse_costs(text: str) -> tuple[float, float, float]:
+    try:
+        forward, backward, weight = map(float, text.split(","))
+    except ValueError:
+        raise InputError(f"--costs is {text!r}. Give three numbers, F,B,W, such as --costs 1,1.2,0.8.") from None
+    return forward, backward, weight
+
+
+def _check_outputs(plot: Path | None, json: Path | None) -> None:
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise InputError(f"--plot {plot} names no picture format. End it with one of {', '.join(_PICTURES)}.")
+    for path in filter(None, (plot, json)):
+        if not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
+
+
+def _sizes(ranks: int | None, microbatches: int | None) -> tuple[int, int]:
+    ranks = 4 if ranks is None else ranks
+    return ranks, 2 * ranks if microbatches is None else microbatches
+
+
+def _one(
+    kind: str, ranks: int | None, microbatches: int | None, costs: Costs, limit: float | None, laps: int | None
+) -> Schedule:
+    name = kind.lower()
+    if name == "auto":
+        return search(*_sizes(ranks, microbatches), costs, limit, laps)
+    if name in KINDS:
+        return named(name, *_sizes(ranks, microbatches), laps)
+    if not (name.endswith(".json") or Path(kind).exists()):
+        raise InputError(f"There is no schedule or file named {kind!r}. Use {', '.join(KINDS)}, auto or a JSON file.")
+    own = Schedule.load(kind)
+    for flag, given, actual in (
+        ("--ranks", ranks, len(own.ranks)),
+        ("--microbatches", microbatches, own.microbatches),
+        ("--stages-per-rank", laps, len(own.stage_ranks) / len(own.ranks)),
+    ):
+        if given not in (None, actual):
+            raise InputError(f"{flag} is {given}, but {kind} has {actual:g}. Leave {flag} out.")
+    return own
+
+
+def _all(
+    ranks: int | None, microbatches: int | None, costs: Costs, limit: float | None, laps: int | None
+) -> list[Schedule]:
+    """Every named schedule in its usual form, but for interleaved's number of stages, and then auto."""
+    sizes = _sizes(ranks, microbatches)
+    auto = search(*sizes, costs, limit, laps)
+    return [*(named(kind, *sizes, laps if kind == "interleaved" else None) for kind in KINDS), auto]
+
+
+def _check_memory(timeline: Timeline, limit: float | None) -> None:
+    if limit is not None and (excess := timeline.first_excess(limits_by_rank(limit, len(timeline.spans)))):
+        rank, span = excess
+        raise InputError(
+            f"{timeline.schedule.name} does not fit --memory-limit {limit:g}: rank {rank} holds {span.memory:g} after "
+            f"{span.action}, and the peak is {timeline.peak_memory:g}. Raise the limit, or use auto."
+        )
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def _print_timeline(timeline: Timeline) -> None:
+    plan, console = timeline.schedule, Console(highlight=False)
+    sizes = [_count(len(plan.ranks), "rank"), _count(len(plan.stage_ranks), "stage")]
+    console.print(Text(f"{plan.name}: {', '.join(sizes)}, {_count(plan.microbatches, 'microbatch')}\n", "bold"))
+    console.print(draw(timeline, console.width), end="\n\n", soft_wrap=True)
+    listed = 1 < len(plan.ranks) <= _RANKS_LISTED
+    by_rank = f"  (by rank: {' '.join(f'{peak:.4g}' for peak in timeline.peaks)})" if listed else ""
+    lines = [
+        f"step time    {timeline.makespan:.12g}",
+        f"bubble rate  {timeline.bubble_rate:.2%}  ({timeline.overlapped_bubble_rate:.2%} if steps overlap)",
+        f"lower bound  {timeline.lower_bound:.12g}",
+        f"peak memory  {timeline.peak_memory:.6g}{by_rank}",
+    ]
+    if listed and len(plan.stage_ranks) > len(plan.ranks):
+        lines.append(f"stage ranks  {' '.join(map(str, plan.stage_ranks))}")
+    console.out("\n".join(lines))
+
+
+def _print_comparison(timelines: Sequence[Timeline], limit: float | None) -> None:
+    from rich.table import Table  # a single schedule should not wait for it
+
+    auto, console = timelines[-1].schedule, Console(highlight=False)
+    table = Table("schedule", box=None, pad_edge=False)
+    for heading in ("stages", "step time", "bubble rate", "lower bound", "peak memory"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for timeline in timelines:
+        plan = timeline.schedule
+        over = limit is not None and timeline.first_excess([limit] * len(plan.ranks))
+        table.add_row(
+            plan.name,
+            str(len(plan.stage_ranks)),
+            f"{timeline.makespan:.10g}",
+            f"{timeline.bubble_rate:.2%}",
+            f"{timeline.lower_bound:.10g}",
+            f"{timeline.peak_memory:.4g}",
+            *(["too much"] if over else []),
+            style="dim" if over else "bold" if plan is auto else None,
+        )
+    console.print(Text(f"{_count(len(auto.ranks), 'rank')}, {_count(auto.microbatches, 'microbatch')}\n", "bold"))
+    console.print(table)
+    within = "1f1b's memory" if limit is None else f"a memory limit of {limit:g}"
+    console.out(f"\nauto searched within {within}. To draw one, name it: rankwise schedule auto")
+
+
+def _to_json(timeline: Timeline) -> str:
+    figures = ("makespan", "bubble_rate", "overlapped_bubble_rate", "lower_bound", "peak_memory")
+    return timeline.schedule.to_json(**{figure: getattr(timeline, figure) for figure in figures})
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
+    Console(stderr=True, highlight=False).out(f"Wrote {path}")

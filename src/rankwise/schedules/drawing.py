@@ -1,0 +1,123 @@
+"""Draws a timeline in the terminal: a row for each rank, with time running to the right."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich.text import Text
+
+from rankwise.schedules.actions import Action
+from rankwise.schedules.placements import stages_by_rank
+from rankwise.schedules.schedule import Schedule
+from rankwise.schedules.simulator import Span, Timeline
+
+# Dark for a rank's first, third... stage and light for the others. Blue, orange and green survive colour blindness.
+COLOURS = {"F": "#2166ac", "B": "#b35806", "W": "#1b7837", "f": "#92c5de", "b": "#fdb863", "w": "#a6dba0"}
+_IDLE = "."
+_STYLES = {letter: f"{'#ffffff' if letter.isupper() else '#000000'} on {fill}" for letter, fill in COLOURS.items()}
+_MAX_LINES = 32  # for a drawing that wraps to keep its microbatch numbers
+_MAX_BANDS = 4
+
+Cell = tuple[str, str]  # a character and its style
+
+
+def letters(schedule: Schedule) -> dict[tuple[str, int], str]:
+    """The letter of each kind of pass on each stage, which is also its key in COLOURS."""
+    return {
+        (kind, stage): kind.lower() if lap % 2 else kind
+        for stages in stages_by_rank(schedule.stage_ranks)
+        for lap, stage in enumerate(stages)
+        for kind in "FBW"
+    }
+
+
+def meanings(schedule: Schedule) -> dict[str, str]:
+    if schedule.splits_backward:
+        return {"F": "forward", "B": "input gradient", "W": "weight gradient"}
+    return {"F": "forward", "B": "backward"}
+
+
+def second_lap(schedule: Schedule) -> str | None:
+    """What lower case and light colours stand for, if they appear."""
+    most = max(Counter(schedule.stage_ranks).values())
+    return None if most == 1 else "a rank's second stage" if most <= 3 else "a rank's even-numbered stages"
+
+
+def draw(timeline: Timeline, width: int) -> Text:
+    """Every action with its microbatch where that fits in a few bands, or else one letter for each slice of time."""
+    ranks = len(timeline.spans)
+    margin = len(f"rank {ranks - 1} ")
+    room = max(width - margin, 10)
+    names = letters(timeline.schedule)
+    columns = _columns_for_labels(timeline, room, room * max(1, min(_MAX_BANDS, _MAX_LINES // ranks)))
+    step = (timeline.makespan or 1.0) / (columns or room)
+    rows = [
+        _labelled(row, names, step, columns) if columns else _sliced(row, names, step, room) for row in timeline.spans
+    ]
+    text = Text()
+    for first in range(0, len(rows[0]), room):
+        for rank, cells in enumerate(rows):
+            text.append(f"rank {rank}".ljust(margin))
+            for style, run in groupby(cells[first : first + room], key=lambda cell: cell[1]):
+                text.append("".join(character for character, _ in run), style)
+            text.append("\n")
+        text.append("\n")
+    return text + _legend(timeline.schedule, None if columns else step)
+
+
+def _label(action: Action, names: dict[tuple[str, int], str]) -> str:
+    return f"{names[action.kind, action.stage]}{action.microbatch}"
+
+
+def _columns_for_labels(timeline: Timeline, room: int, most: int) -> int:
+    """Columns enough for the shortest action's label, or 0 if that takes more than `most`."""
+    durations = [span.end - span.start for row in timeline.spans for span in row if span.end > span.start]
+    if not durations:
+        return 0
+    slots = timeline.makespan / min(durations)
+    tightest = 1 + len(str(timeline.schedule.microbatches - 1))
+    cells = max(tightest, min(tightest + 1, int(room / slots)))
+    return round(slots * cells) if slots * cells <= most + 0.5 else 0
+
+
+def _labelled(row: Sequence[Span], names: dict[tuple[str, int], str], step: float, columns: int) -> list[Cell]:
+    cells = [(_IDLE, "dim")] * columns
+    for action, start, end, _ in row:
+        # The nudge makes halves all round one way, so that equal actions get equal widths.
+        left, right = (min(columns, math.floor(time / step + 0.5001)) for time in (start, end))
+        label = _label(action, names)
+        shown = label.ljust(right - left) if len(label) <= right - left else label[0] * (right - left)
+        cells[left:right] = [(character, _STYLES[label[0]]) for character in shown]
+    return cells
+
+
+def _sliced(row: Sequence[Span], names: dict[tuple[str, int], str], step: float, columns: int) -> list[Cell]:
+    """A column is idle if the rank's idle time so far calls for another, so that many small gaps still show."""
+    shares: list[dict[str, float]] = [{} for _ in range(columns)]
+    for action, start, end, _ in row:
+        letter = names[action.kind, action.stage]
+        for column in range(int(start / step), min(columns, math.ceil(end / step))):
+            overlap = min(end / step, column + 1) - max(start / step, column)
+            shares[column][letter] = shares[column].get(letter, 0.0) + overlap
+    cells, owed = [], 0.0
+    for share in shares:
+        owed += 1 - sum(share.values())
+        if owed > 0.5 or not share:
+            cells.append((_IDLE, "dim"))
+            owed -= 1
+        else:
+            letter = max(share, key=share.__getitem__)
+            cells.append((letter, _STYLES[letter]))
+    return cells
+
+
+def _legend(schedule: Schedule, column_time: float | None) -> Text:
+    text = Text()
+    for letter, meaning in meanings(schedule).items():
+        text.append(letter, _STYLES[letter]).append(f" {meaning}   ")
+    text.append(f"{_IDLE} idle\n")
+    notes = ["Numbers are microbatches." if column_time is None else f"A column spans {column_time:,.6g}."]
+    if meaning := second_lap(schedule) or "":
+        notes.append(f"Lower case is {meaning}.")
+    return text.append(" ".join(notes), "dim")
