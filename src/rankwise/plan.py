@@ -14,6 +14,8 @@ class Split:
     style: str
     parts: tuple[Literal["q", "kv"], ...] | int = 1
     """What is fused side by side in the split dimension: so many equal parts, or query and key/value parts."""
+    unit: int = 1
+    """How many neighbouring features stay together, outside a module that has `Heads`."""
     dim: int = 0
     """The dimension to cut, where the pattern names a parameter and not a layer."""
 

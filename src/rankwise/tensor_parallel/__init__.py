@@ -1,0 +1,5 @@
+"""Tensor parallelism: each rank holds a slice of the layers that a `Plan` names. Start reading at `split.py`."""
+
+from rankwise.tensor_parallel.split import SplitModel, split_model
+
+__all__ = ["SplitModel", "split_model"]

@@ -1,0 +1,110 @@
+"""The ranks that share a layer, and the collectives between them with their gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from rankwise.tensor_parallel.partition import Cut, even_range
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class _Conjugates(torch.autograd.Function):
+    """One function of a tensor on the way forward, and another of its gradient on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, forward: Transform, backward: Transform) -> Tensor:
+        ctx.backward_transform = backward
+        return forward(tensor)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.backward_transform(gradient), None, None
+
+
+def _needs_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _apply(tensor: Tensor, forward: Transform, backward: Transform) -> Tensor:
+    return _Conjugates.apply(tensor, forward, backward) if _needs_gradient(tensor) else forward(tensor)
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Peers:
+    group: dist.ProcessGroup | None
+    rank: int
+    size: int
+
+    def sum(self, partial_result: Tensor) -> Tensor:
+        """Add up the ranks' partial results, which the caller gives up."""
+        if _needs_gradient(partial_result):
+            return _Conjugates.apply(partial_result, self._sum_of_copy, _unchanged)
+        return self._sum_in_place(partial_result.contiguous())
+
+    def sum_gradient(self, replicated: Tensor) -> Tensor:
+        """Mark a replicated tensor of whose gradient each rank will find only a part."""
+        return _apply(replicated, _unchanged, self._sum_of_copy)
+
+    def sum_copied_gradient(self, weight: Tensor, cut: Cut) -> Tensor:
+        """The same for a key/value head, among just the ranks that hold a copy of it."""
+        return _apply(weight, _unchanged, partial(self._sum_copied_head, cut=cut))
+
+    def count_once(self, bias: Tensor) -> Tensor:
+        """Zeros on all ranks but one, ahead of a sum. Every rank still finds the whole gradient."""
+        return bias if self.rank == 0 else _apply(bias, torch.zeros_like, _unchanged)
+
+    def gather(self, features: Tensor, width: int) -> Tensor:
+        """Join the ranks' slices of a last dimension of `width`."""
+        return _apply(features, partial(self._join, width=width), self._own_slice)
+
+    def scatter(self, features: Tensor) -> Tensor:
+        """Keep this rank's slice of the last dimension."""
+        return _apply(features, self._own_slice, partial(self._join, width=features.shape[-1]))
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension. Not differentiable."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        dist.all_gather(list(stacked), tensor.contiguous(), group=self.group)
+        return stacked
+
+    def _sum_in_place(self, tensor: Tensor) -> Tensor:
+        dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def _sum_of_copy(self, tensor: Tensor) -> Tensor:
+        return self._sum_in_place(tensor.clone(memory_format=torch.contiguous_format))
+
+    def _sum_copied_head(self, gradient: Tensor, cut: Cut) -> Tensor:
+        gradient = gradient.clone()
+        copies = [gradient.narrow(cut.dim, start, stop - start) for start, stop in cut.copied]
+        heads = gradient.new_zeros((cut.key_value_heads, len(copies), *copies[0].shape))
+        torch.stack(copies, out=heads[cut.copied_head])
+        for copy, total in zip(copies, self._sum_in_place(heads)[cut.copied_head], strict=True):
+            copy.copy_(total)
+        return gradient
+
+    def _own_slice(self, features: Tensor) -> Tensor:
+        start, stop = even_range(features.shape[-1], self.rank, self.size)
+        return features[..., start:stop].contiguous()
+
+    def _join(self, features: Tensor, width: int) -> Tensor:
+        widths = [stop - start for start, stop in (even_range(width, rank, self.size) for rank in range(self.size))]
+        padded = self.stack(F.pad(features, (0, widths[0] - features.shape[-1])))
+        return torch.cat([part[..., :used] for part, used in zip(padded, widths, strict=True)], dim=-1)
+
+
+ALONE = Peers(None, 0, 1)
