@@ -69,6 +69,8 @@ def _parse_costs(text: str) -> tuple[float, float, float]:
         forward, backward, weight = map(float, text.split(","))
     except ValueError:
         raise InputError(f"--costs is {text!r}. Give three numbers, F,B,W, such as --costs 1,1.2,0.8.") from None
+    if forward == backward == weight == 0:
+        raise InputError(f"--costs is {text!r}, so there is nothing to time. Make at least one cost above 0.")
     return forward, backward, weight
 
 

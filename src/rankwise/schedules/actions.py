@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rankwise.errors import InputError
 
-MAX_STAGES = 4096
+MAX_STAGES = 1024
 MAX_FORWARDS = 2**18
 
 

@@ -50,35 +50,36 @@ def draw(timeline: Timeline, width: int) -> Text:
     margin = len(f"rank {ranks - 1} ")
     room = max(width - margin, 10)
     names = letters(timeline.schedule)
-    columns = _columns_for_labels(timeline, room, room * max(1, min(_MAX_BANDS, _MAX_LINES // ranks)))
-    step = (timeline.makespan or 1.0) / (columns or room)
-    rows = [
-        _labelled(row, names, step, columns) if columns else _sliced(row, names, step, room) for row in timeline.spans
-    ]
+    grid = _grid_for_labels(timeline, room, bands=max(1, min(_MAX_BANDS, _MAX_LINES // ranks)))
+    columns, band = grid or (room, room)
+    step = (timeline.makespan or 1.0) / columns
+    rows = [(_labelled if grid else _sliced)(row, names, step, columns) for row in timeline.spans]
     text = Text()
-    for first in range(0, len(rows[0]), room):
+    for first in range(0, columns, band):
         for rank, cells in enumerate(rows):
             text.append(f"rank {rank}".ljust(margin))
-            for style, run in groupby(cells[first : first + room], key=lambda cell: cell[1]):
+            for style, run in groupby(cells[first : first + band], key=lambda cell: cell[1]):
                 text.append("".join(character for character, _ in run), style)
             text.append("\n")
         text.append("\n")
-    return text + _legend(timeline.schedule, None if columns else step)
+    return text + _legend(timeline.schedule, None if grid else step)
 
 
 def _label(action: Action, names: dict[tuple[str, int], str]) -> str:
     return f"{names[action.kind, action.stage]}{action.microbatch}"
 
 
-def _columns_for_labels(timeline: Timeline, room: int, most: int) -> int:
-    """Columns enough for the shortest action's label, or 0 if that takes more than `most`."""
+def _grid_for_labels(timeline: Timeline, room: int, bands: int) -> tuple[int, int] | None:
+    """Columns in all and in a band such that the shortest action holds its label, or None if `bands` are too few."""
     durations = [span.end - span.start for row in timeline.spans for span in row if span.end > span.start]
     if not durations:
-        return 0
-    slots = timeline.makespan / min(durations)
+        return None
+    slots = min(timeline.makespan / min(durations), room * bands)
     tightest = 1 + len(str(timeline.schedule.microbatches - 1))
     cells = max(tightest, min(tightest + 1, int(room / slots)))
-    return round(slots * cells) if slots * cells <= most + 0.5 else 0
+    whole_slots = math.ceil(round(slots, 6))
+    needed = math.ceil(whole_slots / (room // cells))
+    return (round(slots * cells), cells * math.ceil(whole_slots / needed)) if needed <= bands else None
 
 
 def _labelled(row: Sequence[Span], names: dict[tuple[str, int], str], step: float, columns: int) -> list[Cell]:
@@ -93,22 +94,23 @@ def _labelled(row: Sequence[Span], names: dict[tuple[str, int], str], step: floa
 
 
 def _sliced(row: Sequence[Span], names: dict[tuple[str, int], str], step: float, columns: int) -> list[Cell]:
-    """A column is idle if the rank's idle time so far calls for another, so that many small gaps still show."""
+    """A column shows whichever of its letters is furthest short of its share so far, so short passes and gaps show."""
     shares: list[dict[str, float]] = [{} for _ in range(columns)]
     for action, start, end, _ in row:
         letter = names[action.kind, action.stage]
         for column in range(int(start / step), min(columns, math.ceil(end / step))):
             overlap = min(end / step, column + 1) - max(start / step, column)
             shares[column][letter] = shares[column].get(letter, 0.0) + overlap
-    cells, owed = [], 0.0
+    cells = []
+    owed = dict.fromkeys([_IDLE, *COLOURS], 0.0)
     for share in shares:
-        owed += 1 - sum(share.values())
-        if owed > 0.5 or not share:
-            cells.append((_IDLE, "dim"))
-            owed -= 1
-        else:
-            letter = max(share, key=share.__getitem__)
-            cells.append((letter, _STYLES[letter]))
+        if (idle := 1 - sum(share.values())) > 1e-6:
+            share[_IDLE] = idle
+        for letter, part in share.items():
+            owed[letter] += part
+        letter = max(share, key=owed.__getitem__)
+        owed[letter] -= 1
+        cells.append((letter, _STYLES.get(letter, "dim")))
     return cells
 
 
@@ -117,7 +119,7 @@ def _legend(schedule: Schedule, column_time: float | None) -> Text:
     for letter, meaning in meanings(schedule).items():
         text.append(letter, _STYLES[letter]).append(f" {meaning}   ")
     text.append(f"{_IDLE} idle\n")
-    notes = ["Numbers are microbatches." if column_time is None else f"A column spans {column_time:,.6g}."]
-    if meaning := second_lap(schedule) or "":
+    notes = ["Numbers are microbatches." if column_time is None else f"A column spans {column_time:.6g}."]
+    if meaning := second_lap(schedule):
         notes.append(f"Lower case is {meaning}.")
     return text.append(" ".join(notes), "dim")

@@ -3,11 +3,14 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
@@ -15,7 +18,8 @@ from rankwise.schedules.drawing import COLOURS, letters, meanings, second_lap
 from rankwise.schedules.simulator import Timeline
 
 _IDLE = "#eeeeee"
-_WIDTHS = (10.0, 24.0)  # inches
+_BOUND: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 0.8}
+_NARROWEST, _UNNUMBERED, _WIDEST = 10.0, 14.0, 24.0  # inches
 _DIGIT = 0.075  # inches
 _MAX_LABELS = 2500
 _MAX_VECTORS = 20_000
@@ -26,15 +30,17 @@ def render(timelines: Sequence[Timeline], path: Path) -> bytes:
     horizon = max(timeline.makespan for timeline in timelines) or 1.0
     shortest = min((s.end - s.start for t in timelines for s in t.spans[0] if s.end > s.start), default=horizon)
     label = _DIGIT * (1 + len(str(timelines[0].schedule.microbatches - 1)))
-    width = min(max(label * horizon / shortest + 1, _WIDTHS[0]), _WIDTHS[1])
+    wanted = label * horizon / shortest + 1
     height = min(0.26 * len(timelines[0].spans), 8.0) + 0.5
     actions = sum(len(timeline.schedule.order) for timeline in timelines)
-    numbered = actions <= _MAX_LABELS and (width - 1) * shortest / horizon >= label - _DIGIT
+    numbered = actions <= _MAX_LABELS and wanted <= _WIDEST
+    width = max(wanted, _NARROWEST) if numbered else _UNNUMBERED
     figure = Figure(figsize=(width, height * len(timelines) + 0.7), layout="constrained")
     panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
     for axes, timeline in zip(panels, timelines, strict=True):
         _draw_actions(axes, timeline, numbered, dense=actions > _MAX_VECTORS)
         _annotate(axes, timeline)
+    panels[-1].ticklabel_format(axis="x", scilimits=(-4, 9))
     panels[-1].set(xlim=(0, horizon), xlabel="time")
     figure.legend(handles=_legend(timelines), loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     image = io.BytesIO()
@@ -67,19 +73,18 @@ def _draw_actions(axes: Axes, timeline: Timeline, numbered: bool, dense: bool) -
 
 def _annotate(axes: Axes, timeline: Timeline) -> None:
     figures = f"step {timeline.makespan:.9g}, bubble {timeline.bubble_rate:.1%}, peak memory {timeline.peak_memory:.4g}"
-    axes.set_title(f"{timeline.schedule.name}: {figures}", loc="left", size=10, parse_math=False)
-    axes.axvline(timeline.lower_bound, color="black", linestyle="--", linewidth=0.8)
+    note = "" if timeline.schedule.splits_backward else " (B includes W)"
+    axes.set_title(f"{timeline.schedule.name}{note}: {figures}", loc="left", size=10, parse_math=False)
+    axes.axvline(timeline.lower_bound, **_BOUND)
     axes.set(ylim=(len(timeline.spans) - 0.5, -0.5), ylabel="rank")
     axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     axes.spines[:].set_visible(False)
 
 
-def _legend(timelines: Sequence[Timeline]) -> list[Patch]:
+def _legend(timelines: Sequence[Timeline]) -> list[Artist]:
     schedules = [timeline.schedule for timeline in timelines]
     kinds = max(map(meanings, schedules), key=len)
-    if len({schedule.splits_backward for schedule in schedules}) > 1:
-        kinds["B"] += " (whole backward where there is no W)"
     keys = [Patch(color=COLOURS[letter], label=f"{letter} {meaning}") for letter, meaning in kinds.items()]
     if light := next(filter(None, map(second_lap, schedules)), None):
         keys.append(Patch(color=COLOURS["f"], label=f"light: {light}"))
-    return [*keys, Patch(color=_IDLE, label="idle"), Patch(fill=False, linestyle="--", label="lower bound")]
+    return [*keys, Patch(color=_IDLE, label="idle"), Line2D([], [], label="lower bound", **_BOUND)]

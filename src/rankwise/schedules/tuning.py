@@ -65,7 +65,7 @@ def _try(player: Player, policy: np.ndarray) -> Trial:
 
 
 def _grid(ranks: int) -> Iterator[np.ndarray]:
-    """W goes last, and a rank idles in warm-up rather than delay the first microbatch. The rest depends on the costs."""
+    """W goes last, and a rank idles in warm-up rather than delay the first microbatch. The rest varies."""
     for cap, depth, patience, margin, forward_lead, pace in product(
         (0, 1), (0, 1), (0, 0.3), (1, 0, -1e9), (1, 0), (1, 2)
     ):
@@ -78,7 +78,7 @@ def _grid(ranks: int) -> Iterator[np.ndarray]:
 
 
 def _climb(current: Trial, steps: int, rng: random.Random) -> Iterator[Trial]:
-    """Yield each trial that is no worse than the last. Most steps change nothing, and accepting those crosses plateaus."""
+    """Yield each trial that is no worse than the last. Accepting the equal ones crosses plateaus."""
     ranks = max(current.player.placement) + 1
     for _ in range(steps):
         policy = current.policy.copy()

@@ -1,8 +1,11 @@
 """Schedules in which rank r holds stages r and 2p-1-r, so that a microbatch goes down the ranks and back up."""
 
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Container
+from itertools import accumulate
+from typing import Any
 
-from rankwise.schedules.actions import Action
+from rankwise.schedules.actions import Action, prerequisite
 
 
 def zb_v(ranks: int, microbatches: int) -> list[list[Action]]:
@@ -31,7 +34,7 @@ def _zb_v_row(rank: int, ranks: int, microbatches: int) -> list[Action]:
 
 def v_half(ranks: int, microbatches: int) -> list[list[Action]]:
     """V-Half (Qi et al., Pipeline Parallelism with Controllable Memory): about half of 1F1B's memory and bubble."""
-    return [_v_half_row(rank, ranks, microbatches) for rank in range(ranks)]
+    return _compact([_v_half_row(rank, ranks, microbatches) for rank in range(ranks)])
 
 
 def _v_half_row(rank: int, ranks: int, microbatches: int) -> list[Action]:
@@ -50,3 +53,44 @@ def _v_half_row(rank: int, ranks: int, microbatches: int) -> list[Action]:
         slots["W", stage] = next(slot for slot in range(after, after + 6) if slot % 6 not in taken)
     timed = [(slot + 6 * index, Action(*each, index)) for each, slot in slots.items() for index in range(microbatches)]
     return [action for _, action in sorted(timed)]
+
+
+def _compact(rows: list[list[Action]]) -> list[list[Action]]:
+    """Replay in equal time slots, filling idle ones with later actions, without raising the peak of memory."""
+    change = {"F": 1, "B": 0, "W": -1}
+    peak = max(max(accumulate(change[action.kind] for action in row)) for row in rows)
+    backlogs = [_Backlog(row, peak, stages=2 * len(rows)) for row in rows]
+    done: set[Any] = {None}
+    while any(backlog.streams for backlog in backlogs):
+        done.update([backlog.take(done) for backlog in backlogs])
+    return [backlog.taken for backlog in backlogs]
+
+
+class _Backlog:
+    """What one rank has yet to run, as a queue for each kind of pass on each stage."""
+
+    def __init__(self, row: list[Action], peak: int, stages: int) -> None:
+        self.streams: dict[tuple[str, int], deque[tuple[int, int, Any, Action]]] = {}
+        self.taken: list[Action] = []
+        self._forwards_left = self._weights_done = 0
+        for position, action in enumerate(row):
+            self._forwards_left += action.kind == "F"
+            # An F runs early only if there is room for it and for every F that it overtakes.
+            weights_needed = self._forwards_left - peak if action.kind == "F" else 0
+            entry = (position, weights_needed, prerequisite(action, stages), action)
+            self.streams.setdefault(action[:2], deque()).append(entry)
+
+    def take(self, done: Container[Any]) -> Action | None:
+        """The earliest action that can run. Once no F needs its memory, a W gives way to a B."""
+        heads = sorted([stream[0] for stream in self.streams.values()])
+        ready = [action for _, weights, needed, action in heads if weights <= self._weights_done and needed in done]
+        if not ready:
+            return None
+        action = ready[0] if self._forwards_left else min(ready, key=lambda action: action.kind == "W")
+        self.streams[action[:2]].popleft()
+        if not self.streams[action[:2]]:
+            del self.streams[action[:2]]
+        self._forwards_left -= action.kind == "F"
+        self._weights_done += action.kind == "W"
+        self.taken.append(action)
+        return action
