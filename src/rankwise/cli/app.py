@@ -1,0 +1,76 @@
+"""The `rankwise` command. Only the chosen command's module is imported, and errors become one message."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from rankwise.errors import InputError, RankwiseError
+
+_COMMANDS = {
+    "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
+    "train": "Train a transformers causal language model on any mix of tp, dp and pp.",
+    "generate": "Generate text with a model split over ranks.",
+    "check": "Prove a cluster's collectives sound, or name the rank or link at fault.",
+    "bench": "Measure collectives, beside other backends if you like.",
+    "schedule": "Draw, compare and search pipeline schedules.",
+}
+FAILED, BAD_INPUT = 1, 2
+_FIRST_RANK_HEAD_START_SECONDS = 5
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        status = _app()(arguments)
+        sys.stdout.flush()
+    except (CycloptsError, InputError) as error:
+        return _report(str(error), BAD_INPUT)
+    except KeyboardInterrupt:
+        return _report("Interrupted.", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except _expected_failures() as error:
+        return _report(str(error), FAILED)
+    return status if isinstance(status, int) else 0
+
+
+def _app() -> App:
+    app = App(
+        name="rankwise",
+        help="Run one PyTorch model on many processes.",
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+        print_error=False,
+        exit_on_error=False,
+        suppress_keyboard_interrupt=False,
+    )
+    for position, (name, summary) in enumerate(_COMMANDS.items()):
+        app.command(f"rankwise.cli.{name}:{name}", name=name, help=summary, sort_key=position)
+    return app
+
+
+def _expected_failures() -> tuple[type[Exception], ...]:
+    """Errors whose text is enough. Any other is a bug, and keeps its traceback."""
+    distributed = sys.modules.get("torch.distributed")
+    return (RankwiseError, OSError, *([distributed.DistError] if distributed else []))
+
+
+def _report(message: str, status: int) -> int:
+    if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK", "0") != "0":
+        # Where every rank has this error, torchrun ends the others once the first has shown it.
+        time.sleep(_FIRST_RANK_HEAD_START_SECONDS)
+    if sys.stderr.isatty():
+        sys.stderr.write("\x1b[?25h")  # A killed rank's progress bar leaves the cursor hidden.
+    print(f"rankwise: {message}", file=sys.stderr, flush=True)
+    return status

@@ -1,0 +1,51 @@
+"""`rankwise layout`"""
+
+import json as json_format
+from pathlib import Path
+
+from rankwise.layout import Layout, text
+from rankwise.layout.hosts import Hosts
+
+
+def layout(
+    *tree: str,
+    ranks: int | None = None,
+    ranks_per_host: int | None = None,
+    rank: int | None = None,
+    json: bool = False,
+    plot: Path | None = None,
+) -> None:
+    """Show where each rank of a layout sits, and which groups cross hosts.
+
+    The first-named node is closest together. For example: rankwise layout model.h=2 model.w=2 data=2
+
+    Parameters
+    ----------
+    tree
+        name=size words, with dots for nesting, or one .toml, .json or .yaml file. One size may be -1.
+    ranks
+        The world size, to infer a -1 from or to check the sizes against.
+    ranks_per_host
+        Show which groups cross hosts, when consecutive ranks fill one host after another.
+    rank
+        Show one rank's coordinates and groups.
+    json
+        Print JSON, with every group in full.
+    plot
+        Draw the ranks by host, coloured by group, to a .png, .svg or .pdf file.
+    """
+    parsed = Layout.parse(tree)
+    if ranks is not None:
+        parsed = parsed.resolve(ranks)
+    hosts = None if ranks_per_host is None else Hosts.evenly(parsed.world_size, ranks_per_host)
+    if json:
+        shown = json_format.dumps(
+            text.tree_json(parsed, hosts) if rank is None else text.rank_json(parsed, rank, hosts)
+        )
+    else:
+        shown = text.tree_text(parsed, hosts) if rank is None else text.rank_text(parsed, rank, hosts)
+    if plot is not None:
+        from rankwise.layout.picture import draw
+
+        draw(parsed, hosts, plot)
+    print(shown)

@@ -1,0 +1,39 @@
+"""Cores and memory for the ranks that we start. A user's own processes are left as they are."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OMP_PAUSE_HARD = 2
+
+
+def threads_per_rank(ranks: int) -> int:
+    """An even share of the cores that this process may use, unless OMP_NUM_THREADS says otherwise."""
+    cores = torch.get_num_threads()
+    if os.environ.get("OMP_NUM_THREADS"):
+        return cores
+    if _CPU_QUOTA.exists():
+        quota, period = _CPU_QUOTA.read_text().split()
+        if quota != "max":
+            cores = min(cores, int(quota) // int(period))
+    return max(1, cores // ranks)
+
+
+def release_thread_pool() -> None:
+    """A forked child would wait for ever for OpenMP workers that exist only in its parent."""
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause is not None:
+        pause(_OMP_PAUSE_HARD)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning each large tensor to the kernel, only to fault it in again at the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)

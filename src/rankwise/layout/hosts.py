@@ -1,0 +1,52 @@
+"""Which groups cross hosts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rankwise.errors import InputError
+from rankwise.layout.tree import Node
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """How one node's groups lie on the hosts."""
+
+    groups: int
+    crossing: int
+    most_hosts: int
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The host of each world rank: a name, or a number."""
+
+    of_rank: Sequence[str | int]
+
+    @classmethod
+    def evenly(cls, world_size: int, ranks_per_host: int) -> "Hosts":
+        """Consecutive ranks fill one host after another, as torchrun and srun place them."""
+        if ranks_per_host < 1:
+            raise InputError(f"--ranks-per-host is {ranks_per_host}, and must be a positive whole number.")
+        return cls([rank // ranks_per_host for rank in range(world_size)])
+
+    @cached_property
+    def ranks(self) -> dict[str | int, list[int]]:
+        """The world ranks on each host."""
+        ranks: dict[str | int, list[int]] = {}
+        for rank, host in enumerate(self.of_rank):
+            ranks.setdefault(host, []).append(rank)
+        return ranks
+
+    def count(self, group: range) -> int:
+        """How many hosts a group has ranks on."""
+        return len(set(self.of_rank[group.start : group.stop : group.step]))
+
+    def crossing(self, node: Node) -> Crossing:
+        world_size = len(self.of_rank)
+        counts = [
+            len(set(self.of_rank[first : block + node.span : node.stride]))
+            for block in range(0, world_size, node.span)
+            for first in range(block, block + node.stride)
+        ]
+        return Crossing(len(counts), len(counts) - counts.count(1), max(counts))

@@ -1,0 +1,114 @@
+"""Layouts from dotted arguments and from TOML, JSON and YAML files."""
+
+import json
+import re
+import reprlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankwise.errors import InputError
+from rankwise.layout.tree import Layout
+
+MAX_FILE_BYTES = 64 << 10
+
+
+class _Pairs(list[tuple[Any, Any]]):
+    """A mapping as it was written. JSON and YAML readers would silently keep only the last of a repeated name."""
+
+
+def parse(arguments: Sequence[str]) -> Layout:
+    """A layout from `name=size` words, apart by spaces or commas, or from the path of one file."""
+    if len(arguments) == 1 and Path(arguments[0]).suffix.lower() in _READERS:
+        return read(Path(arguments[0]))
+    words = " ".join(arguments).replace(",", " ").split()
+    return _layout(map(_assignment, words))
+
+
+def read(path: Path) -> Layout:
+    """A layout from a .toml, .json, .yaml or .yml file that maps names to sizes or to further mappings."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError(f"A layout file may have at most {MAX_FILE_BYTES >> 10} KiB.")
+        tree = _READERS[path.suffix.lower()](content.decode("utf-8-sig"))
+        if not isinstance(tree, _Pairs | dict):
+            raise InputError(f"Expected names with sizes, such as data = 2, but found {reprlib.repr(tree)}.")
+        return _layout(_flattened(tree, prefix=""))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply, or refers to itself.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _assignment(word: str) -> tuple[str, Any]:
+    path, equals, size = word.partition("=")
+    if not equals:
+        raise InputError(f"{word!r} is neither name=size, such as data=2, nor a single .toml, .json or .yaml file.")
+    return path, int(size) if re.fullmatch(r"-?\d{1,30}", size) else size
+
+
+def _flattened(tree: _Pairs | dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    seen = []
+    for name, value in tree.items() if isinstance(tree, dict) else tree:
+        if name in seen:
+            raise InputError(f"The name '{name}' is repeated. Give each node its own name.")
+        seen.append(name)
+        if isinstance(value, _Pairs | dict) and value:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _layout(leaves: Iterable[tuple[str, Any]]) -> Layout:
+    tree: dict[str, Any] = {}
+    for path, size in leaves:
+        *parents, leaf = path.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+            if not isinstance(branch, dict):
+                raise InputError(
+                    f"The name '{parent}' is repeated: it has a size, and children in {path}. Give one or the other."
+                )
+        if leaf in branch:
+            raise InputError(f"The name '{leaf}' is repeated in {path}={size}. Give each node once.")
+        branch[leaf] = size
+        # Checked as it grows, so that YAML aliases cannot expand without limit.
+        Layout(**tree)
+    return Layout(**tree)
+
+
+def _read_toml(text: str) -> Any:
+    import tomllib
+
+    return tomllib.loads(text)
+
+
+def _read_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_Pairs)
+
+
+def _read_yaml(text: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    def pairs(loader: Any, node: Any) -> _Pairs:
+        # Names stay as they were written: YAML would read `on` or `no` as a boolean.
+        return _Pairs((key.value, loader.construct_object(value)) for key, value in node.value)
+
+    Loader.add_constructor("tag:yaml.org,2002:map", pairs)
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        raise InputError(str(error).replace(' in "<unicode string>",', "")) from None
+
+
+_READERS = {".toml": _read_toml, ".json": _read_json, ".yaml": _read_yaml, ".yml": _read_yaml}
