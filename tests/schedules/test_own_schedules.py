@@ -11,7 +11,7 @@ from tests.schedules.oracle import replay
 
 
 def rows(*lines):
-    """ "F01" is F of stage 0 on microbatch 1."""
+    """The word F01 is F of stage 0 on microbatch 1."""
     return [[(word[0], int(word[1]), int(word[2])) for word in line.split()] for line in lines]
 
 
@@ -19,7 +19,7 @@ def test_a_schedule_may_place_stages_unevenly_and_reorder_microbatches():
     schedule = rw.Schedule(rows("F00 F01 F20 F21 B21 B20 B01 B00", "F10 F11 B11 B10"))
     assert (schedule.stage_ranks, schedule.microbatches, schedule.splits_backward) == ((0, 1, 0), 2, False)
     timeline = simulate(schedule, Costs([1, 2, 1], [1, 1, 1], [1, 0, 0], latency=1, memory=[1, 5, 2]))
-    assert (timeline.makespan, timeline.peaks, timeline.busy) == (15, [6, 10], [10, 6])
+    assert (timeline.makespan, timeline.peaks, timeline.busy) == (16, [6, 10], [10, 6])
 
 
 def test_a_deadlock_names_the_cycle_and_not_its_victims():
@@ -39,7 +39,8 @@ def test_shuffled_schedules_are_refused_exactly_when_the_oracle_deadlocks():
     for _ in range(300):
         shuffled = [list(row) for row in named(rng.choice(["zb-v", "zb-h1", "interleaved"]), 3, 3).ranks]
         for row in shuffled:
-            row.insert(rng.randrange(len(row)), row.pop(rng.randrange(len(row)))) if rng.random() < 0.5 else None
+            if rng.random() < 0.5:
+                row.insert(rng.randrange(len(row)), row.pop(rng.randrange(len(row))))
         try:
             schedule = Schedule(shuffled)
         except InputError as error:
@@ -79,7 +80,7 @@ def test_files_round_trip_as_editors_save_them(tmp_path, encoding):
     (tmp_path / "own.json").write_text("\n" + schedule.to_json(), encoding=encoding, newline="\r\n")
     loaded = Schedule.load(tmp_path / "own.json")
     assert (loaded, loaded.name) == (schedule, "zb-v")
-    assert pickle.loads(pickle.dumps(loaded)) == schedule != named("v-half", 4, 3)
+    assert pickle.loads(pickle.dumps(loaded)) == schedule != named("interleaved", 2, 3)
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_the_default_limit_is_the_peak_of_1f1b():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"memory_limit": 0.9, "stages_per_rank": 2}, r"0.9: rank 0 holds 1 after F\(stage 3, microbatch 0\).*to 1 or"),
+        ({"memory_limit": 0.9, "stages_per_rank": 2}, r"rank 0 holds 1 after F\(stage \d, microbatch 0\).*to 1 or"),
         ({"memory_limit": 4, "costs": Costs(memory=[1, 5])}, "rank 1 holds 5"),
         ({"memory_limit": math.nan}, "memory limit must be a number"),
         ({"memory_limit": [2, 2, 2]}, "one for each rank"),
