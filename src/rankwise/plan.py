@@ -47,6 +47,8 @@ class Plan:
     """The tensor-parallel style of each layer or parameter. Whatever is not named is replicated."""
     heads: Mapping[str, Heads] = field(default_factory=dict)
     """The heads of each attention module that `tp` splits."""
+    pp: Mapping[str, str] = field(default_factory=dict)
+    """Which pipeline stage holds a module or parameter outside the blocks: "first", "last", "both" or "every"."""
     head: str | None = None
     """The layer that makes the logits, so that the loss can be fused with it."""
     loss: Callable[[Any, Any], Any] | None = None

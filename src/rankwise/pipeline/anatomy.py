@@ -1,0 +1,125 @@
+"""A model as a pipeline sees it: what runs before the blocks, the blocks, and what runs after them."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.plan import Plan
+
+PLACES = ("first", "last", "both", "every")
+_LOOKUP_SHARE = 64  # a table costs about this many times less than a product with a matrix of its size
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+class _Placed(NamedTuple):
+    name: str
+    module: nn.Module
+    tensor: Tensor
+    place: str
+
+
+class Anatomy:
+    """The parts of a model.
+
+    Attributes:
+        blocks: (name, module) in running order.
+        spine: the modules from the model down to its list of blocks, whose own code every stage runs.
+        outer: (name, module) for all else outside the blocks.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.model, self._plan = model, plan
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._path = self._find_list(plan.blocks)
+        members = self._modules[self._path]._modules.items()
+        self.blocks = [(f"{self._path}.{key}".lstrip("."), block) for key, block in members if block is not None]
+        self.spine = [module for name, module in self._modules.items() if is_within(self._path, name)]
+        self.outer = [
+            (name, module)
+            for name, module in self._modules.items()
+            if not is_within(name, self._path) and not is_within(self._path, name)
+        ]
+        self._placed = list(self._place_tensors())
+
+    def _find_list(self, path: str | None) -> str:
+        if path is None and isinstance(self.model, nn.Sequential):
+            path = ""
+        if path is None:
+            raise UnsupportedError(
+                f"A pipeline cuts a model between its blocks, and no list of blocks was found in "
+                f"{type(self.model).__name__}. Name it, as in Plan(blocks='layers'), or use dp or tp."
+            )
+        if not isinstance(self._modules.get(path), nn.ModuleList | nn.Sequential | nn.ModuleDict):
+            raise InputError(
+                f"Plan(blocks={path!r}) must name a ModuleList, Sequential or ModuleDict of "
+                f"{type(self.model).__name__}, and it does not."
+            )
+        return path
+
+    def _place_tensors(self) -> Iterator[_Placed]:
+        """Each parameter and buffer outside the blocks, under each of its names, with the place where it is used."""
+        self._check_places()
+        guess = "first"
+        for name, module in self._modules.items():
+            if name == self._path:
+                guess = "last"
+            elif is_within(name, self._path):
+                continue
+            is_head = self._plan.head is not None and is_within(name, self._plan.head)
+            # A bare parameter of the spine has no position that hints at where it is used.
+            default = "every" if module in self.spine else "last" if is_head else guess
+            for key, tensor in {**module._parameters, **module._buffers}.items():
+                full_name = f"{name}.{key}".lstrip(".")
+                named = [given for given in self._plan.pp if is_within(full_name, given)]
+                if tensor is not None:
+                    yield _Placed(full_name, module, tensor, self._plan.pp[max(named, key=len)] if named else default)
+
+    def _check_places(self) -> None:
+        known = self._modules.keys() | dict(self.model.named_parameters(remove_duplicate=False)).keys()
+        for name, place in self._plan.pp.items():
+            if name not in known or is_within(name, self._path):
+                raise InputError(f"Plan.pp names {name!r}, which is not a module or parameter outside the blocks.")
+            if place not in PLACES:
+                raise InputError(f"Plan.pp puts {name!r} on {place!r}. Use one of {', '.join(PLACES)}.")
+
+    def _uses(self, *places: str) -> list[tuple[nn.Module, nn.Parameter]]:
+        return [
+            (module, tensor)
+            for _, module, tensor, place in self._placed
+            if place in places and isinstance(tensor, nn.Parameter)
+        ]
+
+    def outer_parameters(self, first: bool, last: bool) -> list[nn.Parameter]:
+        """The parameters outside the blocks that a stage needs, by whether it is the first, the last or neither."""
+        places = ["every", *["first", "both"] * first, *["last", "both"] * last]
+        return [parameter for _, parameter in self._uses(*places)]
+
+    def outer_buffers(self, first: bool, last: bool) -> list[str]:
+        """The buffers outside the blocks that a stage answers for. Every rank has a copy of them all."""
+        return [
+            name
+            for name, _, tensor, place in self._placed
+            if not isinstance(tensor, nn.Parameter) and (last if place == "last" else first)
+        ]
+
+    def work(self) -> list[int]:
+        """Estimated work for a token: before the blocks, in each block, and after the blocks."""
+        inside = [
+            _work((module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False))
+            for _, block in self.blocks
+        ]
+        return [_work(self._uses("first", "both")), *inside, _work(self._uses("last", "both"))]
+
+
+def _work(uses: Iterable[tuple[nn.Module, nn.Parameter]]) -> int:
+    """A matrix is multiplied in F, in B and, unless it is frozen, in W."""
+    total = 0
+    for module, parameter in uses:
+        products = parameter.numel() * (3 if parameter.requires_grad else 2)
+        total += products // _LOOKUP_SHARE + 1 if isinstance(module, nn.Embedding) else products
+    return total

@@ -1,0 +1,159 @@
+"""Which blocks and weights each stage has, and the schedule that a run starts with. Needs no processes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.pipeline.anatomy import Anatomy
+from rankwise.pipeline.balance import balance
+from rankwise.pipeline.tuning import opening_schedule
+from rankwise.plan import Plan
+from rankwise.schedules import KINDS, Costs, Schedule, named, simulate
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    rank: int
+    blocks: range
+    parameters: tuple[str, ...]
+    buffers: tuple[str, ...]
+    is_last: bool
+
+    @property
+    def is_relay(self) -> bool:
+        """Whether it has nothing to compute, as happens when there are more stages than blocks."""
+        return not (self.blocks or self.index == 0 or self.is_last)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Stages, their schedule, and the costs by which it was timed."""
+
+    stages: Sequence[Stage]
+    schedule: Schedule
+    costs: Costs
+
+    def holders(self) -> dict[str, tuple[int, ...]]:
+        """The ranks that hold each parameter."""
+        ranks: dict[str, set[int]] = {}
+        for stage in self.stages:
+            for name in stage.parameters:
+                ranks.setdefault(name, set()).add(stage.rank)
+        return {name: tuple(sorted(held)) for name, held in ranks.items()}
+
+
+def arrange(
+    model: nn.Module, plan: Plan, ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None
+) -> Arrangement:
+    _check_request(ranks, schedule, microbatches, memory_limit)
+    if isinstance(schedule, str) and (ranks == 1 or schedule != "auto"):
+        schedule = named("1f1b" if ranks == 1 else schedule, ranks, microbatches)
+    if isinstance(schedule, Schedule) and len(schedule.stage_ranks) == 1:
+        return _undivided(model, plan, schedule)
+    anatomy = Anatomy(model, plan)
+    work = anatomy.work()
+    homes = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_homes(work, ranks)
+    shares = balance(work, homes)
+    stages = [_make_stage(anatomy, index, homes, blocks) for index, blocks in enumerate(shares)]
+    _refuse_idle_ranks(anatomy, stages, ranks)
+    costs = _estimate_costs(work, shares, ranks)
+    if not isinstance(schedule, Schedule):
+        schedule = opening_schedule(homes, microbatches, costs, memory_limit)
+    return Arrangement(stages, schedule, costs)
+
+
+def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None) -> None:
+    if not isinstance(schedule, Schedule) and schedule not in ("auto", *KINDS):
+        raise InputError(f"There is no schedule {schedule!r}. Use auto, {', '.join(KINDS)} or a Schedule.")
+    if isinstance(schedule, Schedule) and (len(schedule.ranks), schedule.microbatches) != (ranks, microbatches):
+        raise InputError(
+            f"The schedule is for {len(schedule.ranks)} ranks and {schedule.microbatches} microbatches, "
+            f"but the run has pp={ranks} and {microbatches} microbatches. Make them agree."
+        )
+    if memory_limit is not None and schedule != "auto":
+        raise InputError("A memory limit guides the search of schedule 'auto'. Drop the limit, or use auto.")
+
+
+def _undivided(model: nn.Module, plan: Plan, schedule: Schedule) -> Arrangement:
+    blocks = range(0 if plan.blocks is None else len(model.get_submodule(plan.blocks)._modules))
+    names = tuple(name for name, _ in model.named_parameters())
+    buffers = tuple(name for name, _ in model.named_buffers(remove_duplicate=False))
+    return Arrangement([Stage(0, 0, blocks, names, buffers, is_last=True)], schedule, Costs())
+
+
+def _automatic_homes(work: Sequence[int], ranks: int) -> tuple[int, ...]:
+    """A V, where there are blocks enough: it idles least, and keeps a tied embedding and head on one rank."""
+    straight = tuple(range(ranks))
+    return straight + straight[::-1] if sum(map(bool, work[1:])) >= 2 * ranks else straight
+
+
+def _make_stage(anatomy: Anatomy, index: int, homes: Sequence[int], blocks: range) -> Stage:
+    first, last = index == 0, index == len(homes) - 1
+    members = anatomy.blocks[blocks.start : blocks.stop]
+    held = {parameter for _, block in members for parameter in block.parameters()}
+    if blocks or first or last:
+        held.update(anatomy.outer_parameters(first, last))
+    names = tuple(name for name, parameter in anatomy.model.named_parameters() if parameter in held)
+    buffers = [name for path, block in members for name, _ in block.named_buffers(path, remove_duplicate=False)]
+    return Stage(index, homes[index], blocks, names, (*buffers, *anatomy.outer_buffers(first, last)), last)
+
+
+def _refuse_idle_ranks(anatomy: Anatomy, stages: Sequence[Stage], ranks: int) -> None:
+    used = len({stage.rank for stage in stages if stage.parameters})
+    if used < ranks:
+        raise UnsupportedError(
+            f"pp={ranks} cannot split {type(anatomy.model).__name__}: its {len(anatomy.blocks)} blocks leave "
+            f"{ranks - used} of the ranks with no weights under this schedule. Use pp of {used} or less."
+        )
+
+
+def _estimate_costs(work: Sequence[int], shares: Sequence[range], ranks: int) -> Costs:
+    loads = [sum(work[1 + block] for block in blocks) for blocks in shares]
+    loads[0] += work[0]
+    loads[-1] += work[-1]
+    scaled = [load * ranks / max(sum(loads), 1) for load in loads]
+    return Costs(scaled, scaled, scaled, memory=scaled)
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """What one pipeline rank holds.
+
+    Attributes:
+        blocks: the blocks of each of its stages.
+        parameters: the names of its parameters.
+        live_microbatches: its peak of activations, in microbatches through all of its blocks.
+        live_heads: the most microbatches that it holds between the head's forward and weight gradient.
+    """
+
+    blocks: list[range]
+    parameters: list[str]
+    live_microbatches: float
+    live_heads: float
+
+
+def preview(
+    model: nn.Module,
+    plan: Plan,
+    ranks: int,
+    schedule: str | Schedule = "auto",
+    microbatches: int = 1,
+    memory_limit: float | None = None,
+) -> list[RankShare]:
+    """What `Pipeline` would give each rank. The model is left as it is, and may be on the meta device."""
+    arrangement = arrange(model, plan, ranks, schedule, microbatches, memory_limit)
+    stages, holders = arrangement.stages, arrangement.holders()
+
+    def peaks(memory: list[float]) -> Sequence[float]:
+        return simulate(arrangement.schedule, Costs(memory=memory, w_memory=1)).peaks
+
+    in_blocks, in_heads = peaks([len(stage.blocks) for stage in stages]), peaks([stage.is_last for stage in stages])
+    shares = []
+    for rank in range(ranks):
+        blocks = [stage.blocks for stage in stages if stage.rank == rank]
+        names = [name for name, held in holders.items() if rank in held]
+        shares.append(RankShare(blocks, names, in_blocks[rank] / max(sum(map(len, blocks)), 1), in_heads[rank]))
+    return shares

@@ -1,0 +1,37 @@
+"""Shares a model's blocks among stages so that the busiest rank has as little work as it can."""
+
+from collections.abc import Sequence
+from itertools import accumulate, combinations_with_replacement, pairwise, product
+
+
+def balance(work: Sequence[int], stage_ranks: Sequence[int]) -> list[range]:
+    """The blocks of each stage, given the work before the blocks, in each block, and after the blocks.
+
+    The first stage always has the work before, and the last the work after. Any stage may get no block.
+    """
+    before, *blocks, after = work
+    # A block that costs nothing, such as an activation, stays with the one before it.
+    edges = [0, *[index for index, cost in enumerate(blocks) if cost][1:], len(blocks)]
+    done = list(accumulate((sum(blocks[start:stop]) for start, stop in pairwise(edges)), initial=before))
+    total, stages = done[-1] + after, len(stage_ranks)
+
+    def strain(cuts: list[int]) -> tuple[list[int], int]:
+        loads = [stop - start for start, stop in pairwise([0, *(done[cut] for cut in cuts), total])]
+        by_rank = [0] * (max(stage_ranks) + 1)
+        for rank, load in zip(stage_ranks, loads, strict=True):
+            by_rank[rank] += load
+        return sorted(by_rank, reverse=True), sum(load * load for load in loads)
+
+    cuts = [min(range(len(done)), key=lambda cut: abs(done[cut] * stages - total * n)) for n in range(1, stages)]
+    while (better := min(_moves(cuts, len(done) - 1), key=strain, default=cuts)) and strain(better) < strain(cuts):
+        cuts = better
+    return [range(edges[start], edges[stop]) for start, stop in pairwise([0, *cuts, len(edges) - 1])]
+
+
+def _moves(cuts: list[int], end: int) -> list[list[int]]:
+    """Every way to give one stage a block more and another a block fewer."""
+    moved = (
+        [*cuts[:low], *(cut + step for cut in cuts[low : high + 1]), *cuts[high + 1 :]]
+        for (low, high), step in product(combinations_with_replacement(range(len(cuts)), 2), (-1, 1))
+    )
+    return [each for each in moved if each == sorted(each) and each[0] >= 0 and each[-1] <= end]

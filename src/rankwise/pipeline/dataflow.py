@@ -1,0 +1,182 @@
+"""A watched forward pass, which finds what must cross each cut, and refuses a model that replay would get wrong."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rankwise.errors import TrainingError, UnsupportedError
+from rankwise.pipeline.arrangement import Stage
+from rankwise.pipeline.parcels import Blank
+from rankwise.pipeline.post import Link, Post
+from rankwise.pipeline.randomness import keeping_random_state
+from rankwise.pipeline.replay import Passage, Slot, Tape, Units
+from rankwise.pipeline.watching import storages, tensors_in, watching
+from rankwise.schedules import Action
+
+_CHANCE = ("chance",)
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class _AllSlots:
+    def __contains__(self, slot: object) -> bool:
+        return True
+
+
+class _WatchedPassage(Passage):
+    """Follows two things through every operator.
+
+    Origins: which slots, absent weights and random draws a tensor of the replayed part depends on. Whatever the stage's
+    own part then reads is needed. Trail: which memory depends on the batch, and the unit that last had it. If such
+    memory outlives its unit by any way but the tape, a later stage could be meant to read it.
+    """
+
+    def __init__(self, units: Units, stage: Stage, received: Tape, absent: Mapping[Tensor, str]) -> None:
+        super().__init__(units, stage, received, _AllSlots())
+        self.needed: set[Any] = set()
+        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in absent.items()})
+        self._trail, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+    def watch(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
+        with watching(self._observe):
+            result = self.run(lambda: compute_loss(tree_map_only(Tensor, self._follow, microbatch)))
+        if not self.stage.is_last:
+            self._refuse_survivors(self._trail)
+        if _CHANCE in self.needed:
+            remedy = "Draw them inside a module with weights or an nn.Dropout."
+            self.units.refuse("several stages use random numbers that its forward draws outside the blocks", remedy)
+        for name in sorted(origin for origin in self.needed if isinstance(origin, str)):
+            place = "first" if self.stage.index == 0 else "last" if self.stage.is_last else "every"
+            remedy = f"Say where it is used, as in Plan(pp={{{name!r}: {place!r}}}); 'every' suits any use."
+            self.units.refuse(f"stage {self.stage.index} uses {name}, which it does not hold", remedy)
+        return result
+
+    def _follow(self, tensor: Tensor) -> Tensor:
+        copy = tensor.clone()
+        self._trail.update(dict.fromkeys(storages([copy])))
+        return copy
+
+    def _origins_of(self, tensors: Sequence[Tensor]) -> set[Any]:
+        aliases = [alias for tensor in tensors for alias in (tensor, tensor._base) if alias is not None]
+        return {origin for alias in aliases for origin in self._origins.get(alias, ())}
+
+    def _observe(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        name, tags = operator.__name__.partition(".")[0], getattr(operator, "tags", ())
+        if name.endswith("_like") or name.startswith("new_"):
+            inputs = []
+        origins = self._origins_of(inputs)
+        if not self.is_replaying or _READS_VALUES.intersection(tags):
+            self.needed |= origins
+        if self.is_replaying:
+            if torch.Tag.nondeterministic_seeded in tags:
+                origins.add(_CHANCE)
+            for output in outputs:
+                self._origins[output if output._base is None else output._base] = origins | self._origins_of([output])
+        if any(storage in self._trail for storage in storages(inputs)):
+            for storage in storages(outputs):
+                if storage not in self._trail:
+                    self._trail[storage] = self._unrecorded[storage] = self.running
+
+    def _compute(self, name: str, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        arguments = tensors_in((args, kwargs))
+        self.needed |= self._origins_of(arguments)
+        self._trail.update({storage: name for storage in storages(arguments) if storage in self._trail})
+        return super()._compute(name, call, args, kwargs)
+
+    def _revive(self, slot: Slot, tensor: Tensor | Blank) -> Tensor:
+        revived = self._follow(super()._revive(slot, tensor))
+        self._origins[revived] = {slot}
+        return revived
+
+    def _keep(self, tensors: list[Tensor], may_change: bool) -> list[Tensor | Blank]:
+        for storage in storages(tensors):
+            self._unrecorded.pop(storage, None)
+        return super()._keep(tensors, may_change=True)
+
+    def _end(self) -> NoReturn:
+        self._refuse_survivors(self._unrecorded)
+        super()._end()
+
+    def _refuse_survivors(self, makers: WeakIdKeyDictionary) -> None:
+        def culprits() -> list[str]:
+            private = set(map(id, storages(_private_buffers(self.units))))
+            return [unit for storage, unit in makers.items() if unit is not None and id(storage) not in private]
+
+        if culprits():
+            gc.collect()
+        for unit in culprits():
+            self.units.refuse(
+                f"{unit} keeps a tensor that it does not return (state for a later layer, a cache, or an auxiliary "
+                "loss such as a router's), which the other stages would never see",
+                "Turn that off, return the tensor from the block, or use dp or tp instead of pp.",
+            )
+
+
+def _private_buffers(units: Units) -> list[Tensor]:
+    """Buffers, such as running statistics, that no two blocks share."""
+    sharers = Counter(buffer for block in units.blocks for buffer in block.buffers())
+    return [buffer for buffer in units.anatomy.model.buffers() if sharers[buffer] < 2]
+
+
+@contextmanager
+def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+    tables = [module._buffers for module in model.modules()]
+    saved = [(table, name, held, held.clone()) for table in tables for name, held in table.items() if held is not None]
+    with torch.no_grad(), keeping_random_state(device):
+        try:
+            yield
+        finally:
+            for table, name, buffer, values in saved:
+                table[name] = buffer if torch.equal(buffer, values) else buffer.copy_(values)
+
+
+def find_wanted(
+    units: Units,
+    stages: Sequence[Stage],
+    blanks: Mapping[Tensor, str],
+    link: Link,
+    compute_loss: Callable[[Any], Tensor],
+    microbatch: Any,
+) -> list[set[Slot]]:
+    """For each stage, the slots that later stages read. Collective: a fault on any rank is raised on all."""
+    model = units.anatomy.model
+    post = Post(link, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
+    needs: dict[int, set[Slot]] = {}
+    failure: Exception | None = None
+    with _leaving_no_trace(model, units.device):
+        for stage in (stage for stage in stages if stage.rank == link.rank):
+            received = post.take(Action("F", stage.index - 1, 0)) if stage.index else []
+            result = None
+            if received is not None:
+                others = {weight: name for name, weight in model.named_parameters() if name not in stage.parameters}
+                passage = _WatchedPassage(units, stage, received, {**blanks, **others})
+                try:
+                    result = passage.watch(compute_loss, microbatch)
+                except Exception as error:
+                    failure = error
+                needs[stage.index] = passage.needed
+            if not stage.is_last:
+                post.put(Action("F", stage.index, 0), result)
+        post.finish()
+    needs = _agree(link, needs, failure)
+    return [{slot for later in stages[stage.index + 1 :] for slot in needs[later.index]} for stage in stages]
+
+
+def _agree(link: Link, needs: dict[int, set[Slot]], failure: Exception | None) -> dict[int, set[Slot]]:
+    shared = failure
+    if failure is not None and not isinstance(failure, UnsupportedError):
+        shared = TrainingError(f"The model's forward failed on pipeline rank {link.rank}: {failure!r}")
+    reports: list[Any] = [(needs, shared)] * link.size
+    if link.size > 1:
+        dist.all_gather_object(reports, (needs, shared), link.group)
+    for error in (failure, *(error for _, error in reports)):
+        if error is not None:
+            raise error
+    return {stage: slots for found, _ in reports for stage, slots in found.items()}

@@ -1,0 +1,43 @@
+"""Takes from a model the weights of other ranks' stages, and leaves its modules and attributes in place."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.errors import TrainingError
+from rankwise.pipeline.anatomy import Anatomy
+from rankwise.pipeline.parcels import Blank
+
+
+def drop_foreign(
+    anatomy: Anatomy, blocks: Collection[nn.Module], names: Collection[str], device: torch.device
+) -> dict[Tensor, str]:
+    """Keep only these blocks and parameters. Return the blanks that stand for the rest, with their names."""
+    model = anatomy.model
+    kept: set[Tensor] = {parameter for name, parameter in model.named_parameters() if name in names}
+    kept.update(buffer for block in blocks for buffer in block.buffers())
+    for module in [*anatomy.spine, *(module for _, module in anatomy.outer)]:
+        kept.update(module.buffers(recurse=False))
+    for name, block in anatomy.blocks:
+        if block not in blocks:
+            vars(block)["forward"] = partial(_refuse_call, name)
+    blanks = {}
+    for path, module in model.named_modules():
+        for table in (module._parameters, module._buffers):
+            for name, tensor in list(table.items()):
+                if tensor is not None and tensor not in kept:
+                    del table[name]
+                    # The model's own code may still ask for a weight's shape, dtype or device.
+                    blank = vars(module)[name] = Blank((), tensor.dtype).fill(device).expand(tensor.shape)
+                    blanks[blank] = f"{path}.{name}".lstrip(".")
+    return blanks
+
+
+def _refuse_call(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TrainingError(
+        f"{name} lives on another pipeline rank, so the model cannot be called directly. "
+        "Use the trainer's step or evaluate, or export the model."
+    )

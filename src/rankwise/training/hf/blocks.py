@@ -1,0 +1,68 @@
+"""Finds a transformers model's list of blocks, and which of its other weights are used before that list."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class _FirstBlock(Exception):
+    pass
+
+
+def find_blocks(model: nn.Module) -> str | None:
+    """The path of the list of modules that has the most weights: "" for an nn.Sequential, None if there is no list."""
+    if isinstance(model, nn.Sequential):
+        return ""
+    lists = {name: module for name, module in _text_modules(model).items() if isinstance(module, nn.ModuleList)}
+    sizes = {name: sum(weight.numel() for weight in module.parameters()) for name, module in lists.items()}
+    return max(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, default=None)
+
+
+def _text_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules of the decoder, which leaves out a vision or audio tower."""
+    find_decoder: Any = getattr(model, "get_decoder", lambda: model)
+    inside = set(find_decoder().modules())
+    if not any(isinstance(module, nn.ModuleList) for module in inside):
+        inside = set(model.modules())
+    return {name: module for name, module in model.named_modules() if module in inside}
+
+
+def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
+    """`Plan.pp` for a language model: "first" for each module that runs before the blocks, and "last" for the rest.
+
+    The order in which modules were registered does not say: OPT's final norm comes before its blocks, and Gemma 3n's
+    per-layer embeddings after them. So the forward runs as far as the first block, on weights that take no memory.
+    """
+    if not blocks:
+        return {}
+    weighted = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name
+        and (module._parameters or module._buffers)
+        and not f"{name}.".startswith(f"{blocks}.")
+        and not blocks.startswith(f"{name}.")
+    }
+    early = _called_before(model, model.get_submodule(blocks))
+    return {name: "first" if module in early else "last" for name, module in weighted.items()}
+
+
+def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
+    called: set[nn.Module] = set()
+    stops = set(blocks.children())
+
+    def note(module: nn.Module, args: Any) -> None:
+        if module in stops:
+            raise _FirstBlock
+        called.add(module)
+
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
+    inputs = {"input_ids": torch.ones((1, 8), dtype=torch.long), "use_cache": False}
+    with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng([]), suppress(_FirstBlock):
+        for module in model.modules():
+            hooks.callback(module.register_forward_pre_hook(note).remove)
+        torch.func.functional_call(model, zeros, (), inputs)
+    return called
