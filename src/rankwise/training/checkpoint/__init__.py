@@ -1,0 +1,1 @@
+"""Checkpoints that any layout can resume. docs/checkpoints.md gives the format."""

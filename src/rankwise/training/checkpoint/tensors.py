@@ -1,0 +1,122 @@
+"""Saves each rank's boxes of the weights and of the optimizer's state, and reads them back into any layout."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.errors import CheckpointError
+from rankwise.shards import Box, Shard, volume, whole_box
+from rankwise.training.checkpoint import folder
+from rankwise.training.checkpoint.values import decode, dtype_name, encode
+from rankwise.training.holdings import Holdings, Piece
+from rankwise.training.tensor_files import Part, Stored, TensorFiles
+
+Index = dict[str, dict[str, Any]]
+
+
+def write_part(draft: Path, holdings: Holdings, optimizer: torch.optim.Optimizer, random: dict[str, Tensor]) -> Index:
+    """Write this rank's file. Returns its share of the manifest: `files`, `tensors` and `optimizer_state`."""
+    file = draft / f"rank-{dist.get_rank():05}.safetensors"
+    contents: dict[str, Tensor] = {}
+    tensors: dict[str, Any] = {}
+    states: dict[str, Any] = {}
+
+    def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, boxes: Iterator[tuple[Box, Tensor]]) -> None:
+        tensors[name] = {"shape": list(shape), "dtype": dtype_name(dtype), "parts": []}
+        for number, (box, view) in enumerate(boxes):
+            contents[f"{name}#{number}"] = view
+            tensors[name]["parts"].append({"file": file.name, "key": f"{name}#{number}", "box": list(map(list, box))})
+
+    def add_whole(name: str, tensor: Tensor) -> None:
+        add(name, tuple(tensor.shape), tensor.dtype, iter([(whole_box(tensor.shape), tensor)]))
+
+    for piece in holdings.pieces:
+        add(f"model/{piece.name}", piece.shard.shape, piece.tensor.dtype, piece.owned(piece.tensor))
+    for piece in holdings.parameters:
+        for key, value in optimizer.state.get(piece.tensor, {}).items() if piece.tensor.numel() else ():
+            name, state = f"optimizer/{piece.name}/{key}", states.setdefault(piece.name, {})
+            if not isinstance(value, Tensor) or key == "step":
+                state[key] = {"value": encode(value)}
+            elif value.shape == piece.tensor.shape:
+                state[key] = {"elementwise": name}
+                add(name, piece.shard.shape, value.dtype, piece.owned(value))
+            elif piece.copy == 0 and piece.shard.owned:
+                state[key] = {"whole": name}
+                add_whole(name, value)
+    for kind, generator_state in random.items():
+        add_whole(f"random/{dist.get_rank()}/{kind}", generator_state)
+    folder.write_tensors(file, contents)
+    return {"files": {file.name: folder.describe(file)}, "tensors": tensors, "optimizer_state": states}
+
+
+def merge(parts: list[Index]) -> Index:
+    """All ranks' shares as one, once it is sure that they cover every tensor."""
+    merged: Index = {"files": {}, "tensors": {}, "optimizer_state": {}}
+    for part in parts:
+        merged["files"] |= part["files"]
+        for name, entry in part["tensors"].items():
+            merged["tensors"].setdefault(name, entry | {"parts": []})["parts"].extend(entry["parts"])
+        for name, state in part["optimizer_state"].items():
+            merged["optimizer_state"].setdefault(name, {}).update(state)
+    for name, entry in merged["tensors"].items():
+        held, size = sum(volume(part["box"]) for part in entry["parts"]), volume(whole_box(entry["shape"]))
+        if held != size:
+            raise CheckpointError(f"The ranks hold {held} of the {size} elements of {name}, so it cannot be saved.")
+    return merged
+
+
+class SavedTensors:
+    def __init__(self, save: Path, manifest: dict[str, Any]) -> None:
+        self._save, self._entries, self._states = save, manifest["tensors"], manifest["optimizer_state"]
+        self._files = TensorFiles({name: self._stored(entry) for name, entry in self._entries.items()})
+
+    def _stored(self, entry: dict[str, Any]) -> Stored:
+        parts = (
+            Part(tuple(map(tuple, part["box"])), self._save / part["file"], part["key"]) for part in entry["parts"]
+        )
+        return Stored(tuple(entry["shape"]), tuple(parts))
+
+    def check_fit(self, holdings: Holdings) -> None:
+        saved = {
+            name.removeprefix("model/"): stored.shape
+            for name, stored in self._files.tensors.items()
+            if name.startswith("model/")
+        }
+        shapes = holdings.catalog.shapes
+        for name in {**shapes, **saved}:
+            if saved.get(name) != shapes.get(name):
+                there, here = (list(known[name]) if name in known else "absent" for known in (saved, shapes))
+                raise CheckpointError(
+                    f"{self._save} is of another model: {name} is {there} there and {here} here. Nothing was loaded."
+                )
+
+    def read_weights(self, piece: Piece) -> None:
+        self._files.read(f"model/{piece.name}", piece.shard, piece.tensor, piece.start)
+
+    def optimizer_state(self, piece: Piece) -> dict[str, Any]:
+        return {key: self._state(piece, place) for key, place in self._states.get(piece.name, {}).items()}
+
+    def random_state(self) -> dict[str, Tensor]:
+        prefix = f"random/{dist.get_rank()}/"
+        return {name.removeprefix(prefix): self._whole(name) for name in self._entries if name.startswith(prefix)}
+
+    def _state(self, piece: Piece, place: dict[str, Any]) -> Any:
+        if "value" in place:
+            return decode(place["value"])
+        if "whole" in place:
+            return self._whole(place["whole"])
+        values = torch.empty_like(piece.tensor, dtype=self._dtype(place["elementwise"]))
+        self._files.read(place["elementwise"], piece.shard, values, piece.start)
+        return values
+
+    def _whole(self, name: str) -> Tensor:
+        values = torch.empty(self._files.tensors[name].shape, dtype=self._dtype(name))
+        self._files.read(name, Shard.whole(values.shape), values)
+        return values
+
+    def _dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, self._entries[name]["dtype"])

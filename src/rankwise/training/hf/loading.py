@@ -1,0 +1,170 @@
+"""Opens transformers models and tokenizers without reading their weights, and never unpickles a file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise.errors import InputError
+from rankwise.training.catalog import Catalog
+from rankwise.training.tensor_files import TensorFiles
+
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    """True of a PEFT wrapper around one too."""
+    return hasattr(model, "config") and hasattr(model, "can_generate")
+
+
+def is_causal_language_model(model: Any) -> bool:
+    return is_transformers_model(model) and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def open_model(name: str | Path, random_weights: bool = False) -> tuple[nn.Module, TensorFiles | None]:
+    """A causal language model in fp32, and the files that hold its weights.
+
+    The model is on the meta device, unless its weights are random or stored in a form that only transformers can
+    convert. Then it is whole, and there are no files.
+    """
+    from transformers import AutoModelForCausalLM
+
+    if random_weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return build_model(name, "cpu"), None
+    model = build_model(name)
+    weights = _match(model, _weight_files(name))
+    if len(weights.tensors) == len(Catalog.of(model).shapes):
+        compute_buffers(model)
+        return model, weights
+    with _explained(name, "weights"):
+        model, found = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(f"{name} lacks {len(missing)} of its model's weights, first {missing[0]}. Use a whole model.")
+    return model.train(), None
+
+
+def build_model(name: str | Path, device: str = "meta") -> nn.Module:
+    """The model that `name`'s config describes. No weights are fetched."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+    with _explained(name, "config"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{name} is a {config.model_type} model. Use a causal language model, such as GPT-2 or Llama.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantized. Use the model's floating-point weights.")
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if _find(name, "generation_config.json"):
+        with _explained(name, "generation config"):
+            model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def open_tokenizer(name: str | Path) -> Any:
+    from transformers import AutoTokenizer
+
+    with _explained(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # With a config but no tokenizer files, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    return tokenizer
+
+
+def find_weights(model: nn.Module, name: str | Path) -> TensorFiles:
+    """The stored tensor for each of a meta model's own, in a safetensors file, a model folder or a hub model."""
+    weights = _match(model, [Path(name)] if Path(name).is_file() else _weight_files(name))
+    shapes = Catalog.of(model).shapes
+    for key, tensor in model.state_dict().items():
+        if tensor.is_meta and key in shapes and key not in weights.tensors:
+            raise InputError(
+                f"{name} holds no tensor {key} of shape {list(shapes[key])} that can be read as it is. "
+                "Pass the weights of this very model, or load it whole and leave out weights=."
+            )
+    return weights
+
+
+def compute_buffers(model: Any) -> None:
+    """Compute the buffers that no file holds, such as rotary tables, the way that `from_pretrained` does."""
+    stored = model.state_dict().keys()
+    names = [name for name, buffer in model.named_buffers() if buffer.is_meta and name not in stored]
+    if not names:
+        return
+    if not is_transformers_model(model):
+        raise InputError(f"The buffer {names[0]} is on the meta device, and no file holds it. Build it on the CPU.")
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.zeros_like(model.get_buffer(name), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        for module in model.modules():
+            # Leave alone the modules whose weights are real, such as a LoRA adapter's.
+            module._is_hf_initialized = any(not weight.is_meta for weight in module.parameters(recurse=False))
+        model.initialize_weights()
+
+
+def _match(model: nn.Module, files: list[Path]) -> TensorFiles:
+    """The stored tensors that need no conversion, under the model's own names."""
+    stored, catalog = TensorFiles.of_whole_tensors(files).tensors, Catalog.of(model)
+    own_keys = _own_keys(model, list(stored)) if is_transformers_model(model) else {key: key for key in stored}
+    found: dict[str, list[str]] = {}
+    for key, own_key in own_keys.items():
+        if (name := catalog.names.get(own_key)) and stored[key].shape == catalog.shapes[name]:
+            found.setdefault(name, []).append(key)
+    # A tie stored twice may hold two different tensors, which transformers would untie.
+    return TensorFiles({name: stored[keys[0]] for name, keys in found.items() if len(keys) == 1})
+
+
+def _own_keys(model: Any, stored_keys: list[str]) -> dict[str, str]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    prefix = "" if base is model else "base_model.model."
+    own = {key.removeprefix(prefix).replace(".base_layer.", "."): key for key in model.state_dict()}
+    transforms = get_model_conversion_mapping(base)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamed = {key: rename_source_key(key, renamings, converters, base.base_model_prefix, own) for key in stored_keys}
+    return {key: own.get(new) or own.get(key, key) for key, (new, converter) in renamed.items() if converter is None}
+
+
+def _weight_files(name: str | Path) -> list[Path]:
+    if single := _find(name, WEIGHTS_FILE):
+        return [single]
+    if not (index := _find(name, INDEX_FILE)):
+        raise InputError(
+            f"{name} has no {WEIGHTS_FILE}. Only safetensors weights are read, since loading a pickle can run code: "
+            "save the model with save_pretrained()."
+        )
+    with _explained(name, "weights"):
+        file_names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    return [_find(name, file_name) or index.with_name(file_name) for file_name in file_names]
+
+
+def _find(name: str | Path, file_name: str) -> Path | None:
+    from transformers.utils import cached_file
+
+    with _explained(name, file_name):
+        path = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+@contextmanager
+def _explained(name: str | Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers and the hub client raise many unrelated types
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot open the {what} of the model {str(name)!r}: {reason}\n"
+            "Give a folder written by save_pretrained(), or a model's name on huggingface.co."
+        ) from None

@@ -1,0 +1,105 @@
+"""`parallelize`: the order in which tensor, pipeline and data parallelism are applied to one model."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.checkpoint import checkpoint
+
+from rankwise.data_parallel import Replica, require_elementwise
+from rankwise.mesh import Mesh
+from rankwise.pipeline import Pipeline
+from rankwise.plan import Plan
+from rankwise.schedules import Schedule
+from rankwise.tensor_parallel import split_model
+from rankwise.training.agreement import together
+from rankwise.training.axes import Axes
+from rankwise.training.catalog import Catalog
+from rankwise.training.holdings import Holdings
+from rankwise.training.objective import Objective
+from rankwise.training.planning import complete_plan
+from rankwise.training.settings import Settings, require_same_job
+from rankwise.training.starting_weights import StartingWeights
+from rankwise.training.tensor_files import TensorFiles
+from rankwise.training.trainer import Trainer
+
+
+def parallelize(
+    model: nn.Module,
+    mesh: Mesh,
+    optimizer: Callable[[list[nn.Parameter]], Optimizer],
+    *,
+    zero: int = 0,
+    schedule: str | Schedule = "auto",
+    microbatches: int = 1,
+    clip: float | None = None,
+    precision: str = "fp32",
+    recompute: bool = False,
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+    plan: Plan | None = None,
+    weights: str | Path | TensorFiles | None = None,
+    memory_limit: float | None = None,
+    bucket_mb: float = 25,
+    audit_every: int | None = None,
+) -> Trainer:
+    """Split `model`, in place, over the mesh's tp, dp and pp axes. Every rank must call this.
+
+    Args:
+        optimizer: makes the optimizer from the parameters that this rank holds.
+        zero: the ZeRO stage over dp, 0 to 3.
+        schedule: the pipeline's, by name or as a `Schedule`.
+        microbatches: into how many parts each step's batch is cut. At pp=1 this is gradient accumulation.
+        clip: the largest global gradient norm.
+        precision: "fp32" computes in the model's own dtypes; "bf16" in bf16, with fp32 master weights and gradients.
+        recompute: repeat each block's forward during backward, instead of keeping its activations.
+        scheduler: makes a learning-rate scheduler from the optimizer. It is stepped and saved for you.
+        plan: how to split the model. What it leaves out is read from a transformers model.
+        weights: for a model on the meta device, a safetensors file, model folder or hub name. Each rank reads its part.
+        memory_limit: the activations that schedule "auto" may hold, in microbatches. By default 1F1B's.
+        audit_every: compare the replicas of every weight after so many steps.
+    """
+    settings = Settings(zero, microbatches, clip, precision, recompute, audit_every)
+    catalog, axes = Catalog.of(model), Axes.of(mesh)
+    tp, dp, pp = axes
+    require_same_job(settings, schedule, catalog)
+    plan = complete_plan(model, plan, tp.size, pp.size, recompute)
+    start = StartingWeights(model, weights, axes)
+
+    split = split_model(model, plan, tp.group)
+    pipeline = Pipeline(model, plan, pp.group, schedule, microbatches, mesh.device, memory_limit, dist.group.WORLD)
+    for block in pipeline.blocks if recompute else ():
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    start.place_buffers(mesh.device)
+    replica = Replica(
+        model,
+        dp.group,
+        zero=zero,
+        bucket_mb=bucket_mb,
+        partitions=_partitions(pipeline),
+        blocks=pipeline.blocks,
+        device=mesh.device,
+        compute_dtype=settings.compute_dtype,
+    )
+    holdings = Holdings.of(model, catalog, split.shards, replica, pipeline.ties, axes)
+    start.fill(holdings, replica)
+
+    stepper = replica.optimizer(optimizer)
+    if tp.size > 1:
+        together(partial(require_elementwise, stepper, remedy="tp=1"))
+    objective = Objective(model, plan, split.token_loss, mesh.device, settings.compute_dtype)
+    lr_scheduler = scheduler(stepper) if scheduler else None
+    return Trainer(model, mesh, settings, objective, split, pipeline, replica, holdings, stepper, lr_scheduler)
+
+
+def _partitions(pipeline: Pipeline) -> list[list[str]]:
+    """No bucket mixes stages. A weight that several stages use is alone, so that every holder slices it alike."""
+    stages = pipeline.stage_parameters
+    uses = Counter(name for names in stages for name in names)
+    shared = [name for name, count in uses.items() if count > 1 or name in pipeline.ties]
+    own = ([name for name in names if name not in shared] for names in stages)
+    return [*([name] for name in shared), *filter(None, own)]

@@ -1,0 +1,39 @@
+"""Completes a user's `Plan`, or makes one, from what the model says about itself."""
+
+from dataclasses import fields, replace
+
+from torch import nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.plan import Plan
+from rankwise.training.hf.blocks import find_blocks, find_places
+from rankwise.training.hf.loading import is_causal_language_model, is_transformers_model
+
+
+def complete_plan(model: nn.Module, plan: Plan | None, tp: int, pp: int, recompute: bool) -> Plan:
+    plan = plan or Plan()
+    kind = type(model).__name__
+    if plan.blocks is None:
+        plan = replace(plan, blocks=find_blocks(model))
+    if is_transformers_model(model):
+        plan = _from_transformers(model, plan, tp, pp)
+    if tp > 1 and not plan.tp:
+        raise InputError(f"tp={tp} does not know which layers of {kind} to split. Pass plan=Plan(tp={{...}}).")
+    if recompute and plan.blocks is None:
+        raise InputError(f"recompute found no list of blocks in {kind}. Name it with plan=Plan(blocks=...).")
+    return plan
+
+
+def _from_transformers(model: nn.Module, plan: Plan, tp: int, pp: int) -> Plan:
+    from rankwise.training.hf.tensor_plan import plan_for
+
+    if plan.loss is None and not is_causal_language_model(model):
+        raise UnsupportedError(
+            f"{type(model).__name__} is not a causal language model, so the default loss does not fit it. "
+            "Pass plan=Plan(loss=lambda output, batch: output.loss)."
+        )
+    found = plan_for(model, plan.blocks, 1 if plan.tp else tp)
+    if pp > 1 and not plan.pp:
+        found = replace(found, pp=find_places(model, plan.blocks))
+    given = {field.name: getattr(plan, field.name) for field in fields(plan)}
+    return replace(found, **{name: value for name, value in given.items() if value})

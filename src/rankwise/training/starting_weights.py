@@ -1,0 +1,58 @@
+"""Gives every rank the same first weights: rank 0's for a real model, the files' for one on the meta device."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rankwise.data_parallel import Replica
+from rankwise.errors import InputError
+from rankwise.shards import Shard
+from rankwise.training.agreement import together
+from rankwise.training.axes import Axes
+from rankwise.training.hf.loading import compute_buffers, find_weights
+from rankwise.training.holdings import Holdings
+from rankwise.training.tensor_files import TensorFiles
+
+
+class StartingWeights:
+    """Build this on the whole model, before it is split."""
+
+    def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, axes: Axes) -> None:
+        self._model, self._files = model, TensorFiles({})
+        self._missing = {name for name, parameter in model.named_parameters() if parameter.is_meta}
+        together(lambda: self._open(weights))
+        wire = dist.distributed_c10d._get_object_coll_device()
+        # The replica does the same over dp, once the model is smaller.
+        for group in filter(None, (axes.tp.group, axes.pp.group)):
+            for tensor in (tensor.detach() for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta):
+                sent = tensor.to(wire).contiguous()
+                dist.broadcast(sent, group=group, group_src=0)
+                tensor.copy_(sent)
+
+    def _open(self, weights: str | Path | TensorFiles | None) -> None:
+        if weights is None and self._missing:
+            raise InputError(
+                f"{min(self._missing)} is on the meta device, so it has no values. "
+                "Pass weights=, a safetensors file, a model folder or a model's name."
+            )
+        if weights is not None and not self._missing:
+            raise InputError("weights= fills a model on the meta device, and this one has values. Leave it out.")
+        if weights is not None:
+            self._files = weights if isinstance(weights, TensorFiles) else find_weights(self._model, weights)
+            compute_buffers(self._model)
+
+    def place_buffers(self, device: torch.device) -> None:
+        for name, buffer in self._model.named_buffers():
+            if buffer.is_meta:
+                self._files.materialize(name, buffer, Shard.whole(buffer.shape), device)
+            else:
+                buffer.data = buffer.to(device)
+
+    def fill(self, holdings: Holdings, replica: Replica) -> None:
+        if self._missing:
+            with replica.editing():
+                for piece in holdings.parameters:
+                    if piece.name in self._missing:
+                        self._files.read(piece.name, piece.shard, piece.tensor, piece.start)

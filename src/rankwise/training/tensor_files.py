@@ -1,0 +1,68 @@
+"""Whole tensors that lie, in one box or many, in safetensors files, and are read a part at a time."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from rankwise.errors import InputError
+from rankwise.shards import Box, Shard, overlap, whole_box, within
+
+
+class Part(NamedTuple):
+    box: Box
+    file: Path
+    key: str
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class TensorFiles:
+    tensors: Mapping[str, Stored]
+
+    @classmethod
+    def of_whole_tensors(cls, files: Iterable[Path]) -> Self:
+        tensors = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as opened:
+                    for key in opened.keys():  # noqa: SIM118
+                        shape = tuple(opened.get_slice(key).get_shape())
+                        tensors[key] = Stored(shape, (Part(whole_box(shape), file, key),))
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{file} is not a whole safetensors file ({error}). Fetch it again.") from None
+        return cls(tensors)
+
+    @torch.no_grad()
+    def read(self, name: str, shard: Shard, out: Tensor, start: int = 0) -> None:
+        """Fill `out` with this rank's `shard` of the tensor, flattened, from element `start` on."""
+        # Files are closed after each tensor, so that the pages already read do not count as this rank's memory.
+        with ExitStack() as files:
+            for box, view in shard.boxes(out.detach(), start):
+                for part in self.tensors[name].parts:
+                    if (common := overlap(box, part.box)) is not None:
+                        stored = files.enter_context(safe_open(part.file, "pt")).get_tensor(part.key)
+                        view[within(common, box)] = stored[within(common, part.box)]
+
+    def fill(self, model: nn.Module, shards: Mapping[str, Shard], device: torch.device) -> None:
+        """Give a meta model, already split, its weights. Ties stay tied."""
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if tensor.is_meta:
+                self.materialize(name, tensor, shards.get(name) or Shard.whole(tensor.shape), device)
+
+    def materialize(self, name: str, tensor: Tensor, shard: Shard, device: torch.device) -> None:
+        """Turn the meta `tensor` into a real one, keeping its identity."""
+        values = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        self.read(name, shard, values)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)

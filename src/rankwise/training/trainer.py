@@ -1,0 +1,215 @@
+"""The path of a batch through a parallel model, and what else a training loop needs."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from rankwise.data_parallel import Replica, sum_of_squares
+from rankwise.errors import TrainingError
+from rankwise.mesh import Mesh
+from rankwise.pipeline import Pipeline
+from rankwise.tensor_parallel import SplitModel
+from rankwise.training import audit, verification
+from rankwise.training.axes import Axes
+from rankwise.training.checkpoint import protocol
+from rankwise.training.hf.export import export
+from rankwise.training.hf.loading import is_causal_language_model
+from rankwise.training.holdings import Holdings
+from rankwise.training.objective import Batch, Objective
+from rankwise.training.randomness import Randomness
+from rankwise.training.settings import Settings
+from rankwise.training.ties import Ties
+
+MOST_SKIPS_IN_A_ROW = 5
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank, but for `wait_seconds`."""
+
+    loss: float
+    """The mean over all valid tokens of the global batch."""
+    grad_norm: float
+    """Before clipping; 0 for an evaluation."""
+    tokens: int
+    """The valid tokens of the global batch, or its samples under a `Plan.loss`."""
+    skipped: bool = False
+    """Whether a non-finite gradient left the weights and the optimizer as they were."""
+    wait_seconds: float = 0.0
+    """How long this rank waited for communication."""
+
+
+class Trainer:
+    """What `parallelize` returns. Every method is collective: all ranks call it, in the same order."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        settings: Settings,
+        objective: Objective,
+        split: SplitModel,
+        pipeline: Pipeline,
+        replica: Replica,
+        holdings: Holdings,
+        optimizer: Optimizer,
+        scheduler: LRScheduler | None,
+    ) -> None:
+        self.model, self.mesh, self.settings, self.pipeline = model, mesh, settings, pipeline
+        self.optimizer, self.scheduler = optimizer, scheduler
+        self.steps = 0
+        self._objective, self._split, self._replica, self._holdings = objective, split, replica, holdings
+        self._axes = axes = Axes.of(mesh)
+        self._ties = Ties(pipeline.ties, holdings.parameters, mesh)
+        self._randomness = Randomness((axes.dp.rank, axes.pp.rank), mesh.device, alone=mesh.size() == 1)
+        self._skips_in_a_row = 0
+        self._own_wait = 0.0
+        if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
+            self._refuse_a_wrong_cut()
+
+    def step(self, batch: Batch) -> StepResult:
+        """Train on one global batch, of which `batch` is this dp rank's share."""
+        waited = self._waited()
+        result = self._compute_gradients(batch)
+        self.steps += 1
+        if math.isfinite(result.grad_norm):
+            self._update(result.grad_norm)
+        else:
+            result = self._skip(result)
+        if self.settings.audit_every and self.steps % self.settings.audit_every == 0:
+            self.audit()
+        return replace(result, wait_seconds=self._waited() - waited + self.pipeline.wait_seconds)
+
+    def _compute_gradients(self, batch: Batch) -> StepResult:
+        self._replica.zero_grad()
+        with self._waiting():
+            microbatches, tokens = self._objective.microbatches(batch, self.settings.microbatches, self._axes.dp.group)
+        with self._randomness.in_use():
+            loss = self.pipeline.run(microbatches, self._objective.loss, self._replica.weight_pass)
+        self._replica.finish()
+        with self._waiting():
+            self._ties.sum_gradients()
+        return self._totals(loss, sum_of_squares(self._holdings.owned_gradients(), self.mesh.device), tokens)
+
+    def _totals(self, loss: Tensor, squares: Tensor, tokens: Tensor) -> StepResult:
+        totals = torch.stack([loss.detach().double() * (self._axes.tp.rank == 0), squares])
+        if self.mesh.size() > 1:
+            with self._waiting():
+                dist.all_reduce(totals)
+        mean, square, count = torch.cat([totals, tokens.view(1)]).tolist()  # the step's one host synchronisation
+        return StepResult(mean, math.sqrt(square), int(count))
+
+    def _update(self, norm: float) -> None:
+        scale = (self.settings.clip or math.inf) / (norm + 1e-6)
+        gradients = [piece.tensor.grad for piece in self._holdings.parameters if piece.tensor.grad is not None]
+        if scale < 1 and gradients:
+            torch._foreach_mul_(gradients, scale)
+        self.optimizer.step()
+        self._replica.zero_grad()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        self._skips_in_a_row = 0
+
+    def _skip(self, result: StepResult) -> StepResult:
+        self._replica.zero_grad()
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient was not finite for {self._skips_in_a_row} steps in a row, up to step {self.steps}. "
+                "The weights are those from before them. Lower the learning rate, or check the data."
+            )
+        warnings.warn(f"Step {self.steps} was skipped: its gradient is not finite.", RuntimeWarning, stacklevel=3)
+        return replace(result, skipped=True)
+
+    def evaluate(self, batch: Batch) -> StepResult:
+        """The loss of a global batch in evaluation mode. It changes nothing."""
+        microbatches, tokens = self._objective.microbatches(batch, self.settings.microbatches, self._axes.dp.group)
+        with self._evaluation_mode():
+            loss = self.pipeline.evaluate(microbatches, self._objective.loss)
+        self._replica.rest()
+        return self._totals(loss, sum_of_squares([], self.mesh.device), tokens)
+
+    def verify(self, batch: Batch, reference: Callable[[], nn.Module] | None = None) -> float:
+        """Compare one batch's gradients, without dropout, with those of one process, and change nothing.
+
+        Raises `TrainingError`, naming the first parameter that differs; otherwise returns the largest relative error.
+        `reference` builds the unsplit model, on rank 0 alone. A transformers model needs none.
+        """
+        try:
+            with self._evaluation_mode(), self._randomness.unchanged():
+                loss = self._compute_gradients(batch).loss
+            build = reference or verification.builder_for(self.model)
+            one_process = verification.OneProcess(build, self._objective, self.settings.microbatches, self.mesh.device)
+            return verification.verify(one_process, self._holdings, self._axes, batch, loss)
+        finally:
+            self._replica.zero_grad()
+
+    def audit(self) -> None:
+        """Raise `TrainingError`, naming the parameter and the rank, unless all copies of each weight are bit-equal."""
+        self._replica.rest()
+        audit.audit_model(self.model, self._holdings.parameters, self._replica.zero, self._axes.dp.group)
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """Whole tensors under the model's own names, on rank 0's CPU. Other ranks get an empty dict."""
+        catalog = self._holdings.catalog
+        whole = self._holdings.weights().gather(catalog.shapes)
+        return {key: whole[name] for key, name in catalog.names.items() if whole}
+
+    def save(self, path: str | Path, extra: Any = None) -> None:
+        """Add a save to the checkpoint folder `path`, with rank 0's `extra`, such as the position in the data."""
+        self.audit()
+        progress = {"steps": self.steps, "schedule": self.pipeline.choice(), "extra": extra}
+        protocol.save(Path(path), self._state(), progress)
+
+    def load(self, path: str | Path) -> Any:
+        """Resume from the newest save in `path`, written at any layout, and return its `extra`."""
+        progress = protocol.load(Path(path), self._state())
+        self.steps, self._skips_in_a_row = progress["steps"], 0
+        self.pipeline.restore(progress["schedule"])
+        return progress["extra"]
+
+    def export(self, path: str | Path) -> None:
+        """Write the weights as safetensors; for a transformers model, as a folder that `from_pretrained` opens."""
+        export(self.model, self._holdings, Path(path))
+
+    def _state(self) -> protocol.TrainingState:
+        layout = self.mesh.layout.spec()
+        return protocol.TrainingState(
+            self._holdings, self.optimizer, self.scheduler, self._randomness, layout, self._replica.editing
+        )
+
+    def _refuse_a_wrong_cut(self) -> None:
+        ids = torch.ones((1, 8), dtype=torch.long)
+        (microbatch,), _ = self._objective.microbatches({"input_ids": ids, "labels": ids}, 1, None)
+        self.pipeline.check(microbatch, self._objective.loss)
+        self._replica.rest()
+
+    @contextmanager
+    def _evaluation_mode(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._own_wait += time.perf_counter() - start
+
+    def _waited(self) -> float:
+        return self._own_wait + self._replica.wait_seconds + self._split.wait_seconds
