@@ -1,6 +1,6 @@
 """`rankwise layout`"""
 
-import json as json_format
+from json import dumps
 from pathlib import Path
 
 from rankwise.layout import Layout, text
@@ -39,9 +39,7 @@ def layout(
         parsed = parsed.resolve(ranks)
     hosts = None if ranks_per_host is None else Hosts.evenly(parsed.world_size, ranks_per_host)
     if json:
-        shown = json_format.dumps(
-            text.tree_json(parsed, hosts) if rank is None else text.rank_json(parsed, rank, hosts)
-        )
+        shown = dumps(text.tree_json(parsed, hosts) if rank is None else text.rank_json(parsed, rank, hosts))
     else:
         shown = text.tree_text(parsed, hosts) if rank is None else text.rank_text(parsed, rank, hosts)
     if plot is not None:

@@ -14,6 +14,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch.distributed as dist
+
 from rankwise.errors import InputError, RankwiseError
 from rankwise.launch import resources
 from rankwise.launch.worker import FORWARDED_SIGNALS, Failure, Task, work
@@ -135,8 +137,13 @@ class _Ranks:
             return self._reports[0]
         if self._interrupted:
             raise KeyboardInterrupt
-        cause = min(failures, key=lambda failure: failure.time)
+        cause = min(failures, key=_likeliest_cause_first)
         raise cause.error from RankTraceback(f"on rank {cause.rank}\n{cause.traceback.rstrip()}")
+
+
+def _likeliest_cause_first(failure: Failure) -> tuple[bool, bool, float]:
+    # A communication error is what a rank sees of a peer's failure, and may be reported before it.
+    return failure.time == float("inf"), isinstance(failure.error, dist.DistError), failure.time
 
 
 @contextmanager

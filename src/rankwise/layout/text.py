@@ -17,7 +17,7 @@ def tree_text(layout: Layout, hosts: Hosts | None = None) -> str:
     world_size = layout.world_size
     rows = [["node", "size", "hosts", "groups of world ranks"]]
     for label, node in _labelled(layout.root):
-        rows.append([label, str(node.size), _crossing(node, hosts) if hosts else "", _groups(node, world_size)])
+        rows.append([label, str(node.size), crossing_text(node, hosts) if hosts else "", _groups(node, world_size)])
     return _table(rows) + (f"\n\n{_placement(hosts)}" if hosts else "")
 
 
@@ -94,7 +94,7 @@ def _spread(hosts: int) -> str:
     return "within a host" if hosts == 1 else f"crosses {hosts} hosts"
 
 
-def _crossing(node: Node, hosts: Hosts) -> str:
+def crossing_text(node: Node, hosts: Hosts) -> str:
     found = hosts.crossing(node)
     if found.crossing in (0, found.groups):
         return _spread(found.most_hosts)
