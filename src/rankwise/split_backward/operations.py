@@ -55,7 +55,6 @@ def deliver(
     store: WeightGradStore | None,
     write: Callable[[], object],
     compute: Callable[[], Tensor],
-    holds: tuple[Tensor, ...] = (),
 ) -> Tensor | None:
     """From inside a backward: defer `write`, or run it now, or return `compute()` where autograd must see it."""
     wants_tensor = not weight.is_leaf or weight._backward_hooks or torch.is_grad_enabled()
@@ -68,7 +67,7 @@ def deliver(
     if accumulates and store is None:
         write()
     elif accumulates and store is not None:
-        store.put(write, weight, holds)
+        store.put(write, weight)
     return None
 
 
@@ -137,7 +136,7 @@ def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
         add_product(weight, left, right, exact)
 
     multiply = torch.mm if exact or torch.is_grad_enabled() else product
-    return deliver(weight, ctx.store, write, partial(multiply, left, right), (left, right))
+    return deliver(weight, ctx.store, write, partial(multiply, left, right))
 
 
 class _Embedding(torch.autograd.Function):

@@ -1,10 +1,10 @@
 """The queue in which weight gradients wait between a backward pass and the moment that a schedule picks."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar, Token
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -12,12 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rankwise.errors import TrainingError
 
 _active: ContextVar["WeightGradStore | None"] = ContextVar("weight_grad_store", default=None)
-
-
-class _Work(NamedTuple):
-    run: Callable[[], object]
-    weight: torch.Tensor | None
-    holds: tuple[torch.Tensor, ...]
+_Work = tuple[Callable[[], object], torch.Tensor | None]
 
 
 def active_store() -> "WeightGradStore | None":
@@ -51,16 +46,10 @@ class WeightGradStore:
     def __bool__(self) -> bool:
         return True
 
-    def put(
-        self, work: Callable[[], object], weight: torch.Tensor | None = None, holds: tuple[torch.Tensor, ...] = ()
-    ) -> None:
-        """Add `work`, which keeps `holds` alive, to the open batch. No optimizer steps `weight` until it has run."""
-        self._open.append(_Work(work, weight, holds))
+    def put(self, work: Callable[[], object], weight: torch.Tensor | None = None) -> None:
+        """Add `work` to the open batch. No optimizer will step `weight` until it has run."""
+        self._open.append((work, weight))
         _count_pending(weight, 1)
-
-    def held(self) -> Iterator[torch.Tensor]:
-        """The activations that pending work keeps alive."""
-        return (tensor for batch in (*self._closed, self._open) for work in batch for tensor in work.holds)
 
     def flush(self) -> None:
         """Close the open batch, even an empty one, so that batches pair with microbatches."""
@@ -74,16 +63,16 @@ class WeightGradStore:
             raise TrainingError("pop() found no batch of weight gradients. Call flush() after each backward.")
         batch = deque(self._closed.popleft())
         while batch:
-            work = batch.popleft()
-            _count_pending(work.weight, -1)
-            work.run()
+            work, weight = batch.popleft()
+            _count_pending(weight, -1)
+            work()
 
     def clear(self) -> None:
         """Drop all pending weight gradients without running them."""
         self.flush()
         while self._closed:
-            for work in self._closed.pop():
-                _count_pending(work.weight, -1)
+            for _, weight in self._closed.pop():
+                _count_pending(weight, -1)
 
 
 def _count_pending(weight: torch.Tensor | None, change: int) -> None:

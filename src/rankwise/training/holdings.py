@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankwise.data_parallel import Replica
+from rankwise.pipeline import Pipeline
 from rankwise.shards import Box, Shard, extents, whole_box, within
 from rankwise.training.agreement import gather_from_all
 from rankwise.training.axes import Axes
@@ -52,19 +53,19 @@ class Holdings:
         catalog: Catalog,
         shards: Mapping[str, Shard],
         replica: Replica,
-        ties: Mapping[str, tuple[int, ...]],
+        pipeline: Pipeline,
         axes: Axes,
     ) -> Self:
-        """Collective. What several ranks hold is owned by the first of them."""
+        """What several ranks hold is owned by the first of them."""
         copy, copies = (0, 1) if replica.zero else (axes.dp.rank, axes.dp.size)
         parameters = []
         for name, start, _, tensor in replica.slices:
-            is_copy = name in ties and ties[name][0] != axes.pp.rank
+            is_copy = name in pipeline.ties and pipeline.ties[name][0] != axes.pp.rank
             shard = replace(shards[name], owned=()) if is_copy else shards[name]
             parameters.append(Piece(name, shard, start, tensor, copy, copies))
-        buffers = [name for name, _ in model.named_buffers() if name in catalog.shapes]
-        earlier = {name for names in gather_from_all(buffers)[: dist.get_rank()] for name in names}
-        return cls(catalog, parameters, model, {name: name not in earlier for name in buffers})
+        live = pipeline.buffers if axes.tp.rank == axes.dp.rank == 0 else []
+        buffers = {name: name in live for name, _ in model.named_buffers() if name in catalog.shapes}
+        return cls(catalog, parameters, model, buffers)
 
     @property
     def pieces(self) -> list[Piece]:

@@ -85,7 +85,7 @@ def parallelize(
         device=mesh.device,
         compute_dtype=settings.compute_dtype,
     )
-    holdings = Holdings.of(model, catalog, split.shards, replica, pipeline.ties, axes)
+    holdings = Holdings.of(model, catalog, split.shards, replica, pipeline, axes)
     start.fill(holdings, replica)
 
     stepper = replica.optimizer(optimizer)

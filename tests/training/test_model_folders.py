@@ -1,0 +1,95 @@
+"""Loading from and exporting to the folders that transformers reads and writes."""
+
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+
+import rankwise as rw
+from rankwise.training.hf import export
+from rankwise.training.hf.loading import open_model, open_tokenizer
+from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
+
+SGD = partial(torch.optim.SGD, lr=0.1)
+
+
+def train_and_export(model, layout, out, **settings):
+    mesh = rw.init(rw.Layout(**layout), device="cpu")
+    trainer = rw.parallelize(model, mesh, SGD, microbatches=2, **settings)
+    for batch in batches(2):
+        trainer.step(share(batch, mesh.rank("dp"), mesh.size("dp")))
+    trainer.export(out)
+
+
+def from_folder(source, layout, zero, out):
+    export._FILE_BYTES = (1, 1 << 30)
+    model, weights = open_model(source)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    train_and_export(model, layout, out, zero=zero, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "layout", "zero"),
+    [("gpt2", True, dict(tp=2, dp=2), 3), ("llama", False, dict(dp=2, pp=2), 1), ("gemma2", True, dict(dp=1, pp=4), 0)],
+)
+def test_a_meta_model_reads_its_slices_and_exports(ranks, tmp_path, family, tied, layout, zero):
+    reference = tiny_model(family, tied=tied)
+    reference.save_pretrained(tmp_path / "in", max_shard_size="50KB")
+    reference.save_pretrained(tmp_path / "out")
+    ranks.run(4, from_folder, tmp_path / "in", layout, zero, tmp_path / "out", fresh=True)
+
+    train_in_one_process(reference, batches(2), SGD)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_same_weights(exported.state_dict(), reference.state_dict())
+    assert (exported.lm_head.weight is exported.get_input_embeddings().weight) == tied
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) >= 4
+
+
+def with_lora(model):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    return peft.get_peft_model(model, config)
+
+
+def lora(out):
+    train_and_export(with_lora(tiny_model()), dict(tp=2, dp=2), out, zero=3)
+
+
+def test_lora_exports_an_adapter(ranks, tmp_path):
+    ranks.run(4, lora, tmp_path)
+    reference = with_lora(tiny_model())
+    train_in_one_process(reference, batches(2), SGD)
+    assert_same_weights(peft.PeftModel.from_pretrained(tiny_model(), tmp_path).state_dict(), reference.state_dict())
+
+
+def test_weights_that_need_conversion_are_loaded_whole(tmp_path):
+    sizes = dict(hidden_size=16, intermediate_size=8, num_attention_heads=2, num_key_value_heads=2, vocab_size=9)
+    saved = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1, **sizes))
+    saved.save_pretrained(tmp_path)
+    model, weights = open_model(tmp_path)
+    assert weights is None
+    assert_same_weights(model.state_dict(), saved.state_dict(), tolerance=0)
+
+
+def test_bad_folders_get_one_clear_message(tmp_path):
+    with pytest.raises(rw.InputError, match="Cannot open the config"):
+        open_model(tmp_path)
+    model = tiny_model()
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(rw.InputError, match="pickle"):
+        open_model(tmp_path)
+    with pytest.raises(rw.InputError, match="tokenizer"):
+        open_tokenizer(tmp_path)
+    model.save_pretrained(
+        tmp_path, state_dict={k: v for k, v in model.state_dict().items() if k != "model.norm.weight"}
+    )
+    with pytest.raises(rw.InputError, match=r"lacks .*model\.norm\.weight"):
+        open_model(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"version https://git-lfs")
+    with pytest.raises(rw.InputError, match="not a whole safetensors file"):
+        open_model(tmp_path)
