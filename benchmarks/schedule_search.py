@@ -18,7 +18,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from rankwise.schedules import KINDS, Costs, Timeline, named, search, simulate
-from rankwise.schedules.bounds import lower_bound
+from rankwise.schedules.bounds import tight_bound
 from rankwise.schedules.recipes import RECIPES
 
 HEADING = "ranks  micro  stages  limit  rival       idle/rival  gap closed  most possible  seconds"
@@ -36,7 +36,7 @@ def contest(p: int, m: int, costs: Costs, limit: float, laps: int, rival: str, r
     seconds = time.process_time() - start
     auto = simulate(schedule, costs)
     assert not auto.first_excess([limit] * p)
-    attainable = lower_bound(schedule.stage_ranks, m, costs.per_stage(p, p * laps), [limit] * p)
+    attainable = tight_bound(schedule.stage_ranks, m, costs.per_stage(p, p * laps), [limit] * p)
     work, gap = max(auto.busy), rival_makespan - auto.lower_bound
     closed, possible = ((rival_makespan - end) / gap if gap > 1e-6 else 1.0 for end in (auto.makespan, attainable))
     ratio = (auto.makespan - work) / (rival_makespan - work)

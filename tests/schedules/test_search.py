@@ -5,7 +5,7 @@ import pytest
 
 from rankwise.errors import InputError
 from rankwise.schedules import Costs, named, search, simulate, tuning
-from rankwise.schedules.bounds import lower_bound
+from rankwise.schedules.bounds import tight_bound
 from rankwise.schedules.recipes import RECIPES
 from tests.schedules.oracle import MEDIUM, SMALL, replay
 
@@ -14,7 +14,7 @@ from tests.schedules.oracle import MEDIUM, SMALL, replay
 def hasty(monkeypatch):
     """For what must hold however short the search is."""
     monkeypatch.setattr(tuning, "_EFFORT", 5000)
-    monkeypatch.setattr(tuning, "_MAX_STEPS", 16)
+    monkeypatch.setattr(tuning, "_MAX_PLAYS", 12)
 
 
 @pytest.mark.parametrize(("costs", "microbatches", "zb_1p_rate"), [(SMALL, 24, 0.1585), (MEDIUM, 32, 0.1045)])
@@ -72,7 +72,7 @@ def test_any_placement_and_unequal_stages_fit_each_ranks_limit(hasty, seed):
     makespan, peaks = replay(found.ranks, costs)
     assert (found.stage_ranks, found.microbatches) == (tuple(placement), microbatches)
     assert all(peak <= limit + 1e-2 for peak, limit in zip(peaks, limits, strict=True))
-    bound = lower_bound(found.stage_ranks, microbatches, costs.per_stage(ranks, len(placement)), limits)
+    bound = tight_bound(found.stage_ranks, microbatches, costs.per_stage(ranks, len(placement)), limits)
     assert bound <= makespan + 1e-12
 
 

@@ -1,11 +1,14 @@
 """The search for the shortest step within a memory limit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, product
 from numbers import Real
+from operator import attrgetter
 
 from rankwise.errors import InputError
 from rankwise.schedules.actions import Action, check_size
-from rankwise.schedules.bounds import lower_bound
+from rankwise.schedules.bounds import tight_bound
 from rankwise.schedules.costs import ROUNDING, Amount, Costs, StageCosts
 from rankwise.schedules.placements import Placement, lap_counts, regular_placements, stages_by_rank, subdivided
 from rankwise.schedules.recipes import RECIPES
@@ -40,12 +43,11 @@ def search(
     limits = limits_by_rank(memory_limit, ranks)
     options = _that_fit(options, limits)
     best = simulate(_tuned(options, microbatches, limits), costs)
-    for placement, stage_costs in options.items():
-        if lower_bound(placement, microbatches, stage_costs, limits) * ROUNDING < best.makespan:
-            for rival in _named_on(placement, microbatches):
-                timeline = simulate(rival, costs)
-                if timeline.makespan < best.makespan and not timeline.first_excess(limits):
-                    best = timeline
+    for (placement, split), fused in product(options.items(), (False, True)):
+        actual = split.fused() if fused else split
+        if tight_bound(placement, microbatches, actual, limits) * ROUNDING < best.makespan:
+            rivals = (_if_it_fits(rows, actual, limits) for rows in _named_on(placement, microbatches, fused))
+            best = min([best, *(simulate(rival, costs) for rival in rivals if rival)], key=attrgetter("makespan"))
     return best.schedule
 
 
@@ -125,18 +127,33 @@ def _tuned(options: dict[Placement, StageCosts], microbatches: int, limits: Sequ
     return tune(players)
 
 
-def _named_on(placement: Placement, microbatches: int) -> Iterator[Schedule]:
+def _named_on(placement: Placement, microbatches: int, fused: bool) -> Iterator[Iterable[list[Action]]]:
     """The named schedules that have this placement, or would if each of their stages were cut into neighbours."""
     ranks = max(placement) + 1
     stages_per_rank = len(placement) // ranks
     for laps in lap_counts(stages_per_rank):
         parts = stages_per_rank // laps
         for recipe in RECIPES.values():
-            if recipe.takes(laps) and subdivided(recipe.shape(ranks, laps), parts) == placement:
-                rows = recipe.build(ranks, microbatches, laps)
-                yield Schedule([[piece for action in row for piece in _cut(action, parts)] for row in rows], "auto")
+            if (
+                recipe.fused == fused
+                and recipe.takes(laps)
+                and subdivided(recipe.shape(ranks, laps), parts) == placement
+            ):
+                yield map(partial(_cut, parts=parts), recipe.build(ranks, microbatches, laps))
 
 
-def _cut(action: Action, parts: int) -> list[Action]:
-    stages = range(action.stage * parts, (action.stage + 1) * parts)
-    return [Action(action.kind, stage, action.microbatch) for stage in (stages if action.kind == "F" else stages[::-1])]
+def _cut(row: list[Action], parts: int) -> list[Action]:
+    if parts == 1:
+        return row
+    offsets = {"F": range(parts), "B": range(parts)[::-1], "W": range(parts)[::-1]}
+    return [Action(kind, stage * parts + offset, index) for kind, stage, index in row for offset in offsets[kind]]
+
+
+def _if_it_fits(rows: Iterable[list[Action]], costs: StageCosts, limits: Sequence[float]) -> Schedule | None:
+    """Most rivals overflow on their first rank, and then the other ranks' rows are never built."""
+    changes, fitting = costs.memory_changes(), []
+    for row, limit in zip(rows, limits, strict=True):
+        if max(accumulate(changes[kind][stage] for kind, stage, _ in row)) > limit * ROUNDING:
+            return None
+        fitting.append(row)
+    return Schedule(fitting, "auto")

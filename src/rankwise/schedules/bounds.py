@@ -18,22 +18,28 @@ def lone_starts(placement: Placement, costs: StageCosts) -> dict[tuple[str, int]
     return starts
 
 
-def lower_bound(
-    placement: Placement, microbatches: int, costs: StageCosts, limits: Sequence[float] | None = None
-) -> float:
-    """A rank has all of its work still to do when the first F reaches it.
+def lower_bound(placement: Placement, microbatches: int, costs: StageCosts) -> float:
+    """A rank has all of its work still to do when the first F reaches it."""
+    starts = lone_starts(placement, costs)
+    return max(starts["F", stages[0]] + microbatches * costs.work(stages) for stages in stages_by_rank(placement))
 
-    Given memory limits: when the first B reaches it, it has done only the forwards whose activations fit.
+
+def tight_bound(placement: Placement, microbatches: int, costs: StageCosts, limits: Sequence[float]) -> float:
+    """The lower bound, raised by two more facts about each rank.
+
+    When the first B reaches it, it has done only the forwards that fit in its memory. And after its last B, that
+    microbatch has still to go back to the first stage.
     """
     starts = lone_starts(placement, costs)
-    bound = 0.0
-    for rank, stages in enumerate(stages_by_rank(placement)):
-        work = microbatches * costs.work(stages)
-        bound = max(bound, starts["F", stages[0]] + work)
-        if limits is not None:
-            head_start = _forward_time_within(limits[rank], stages, microbatches, costs)
-            bound = max(bound, starts["B", stages[-1]] + work - head_start)
-    return bound
+    journey = starts["B", 0] + costs.backward[0] + costs.weight[0]
+    bounds = [lower_bound(placement, microbatches, costs)]
+    for stages, limit in zip(stages_by_rank(placement), limits, strict=True):
+        head_start = _forward_time_within(limit, stages, microbatches, costs)
+        bounds.append(starts["B", stages[-1]] + microbatches * costs.work(stages) - head_start)
+        passes = microbatches * sum(costs.forward[stage] + costs.backward[stage] for stage in stages)
+        way_back = journey - starts["B", stages[0]] - costs.backward[stages[0]]
+        bounds.append(starts["F", stages[0]] + passes + way_back)
+    return max(bounds)
 
 
 def _forward_time_within(limit: float, stages: Sequence[int], microbatches: int, costs: StageCosts) -> float:

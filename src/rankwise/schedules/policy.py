@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankwise.schedules.actions import Action
-from rankwise.schedules.bounds import lone_starts, lower_bound
+from rankwise.schedules.bounds import lone_starts, tight_bound
 from rankwise.schedules.costs import ROUNDING, StageCosts
 from rankwise.schedules.dispatch import RANK, STREAM, B, F, W, dispatch
 from rankwise.schedules.placements import Placement, stages_by_rank
@@ -34,23 +34,30 @@ class Player:
     def __init__(
         self, placement: Placement, microbatches: int, costs: StageCosts, limits: Sequence[float], fused: bool
     ) -> None:
-        self.placement, self.microbatches, self.fused = placement, microbatches, fused
+        self.placement, self.microbatches, self.ranks = placement, microbatches, len(limits)
+        self._limits, self._fused = limits, fused
         self._costs = costs = costs.fused() if fused else costs
         self._local = stages_by_rank(placement)
         self._period = max(costs.work(stages) for stages in self._local) or 1.0
-        self.bound = lower_bound(placement, microbatches, costs, limits)
+        self.bound = tight_bound(placement, microbatches, costs, limits)
         self._passes = [(kind, stage) for stages in self._local for stage in stages for kind in "FBW"]
         self._starts = {each: start / self._period for each, start in lone_starts(placement, costs).items()}
         self._streams = self._link_streams()
-        self._ranks = self._describe_ranks(limits)
+        self._ranks = self._describe_ranks()
         self._corners = np.array([self._corner_weights(stage) for _, stage in self._passes])
         self._kinds = self._streams["kind"][:-1].copy()
         self._depths = np.array([self._starts["F" if kind == "F" else "B", stage] for kind, stage in self._passes])
-        self._shares = np.concatenate([self._fair_shares(rank) for rank in range(len(limits))]).repeat(3)
+        self._shares = np.concatenate([self._fair_shares(rank) for rank in range(self.ranks)]).repeat(3)
         journey = self._starts["B", 0] + (costs.backward[0] + costs.weight[0]) / self._period
         self._tails = np.where(self._kinds == W, -np.inf, journey - self._depths)
         self._ends = np.zeros((len(self._streams), microbatches))
         self._order = np.zeros(len(self._passes) * microbatches, np.int32)
+
+    def shortened(self, microbatches: int) -> "Player":
+        """The same pipeline with at most this many microbatches, which is quicker to play."""
+        if microbatches >= self.microbatches:
+            return self
+        return Player(self.placement, microbatches, self._costs, self._limits, self._fused)
 
     def _link_streams(self) -> np.ndarray:
         streams = np.zeros(len(self._passes) + 1, STREAM)
@@ -72,12 +79,12 @@ class Player:
         streams["ready"][journey[0]] = 0
         return streams
 
-    def _describe_ranks(self, limits: Sequence[float]) -> np.ndarray:
-        ranks = np.zeros(len(limits), RANK)
+    def _describe_ranks(self) -> np.ndarray:
+        ranks = np.zeros(self.ranks, RANK)
         counts = [3 * len(stages) for stages in self._local]
         ranks["stop"] = np.cumsum(counts)
         ranks["first"] = ranks["stop"] - counts
-        ranks["limit"] = np.multiply(limits, (1 + ROUNDING) / 2)  # stricter than the simulator, which sums differently
+        ranks["limit"] = np.multiply(self._limits, (1 + ROUNDING) / 2)  # stricter than the simulator's check
         ranks["headroom"] = [self._costs.headroom(stages) for stages in self._local]
         ranks["work"] = [self.microbatches * self._costs.work(stages) / self._period for stages in self._local]
         return ranks
@@ -85,7 +92,7 @@ class Player:
     def _corner_weights(self, stage: int) -> list[float]:
         rank = self.placement[stage]
         lap = self._local[rank].index(stage) / max(1, len(self._local[rank]) - 1)
-        along = rank / max(1, len(self._local) - 1)
+        along = rank / max(1, self.ranks - 1)
         return [(1 - lap) * (1 - along), (1 - lap) * along, lap * (1 - along), lap * along]
 
     def _fair_shares(self, rank: int) -> np.ndarray:
@@ -120,7 +127,7 @@ class Player:
         done: Counter[int] = Counter()
         for stream in self._order.tolist():
             kind, stage = self._passes[stream]
-            if kind != "W" or not self.fused:
+            if kind != "W" or not self._fused:
                 rows[self.placement[stage]].append(Action(kind, stage, done[stream]))
                 done[stream] += 1
         return Schedule(rows, "auto")

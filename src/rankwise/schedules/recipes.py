@@ -1,6 +1,6 @@
 """The schedules that have names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from rankwise.schedules.schedule import Schedule
 
 def _alternating(
     ranks: int, microbatches: int, stages_per_rank: int, *, lead: int | None, lag: int | None
-) -> list[list[Action]]:
+) -> Iterator[list[Action]]:
     """Stage s sits on rank s mod p. Each rank warms up with forwards, then alternates F and B.
 
     A rank runs `lead` more warm-up forwards than the next rank, or all of them if that is None. Its W trails its B by
@@ -21,15 +21,13 @@ def _alternating(
     """
     # Microbatches go round in groups of at least p. A short last group is filled with passes that are dropped again.
     groups = max(1, microbatches // ranks)
-    size = max(ranks, -(-microbatches // groups)) if stages_per_rank > 1 else 1
-    size = min(size, microbatches)
+    size = -(-microbatches // groups)
     visits = [
         (lap, microbatch)
         for first in range(0, microbatches, size)
         for lap in range(stages_per_rank)
         for microbatch in range(first, first + size)
     ]
-    rows = []
     for rank in range(ranks):
         warmup = len(visits) if lead is None else (stages_per_rank - 1) * size + lead * (ranks - 1 - rank)
         turns = []
@@ -40,24 +38,24 @@ def _alternating(
                 turns.append((turn + warmup, 1, Action("B", returning, microbatch)))
                 if lag is not None:
                     turns.append((turn + warmup + lag * rank, 2, Action("W", returning, microbatch)))
-        rows.append([action for _, _, action in sorted(turns)])
-    return rows
+        yield [action for _, _, action in sorted(turns)]
 
 
 class Recipe(NamedTuple):
-    build: Callable[[int, int, int], list[list[Action]]]
+    build: Callable[[int, int, int], Iterable[list[Action]]]
     shape: Callable[[int, int], Placement]
     stages_per_rank: int
     flexible: bool  # whether it takes another number of stages a rank
+    fused: bool = False  # whether B includes W
 
     def takes(self, stages_per_rank: int) -> bool:
         return self.flexible or stages_per_rank == self.stages_per_rank
 
 
 RECIPES = {
-    "gpipe": Recipe(partial(_alternating, lead=None, lag=None), looped, 1, flexible=True),
-    "1f1b": Recipe(partial(_alternating, lead=1, lag=None), looped, 1, flexible=False),
-    "interleaved": Recipe(partial(_alternating, lead=2, lag=None), looped, 2, flexible=True),
+    "gpipe": Recipe(partial(_alternating, lead=None, lag=None), looped, 1, flexible=True, fused=True),
+    "1f1b": Recipe(partial(_alternating, lead=1, lag=None), looped, 1, flexible=False, fused=True),
+    "interleaved": Recipe(partial(_alternating, lead=2, lag=None), looped, 2, flexible=True, fused=True),
     "zb-h1": Recipe(partial(_alternating, lead=1, lag=1), looped, 1, flexible=True),
     "zb-h2": Recipe(partial(_alternating, lead=2, lag=2), looped, 1, flexible=True),
     "zb-v": Recipe(lambda ranks, microbatches, _: v_shapes.zb_v(ranks, microbatches), zigzag, 2, flexible=False),
@@ -79,4 +77,4 @@ def named(kind: str, ranks: int, microbatches: int, stages_per_rank: int | None 
             f"{kind} is defined only for stages per rank = {recipe.stages_per_rank}, not {stages_per_rank}. "
             "Leave that setting out, or use interleaved or auto."
         )
-    return Schedule(recipe.build(ranks, microbatches, stages_per_rank), kind)
+    return Schedule(list(recipe.build(ranks, microbatches, stages_per_rank)), kind)
