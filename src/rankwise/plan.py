@@ -49,6 +49,8 @@ class Plan:
     """The heads of each attention module that `tp` splits."""
     pp: Mapping[str, str] = field(default_factory=dict)
     """Which pipeline stage holds a module or parameter outside the blocks: "first", "last", "both" or "every"."""
+    collected: Callable[[], Any] | None = None
+    """Returns a list or dict that the blocks fill without being passed it, which a pipeline then carries along."""
     head: str | None = None
     """The layer that makes the logits, so that the loss can be fused with it."""
     loss: Callable[[Any, Any], Any] | None = None

@@ -33,7 +33,7 @@ class Anatomy:
     """
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self.model, self._plan = model, plan
+        self.model, self.plan = model, plan
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._path = self._find_list(plan.blocks)
         members = self._modules[self._path]._modules.items()
@@ -70,18 +70,18 @@ class Anatomy:
                 guess = "last"
             elif is_within(name, self._path):
                 continue
-            is_head = self._plan.head is not None and is_within(name, self._plan.head)
+            is_head = self.plan.head is not None and is_within(name, self.plan.head)
             # A bare parameter of the spine has no position that hints at where it is used.
             default = "every" if module in self.spine else "last" if is_head else guess
             for key, tensor in {**module._parameters, **module._buffers}.items():
                 full_name = f"{name}.{key}".lstrip(".")
-                named = [given for given in self._plan.pp if is_within(full_name, given)]
+                named = [given for given in self.plan.pp if is_within(full_name, given)]
                 if tensor is not None:
-                    yield _Placed(full_name, module, tensor, self._plan.pp[max(named, key=len)] if named else default)
+                    yield _Placed(full_name, module, tensor, self.plan.pp[max(named, key=len)] if named else default)
 
     def _check_places(self) -> None:
         known = self._modules.keys() | dict(self.model.named_parameters(remove_duplicate=False)).keys()
-        for name, place in self._plan.pp.items():
+        for name, place in self.plan.pp.items():
             if name not in known or is_within(name, self._path):
                 raise InputError(f"Plan.pp names {name!r}, which is not a module or parameter outside the blocks.")
             if place not in PLACES:

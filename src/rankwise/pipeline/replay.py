@@ -103,7 +103,8 @@ class Passage:
         name, is_block = self.units.names[module], module in self.units.blocks
         if is_block:
             self._count_block(module)
-        arguments = [*args, *kwargs.values()]
+        collected = self.units.anatomy.plan.collected
+        arguments = [*args, *kwargs.values(), collected and collected()]
         if self.is_replaying:
             return self._play(name, arguments)
         if self.stage.is_last:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils.output_capturing import _active_collector
 
 
 class _FirstBlock(Exception):
@@ -47,6 +48,11 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
     }
     early = _called_before(model, model.get_submodule(blocks))
     return {name: "first" if module in early else "last" for name, module in weighted.items()}
+
+
+def collected_outputs() -> dict[str, Any] | None:
+    """`Plan.collected`: where the running forward gathers its layers' side outputs, such as router logits."""
+    return _active_collector.get()
 
 
 def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:

@@ -1,0 +1,67 @@
+"""Runs a Pipeline alone, with no optimizer, beside the whole model in one process."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rankwise.pipeline import Pipeline
+from rankwise.plan import Plan
+from rankwise.split_backward import convert
+from rankwise.training.hf.blocks import collected_outputs, find_blocks, find_places
+
+WIDTH = 6
+
+
+def stack(depth=8, width=WIDTH):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)))
+
+
+def rows(count, size=2, width=WIDTH):
+    generator = torch.Generator().manual_seed(count)
+    return [{"x": torch.randn(size, width, generator=generator)} for _ in range(count)]
+
+
+def squared(model, microbatch):
+    return model(microbatch["x"]).square().mean()
+
+
+def own_loss(model, microbatch):
+    return model(**microbatch, use_cache=False).loss
+
+
+def language_plan(model):
+    blocks = find_blocks(model)
+    return Plan(blocks=blocks, pp=find_places(model, blocks), collected=collected_outputs)
+
+
+def cut(model, plan=None, schedule="zb-v", microbatches=2, **options):
+    convert(model)
+    return Pipeline(model, plan or Plan(), dist.group.WORLD, schedule, microbatches, **options)
+
+
+def assert_matches(model, steps, loss=squared, plan=None, schedule="zb-v"):
+    """Losses, gradients and buffers after each of `steps`, which are lists of microbatches."""
+    whole = copy.deepcopy(model)
+    pipeline = cut(model, plan, schedule, max(map(len, steps)))
+    for microbatches in steps:
+        model.zero_grad()
+        whole.zero_grad()
+        got = pipeline.run(microbatches, lambda microbatch: loss(model, microbatch))
+        dist.all_reduce(got)
+        wanted = sum(loss(whole, microbatch) for microbatch in microbatches)
+        wanted.backward()
+        torch.testing.assert_close(got, wanted.detach())
+        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        for name in pipeline.ties:
+            part = gradients.get(name)
+            total = torch.zeros_like(whole.get_parameter(name)) if part is None else part
+            dist.all_reduce(total)
+            if name in gradients:
+                gradients[name] = total
+        torch.testing.assert_close(gradients, {name: whole.get_parameter(name).grad for name in gradients})
+        for name in pipeline.buffers:
+            torch.testing.assert_close(model.get_buffer(name), whole.get_buffer(name))
+    return pipeline
