@@ -12,7 +12,7 @@ from rankwise.plan import Plan
 from rankwise.split_backward import SplitLinear, is_plain
 from rankwise.tensor_parallel.cross_entropy import IGNORED, Logits, cross_entropy
 from rankwise.tensor_parallel.layers import Vocabulary
-from rankwise.tensor_parallel.peers import ALONE, Peers
+from rankwise.tensor_parallel.peers import Peers
 from rankwise.tensor_parallel.pending import PendingLogits
 from rankwise.tensor_parallel.reading import ancestors, base_layer, matches, output_dim, output_width
 
@@ -25,17 +25,24 @@ class _Head:
         self._local_forward = module.forward
         self._fusable = weight_stays and type(module) in (nn.Linear, SplitLinear)
         self.vocabulary = Vocabulary(output_width(module), peers)
+        self._was_called = False
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
         forward, self._module.forward = self._module.forward, self._pending_forward
+        self._was_called = False
         try:
             yield
         finally:
             self._module.forward = forward
+        if self.vocabulary.peers.size > 1 and not self._was_called:
+            raise UnsupportedError(
+                "The plan splits the head, but the model made its logits without calling it. "
+                "Call the head, or leave it and any embedding tied to it out of Plan.tp."
+            )
 
     def _pending_forward(self, hidden: Tensor) -> Tensor:
-        peers = self.vocabulary.peers
+        self._was_called, peers = True, self.vocabulary.peers
         if peers.size > 1:
             hidden = peers.sum_gradient(hidden)
         if self._fusable and is_plain(hidden, self._module.weight):
@@ -76,7 +83,7 @@ class TokenLoss:
     def __call__(self, run_model: Callable[[], Any], targets: Tensor) -> Tensor:
         with self._head.held_back() if self._head else nullcontext():
             output = run_model()
-        logits = _logits_of(output)
+        logits = logits_of(output)
         if logits.shape[:-1].numel() != targets.numel():
             raise InputError(
                 f"The model gave logits of shape {tuple(logits.shape)} for labels of shape {tuple(targets.shape)}. "
@@ -92,7 +99,7 @@ class TokenLoss:
             if not logits.is_computed:
                 return logits.description
             logits = logits.real()
-        return Logits(logits, Vocabulary(logits.shape[-1], ALONE))
+        return Logits(logits, Vocabulary(logits.shape[-1], Peers()))
 
     def _auxiliary(self, output: Any) -> Tensor | None:
         if self._auxiliary_loss is not None:
@@ -109,7 +116,7 @@ def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def _logits_of(output: Any) -> Tensor:
+def logits_of(output: Any) -> Tensor:
     logits = output if isinstance(output, Tensor) else _field(output, "logits")
     if logits is None and isinstance(output, tuple | list) and output:
         logits = output[0]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -41,11 +42,14 @@ def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Peers:
-    group: dist.ProcessGroup | None
-    rank: int
-    size: int
+    """Without a group nothing is sent, and only the shapes of results are right, which is enough for a dry run."""
+
+    group: dist.ProcessGroup | None = None
+    rank: int = 0
+    size: int = 1
+    wait_seconds: float = 0.0
 
     def sum(self, partial_result: Tensor) -> Tensor:
         """Add up the ranks' partial results, which the caller gives up."""
@@ -75,14 +79,20 @@ class Peers:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension. Not differentiable."""
-        if self.size == 1:
-            return tensor[None]
+        if self.group is None or self.size == 1:
+            return tensor.expand(self.size, *tensor.shape)
         stacked = tensor.new_empty((self.size, *tensor.shape))
-        dist.all_gather(list(stacked), tensor.contiguous(), group=self.group)
+        self._timed(dist.all_gather, list(stacked), tensor.contiguous())
         return stacked
 
+    def _timed(self, collective: Callable[..., object], *tensors: object) -> None:
+        start = perf_counter()
+        collective(*tensors, group=self.group)
+        self.wait_seconds += perf_counter() - start
+
     def _sum_in_place(self, tensor: Tensor) -> Tensor:
-        dist.all_reduce(tensor, group=self.group)
+        if self.group is not None:
+            self._timed(dist.all_reduce, tensor)
         return tensor
 
     def _sum_of_copy(self, tensor: Tensor) -> Tensor:
@@ -105,6 +115,3 @@ class Peers:
         widths = [stop - start for start, stop in (even_range(width, rank, self.size) for rank in range(self.size))]
         padded = self.stack(F.pad(features, (0, widths[0] - features.shape[-1])))
         return torch.cat([part[..., :used] for part, used in zip(padded, widths, strict=True)], dim=-1)
-
-
-ALONE = Peers(None, 0, 1)

@@ -15,7 +15,7 @@ from rankwise.shards import Shard
 from rankwise.tensor_parallel import layers
 from rankwise.tensor_parallel.loss import TokenLoss
 from rankwise.tensor_parallel.partition import even_range, share_heads
-from rankwise.tensor_parallel.peers import ALONE, Peers, Transform
+from rankwise.tensor_parallel.peers import Peers, Transform
 from rankwise.tensor_parallel.randomness import share_random_state
 from rankwise.tensor_parallel.reading import SUMMED, Reading, ancestors, join, output_dim, output_width, read_plan
 
@@ -27,6 +27,11 @@ class SplitModel:
         self.shards = shards
         self._loss = loss
         self._peers = peers
+
+    @property
+    def wait_seconds(self) -> float:
+        """The time spent in this model's collectives so far."""
+        return self._peers.wait_seconds
 
     def token_loss(self, run_model: Callable[[], Any], targets: Tensor) -> Tensor:
         """Run the model and sum its cross-entropy, in fp32, over the `targets` (already shifted) that are not -100."""
@@ -47,7 +52,7 @@ def split_model(
     split_backward.convert(model)
     _substitute_parameters(model, reading, peers)
     head_is_split = plan.head is not None and reading.modules.get(plan.head) == "colwise_gather_output"
-    loss = TokenLoss(model, plan, peers if head_is_split else ALONE)
+    loss = TokenLoss(model, plan, peers if head_is_split else Peers())
     _wrap_modules(model, reading, peers)
     _cut_parameters(model, reading, shards)
     _shrink_attributes(model, reading, peers)
