@@ -6,7 +6,7 @@ from torch import nn
 
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.plan import Plan
-from rankwise.training.hf.blocks import find_blocks, find_places
+from rankwise.training.hf.blocks import collected_outputs, find_blocks, find_places
 from rankwise.training.hf.loading import is_causal_language_model, is_transformers_model
 
 
@@ -34,6 +34,6 @@ def _from_transformers(model: nn.Module, plan: Plan, tp: int, pp: int) -> Plan:
         )
     found = plan_for(model, plan.blocks, 1 if plan.tp else tp)
     if pp > 1 and not plan.pp:
-        found = replace(found, pp=find_places(model, plan.blocks))
+        found = replace(found, pp=find_places(model, plan.blocks), collected=collected_outputs)
     given = {field.name: getattr(plan, field.name) for field in fields(plan)}
     return replace(found, **{name: value for name, value in given.items() if value})

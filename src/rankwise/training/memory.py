@@ -1,0 +1,138 @@
+"""What each rank of a layout would hold, worked out from a model on the meta device, with no processes."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rankwise.data_parallel import footprint
+from rankwise.layout import Layout
+from rankwise.pipeline import preview
+from rankwise.schedules import Schedule
+from rankwise.tensor_parallel import split_model
+from rankwise.tensor_parallel.cross_entropy import KEPT_LOGIT_BYTES
+from rankwise.training.axes import axis_sizes
+from rankwise.training.planning import complete_plan
+from rankwise.training.settings import Settings
+
+_PROBE_LENGTHS = (2, 4, 6)
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """The bytes of one pipeline position, on the first and so the fullest of its tensor-parallel ranks."""
+
+    blocks: list[range]
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def estimate(
+    model: Any,
+    layout: Layout,
+    settings: Settings,
+    *,
+    sequences: int,
+    length: int,
+    schedule: str | Schedule = "auto",
+    optimizer_states: int = 2,
+    shares_host: bool = False,
+) -> list[RankMemory]:
+    """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Uses up `model`."""
+    settings.check()
+    tp, dp, pp = axis_sizes(layout).values()
+    plan = complete_plan(model, None, tp, pp, settings.recompute)
+    split_model(model, plan, None, rank=0, size=tp)
+    shares = preview(model, plan, pp, schedule, settings.microbatches)
+    blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
+
+    dtype = settings.compute_dtype or torch.float32
+    rows = math.ceil(sequences / dp / settings.microbatches)
+    block, boundary = (rows * size for size in _bytes_a_sequence(model, blocks, length, dtype))
+    logits = min(rows * length * len(model.get_output_embeddings().weight) * dtype.itemsize, KEPT_LOGIT_BYTES)
+
+    found = []
+    for share in shares:
+        held = [blocks[number] for stage in share.blocks for number in stage]
+        weights, gradients = footprint(
+            model,
+            share.parameters,
+            held,
+            dp,
+            settings.zero,
+            25,
+            settings.compute_dtype,
+            shares_host,
+            settings.microbatches,
+        )
+        elements = sum(model.get_parameter(name).numel() for name in share.parameters) / (dp if settings.zero else 1)
+        kept = len(held) * share.live_microbatches * (boundary if settings.recompute else block)
+        # A block's backward works on gradients the size of its activations, which recomputing also brings back.
+        working = block * (1.5 if settings.recompute else 0.5) if held else 0
+        activations = kept + working + share.live_heads * (logits + 3 * boundary)
+        found.append(
+            RankMemory(share.blocks, weights, gradients, int(4 * optimizer_states * elements), int(activations))
+        )
+    return found
+
+
+def _bytes_a_sequence(
+    model: nn.Module, blocks: list[nn.Module], length: int, dtype: torch.dtype
+) -> tuple[float, float]:
+    """What the first block keeps for backward, and its input. Attention is at most quadratic, so three lengths tell."""
+    if not blocks:
+        return 0, 0
+    later = {parameter for block in blocks[1:] for parameter in block.parameters()} - set(blocks[0].parameters())
+    # numpy's zeros are untouched pages, which take no memory even when read.
+    tensors = {
+        name: _untouched(tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if tensor.is_meta and tensor not in later
+    }
+    measured = np.array([_run_first_block(model, blocks[0], tensors, probe) for probe in _PROBE_LENGTHS])
+    kept, boundary = np.polynomial.polynomial.polyval(
+        length, np.polynomial.polynomial.polyfit(_PROBE_LENGTHS, measured, 2)
+    )
+    return kept, boundary
+
+
+def _untouched(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    zeros = torch.from_numpy(np.zeros(tensor.numel() * dtype.itemsize, np.uint8))
+    return zeros.view(dtype).view(tensor.shape).requires_grad_(tensor.requires_grad)
+
+
+class _BlockDone(Exception):
+    pass
+
+
+def _run_first_block(model: nn.Module, block: nn.Module, tensors: dict[str, Tensor], length: int) -> tuple[int, int]:
+    weights = {tensor.data_ptr() for tensor in tensors.values()}
+    storages: dict[int, torch.UntypedStorage] = {}
+    outputs = []
+
+    def note(tensor: Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    def stop(module: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.append(output if isinstance(output, Tensor) else output[0])
+        raise _BlockDone
+
+    ids = torch.ones((1, length), dtype=torch.long)
+    with (
+        block.register_forward_pre_hook(lambda *_: storages.clear()),
+        block.register_forward_hook(stop),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+        suppress(_BlockDone),
+    ):
+        torch.func.functional_call(model, tensors, (), {"input_ids": ids, "use_cache": False})
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights), outputs[0].nbytes
