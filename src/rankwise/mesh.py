@@ -1,7 +1,9 @@
 """Process groups for every node of a layout."""
 
 import socket
+from collections.abc import Iterable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,18 +25,29 @@ class Mesh:
         self.device = device
         self.hosts = hosts
         self._rank = dist.get_rank()
-        # Keyed by this rank's fellow members, so that nodes with the same ranks share one group.
-        self._groups: dict[range, dist.ProcessGroup] = {}
+        self._timeout = timeout
+        # Keyed by the lists of world ranks, so that nodes with the same ranks share one group.
+        self._by_members: dict[tuple[tuple[int, ...], ...], Any] = {}
         if timeout == _default_group_timeout():
-            self._groups[range(layout.world_size)] = dist.distributed_c10d._get_default_group()
-        for node in layout.root.walk():
-            members = node.group_of(self._rank)
-            if members not in self._groups:
-                self._groups[members], _ = dist.new_subgroups_by_enumeration(layout.groups(node.name), timeout=timeout)
+            self._by_members[(tuple(range(layout.world_size)),)] = dist.group.WORLD
+        self._by_name = {name: self._own_group(layout.groups(name)) for name in (WORLD, *layout.names)}
 
     def group(self, name: str = WORLD) -> dist.ProcessGroup:
         """This rank's process group at a node. A node of size 1 has a real group too."""
-        return self._groups[self.layout.node(name).group_of(self._rank)]
+        return self._by_name[self.layout.node(name).name]
+
+    def subgroup(self, name: str, positions: Iterable[int]) -> dist.ProcessGroup | None:
+        """The ranks at these positions of this rank's group, or None if it is not one. Every rank must call this."""
+        chosen = sorted(set(positions))
+        if not chosen or chosen[0] < 0 or chosen[-1] >= self.size(name):
+            raise InputError(f"{name} has positions 0 to {self.size(name) - 1}. Choose some of those, not {chosen}.")
+        return self._own_group([[ranks[position] for position in chosen] for ranks in self.layout.groups(name)])
+
+    def _own_group(self, groups: list[list[int]]) -> Any:
+        key = tuple(map(tuple, groups))
+        if key not in self._by_members:
+            self._by_members[key], _ = dist.new_subgroups_by_enumeration(groups, timeout=self._timeout)
+        return self._by_members[key]
 
     def rank(self, name: str = WORLD) -> int:
         """This rank's position in that group."""

@@ -33,6 +33,18 @@ def test_printed_order_is_all_gather_order(ranks, backend):
             assert [members] == [group for group in LAYOUT.resolve(4).groups(name) if rank in group]
 
 
+def members_of_the_ends():
+    mesh = rw.init(rw.Layout(pp=3), device="cpu")
+    assert mesh.subgroup("pp", (0, 1, 2)) is mesh.group("pp")
+    ends = mesh.subgroup("pp", (2, 0))
+    assert mesh.subgroup("pp", (0, 2)) is ends
+    return ends and dist.get_process_group_ranks(ends)
+
+
+def test_subgroups_are_shared_and_none_for_outsiders(ranks):
+    assert ranks.run(3, members_of_the_ends) == [[0, 2], None, [0, 2]]
+
+
 def shard_with_dtensor():
     mesh = rw.init(LAYOUT, device="cpu")
     device_mesh = mesh.device_mesh()

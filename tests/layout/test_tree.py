@@ -86,7 +86,7 @@ def test_files_and_words_give_the_same_layout(tmp_path, name, text):
     [
         ("a.json", b'{"a": 2, "a": 3}', "'a' is repeated"),
         ("a.yaml", b"m: {a: 2}\nm: {b: 2}", "'m' is repeated"),
-        ("a.toml", b"a = 2\na = 3", "line 2"),
+        ("a.toml", b"a = 2\na = 3\n", "line 2"),
         ("a.yaml", b"a: [", "line 1"),
         ("a.yaml", b"a: &x {b: *x}", "recursive"),
         ("a.yaml", b"", "Expected names"),

@@ -28,12 +28,12 @@ def run(
     rank's. Otherwise `ranks` processes are started (None is one), the result is rank 0's, and the error that began
     a failure is raised here. On CUDA they are spawned, not forked, so `fn` and `args` must pickle.
     """
-    from rankwise.launch import supervisor, world
+    from rankwise.launch import supervisor, worker, world
 
     settings = world.GroupSettings.checked(backend, device, timeout)
     job = find_job()
     if job is None:
-        return supervisor.supervise(fn, args, 1 if ranks is None else ranks, settings)
+        return supervisor.supervise(worker.Call(fn, args), 1 if ranks is None else ranks, settings)
     if ranks not in (None, job.world_size):
         raise InputError(
             f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."

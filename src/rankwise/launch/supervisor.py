@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from rankwise.errors import InputError, RankwiseError
 from rankwise.launch import resources
-from rankwise.launch.worker import FORWARDED_SIGNALS, Failure, Task, work
+from rankwise.launch.worker import FORWARDED_SIGNALS, Call, Failure, Task, work
 from rankwise.launch.world import GroupSettings
 
 MAX_LOCAL_RANKS = 512
@@ -32,12 +32,12 @@ class RankTraceback(Exception):
     """Carries a rank's traceback as the cause of its error in the launcher."""
 
 
-def supervise(fn: Callable[..., Any], args: tuple[Any, ...], world_size: int, settings: GroupSettings) -> Any:
+def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
     if not 1 <= world_size <= MAX_LOCAL_RANKS:
         raise InputError(f"Cannot start {world_size} ranks on one host. Use from 1 to {MAX_LOCAL_RANKS}.")
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        task = Task(fn, args, world_size, resources.threads_per_rank(world_size), settings, folder, (reader, writer))
+        task = Task(call, world_size, resources.threads_per_rank(world_size), settings, folder, (reader, writer))
         ranks = _Ranks()
         try:
             with _handling(ranks.forward):

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,11 +24,23 @@ FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
+class Call:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def __call__(self) -> Any:
+        return self.fn(*self.args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned rank needs its own copy, as a forked one has. Multiprocessing's pickler would share tensors.
+        return pickle.loads, (pickle.dumps(partial(self.fn, *self.args)),)
+
+
+@dataclass(frozen=True)
 class Task:
     """What every rank is given."""
 
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
+    call: Call
     world_size: int
     threads: int
     settings: world.GroupSettings
@@ -51,7 +64,7 @@ def work(task: Task, rank: int, report: Connection) -> None:
         watcher.start()
         _take_signals()
         _prepare(task, rank)
-        result = task.fn(*task.args)
+        result = task.call()
         _send(report, result if rank == 0 else None)
         # Peers may still be reading this rank's memory or sockets.
         watcher.join()
