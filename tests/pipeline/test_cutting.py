@@ -258,6 +258,15 @@ def block_left_out():
     return Net(lambda net, hidden: nn.Sequential(*net.blocks[:5])(hidden))
 
 
+def rare_layer_drop():
+    def loop(net, hidden):
+        for block in net.blocks:
+            hidden = hidden if torch.rand([]) < 1e-9 else block(hidden)
+        return hidden
+
+    return Net(loop)
+
+
 def compiled_whole():
     net = Net(in_turn)
     net.compile(backend="eager")
@@ -284,6 +293,7 @@ def refused(build, message):
         (blocks_run_twice, r"blocks\.0 out of turn"),
         (block_left_out, r"blocks\.5"),
         (partial(checkpointing_outside_the_blocks, use_reentrant=True), "reentrant checkpointing"),
+        (rare_layer_drop, "layer drop"),
         (compiled_whole, "compiled as a whole"),
     ],
 )

@@ -71,11 +71,13 @@ class _WatchedPassage(Passage):
         name, tags = operator.__name__.partition(".")[0], getattr(operator, "tags", ())
         if name.endswith("_like") or name.startswith("new_"):
             inputs = []
-        origins = self._origins_of(inputs)
+        origins, is_random = self._origins_of(inputs), torch.Tag.nondeterministic_seeded in tags
+        if is_random and self.running is None and outputs[0].dim() == 0:
+            outputs[0].zero_()  # the draw that makes any layer drop happen now, and not in some later step
         if not self.is_replaying or _READS_VALUES.intersection(tags):
             self.needed |= origins
         if self.is_replaying:
-            if torch.Tag.nondeterministic_seeded in tags:
+            if is_random:
                 origins.add(_CHANCE)
             for output in outputs:
                 self._origins[output if output._base is None else output._base] = origins | self._origins_of([output])

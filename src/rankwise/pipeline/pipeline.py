@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from rankwise.errors import InputError
 from rankwise.pipeline.anatomy import Anatomy
@@ -151,7 +152,8 @@ class Pipeline:
         if units is None:
             return lambda stage, number, tape: compute_loss(microbatches[number])
         # Other inputs, or another mode, may send the model's forward down another path.
-        path = (self._model.training, *sorted(microbatches[0]))
+        inputs = {keystr(keys) for keys, leaf in tree_leaves_with_path(microbatches[0]) if isinstance(leaf, Tensor)}
+        path = (self._model.training, frozenset(inputs))
         if path not in self._wanted:
             self._wanted[path] = find_wanted(
                 units, self.stages, self._blanks, self._link, compute_loss, microbatches[0]

@@ -21,6 +21,8 @@ from rankwise.pipeline.anatomy import Anatomy
 from rankwise.pipeline.arrangement import Stage
 from rankwise.pipeline.parcels import Blank, pack, unpack
 
+_EACH_ONCE = "and every block must run once, in order, with no layer drop"
+
 Slot = tuple[int, int]
 """A tensor on the tape: the number of the call, and of the tensor among that call's results."""
 
@@ -93,7 +95,7 @@ class Passage:
         with self.units.diverted(self._handle), suppress(_StageEnd):
             loss = compute_loss()
             if self._blocks_seen < len(self.units.anatomy.blocks):
-                self.units.refuse(f"its forward did not call {self.units.anatomy.blocks[self._blocks_seen][0]}")
+                self.units.refuse(f"it skips {self.units.anatomy.blocks[self._blocks_seen][0]}, {_EACH_ONCE}")
             return loss
         return self.tape
 
@@ -122,9 +124,7 @@ class Passage:
     def _count_block(self, block: nn.Module) -> None:
         blocks = self.units.anatomy.blocks
         if self._blocks_seen == len(blocks) or blocks[self._blocks_seen][1] is not block:
-            self.units.refuse(
-                f"it called {self.units.names[block]} out of turn, and each block must run once, in order"
-            )
+            self.units.refuse(f"it calls {self.units.names[block]} out of turn, {_EACH_ONCE}")
         if not torch._C._is_fwd_grad_enabled():  # off inside an autograd Function, and on under no_grad
             remedy = "Use use_reentrant=False, or rankwise's own recompute."
             self.units.refuse(f"it calls {self.units.names[block]} under reentrant checkpointing", remedy)

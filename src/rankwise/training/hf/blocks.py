@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils.output_capturing import _active_collector
 
 
 class _FirstBlock(Exception):
@@ -13,21 +12,21 @@ class _FirstBlock(Exception):
 
 
 def find_blocks(model: nn.Module) -> str | None:
-    """The path of the list of modules that has the most weights: "" for an nn.Sequential, None if there is no list."""
+    """The path of the list of blocks: "" for an nn.Sequential, and None if the model has no list with weights.
+
+    That is the list with the most weights, unless a transformers config says how many layers the text model has.
+    A vision or audio tower may be larger and as long, but it lies deeper.
+    """
     if isinstance(model, nn.Sequential):
         return ""
-    lists = {name: module for name, module in _text_modules(model).items() if isinstance(module, nn.ModuleList)}
-    sizes = {name: sum(weight.numel() for weight in module.parameters()) for name, module in lists.items()}
-    return max(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, default=None)
-
-
-def _text_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules of the decoder, which leaves out a vision or audio tower."""
-    find_decoder: Any = getattr(model, "get_decoder", lambda: model)
-    inside = set(find_decoder().modules())
-    if not any(isinstance(module, nn.ModuleList) for module in inside):
-        inside = set(model.modules())
-    return {name: module for name, module in model.named_modules() if module in inside}
+    config: Any = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else None
+    merits = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and (size := sum(weight.numel() for weight in module.parameters())):
+            fits = len(module) == getattr(text, "num_hidden_layers", None)
+            merits[name] = (fits, -name.count(".") * fits, size)
+    return max(merits, key=merits.__getitem__, default=None)
 
 
 def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
@@ -52,6 +51,8 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
 
 def collected_outputs() -> dict[str, Any] | None:
     """`Plan.collected`: where the running forward gathers its layers' side outputs, such as router logits."""
+    from transformers.utils.output_capturing import _active_collector
+
     return _active_collector.get()
 
 

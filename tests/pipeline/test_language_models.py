@@ -1,0 +1,116 @@
+"""Unmodified transformers models through `parallelize`, against plain training in one process."""
+
+import copy
+from functools import partial
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import rankwise as rw
+from rankwise.schedules import KINDS
+from tests.models import FAMILIES, VOCABULARY, assert_same_weights, batches, tiny_model, train_in_one_process
+from tests.pipeline.harness import assert_matches, language_plan, own_loss
+
+SGD = partial(torch.optim.SGD, lr=0.1)
+SCHEDULES = ("auto", *KINDS)
+
+
+def assert_trains_alike(model, steps, **options):
+    whole = copy.deepcopy(model)
+    trainer = rw.parallelize(model, rw.init(rw.Layout(pp=dist.get_world_size())), optimizer=SGD, **options)
+    losses = [trainer.step(batch).loss for batch in steps]
+    trainer.audit()
+    weights = trainer.full_state_dict()
+    if dist.get_rank() == 0:
+        assert losses == pytest.approx([loss for loss, _ in train_in_one_process(whole, steps, SGD)], abs=1e-5)
+        assert_same_weights(weights, whole.state_dict())
+    return trainer
+
+
+def every_schedule():
+    # Each schedule meets a different model at each world size, and each world size meets all eight models.
+    for number, kind in enumerate(SCHEDULES, start=3 * dist.get_world_size()):
+        model = tiny_model(FAMILIES[number % 4], tied=number % 8 < 4, layers=5)
+        assert_trains_alike(model, batches(2), schedule=kind, microbatches=3)
+
+
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_every_schedule_matches_one_process(ranks, world):
+    ranks.run(world, every_schedule)
+
+
+def padded_and_changing(family):
+    steps = [batches(1, size=4, length=length)[0] for length in (5, 11, 7)]
+    for batch in steps[1:]:
+        mask = batch["attention_mask"] = torch.ones_like(batch["labels"])
+        mask[1, -2:] = mask[2, :2] = 0
+        batch["labels"][1, -2:] = batch["labels"][2, :3] = -100
+    assert_trains_alike(tiny_model(family), steps, microbatches=4)  # microbatch 0 has no valid token
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_masks_changing_lengths_and_an_empty_microbatch(ranks, family):
+    ranks.run(2, padded_and_changing, family)
+
+
+def large_head(kind):
+    model = tiny_model("gpt2", layers=2, vocab_size=900)
+    trainer = assert_trains_alike(model, batches(2), schedule=kind, microbatches=2)
+    return [len(stage.blocks) for stage in trainer.pipeline.stages]
+
+
+def test_a_stage_may_hold_only_the_head_or_the_embedding_or_nothing(ranks):
+    assert ranks.run(2, large_head, "1f1b")[0] == [2, 0]
+    first, *middle, last = ranks.run(3, large_head, "zb-v")[0]
+    assert (first, sorted(middle), last) == (0, [0, 0, 1, 1], 0)
+
+
+def lora_with_checkpointing():
+    model = tiny_model()
+    model.gradient_checkpointing_enable()
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", layers_to_transform=[2, 3], init_lora_weights=False)
+    assert_trains_alike(peft.get_peft_model(model, adapters), batches(2), schedule="zb-h1", microbatches=2)
+
+
+def test_lora_with_a_frozen_rank_and_the_models_own_checkpointing(ranks):
+    ranks.run(2, lora_with_checkpointing)
+
+
+_SIZES = dict(vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=4, num_attention_heads=2, num_key_value_heads=2)
+
+
+def router_loss():
+    config = transformers.MixtralConfig(**_SIZES, intermediate_size=8, output_router_logits=True)
+    config.router_aux_loss_coef = 1.0
+    return transformers.MixtralForCausalLM(config)
+
+
+def shared_keys_and_per_layer_inputs():
+    sharing = dict(num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2)
+    per_layer = dict(vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=4, laurel_rank=2)
+    config = transformers.Gemma3nTextConfig(**_SIZES, **sharing, **per_layer, intermediate_size=8, head_dim=8)
+    return transformers.Gemma3nForCausalLM(config)
+
+
+def carried(build):
+    torch.manual_seed(0)
+    model = build()
+    assert_matches(model, [batches(2, size=3)], own_loss, language_plan(model), "zb-h1")
+
+
+@pytest.mark.parametrize("build", [router_loss, shared_keys_and_per_layer_inputs])
+def test_what_passes_between_layers_is_carried(ranks, build):
+    ranks.run(3, carried, build)
+
+
+def layer_drop():
+    model = transformers.OPTForCausalLM(transformers.OPTConfig(**_SIZES, ffn_dim=8, layerdrop=0.001))
+    with pytest.raises(rw.UnsupportedError, match=r"OPTForCausalLM cannot be cut .* layer drop"):
+        rw.parallelize(model, rw.init(rw.Layout(pp=2)), optimizer=SGD)
+
+
+def test_a_model_that_cannot_be_cut_is_refused_before_the_first_step(ranks):
+    ranks.run(2, layer_drop)
