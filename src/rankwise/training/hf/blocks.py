@@ -14,8 +14,8 @@ class _FirstBlock(Exception):
 def find_blocks(model: nn.Module) -> str | None:
     """The path of the list of blocks: "" for an nn.Sequential, and None if the model has no list with weights.
 
-    That is the list with the most weights, unless a transformers config says how many layers the text model has.
-    A vision or audio tower may be larger and as long, but it lies deeper.
+    That is the list with the most weights, but one that fits a transformers model's text config comes first, since a
+    vision or audio tower may be larger.
     """
     if isinstance(model, nn.Sequential):
         return ""
@@ -24,8 +24,9 @@ def find_blocks(model: nn.Module) -> str | None:
     merits = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and (size := sum(weight.numel() for weight in module.parameters())):
-            fits = len(module) == getattr(text, "num_hidden_layers", None)
-            merits[name] = (fits, -name.count(".") * fits, size)
+            owner = model.get_submodule(name.rpartition(".")[0])
+            is_as_long = len(module) == getattr(text, "num_hidden_layers", None)
+            merits[name] = (is_as_long, is_as_long and type(getattr(owner, "config", None)) is type(text), size)
     return max(merits, key=merits.__getitem__, default=None)
 
 
