@@ -38,10 +38,12 @@ class _WatchedPassage(Passage):
     memory outlives its unit by any way but the tape, a later stage could be meant to read it.
     """
 
-    def __init__(self, units: Units, stage: Stage, received: Tape, absent: Mapping[Tensor, str]) -> None:
+    def __init__(self, units: Units, stage: Stage, received: Tape, blanks: Mapping[Tensor, str]) -> None:
         super().__init__(units, stage, received, _AllSlots())
         self.needed: set[Any] = set()
-        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in absent.items()})
+        # Another stage's weight is as good as absent, even on this rank: its gradient is completed at other times.
+        foreign = [(p, name) for name, p in units.anatomy.model.named_parameters() if name not in stage.parameters]
+        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*blanks.items(), *foreign]})
         self._trail, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def watch(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
@@ -148,17 +150,15 @@ def find_wanted(
     microbatch: Any,
 ) -> list[set[Slot]]:
     """For each stage, the slots that later stages read. Collective: a fault on any rank is raised on all."""
-    model = units.anatomy.model
     post = Post(link, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
     needs: dict[int, set[Slot]] = {}
     failure: Exception | None = None
-    with _leaving_no_trace(model, units.device):
+    with _leaving_no_trace(units.anatomy.model, units.device):
         for stage in (stage for stage in stages if stage.rank == link.rank):
             received = post.take(Action("F", stage.index - 1, 0)) if stage.index else []
             result = None
             if received is not None:
-                others = {weight: name for name, weight in model.named_parameters() if name not in stage.parameters}
-                passage = _WatchedPassage(units, stage, received, {**blanks, **others})
+                passage = _WatchedPassage(units, stage, received, blanks)
                 try:
                     result = passage.watch(compute_loss, microbatch)
                 except Exception as error:

@@ -46,7 +46,7 @@ class Executor:
 
     def run(self, meter: Meter) -> list[Tensor]:
         """Run every action, each inside `meter` once its input is here. Return the losses, if they fall here."""
-        handlers = {"F": self._forward, "B": self._backward, "W": self._weights}
+        handlers: dict[str, Callable[..., None]] = {"F": self._forward, "B": self._backward, "W": self._weights}
         try:
             for action in self._actions:
                 received = self._receive(action)
@@ -83,9 +83,9 @@ class Executor:
         with self._completing(action.stage) if store is None else nullcontext():
             if self._stages[action.stage].is_last:
                 gradients = [torch.ones_like(self._losses[-1]) for _ in graph.outputs]
-            used = [pair for pair in zip(graph.outputs, gradients, strict=True) if pair[1] is not None]
-            if used:
-                torch.autograd.backward(*zip(*used, strict=True))
+            pairs = [(edge, grad) for edge, grad in zip(graph.outputs, gradients, strict=True) if grad is not None]
+            if pairs:
+                torch.autograd.backward([edge for edge, _ in pairs], [grad for _, grad in pairs])
             if action.stage:
                 self._post.put(action, [tensor.grad for tensor in graph.inputs])
         if store is not None:
