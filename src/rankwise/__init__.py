@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from rankwise.backend.registration import register as _register_backend
+
 _HOMES = {
     "Layout": "layout",
     "Mesh": "mesh",
@@ -22,8 +24,14 @@ _HOMES = {
     "UnsupportedError": "errors",
     "CheckpointError": "errors",
     "TrainingError": "errors",
+    "CollectiveError": "backend.errors",
+    "MismatchError": "backend.errors",
+    "DeadRankError": "backend.errors",
+    "StalledRankError": "backend.errors",
 }
 __all__ = list(_HOMES)
+
+_register_backend()
 
 
 def __getattr__(name: str) -> Any:

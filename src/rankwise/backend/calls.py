@@ -1,0 +1,88 @@
+"""What a collective call is, and which part of its tensors goes to which rank.
+
+A call has an output and an input. Each is one tensor, or a list with a tensor for each rank:
+
+    ALL_REDUCE, REDUCE, BROADCAST   the same tensor twice (BARRIER: an empty one)
+    ALL_GATHER                      output flat or a list
+    REDUCE_SCATTER                  input flat or a list
+    ALL_TO_ALL                      each flat or a list
+    GATHER, SCATTER                 the root's side is a list, and [] on the other ranks
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from rankwise.backend.kernels.words import DTYPES, Kind, Op, Pattern, can_reduce, decode, encode, patterns
+from rankwise.errors import UnsupportedError
+
+Parts = Tensor | list[Tensor]
+
+_REDUCTIONS = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)
+
+
+class Place(IntEnum):
+    CPU = 0
+    CUDA = 1
+    SPARSE = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """All that ranks must agree on, apart from sizes. `word` is the same facts as one integer."""
+
+    kind: Kind
+    dtype: torch.dtype
+    op: Op
+    root: int
+    place: Place
+    following: int  # calls left in the same coalesced batch
+    word: int
+
+    @property
+    def reduces(self) -> bool:
+        return self.kind in _REDUCTIONS
+
+    @staticmethod
+    def from_word(word: int) -> "Call":
+        kind, op, dtype, place, root, following = decode(word)
+        return make_call(kind, getattr(torch, DTYPES[dtype]), op, root, place, following)
+
+
+@cache
+def make_call(kind: int, dtype: torch.dtype, op: int = 0, root: int = 0, place: int = 0, following: int = 0) -> Call:
+    """Refuse what cannot be done rightly. Cached, since this is on the path of every call."""
+    kind, op, name = Kind(kind), Op(op), str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise UnsupportedError(f"rankwise cannot send {name} tensors. View them as uint8.")
+    if kind in _REDUCTIONS and not can_reduce(name, op):
+        usable = ", ".join(other.name for other in Op if can_reduce(name, other))
+        remedy = f"Use one of {usable}." if usable else "Convert to a wider dtype first."
+        raise UnsupportedError(f"{kind.name.lower()} cannot apply {op.name} to {name} tensors. {remedy}")
+    word = encode(kind, op, DTYPES.index(name), place, root, following)
+    return Call(kind, dtype, op, root, Place(place), following, word)
+
+
+def as_list(parts: Parts) -> list[Tensor]:
+    return parts if isinstance(parts, list) else [parts]
+
+
+def split_by_peer(call: Call, output: Parts, input: Parts, rank: int, size: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Flat views of what this rank receives from each rank, and of what it sends to each. Some may be empty."""
+    nothing = (as_list(input) or as_list(output))[0].new_empty(0)
+
+    def split(parts: Parts, pattern: int) -> list[Tensor]:
+        if isinstance(parts, list):
+            return [part.reshape(-1) for part in parts] or [nothing] * size
+        flat = parts.reshape(-1)
+        if pattern == Pattern.SPLIT:
+            return list(flat.view(size, flat.numel() // size))
+        if pattern == Pattern.ROOT:
+            return [flat if peer == call.root else nothing for peer in range(size)]
+        return [flat if pattern == Pattern.WHOLE or rank == call.root else nothing] * size
+
+    receiving, sending = patterns(call.kind)
+    return split(output, receiving), split(input, sending)

@@ -1,0 +1,228 @@
+"""The process group that torch.distributed calls. It checks arguments, names the call, and hands it to `Routes`."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
+from rankwise.backend.registration import NAME
+from rankwise.backend.rendezvous import Rendezvous
+from rankwise.backend.routes import Routes
+from rankwise.backend.work import Work
+from rankwise.errors import InputError, UnsupportedError
+
+# Plain integers: looking up an enum member costs as much as a call.
+ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, GATHER, SCATTER, ALL_TO_ALL, BARRIER = map(int, Kind)
+_NOTHING = torch.empty(1, dtype=torch.uint8, device="cpu")
+_REDUCING, _COPYING = c10d.ReduceOptions(), c10d.BroadcastOptions()  # defaults: SUM, root 0, asynchronous
+
+
+def transport(group: dist.ProcessGroup | None = None) -> str:
+    """What carries the group's tensors, such as "shared memory" or "gloo". Works for any backend."""
+    group = group or dist.group.WORLD
+    return group.routes.name if isinstance(group, Group) else str(dist.get_backend(group))
+
+
+class Group(dist.ProcessGroup):
+    def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        self._store, self._rank, self._size = store, rank, len(ranks)
+        self.routes = Routes(Rendezvous(store, rank, ranks, timeout))
+        # torch keeps a group's name and device types on a C++ backend, and DDP asks for one.
+        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self.routes.gloo.backend)
+        self._set_default_backend(self.BackendType.GLOO)
+        self._close = weakref.finalize(self, _close, self.routes)
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
+        (tensor,) = tensors
+        call = make_call(ALL_REDUCE, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
+        return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _COPYING) -> dist.Work:
+        self._check_flat("all_gather", output, input)
+        call = make_call(ALL_GATHER, input.dtype, 0, 0, _place(input))
+        return self.routes.start(call, output, input, opts.asyncOp, [output])
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _REDUCING) -> dist.Work:
+        self._check_flat("reduce_scatter", input, output)
+        call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
+        return self.routes.start(call, output, input, opts.asyncOp, [output])
+
+    def broadcast(self, tensors: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        (tensor,) = tensors
+        call = make_call(BROADCAST, tensor.dtype, 0, self._checked(opts.rootRank), _place(tensor))
+        return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
+
+    def reduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
+        (tensor,) = tensors
+        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), self._checked(opts.rootRank), _place(tensor))
+        return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        (parts,), (tensor,) = outputs, inputs
+        call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
+        return self.routes.start(call, self._one_each("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
+        (tensor,), (parts,) = outputs, inputs
+        call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
+        return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        (tensor,), root = inputs, self._checked(opts.rootRank)
+        parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
+        call = make_call(GATHER, tensor.dtype, 0, root, _place(tensor))
+        return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
+        (tensor,), root = outputs, self._checked(opts.rootRank)
+        parts = self._one_each("scatter", inputs[0], tensor) if root == self._rank else []
+        call = make_call(SCATTER, tensor.dtype, 0, root, _place(tensor))
+        return self.routes.start(call, tensor, parts, opts.asyncOp, outputs)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
+        call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
+        return self.routes.start(call, outputs, inputs, opts.asyncOp, outputs)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = _COPYING
+    ) -> dist.Work:
+        _check_alike("all_to_all", output, input)
+        call = make_call(ALL_TO_ALL, input.dtype, 0, 0, _place(input))
+        sides = self._split_rows(output, output_rows), self._split_rows(input, input_rows)
+        return self.routes.start(call, *sides, opts.asyncOp, [output])
+
+    def barrier(self, opts: Any = None) -> dist.Work:
+        asynchronous = opts is None or opts.asyncOp
+        limited = not asynchronous and opts.timeout > timedelta()
+        work = self.routes.start(make_call(BARRIER, torch.uint8), _NOTHING, _NOTHING, asynchronous or limited, [])
+        if limited:
+            work.wait(opts.timeout)
+        return work
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
+        return self._coalesce(ALL_REDUCE, hash(opts.reduceOp), tensors, tensors, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _COPYING
+    ) -> dist.Work:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._check_flat("all_gather", output, input)
+        return self._coalesce(ALL_GATHER, 0, outputs, inputs, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _REDUCING
+    ) -> dist.Work:
+        for output, input in zip(outputs, inputs, strict=True):
+            self._check_flat("reduce_scatter", input, output)
+        return self._coalesce(REDUCE_SCATTER, hash(opts.reduceOp), outputs, inputs, opts)
+
+    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        by_input = zip(zip(*outputs, strict=True), inputs, strict=True)  # torch gives the outputs by rank
+        lists = [self._one_each("all_gather", parts, tensor) for parts, tensor in by_input]
+        return self._coalesce(ALL_GATHER, 0, lists, inputs, opts)
+
+    # The names that torch used before 2.13.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
+        (tensor,) = tensors
+        return self.routes.send(tensor, self._checked(peer), tag)
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
+        (tensor,) = tensors
+        return self.routes.recv(tensor, self._checked(peer), tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
+        (tensor,) = tensors
+        return self.routes.recv(tensor, None, tag)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.routes.set_timeout(timeout.total_seconds())
+
+    def shutdown(self) -> None:
+        self._close()
+
+    def abort(self) -> None:
+        self.routes.close(abort=True)
+
+    def _coalesce(self, kind: int, op: int, outputs: Sequence[Parts], inputs: list[Tensor], opts: Any) -> dist.Work:
+        """Calls run in order and a failure is final, so the last one's handle stands for them all."""
+        result = [tensor for parts in outputs for tensor in as_list(parts)]
+        last = len(inputs) - 1
+        calls = [make_call(kind, input.dtype, op, 0, _place(input), last - index) for index, input in enumerate(inputs)]
+        work: dist.Work = Work(result)
+        for call, output, input in zip(calls, outputs, inputs, strict=True):
+            work = self.routes.start(call, output, input, opts.asyncOp, result)
+        return work
+
+    def _checked(self, rank: int) -> int:
+        if not 0 <= rank < self._size:
+            raise InputError(f"There is no rank {rank} in this group of {self._size}. Use 0 to {self._size - 1}.")
+        return rank
+
+    def _check_flat(self, name: str, whole: Tensor, part: Tensor) -> None:
+        _check_alike(name, whole, part)
+        if whole.numel() != part.numel() * self._size:
+            raise InputError(
+                f"{name} over {self._size} ranks with parts of {part.numel()} elements "
+                f"needs a whole of {part.numel() * self._size}, not {whole.numel()}."
+            )
+
+    def _one_each(self, name: str, parts: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+        if len(parts) != self._size:
+            raise InputError(f"{name} needs a list of {self._size} tensors, one for each rank, not {len(parts)}.")
+        for part in parts:
+            _check_alike(name, part, like)
+        return list(parts)
+
+    def _split_rows(self, tensor: Tensor, rows: list[int]) -> Parts:
+        held = tensor.shape[0] if tensor.dim() else 1
+        if not rows and held % self._size == 0:
+            return tensor
+        if len(rows) != self._size or sum(rows) != held or min(rows) < 0:
+            wanted = f"parts of {list(rows)} rows" if rows else "equal parts"
+            raise InputError(f"all_to_all cannot split {held} rows into {wanted}, one for each of {self._size} ranks.")
+        return list(tensor.detach().split_with_sizes(rows))
+
+
+def _place(tensor: Tensor) -> int:
+    if tensor.is_sparse:
+        return Place.SPARSE
+    if tensor.is_cpu:
+        return 0
+    if tensor.is_cuda:
+        return Place.CUDA
+    raise UnsupportedError(f"rankwise carries CPU and CUDA tensors, and this one is on {tensor.device}.")
+
+
+def _check_alike(name: str, first: Tensor, second: Tensor) -> None:
+    if first.dtype != second.dtype or first.is_cpu != second.is_cpu:
+        raise InputError(
+            f"{name} needs tensors of one dtype on one device, "
+            f"not {first.dtype} on {first.device} and {second.dtype} on {second.device}."
+        )
+
+
+def _close(routes: Routes) -> None:
+    """A rank that is on its way out with an error waits for nobody. Any other finishes what it has started."""
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    routes.close(abort=error is not None and not (isinstance(error, SystemExit) and not error.code))

@@ -1,0 +1,74 @@
+"""The header that a rank publishes with each collective, and the message for headers that do not fit together."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, split_by_peer
+from rankwise.backend.errors import MismatchError, name_ranks
+
+_ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
+
+
+class Header(NamedTuple):
+    word: int
+    nbytes: int  # of the input; for a scatter, of the output
+    receives: Sequence[int] = ()  # bytes from each rank
+    sends: Sequence[int] = ()
+
+    def describe(self, ranks: Sequence[int]) -> str:
+        call = Call.from_word(self.word)
+        if call.kind == Kind.BARRIER:
+            return "barrier()"
+        facts = [f"count={self.nbytes // call.dtype.itemsize}", f"dtype={call.dtype}"]
+        facts += [f"op={call.op.name}"] * call.reduces
+        facts += [f"root={ranks[call.root]}"] * (call.kind in _ROOTED)
+        facts += [call.place.name.lower()] * (call.place != Place.CPU)
+        facts += [f"coalesced with {call.following} more"] * (call.following > 0)
+        return f"{call.kind.name.lower()}({', '.join(facts)})"
+
+
+def make_header(call: Call, output: Parts, input: Parts, rank: int, size: int) -> Header:
+    counted = as_list(output if call.kind == Kind.SCATTER else input)
+    receives, sends = ([part.nbytes for part in side] for side in split_by_peer(call, output, input, rank, size))
+    return Header(call.word, sum(part.nbytes for part in counted), receives, sends)
+
+
+def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchError | None:
+    """Compare every rank's header. `ranks` are their world ranks."""
+    calls = [header.describe(ranks) for header in headers]
+    call = Call.from_word(headers[0].word)
+    if call.kind == Kind.ALL_REDUCE or any(header.word != call.word for header in headers):
+        culprits, detail = _minority(calls), ""
+    elif pairs := _unequal_pairs(headers):
+        sender, receiver = pairs[0]
+        sent, wanted = headers[sender].sends[receiver], headers[receiver].receives[sender]
+        culprits = sorted(set.intersection(*map(set, pairs)) or set.union(*map(set, pairs)))
+        detail = (
+            f"\nrank {ranks[sender]} sends {sent // call.dtype.itemsize} elements "
+            f"to rank {ranks[receiver]}, which expects {wanted // call.dtype.itemsize}."
+        )
+    else:
+        return None
+    if not culprits:
+        return None
+    blamed = [ranks[culprit] for culprit in culprits]
+    listing = "".join(f"\n  rank {rank}: {text}" for rank, text in zip(ranks, calls, strict=True))
+    rule = "Every rank of a group must make the same calls in the same order."
+    return MismatchError(f"Mismatched collective on {name_ranks(blamed)}. {rule}{listing}{detail}", blamed)
+
+
+def _minority(calls: list[str]) -> list[int]:
+    """The ranks outside the largest camp, or all of them where no camp is largest."""
+    (usual, votes), *others = Counter(calls).most_common()
+    tied = bool(others) and others[0][1] == votes
+    return [rank for rank, call in enumerate(calls) if tied or call != usual]
+
+
+def _unequal_pairs(headers: Sequence[Header]) -> list[tuple[int, int]]:
+    return [
+        (sender, receiver)
+        for sender, header in enumerate(headers)
+        for receiver, nbytes in enumerate(header.sends)
+        if nbytes != headers[receiver].receives[sender]
+    ]

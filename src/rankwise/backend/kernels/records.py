@@ -1,0 +1,51 @@
+"""The records and constants that kernels share with Python. Every field is a 64-bit integer."""
+
+import numpy as np
+
+
+def _record(*fields: str) -> np.dtype:
+    return np.dtype([(field, np.int64) for field in fields], align=True)
+
+
+def round_up(nbytes: int, unit: int) -> int:
+    """`unit` is a power of two."""
+    return (nbytes + unit - 1) & -unit
+
+
+PAGE = 4096
+LINE = 128  # two cache lines, since CPUs fetch them in pairs
+
+# One cache line, so a peer that sees the step has the header too. Ranks use their two headers in turn.
+HEADER = _record(
+    "step",  # the flag: how many steps this rank has reached
+    "number",  # of the call
+    "word",
+    "nbytes",
+    "balance",  # a checksum of part sizes; the ranks' balances add up to 0 if every send fits its receive
+    "longest",  # part
+    "region",  # the identity of the `rw.empty` region that holds the input, or 0
+    "location",  # of the input within that region
+)
+SPAN = _record("address", "nbytes")
+TABLES = 2 * LINE  # where a desk's spans start: one received from each rank, then one sent to each
+REGION = _record("identity", "nbytes")  # at the start of every `rw.empty` mapping
+
+LANE = _record(
+    *("rank", "size", "index", "step", "number"),
+    *("desks", "desk_stride", "buffers_offset", "buffer_bytes", "chunk", "bell", "failed"),
+    "spin_ns",
+    "thread",  # the only one that may spin for that long; 0 for any
+    "watch",  # a Python callable
+    "reducer",  # a C function
+    *("sources", "targets"),  # room for an address for each rank
+    "longest",  # part on any rank, in the current call
+)
+
+LISTED = -1  # in place of an address: the spans are already in the table
+HEADERS_ONLY = -1  # in place of a region: compare headers, and move no data
+FINISHED, MISMATCHED, OVERLAPPING = range(3)
+
+MAIL = _record("rank", "bells", "rings", "rank_stride", "capacity")
+ENVELOPE = _record("tag", "word", "nbytes")
+RING_DATA = 2 * LINE  # after the counts of bytes written and of bytes read
+UNSTARTED = -1  # in place of the bytes moved: not even the envelope

@@ -1,0 +1,123 @@
+"""The one way in which ranks synchronise: a step, which no rank passes until all have reached it.
+
+A rank has two headers and two staging buffers, and uses them in turn, by the parity of the step. What it writes for
+step s, its peers read between steps s and s + 1. It writes there again for step s + 2, having passed s + 1, by when
+they have finished. So nothing is overwritten early, and calls need no barrier between them. Counters never reset.
+"""
+
+from typing import Any
+
+from rankwise.backend.kernels.bells import SLEEPERS, nap, ring, spin_until
+from rankwise.backend.kernels.intrinsics import (
+    add,
+    call_python,
+    header_at,
+    helper,
+    load,
+    now_ns,
+    region_at,
+    store,
+    this_thread,
+)
+from rankwise.backend.kernels.records import LINE
+from rankwise.backend.kernels.words import Kind
+
+Lane = Any  # a records.LANE
+
+# What the headers of a call show.
+DISAGREED, NONE_SHARED, SOME_SHARED, ALL_SHARED = range(4)
+
+_BACKGROUND_SPIN_NS = 10_000  # a background thread that spins takes the core from its own rank's computation
+_ALL_REDUCE = Kind.ALL_REDUCE.value
+
+
+@helper
+def desk(lane: Lane, peer: int) -> int:
+    return lane.desks + peer * lane.desk_stride
+
+
+@helper
+def flag(lane: Lane, peer: int, step: int) -> int:
+    """The address of the peer's header for that step."""
+    return lane.desks + peer * lane.desk_stride + (step & 1) * LINE
+
+
+@helper
+def staging(lane: Lane, peer: int, step: int) -> int:
+    return lane.desks + peer * lane.desk_stride + lane.buffers_offset + (step & 1) * lane.buffer_bytes
+
+
+@helper
+def take_step(lane: Lane) -> None:
+    lane.step += 1
+    store(flag(lane, lane.rank, lane.step), lane.step)
+    if load(lane.bell + SLEEPERS) and _all_arrived(lane):
+        ring(lane.bell)  # only the last to arrive rings, so a sleeper wakes once a step
+    spin_ns = (
+        lane.spin_ns if lane.thread == 0 or lane.thread == this_thread() else min(lane.spin_ns, _BACKGROUND_SPIN_NS)
+    )
+    for peer in range(lane.size):
+        if not spin_until(flag(lane, peer, lane.step), lane.step, spin_ns):
+            _sleep_until_all_arrive(lane)
+    if load(lane.failed):
+        call_python(lane.watch, 0)
+
+
+@helper
+def _all_arrived(lane: Lane) -> bool:
+    for peer in range(lane.size):  # noqa: SIM110 (Numba has no generators here)
+        if load(flag(lane, peer, lane.step)) < lane.step:
+            return False
+    return True
+
+
+@helper
+def _sleep_until_all_arrive(lane: Lane) -> None:
+    start = now_ns()
+    while True:
+        seen = load(lane.bell)
+        add(lane.bell + SLEEPERS, 1)
+        if not _all_arrived(lane) and not load(lane.failed):
+            nap(lane.bell, seen)
+        add(lane.bell + SLEEPERS, -1)
+        if _all_arrived(lane):
+            return
+        if load(lane.bell) == seen:
+            call_python(lane.watch, now_ns() - start)
+
+
+@helper
+def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, region: int, location: int) -> int:
+    """The first step of every call: publish this rank's header, and compare it with all the others."""
+    lane.number += 1
+    own = header_at(flag(lane, lane.rank, lane.step + 1))
+    identity = region_at(region).identity if region > 0 else 0
+    own.number, own.word, own.nbytes, own.balance = lane.number, word, nbytes, balance
+    own.longest, own.region, own.location = longest, identity, location
+    take_step(lane)
+
+    agreed, same_region, any_region, total = True, True, False, 0
+    for peer in range(lane.size):
+        header = header_at(flag(lane, peer, lane.step))
+        agreed &= header.word == word and (word & 0xF != _ALL_REDUCE or header.nbytes == nbytes)
+        same_region &= header.region == identity
+        any_region |= header.region != 0
+        total += header.balance
+        longest = max(longest, header.longest)
+    lane.longest = longest
+    if not agreed or total != 0:
+        return DISAGREED
+    if not any_region:
+        return NONE_SHARED
+    return ALL_SHARED if same_region else SOME_SHARED
+
+
+@helper
+def in_region(region: int, address: int, nbytes: int) -> bool:
+    return region > 0 and region <= address and address + nbytes <= region + region_at(region).nbytes
+
+
+@helper
+def share_start(nbytes: int, index: int, count: int) -> int:
+    """Where share `index` starts, when `nbytes` are cut at cache lines into `count` shares."""
+    return min(nbytes, index * (((nbytes + count - 1) // count + 63) & -64))

@@ -1,0 +1,94 @@
+"""Tensors in memory that all the ranks of a host have mapped. Works on a group of any backend."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.backend.kernels.records import PAGE, REGION, round_up
+from rankwise.backend.shm.files import SharedFile
+from rankwise.errors import InputError
+
+Shape = int | Sequence[int]
+
+
+def empty(
+    shape: Shape,
+    dtype: torch.dtype | None = None,
+    group: dist.ProcessGroup | None = None,
+    device: torch.device | str = "cpu",
+) -> Tensor:
+    """Like `torch.empty`, but collectives read and write the tensor in place, with no staging copy.
+
+    Every rank of the group must call it, and each gets a tensor of its own. Where the ranks cannot share memory, it is
+    an ordinary tensor. The memory is given back when all of them have dropped theirs.
+    """
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    if torch.device(device).type == "cpu" and dist.is_initialized():
+        sizes = _gather(round_up(like.nbytes, PAGE), group)
+        starts = list(accumulate(sizes, initial=PAGE))  # the first page describes the region
+        start, stop = starts[dist.get_rank(group)], starts[dist.get_rank(group) + 1]
+        region = _map_jointly(starts[-1], range(start, stop), group)
+        if region is not None:
+            tensor = _view(region, start, like)
+            tensor.untyped_storage().rankwise_region = region.data_ptr()  # type: ignore[attr-defined]
+            return tensor
+    return torch.empty_like(like, device=device)
+
+
+def empty_shared(
+    shape: Shape, dtype: torch.dtype | None = None, group: dist.ProcessGroup | None = None
+) -> Tensor | None:
+    """One zeroed tensor that is the same memory on every rank, or None on all of them if they cannot share one."""
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    if not dist.is_initialized():
+        return torch.zeros_like(like, device="cpu")
+    sizes = _gather(like.nbytes, group)
+    if len(set(sizes)) > 1:
+        raise InputError(f"A shared tensor must have one size, but the ranks asked for {sizes} bytes.")
+    share = round_up(-(-like.nbytes // len(sizes)), PAGE)
+    start = PAGE + share * dist.get_rank(group)
+    region = _map_jointly(PAGE + share * len(sizes), range(start, start + share), group)
+    return None if region is None else _view(region, PAGE, like)
+
+
+def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> torch.UntypedStorage | None:
+    """Map one new file on every rank. Each reserves its own pages, which puts them on its NUMA node."""
+    first = dist.get_rank(group) == 0
+    with ExitStack() as cleanup:
+        try:
+            file = cleanup.enter_context(SharedFile.create()) if first else None
+        except OSError:
+            file = None
+        offer = _gather(file and file.offer, group)[0]
+        region = None
+        try:
+            if offer and not first and (file := SharedFile.open(offer)):
+                cleanup.enter_context(file)
+            if file:
+                region = file.map(nbytes, own)
+        except OSError:
+            pass
+        if first and region is not None:
+            head = torch.empty(0, dtype=torch.uint8, device="cpu").set_(region[: REGION.itemsize]).numpy()
+            head.view(REGION)[0] = (secrets.randbits(62) + 1, nbytes)
+        return region if all(_gather(region is not None, group)) else None
+
+
+def _view(region: torch.UntypedStorage, start: int, like: Tensor) -> Tensor:
+    """The tensor's storage covers only its own bytes, so that saving or copying it takes nobody else's."""
+    storage = region[start : start + like.nbytes]
+    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape)
+
+
+def _gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
+    if dist.get_rank(group) < 0:
+        raise InputError(f"rank {dist.get_rank()} is not in the group that it asked to share memory with.")
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values

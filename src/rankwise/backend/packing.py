@@ -1,0 +1,47 @@
+"""Contiguous stand-ins for strided tensors, so that transports only ever see plain runs of bytes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rankwise.backend.calls import Call, Kind, Parts, as_list
+from rankwise.errors import InputError
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_packed(parts: Parts) -> bool:
+    """Whether `data_ptr()` and `nbytes` say all about the values. A subclass may only wrap its data."""
+    if type(parts) in _PLAIN_TYPES:
+        return parts.is_contiguous() and not parts.is_neg() and parts.data_ptr() != 0  # type: ignore[union-attr]
+    return type(parts) is list and all(map(is_packed, parts))
+
+
+def pack(tensor: Tensor) -> Tensor:
+    if is_packed(tensor) and not tensor.is_conj():
+        return tensor
+    if type(tensor) in _PLAIN_TYPES and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise InputError(f"A tensor of shape {tuple(tensor.shape)} cannot be sent or filled: its storage was freed.")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
+
+def unpack(view: Tensor, packed: Tensor) -> None:
+    if packed is not view:
+        with torch.inference_mode():  # the only mode in which every kind of tensor may be written
+            view.copy_(packed)
+
+
+def run_packed(
+    collective: Callable[[Call, Parts, Parts], None], rank: int, call: Call, output: Parts, input: Parts
+) -> None:
+    packed_output = _pack_parts(output)
+    collective(call, packed_output, packed_output if input is output else _pack_parts(input))
+    if call.kind == (Kind.BROADCAST if rank == call.root else Kind.REDUCE):
+        return  # only read, so it may be a view that cannot be written, such as an expanded one
+    for view, packed in zip(as_list(output), as_list(packed_output), strict=True):
+        unpack(view, packed)
+
+
+def _pack_parts(parts: Parts) -> Parts:
+    return [pack(part) for part in parts] if isinstance(parts, list) else pack(parts)

@@ -1,0 +1,111 @@
+"""Runs a group's collectives one at a time, in the order they were called.
+
+Asynchronous ones queue for a background thread. A caller that waits for one runs it itself if it has not started,
+which saves two thread switches.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from torch import Tensor
+
+from rankwise.backend.calls import Call, Parts
+from rankwise.backend.errors import StalledRankError, name_ranks
+from rankwise.backend.work import Work
+
+Job = Callable[[Call, Parts, Parts], None]
+
+
+class Sequencer:
+    def __init__(self, waiting_for: Callable[[], list[int]]) -> None:
+        self.waiting_for = waiting_for
+        self._queue: deque[_Queued] = deque()
+        self._turn = threading.RLock()
+        self._wake: SimpleQueue[bool] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        # A future's callback may call collectives (DDP's PowerSGD hook does). Those run at once, ahead of the queue:
+        # that is the one order that does not depend on timing.
+        self._in_callbacks: int | None = None
+
+    def run(self, job: Job, call: Call, output: Parts, input: Parts) -> None:
+        with self._turn:
+            while self._queue and not self._in_callbacks:
+                self._run_queued(self._queue.popleft())
+            job(call, output, input)
+
+    def submit(self, job: Job, call: Call, output: Parts, input: Parts, result: list[Tensor]) -> Work:
+        work = _Queued(self, job, (call, output, input), result)
+        if self._in_callbacks == threading.get_ident():
+            self._run_queued(work)
+            return work
+        self._queue.append(work)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="rankwise-collectives", daemon=True)
+            self._thread.start()
+        self._wake.put(True)
+        return work
+
+    def help_with(self, work: Work) -> None:
+        """Run the queue as far as `work`, unless another thread is doing so."""
+        if self._turn.acquire(blocking=False):
+            try:
+                while self._queue and not work.done:
+                    self._run_queued(self._queue.popleft())
+            finally:
+                self._turn.release()
+
+    def close(self) -> None:
+        """Finish the queue. After the transport has failed or been aborted, that takes no time."""
+        thread, self._thread = self._thread, None
+        if thread:
+            self._wake.put(False)
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self) -> None:
+        while self._wake.get():
+            if self._queue:
+                with self._turn:
+                    if self._queue:
+                        self._run_queued(self._queue.popleft())
+
+    def _run_queued(self, work: "_Queued") -> None:
+        error = None
+        try:
+            work.job(*work.arguments)
+        except BaseException as raised:
+            error = raised
+        outer, self._in_callbacks = self._in_callbacks, threading.get_ident()
+        try:
+            work.finish(error)
+        finally:
+            self._in_callbacks = outer
+            work.running.release()
+        if error and not isinstance(error, Exception):
+            raise error
+
+
+class _Queued(Work):
+    done = False
+
+    def __init__(
+        self, sequencer: Sequencer, job: Job, arguments: tuple[Call, Parts, Parts], result: list[Tensor]
+    ) -> None:
+        super().__init__(result)
+        self.sequencer, self.job, self.arguments = sequencer, job, arguments
+        self.running = threading.Lock()
+        self.running.acquire()
+
+    def block(self, seconds: float | None) -> None:
+        if seconds is None:
+            self.sequencer.help_with(self)
+        if self.running.acquire(timeout=seconds or -1):
+            self.running.release()
+        elif not self.done:
+            late = self.sequencer.waiting_for()
+            kind = self.arguments[0].kind.name.lower()
+            raise StalledRankError(
+                f"{kind} still waits for {name_ranks(late) or 'its peers'} after {seconds:g} s.", late
+            )

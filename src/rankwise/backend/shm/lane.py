@@ -1,0 +1,57 @@
+"""The state that the collective kernel keeps for one thread of one rank."""
+
+import struct
+import threading
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from rankwise.backend.kernels.records import LANE, SPAN, TABLES
+from rankwise.backend.shm.health import Health
+
+# Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
+_SPIN_NS = 200_000
+_CROWDED_SPIN_NS = 1_000
+# Chunks that stay in the L2 cache are fastest, unless every step costs a context switch.
+_CHUNK_BYTES = 256 << 10
+
+
+def spin_ns(crowded: bool) -> int:
+    return _CROWDED_SPIN_NS if crowded else _SPIN_NS
+
+
+class Lane:
+    def __init__(self, index: int, health: Health, reducer: int, crowded: bool) -> None:
+        segment = health.segment
+        self._watch = partial(health.watch_collective, index)
+        self._operands = np.zeros((2, segment.size), np.int64)
+        self._record = np.zeros(1, LANE)
+        self._table = struct.Struct(f"{2 * segment.size}q")
+        self._tables = segment.view(segment.desk(segment.rank, index) + TABLES, SPAN, 2 * segment.size).data
+        self.address = self._record.ctypes.data
+        fields = {
+            "rank": segment.rank,
+            "size": segment.size,
+            "index": index,
+            "desks": segment.desk(0, index),
+            "desk_stride": segment.rank_bytes,
+            "buffers_offset": segment.buffers_offset,
+            "buffer_bytes": segment.buffer_bytes,
+            "chunk": segment.buffer_bytes if crowded else min(_CHUNK_BYTES, segment.buffer_bytes),
+            "bell": segment.lane_bell(index),
+            "failed": segment.failed,
+            "spin_ns": spin_ns(crowded),
+            "thread": 0 if index else threading.get_ident(),
+            "watch": id(self._watch),
+            "reducer": reducer,
+            "sources": self._operands[0].ctypes.data,
+            "targets": self._operands[1].ctypes.data,
+        }
+        for name, value in fields.items():
+            self._record[name] = value
+
+    def list_parts(self, side: int, parts: list[Tensor]) -> None:
+        """Write the table of receives (side 0) or of sends (side 1)."""
+        spans = [number for part in parts for number in (part.data_ptr(), part.nbytes)]
+        self._table.pack_into(self._tables, side * self._table.size, *spans)

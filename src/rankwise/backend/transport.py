@@ -1,0 +1,33 @@
+"""What a way of moving tensors provides. Tensors are contiguous, and peers and roots are ranks within the group."""
+
+from typing import Protocol
+
+from torch import Tensor
+from torch.distributed import Work
+
+from rankwise.backend.calls import Call, Parts
+
+
+class Transport(Protocol):
+    name: str
+    timeout: float  # seconds; the group may change it between calls
+
+    def collective(self, call: Call, output: Parts, input: Parts) -> None:
+        """Compare headers with the other ranks, then run the call. Blocks; one call at a time."""
+
+    def agree(self, call: Call, output: Parts, input: Parts) -> None:
+        """Only compare headers, for a call whose data travels another way. The tensors may be on any device."""
+
+    def waiting_for(self) -> list[int]:
+        """The world ranks known to hold up the collective that is running."""
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Work: ...
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> Work:
+        """Receive from `peer`, or from any rank. The message is then copied to `view`, if there is one."""
+
+    def abort(self) -> None:
+        """Make the calls in progress fail soon, and all later ones at once. Callable from any thread."""
+
+    def close(self) -> None:
+        """Deliver the sends still pending unless the group has failed, then let go of descriptors and threads."""

@@ -1,0 +1,73 @@
+"""The handle of an operation that may still be running."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+
+class Work(dist.Work):
+    """As it stands, work that has finished. Subclasses start with `done` false, and say how to wait."""
+
+    done = True
+    error: BaseException | None = None
+    source = -1
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        dist.Work.__init__(self)
+        self.tensors = tensors
+        self._promises: list[Future] = []
+
+    def block(self, seconds: float | None) -> None:
+        """Return once `done` is set, or raise after that many seconds."""
+        raise NotImplementedError
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.error = error
+        self.done = True
+        if self._promises:
+            self._keep_promises()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self.done:
+            self.block(timeout.total_seconds() if timeout else None)
+        if self.error:
+            raise self.error
+        return True
+
+    def get_future(self) -> Future:
+        promise: Future = Future()
+        future = promise.then(self._outcome)  # only a callback that raises gives an error that torch's C++ sees
+        self._promises.append(promise)
+        if self.done:
+            self._keep_promises()
+        return future
+
+    def is_completed(self) -> bool:
+        return self.done
+
+    def is_success(self) -> bool:
+        return self.error is None
+
+    def exception(self) -> Any:
+        return self.error
+
+    def result(self) -> list[Tensor]:
+        return self.tensors
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+    def _outcome(self, _promise: Future) -> list[Tensor]:
+        self.wait()
+        return self.tensors
+
+    def _keep_promises(self) -> None:
+        with suppress(IndexError):  # two threads may be here; pop gives each promise to one of them
+            while True:
+                self._promises.pop().set_result(None)

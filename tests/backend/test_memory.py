@@ -1,0 +1,73 @@
+"""`rw.empty` and `empty_shared`, under any default group."""
+
+import errno
+import io
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankwise as rw
+from rankwise.backend.memory import empty_shared
+from tests.backend.oracle import Arena, Case
+
+
+def mapped_regions():
+    return Path("/proc/self/maps").read_text().count("memfd:rankwise")
+
+
+def own_and_shared():
+    rank, before = dist.get_rank(), (mapped_regions(), len(os.listdir("/proc/self/fd")))
+    own = rw.empty((rank + 1, 5000), dtype=torch.bfloat16).fill_(rank)
+    shared = empty_shared((2, 3), dtype=torch.int64)
+    assert rw.empty(0).shape == (0,)
+    shared[rank] += rank + 1
+    dist.barrier()
+    assert own.shape == (rank + 1, 5000) and own.eq(rank).all()
+    assert shared.tolist() == [[1] * 3, [2] * 3]
+    torch.save(own, saved := io.BytesIO())
+    assert saved.tell() < own.nbytes + 2000
+    assert (mapped_regions(), len(os.listdir("/proc/self/fd"))) == (before[0] + 2, before[1])
+    del own, shared
+    assert mapped_regions() == before[0]
+
+
+@pytest.mark.parametrize("backend", ["rankwise", "gloo"])
+def test_memory_is_mapped_while_it_is_used(ranks, backend):
+    ranks.run(2, own_and_shared, backend=backend)
+
+
+def subgroup_of_gloo():
+    arena = Arena(1 << 20)
+    group = dist.new_group([2, 0], backend="rankwise")
+    if dist.get_rank() != 1:
+        assert (rw.transport(), rw.transport(group)) == ("gloo", "shared memory")
+        Case("all_reduce", (50_000,)).check(group, arena)
+        Case("all_gather", (50_000,)).check(group, Arena(1 << 20, group))
+
+
+def test_a_subgroup_uses_memory_made_on_a_gloo_world(ranks):
+    ranks.run(3, subgroup_of_gloo, backend="gloo")
+
+
+def out_of_memory():
+    for unlucky in range(2):
+        refusal = OSError(errno.ENOSPC, "no space") if dist.get_rank() == unlucky else None
+        with mock.patch("os.posix_fallocate", side_effect=refusal):
+            assert empty_shared(100) is None
+            plain = rw.empty(100_000).fill_(1)
+        assert not hasattr(plain.untyped_storage(), "rankwise_region")
+        dist.all_reduce(plain)
+        assert plain.eq(2).all()
+
+
+def test_all_ranks_get_plain_memory_if_one_cannot_share(ranks):
+    ranks.run(2, out_of_memory)
+
+
+def test_one_process_needs_no_group():
+    assert rw.empty((2, 3), dtype=torch.int8).shape == (2, 3)
+    assert empty_shared(2).tolist() == [0, 0]
