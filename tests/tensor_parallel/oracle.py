@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from rankwise.tensor_parallel import split_model
+from rankwise.training.hf.blocks import find_blocks
 from rankwise.training.hf.tensor_plan import plan_for
 from tests.models import batches
 
@@ -22,7 +23,7 @@ def plain_loss(output, targets):
 
 def split_here(model, plan=None):
     group = dist.group.WORLD if dist.is_initialized() else None
-    return split_model(model, plan or plan_for(model, None, group.size() if group else 1), group)
+    return split_model(model, plan or plan_for(model, find_blocks(model), group.size() if group else 1), group)
 
 
 def perturb(model):

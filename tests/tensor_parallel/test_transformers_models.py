@@ -1,7 +1,16 @@
-import pytest
+from unittest import mock
 
-from tests.models import FAMILIES, tiny_model
-from tests.tensor_parallel.oracle import assert_matches_whole
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks import tiny_configs
+from rankwise import UnsupportedError
+from rankwise.tensor_parallel import split_model
+from rankwise.training.hf.tensor_plan import plan_for
+from tests.models import FAMILIES, VOCABULARY, batches, tiny_model
+from tests.tensor_parallel.oracle import assert_matches_whole, shifted, split_here
 
 
 def _match(family, overrides):
@@ -19,7 +28,90 @@ def _assert_each_element_is_owned_once(shards_by_rank):
 @pytest.mark.parametrize("world", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_match_one_process(ranks, family, world):
-    shards = ranks.run(world, _match, family, {"tied": world != 3}, backend="gloo")
+    shards = ranks.run(world, _match, family, {"tied": world != 3})
     _assert_each_element_is_owned_once(shards)
     matrices = [shard for name, shard in shards[0].items() if len(shard.shape) == 2 and "wpe" not in name]
     assert all((shard.local_shape != shard.shape) == (world > 1) for shard in matrices)
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (2, dict(num_attention_heads=9, num_key_value_heads=3, hidden_size=36)),
+        (4, dict(num_attention_heads=4, num_key_value_heads=1, attention_bias=True, mlp_bias=True, pad_token_id=40)),
+        (4, dict(num_attention_heads=9, num_key_value_heads=3, hidden_size=36, attn_implementation="eager")),
+    ],
+)
+def test_heads_that_do_not_divide(ranks, world, overrides):
+    _assert_each_element_is_owned_once(ranks.run(world, _match, "llama", overrides))
+
+
+def _match_architectures(names):
+    for name in names:
+        assert_matches_whole(tiny_configs.tiny_model(name))
+
+
+def test_experts_latent_attention_sinks_and_fused_projections(ranks):
+    ranks.run(3, _match_architectures, ["gpt_oss", "deepseek_v3", "gpt_bigcode", "opt", "phi3", "olmo2"])
+
+
+def _match_lora(family, targets):
+    config = peft.LoraConfig(r=2, target_modules=targets, fan_in_fan_out=family == "gpt2")
+    assert_matches_whole(peft.get_peft_model(tiny_model(family, layers=1, tied=False), config))
+
+
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama", ["q_proj", "v_proj", "o_proj", "lm_head"]), ("gpt2", ["c_attn", "c_proj"])]
+)
+def test_lora_adapters_are_split_with_their_layers(ranks, world, family, targets):
+    ranks.run(world, _match_lora, family, targets)
+
+
+def _count_all_reduces():
+    model, ids = tiny_model(layers=3), batches(1)[0]["input_ids"]
+    split = split_here(model)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        loss = split.token_loss(lambda: model(ids), shifted(ids))
+        forward = all_reduce.call_count
+        loss.backward()
+    return forward, all_reduce.call_count - forward
+
+
+def test_a_block_costs_two_all_reduces_each_way(ranks):
+    assert ranks.run(2, _count_all_reduces)[0] == (3 * 2 + 1, 3 * 2 + 1)
+
+
+def _look_up_unknown_tokens():
+    model, ids = tiny_model(layers=1), torch.tensor([[1, 2]])
+    split = split_here(model)
+    for unknown in (VOCABULARY, -1):
+        with pytest.raises(IndexError):
+            model(torch.tensor([[1, unknown]]))
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            split.token_loss(lambda: model(ids), torch.tensor([[1, unknown]]))
+
+
+def test_a_token_outside_the_vocabulary_fails_on_every_rank(ranks):
+    ranks.run(2, _look_up_unknown_tokens)
+
+
+def test_an_unknown_style_is_refused_by_name_but_not_at_tp_1():
+    with torch.device("meta"):
+        model = tiny_model()
+    model.tp_plan["model.layers.*.mlp.up_proj"] = "sequence_parallel"
+    assert plan_for(model, "model.layers", 1).head == "lm_head"
+    with pytest.raises(UnsupportedError, match=r"model.layers.0.mlp.up_proj.*'sequence_parallel'.*--pp 2"):
+        plan_for(model, "model.layers", 2)
+
+
+def test_a_family_with_no_plan_is_refused():
+    with pytest.raises(UnsupportedError, match=r"MambaForCausalLM.*--pp 2"):
+        plan_for(tiny_configs.tiny_model("mamba"), "backbone.layers", 2)
+
+
+def test_more_ranks_than_heads_is_refused_before_anything_is_cut():
+    model = tiny_model()
+    with pytest.raises(UnsupportedError, match=r"tp=5 cannot split model.layers.0.self_attn: it has 4 attention heads"):
+        split_model(model, plan_for(model, "model.layers", 5), None, rank=0, size=5)
+    assert len(model.lm_head.weight) == VOCABULARY

@@ -120,9 +120,11 @@ def _split_forward(module: Any, style: str, region: layers.Region) -> layers.For
 def _cut_parameters(model: nn.Module, reading: Reading, shards: dict[str, Shard]) -> None:
     for name, parameter in model.named_parameters():
         if name in reading.cuts:
-            # Through `.data`, so that ties survive.
-            parameter.data = shards[name].take(parameter.data)
-            parameter.grad = None
+            kept, parameter.grad = shards[name].take(parameter.data), None
+            # Through `.data`, so that ties survive. A change of dtype on the way makes autograd forget the old shape,
+            # which it otherwise keeps while any earlier output of the model is alive.
+            parameter.data = kept.new_empty(0, dtype=torch.complex64)
+            parameter.data = kept
 
 
 def _shrink_attributes(model: nn.Module, reading: Reading, peers: Peers) -> None:

@@ -1,0 +1,59 @@
+"""`rankwise generate`: stream text from a model that is split over ranks."""
+
+import math
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from rankwise import launch
+from rankwise.errors import InputError
+
+
+def generate(
+    *,
+    model: str,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    tp: int | None = None,
+    max_new_tokens: int = 64,
+    chat: bool = False,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    precision: Literal["fp32", "bf16"] = "fp32",
+    backend: str = "rankwise",
+    device: str | None = None,
+) -> None:
+    """Continue a prompt with a transformers causal language model, split by tensor parallelism.
+
+    Args:
+        model: A folder written by save_pretrained(), or a model's name on huggingface.co.
+        prompt: The text to continue.
+        tp: Ranks to split the model over. If left out, one, or all that torchrun, srun or mpirun started.
+        max_new_tokens: Stop after this many tokens, if the model has not stopped by itself.
+        chat: Send the prompt as a user's message through the model's chat template, and print only the reply.
+        temperature: Sample at this temperature; 0 is greedy. If left out, the model's own setting, usually greedy.
+        top_k: Sample from only this many of the likeliest tokens.
+        top_p: Sample from the likeliest tokens that together have this probability.
+        seed: Makes sampling repeatable.
+        precision: The dtype of the weights.
+        backend: The torch.distributed backend.
+        device: cpu or cuda. If left out, the GPU where there is one.
+    """
+    _require("--tp", tp, 1, math.inf, "1 or more")
+    _require("--max-new-tokens", max_new_tokens, 1, math.inf, "1 or more")
+    _require("--temperature", temperature, 0, 1e6, "0 for greedy output, or a positive number")
+    _require("--top-k", top_k, 1, math.inf, "1 or more")
+    _require("--top-p", top_p, 0, 1, "a probability, from 0 to 1")
+    _require("--seed", seed, 0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")
+
+    from rankwise.training.hf.generation import Request, stream
+
+    request = Request(prompt, max_new_tokens, chat, temperature, top_k, top_p, seed)
+    kind = launch.choose_device(device)
+    launch.run(stream, model, request, kind, precision, ranks=tp, backend=backend, device=kind)
+
+
+def _require(flag: str, value: float | None, least: float, most: float, wanted: str) -> None:
+    if value is not None and not least <= value <= most:
+        raise InputError(f"{flag} is {value}. Give {wanted}.")

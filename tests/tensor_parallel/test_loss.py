@@ -1,0 +1,157 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import profile
+
+from benchmarks import tiny_configs
+from rankwise import InputError, Plan, UnsupportedError, WeightGradStore
+from rankwise.tensor_parallel import cross_entropy, split_model
+from tests.models import batches
+from tests.tensor_parallel.oracle import assert_same_gradients, plain_loss, shifted, split_here
+
+PLAN = Plan(head="head", tp={"head": "colwise_gather_output"})
+
+
+class Model(nn.Module):
+    def __init__(self, finish=lambda logits: logits, vocabulary=61):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head, self.finish = nn.Embedding(61, 8), nn.Linear(8, vocabulary), finish
+
+    def forward(self, ids):
+        return self.finish(self.head(self.embedding(ids)))
+
+
+def forbid_in_place(logits):
+    logits[..., :2] = -30
+    return logits
+
+
+def scale_in_place(logits):
+    logits *= 3
+    return logits / 2
+
+
+RECORDED = {
+    "nothing": lambda logits: logits,
+    "scale": lambda logits: 0.5 * logits.float().contiguous() * 3,
+    "cap": lambda logits: torch.tanh(logits / 2) * 2,
+}
+COMPUTED = {
+    "assignment": forbid_in_place,
+    "in place": scale_in_place,
+    "reciprocal": lambda logits: 1 / (logits.abs() + 1),
+    "across the vocabulary": lambda logits: logits.log_softmax(-1) * torch.arange(logits.shape[-1]) / 61,
+}
+BATCH = batches(1)[0]
+IDS, TARGETS = BATCH["input_ids"], shifted(BATCH["labels"])
+
+
+def _match(model, plan=PLAN, targets=TARGETS, tolerance=1e-5):
+    whole = copy.deepcopy(model)
+    wanted = plain_loss(whole(IDS), targets)
+    (wanted / 7).backward()
+    split = split_here(model, plan)
+    loss = split.token_loss(lambda: model(IDS), targets)
+    (loss / 7).backward()
+    torch.testing.assert_close(loss, wanted, rtol=tolerance, atol=0)
+    assert_same_gradients(model, split, whole, tolerance)
+
+
+def _match_every_finish():
+    for finish in (RECORDED | COMPUTED).values():
+        _match(Model(finish))
+    _match(Model(), targets=torch.full_like(TARGETS, -100))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_whatever_a_model_does_to_its_logits_counts(ranks, world):
+    ranks.run(world, _match_every_finish)
+
+
+def test_a_plan_need_not_name_the_head():
+    _match(Model(RECORDED["cap"]), Plan())
+
+
+def test_chunks_and_blocks_do_not_change_the_result(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "KEPT_LOGIT_BYTES", 61 * 4 * 10)
+    monkeypatch.setattr(cross_entropy, "_CPU_BLOCK_ELEMENTS", 61 * 3)
+    _match(Model(RECORDED["cap"]))
+
+
+def test_low_precision():
+    _match(Model().bfloat16(), tolerance=2e-2)
+    with torch.autocast("cpu", torch.bfloat16):
+        _match(Model(), tolerance=2e-2)
+
+
+@pytest.mark.parametrize("finish", RECORDED)
+def test_whole_logits_are_never_allocated(monkeypatch, finish):
+    monkeypatch.setattr(cross_entropy, "KEPT_LOGIT_BYTES", 1 << 18)
+    model = Model(RECORDED[finish], vocabulary=4096)
+    split = split_here(model, PLAN)
+    with profile(profile_memory=True) as recording:
+        split.token_loss(lambda: model(IDS), IDS).backward()
+    assert 1 << 17 < max(event.self_cpu_memory_usage for event in recording.events()) <= 1 << 18
+
+
+def test_the_heads_gradient_waits_in_a_store():
+    model, store = Model(), WeightGradStore()
+    whole, split = copy.deepcopy(model), split_here(model, PLAN)
+    plain_loss(whole(IDS), TARGETS).backward()
+    with store:
+        loss = split.token_loss(lambda: model(IDS), TARGETS)
+    loss.backward()
+    assert model.head.weight.grad is None
+    store.flush()
+    store.pop()
+    assert_same_gradients(model, split, whole)
+
+
+def test_a_retained_graph_can_run_backward_twice():
+    model = Model()
+    loss = split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
+    first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
+def _match_own_loss(architecture, setting, value):
+    model = tiny_configs.tiny_model(architecture)
+    without = model(**BATCH).loss
+    setattr(model if hasattr(model, setting) else model.config, setting, value)
+    whole = copy.deepcopy(model)
+    wanted = whole(**BATCH).loss
+    wanted.backward()
+    split = split_here(model)
+    loss = split.token_loss(lambda: model(IDS), TARGETS) / (TARGETS != -100).sum()
+    loss.backward()
+    assert wanted > without + 1e-3
+    torch.testing.assert_close(loss, wanted)
+    assert_same_gradients(model, split, whole)
+
+
+def test_a_routers_balancing_loss_is_included(ranks):
+    ranks.run(2, _match_own_loss, "mixtral", "output_router_logits", True)
+
+
+@pytest.mark.parametrize(
+    ("finish", "error", "message"),
+    [
+        (lambda logits: {"logits": logits, "aux_loss": torch.ones(())}, UnsupportedError, "aux_loss"),
+        (lambda logits: {"scores": logits}, InputError, "dict with no logits"),
+        (lambda logits: logits[:, -1], InputError, r"logits of shape \(12, 61\) for labels of shape \(12, 9\)"),
+    ],
+)
+def test_an_output_that_the_loss_cannot_use_is_refused(finish, error, message):
+    model = Model(finish)
+    with pytest.raises(error, match=message):
+        split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
+
+
+def test_a_split_head_that_the_model_bypasses_is_refused():
+    model = Model()
+    split = split_model(model, PLAN, None, rank=0, size=2)
+    with pytest.raises(UnsupportedError, match="without calling it"):
+        split.token_loss(lambda: model.embedding(IDS) @ model.head.weight.T, TARGETS % 2)

@@ -1,0 +1,125 @@
+"""Plans for modules that are not from transformers."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from rankwise import InputError, Plan, UnsupportedError
+from rankwise.plan import Heads, Split
+from rankwise.tensor_parallel import split_model
+from rankwise.tensor_parallel.partition import cut_heads
+from tests.tensor_parallel.oracle import assert_same_gradients, perturb, plain_loss, split_here
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.n_heads, self.n_kv_heads = 4, 2
+        self.qkv, self.norm, self.out = nn.Linear(12, 8 * 3), nn.LayerNorm(3), nn.Linear(12, 12)
+
+    def forward(self, x):
+        counts = [self.n_heads, self.n_kv_heads, self.n_kv_heads]
+        q, k, v = self.qkv(x).unflatten(-1, (sum(counts), -1)).transpose(1, 2).split(counts, dim=1)
+        mixed = F.scaled_dot_product_attention(self.norm(q), k, v, is_causal=True, enable_gqa=True)
+        return x + self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(12, 2 * 7), nn.PReLU(), nn.Linear(7, 12)
+
+    def forward(self, x):
+        gate, up = self.up(x).chunk(2, dim=-1)
+        return x + self.down(self.act(gate) * up)
+
+
+def network():
+    torch.manual_seed(0)
+    layers = [nn.Embedding(11, 12), Attention(), Gated(), nn.Linear(12, 13), nn.Linear(13, 12), nn.Linear(12, 11)]
+    layers[-1].weight = layers[0].weight
+    return perturb(nn.Sequential(*layers))
+
+
+PLAN = Plan(
+    tp={
+        "0": "embedding_rowwise",
+        "*.qkv": Split("colwise", parts=("q", "kv", "kv")),
+        "*.norm": "replicated_with_grad_allreduce",
+        "*.out": "rowwise",
+        "*.up": Split("colwise", parts=2),
+        "*.act": "replicated_with_grad_allreduce",
+        "*.down": "rowwise",
+        "3": "colwise_gather_output",
+        "4": "rowwise_split_input",
+        "5": "colwise",
+    },
+    heads={"1": Heads(4, 2, {"n_heads": "q", "n_kv_heads": "kv"})},
+    head="5",
+)
+IDS = torch.arange(22).view(2, 11) % 11
+
+
+def without(*patterns, **added):
+    return replace(PLAN, tp={key: style for key, style in PLAN.tp.items() if key not in patterns} | added)
+
+
+def _match(plan):
+    model = network()
+    whole, targets = copy.deepcopy(model), IDS.flip(1)
+    plain_loss(whole(IDS), targets).backward()
+    split = split_here(model, plan)
+    torch.testing.assert_close(model(IDS), whole(IDS))
+    split.token_loss(lambda: model(IDS), targets).backward()
+    assert_same_gradients(model, split, whole, tolerance=1e-4)
+    assert model[0].weight is model[5].weight
+
+
+@pytest.mark.parametrize(("world", "blocks"), [(1, None), (2, ""), (3, None)])
+def test_vocabulary_11_with_fused_grouped_heads_matches(ranks, world, blocks):
+    ranks.run(world, _match, replace(PLAN, blocks=blocks))
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (Plan(), "the plan names none"),
+        (without(**{"*.upp": "colwise"}), r"'\*.upp' matches nothing"),
+        (without(**{"3": "diagonal"}), "split 3: its style 'diagonal'"),
+        (without(**{"2": "rowwise"}), "'rowwise' is for linear layers, and this is a Gated"),
+        (without("0"), "5.weight: it is tied to 0.weight"),
+        (without("*.norm"), "no style for 1.norm.weight"),
+        (without("*.out", "*.down"), "it is colwise, and no layer is rowwise"),
+        (without(**{"*.up": Split("colwise", parts=3)}), "14 features, which are not 3 equal parts"),
+        (replace(without(**{"*.qkv": "colwise"}), heads={}), "it has n_heads, but the plan omits its heads"),
+        (replace(PLAN, heads={"1": Heads(3, 1)}), r"24 features, which are not 3 \+ 1 \+ 1 heads"),
+        (replace(PLAN, heads={"1": Heads(4, 2, {"width": "q"})}), "no integer 'width'"),
+        (replace(PLAN, head="9"), "head, '9', is not a module"),
+    ],
+)
+def test_a_wrong_plan_is_refused_by_name(plan, message):
+    with pytest.raises(InputError, match=message):
+        split_model(network(), plan, None, rank=0, size=2)
+
+
+def test_an_unplanned_weight_between_split_layers_is_refused_before_it_can_drift():
+    model = network()
+    split_model(model, without("*.act"), None, rank=0, size=2)
+    with pytest.raises(UnsupportedError, match=r"2.act has weights and runs between"):
+        model(IDS)
+
+
+def test_every_query_head_is_held_once_beside_its_key_head():
+    for key_value, group, size in torch.cartesian_prod(*(torch.arange(1, top) for top in (6, 5, 10))).tolist():
+        query = key_value * group
+        if size > query:
+            continue
+        split, heads = Split("colwise", ("q", "kv")), Heads(query, key_value)
+        cuts = [cut_heads("", query + key_value, 0, split, heads, rank, size) for rank in range(size)]
+        assert sorted(i for cut in cuts for part in cut.owned for i in range(*part)) == list(range(query + key_value))
+        for queries, keys in (cut.ranges for cut in cuts):
+            assert {query + head // group for head in range(*queries)} == set(range(*keys)) != set()
