@@ -1,0 +1,51 @@
+"""Ways to take a training step. Each module here has a `CONTENDERS` table, and `training.py` can time any mix."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch.distributed as dist
+from workloads import ADAMW, share
+
+import rankwise as rw
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`prepare(workload)` runs on each rank, inside a default group, and gives `step(global_batch) -> loss | None`."""
+
+    prepare: Callable
+    ours: bool = False  # on the rankwise backend; peers get Gloo, or NCCL where each rank has a GPU
+    ranks: int | None = None  # where it is not the workload's
+    threads: int = 1
+    imports: tuple[str, ...] = ()  # loaded before memory is first measured
+
+
+def plain_loop(model, optimizer):
+    def step(batch):
+        loss = model(**share(batch, dist.get_rank(), dist.get_world_size())).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def parallelized(axes, ranks=None, **options):
+    """`rw.parallelize` with these axis sizes, of which -1 takes the rest of the ranks."""
+
+    def prepare(workload):
+        mesh = rw.init(rw.Layout(**axes))
+        settings = {"microbatches": workload.microbatches if "pp" in axes else 1, **options}
+        trainer = rw.parallelize(workload.new_model(), mesh, ADAMW, **settings)
+        place = (mesh.rank("dp"), mesh.size("dp")) if "dp" in axes else (0, 1)
+        return lambda batch: trainer.step(share(batch, *place)).loss
+
+    return Contender(prepare, ours=True, ranks=ranks, imports=("rankwise.training.parallelize",))
+
+
+def all_contenders():
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return {name: contender for module in modules for name, contender in module.CONTENDERS.items()}

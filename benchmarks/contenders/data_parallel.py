@@ -1,0 +1,78 @@
+"""One process, the stock data-parallel wrappers at their fastest settings, and ours."""
+
+import os
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from workloads import ADAMW, share
+
+import rankwise as rw
+from contenders import Contender, parallelized, plain_loop
+from rankwise.data_parallel.survey import find_blocks
+
+
+def one_process(workload):
+    model = workload.new_model()
+    return plain_loop(model, ADAMW(model.parameters()))
+
+
+def ddp(workload):
+    model = torch.nn.parallel.DistributedDataParallel(
+        workload.new_model(), gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    return plain_loop(model, ADAMW(model.parameters()))
+
+
+def fsdp2(workload):
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = workload.new_model(), dist.init_device_mesh(workload.device, (workload.ranks,))
+    for module in (*find_blocks(model), model):
+        fully_shard(module, mesh=mesh)
+    return plain_loop(model, ADAMW(model.parameters()))
+
+
+def deepspeed_zero3(workload):
+    import deepspeed
+
+    model = workload.new_model()
+    config = {
+        "train_batch_size": workload.batch,
+        "gradient_clipping": 0,
+        "zero_optimization": {"stage": 3},
+        "zero_allow_untested_optimizer": True,
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=ADAMW(model.parameters()), config=config)
+
+    def step(batch):
+        loss = engine(**share(batch, dist.get_rank(), workload.ranks)).loss
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
+    return step
+
+
+def data_parallel(workload, **options):
+    model = rw.DataParallel(workload.new_model(), **options)
+    return plain_loop(model, model.optimizer(ADAMW))
+
+
+def ours(ranks=None, **options):
+    return Contender(partial(data_parallel, **options), ours=True, ranks=ranks)
+
+
+CONTENDERS = {
+    "one": Contender(one_process, ranks=1),
+    "one-threaded": Contender(one_process, ranks=1, threads=os.cpu_count()),
+    "ddp": Contender(ddp),
+    "fsdp2": Contender(fsdp2, imports=("torch.distributed.fsdp",)),
+    "deepspeed": Contender(deepspeed_zero3, imports=("deepspeed",)),
+    "wrapped-one": ours(ranks=1),
+    **{f"zero{zero}": ours(zero=zero) for zero in range(4)},
+    "zero3-gathered": ours(zero=3, share_weights=False),
+    "trainer-one": parallelized({"dp": 1}, ranks=1),
+    **{f"trainer{zero}": parallelized({"dp": -1}, zero=zero) for zero in range(4)},
+    "trainer3-bf16": parallelized({"dp": -1}, zero=3, precision="bf16"),
+}

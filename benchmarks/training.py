@@ -1,0 +1,95 @@
+"""Time a training step of any rankwise layout beside its peers, or measure the host's memory.
+
+    python benchmarks/training.py ddp zero1 trainer1 --batch 2
+    python benchmarks/training.py fsdp2 zero3 --memory --model distilbert/distilgpt2
+
+Each contender has its own ranks, with one thread each, and they take steps in turn on the same batches. Ratios are to
+the first contender. `NAME/mkl` runs one of ours with torch's default CPU matmul, which the peers use.
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import transformers
+from contenders import all_contenders
+from rich.console import Console
+from rich.table import Table
+from teams import SAME_MATMUL, Team
+from workloads import Workload
+
+
+def time_steps(names, workload, folder, options):
+    with ExitStack() as stack:
+        teams = [stack.enter_context(closing(Team(name, workload, folder, options.tune_malloc))) for name in names]
+        seconds = {team: [] for team in teams}
+        for _ in range(1 + options.warmup + options.steps):
+            for team in teams:
+                seconds[team].append(team.advance())
+    return {team.name: {"seconds": times[-options.steps :], "loss": team.loss} for team, times in seconds.items()}
+
+
+def measure_memory(name, workload, folder, options):
+    """The highest PSS seen during steps, above that of the same ranks before they built a model."""
+    with closing(Team(name, workload, folder, tune_malloc=False)) as team:
+        bare, samples = team.pss(), []
+        team.advance()
+        for _ in range(options.warmup + options.steps):
+            team.advance(while_waiting=lambda: samples.append(team.pss()))
+        return {"megabytes": [(max([*samples, team.pss()]) - bare) / 1e6], "loss": team.loss}
+
+
+def show(workload, results, unit):
+    ratio = "of the first's" if unit == "megabytes" else "speed-up"
+    table = Table("contender", f"{unit} (median)", "least", "most", ratio, "last loss", title=str(workload), box=None)
+    first = statistics.median(next(iter(results.values()))[unit])
+    for name, result in results.items():
+        values, median = result[unit], statistics.median(result[unit])
+        figures = median, min(values), max(values), median / first if unit == "megabytes" else first / median
+        table.add_row(name, *(f"{figure:.4g}" for figure in (*figures, result["loss"])))
+    Console(width=120).print(table)
+
+
+def parse_arguments():
+    known = list(all_contenders())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("contenders", nargs="+", help=", ".join(known))
+    parser.add_argument("--model", default="llama-42m", help="llama-42m, llama-deep, llama-tiny, or a hub name")
+    for name, default in dict(batch=2, seq=64, microbatches=4, ranks=2, steps=5, warmup=2).items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--memory", action="store_true", help="measure PSS, one contender at a time")
+    parser.add_argument("--default-malloc", dest="tune_malloc", action="store_false", help="as under torchrun")
+    parser.add_argument("--json", type=Path, help="also write every sample here")
+    options = parser.parse_args()
+    if unknown := [name for name in options.contenders if name.removesuffix(SAME_MATMUL) not in known]:
+        parser.error(f"unknown contender {unknown[0]}; choose from {', '.join(known)}")
+    return options
+
+
+def main():
+    options = parse_arguments()
+    workload = Workload(options.model, options.batch, options.seq, options.microbatches, options.ranks, options.device)
+    # Import once what every rank would, and keep the collector from copying those pages in each.
+    transformers.logging.set_verbosity_error()
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]
+    torch.optim.SGD([torch.zeros(1)])
+    gc.freeze()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.memory:
+            results = {name: measure_memory(name, workload, folder, options) for name in options.contenders}
+        else:
+            results = time_steps(options.contenders, workload, folder, options)
+    show(workload, results, "megabytes" if options.memory else "seconds")
+    if options.json:
+        options.json.write_text(json.dumps({"workload": asdict(workload), "results": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The models and batches that training benchmarks run."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import transformers
+
+ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
+_LLAMAS = {
+    "llama-42m": dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8),
+    "llama-deep": dict(hidden_size=320, intermediate_size=864, num_hidden_layers=20, num_attention_heads=10),
+    "llama-tiny": dict(hidden_size=64, intermediate_size=128, num_hidden_layers=4, num_attention_heads=4),
+}
+_VOCABULARIES = {"llama-42m": 8192, "llama-deep": 5000, "llama-tiny": 512}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    batch: int
+    seq: int
+    microbatches: int
+    ranks: int
+    device: str
+
+    def config(self):
+        if self.model in _LLAMAS:
+            return transformers.LlamaConfig(vocab_size=_VOCABULARIES[self.model], **_LLAMAS[self.model])
+        return transformers.AutoConfig.from_pretrained(self.model)
+
+    def new_model(self):
+        """The same random fp32 weights on every rank: their values do not change the time."""
+        config = self.config()
+        config.use_cache = False
+        torch.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(self.device).train()
+
+    def batches(self):
+        """Global batches, the same for every contender."""
+        generator, vocabulary = torch.Generator().manual_seed(0), self.config().vocab_size
+        while True:
+            ids = torch.randint(vocabulary, (self.batch, self.seq), generator=generator).to(self.device)
+            yield {"input_ids": ids, "labels": ids}
+
+
+def share(batch, rank, size):
+    return {name: tensor.tensor_split(size)[rank] for name, tensor in batch.items()}

@@ -1,0 +1,10 @@
+"""Data parallelism at ZeRO stages 0 to 3. Read `replica.py` first: it shows how the other files fit together."""
+
+from rankwise.data_parallel.footprint import footprint
+from rankwise.data_parallel.module import DataParallel
+from rankwise.data_parallel.norms import sum_of_squares
+from rankwise.data_parallel.optimizers import require_elementwise
+from rankwise.data_parallel.replica import Replica
+from rankwise.data_parallel.weights import Slice
+
+__all__ = ["DataParallel", "Replica", "Slice", "footprint", "require_elementwise", "sum_of_squares"]

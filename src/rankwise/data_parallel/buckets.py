@@ -1,0 +1,84 @@
+"""Which parameters share a flat buffer, and where each lies in it. A pure function of the model's shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+# Parameters and slices start at multiples of this many elements. Vectorised kernels then meet every element in the
+# same lane whatever the bucket size, so that it cannot change the bits.
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What all the parameters of one bucket have in common."""
+
+    dtype: torch.dtype
+    master_dtype: torch.dtype  # of gradients, and of what the optimizer updates
+    trainable: bool
+    partition: int
+    block: int | None  # at zero=3, the block whose forward needs them
+
+    @property
+    def has_master(self) -> bool:
+        return self.master_dtype != self.dtype
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """`parameters[i]` lies at `bounds[i]` of a flat buffer of `numel` elements, which splits evenly over the ranks."""
+
+    parameters: tuple[str, ...]
+    bounds: tuple[tuple[int, int], ...]
+    numel: int
+    kind: Kind
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.kind.master_dtype.itemsize
+
+    def __repr__(self) -> str:
+        members = (f"\n  {name} {list(bounds)}" for name, bounds in zip(self.parameters, self.bounds, strict=True))
+        return f"{self.nbytes} bytes of {self.kind.master_dtype}{''.join(members)}"
+
+
+class Buckets(tuple[Bucket, ...]):
+    def __repr__(self) -> str:
+        return "\n".join(f"bucket {index}: {bucket}" for index, bucket in enumerate(self))
+
+
+class Entry(NamedTuple):
+    name: str
+    parameter: torch.nn.Parameter
+    kind: Kind
+
+
+def plan_buckets(entries: Sequence[Entry], bucket_mb: float, parts: int) -> list[Bucket]:
+    """Fill buckets from the last parameter to the first, and list them in the order that backward completes them."""
+    filled: list[list[int]] = []
+    filling: dict[Kind, tuple[list[int], float]] = {}
+    for position, (_, parameter, kind) in reversed(list(enumerate(entries))):
+        nbytes = parameter.numel() * kind.master_dtype.itemsize
+        positions, room = filling.get(kind, ([], -1.0))
+        if nbytes > room:
+            positions, room = [], bucket_mb * 2**20
+            filled.append(positions)
+        positions.append(position)
+        filling[kind] = positions, room - nbytes
+    filled.sort(key=lambda positions: -positions[-1])
+    return [_lay_out([entries[position] for position in positions], parts) for positions in filled]
+
+
+def _lay_out(entries: Sequence[Entry], parts: int) -> Bucket:
+    bounds, start = [], 0
+    for entry in entries:
+        bounds.append((start, start + entry.parameter.numel()))
+        start += _round_up(entry.parameter.numel(), ALIGNMENT)
+    names = tuple(entry.name for entry in entries)
+    return Bucket(names, tuple(bounds), _round_up(start, ALIGNMENT * parts), entries[0].kind)
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step

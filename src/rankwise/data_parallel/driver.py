@@ -1,0 +1,79 @@
+"""Follows a user's `backward()` calls, and tells a `Replica` where each begins and ends."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rankwise.data_parallel.autograd import AfterBackward
+from rankwise.data_parallel.lockstep import Wish
+from rankwise.data_parallel.replica import Replica
+from rankwise.split_backward import WeightGradStore, active_store
+
+
+class Driver:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self.syncs = True
+        self._backward: weakref.ref[AfterBackward] | None = None
+        self._has_gradients = self._reduction_owed = False
+        self._stores: weakref.WeakSet[WeightGradStore] = weakref.WeakSet()
+        replica.reducer.on_gradient = self._on_gradient
+        if replica.gatherer:
+            replica.gatherer.on_backward = self._on_backward
+
+    def watch(self, outputs: Sequence[Tensor]) -> None:
+        """After a forward. A rank whose backward reaches no parameter must still take part in the reduction."""
+        if (store := active_store()) is not None:
+            self._stores.add(store)
+        for output in outputs:
+            if output.grad_fn is not None and self._replica.peers.size > 1:
+                output.register_hook(self._on_output_gradient)
+
+    def _on_output_gradient(self, _: Tensor) -> None:
+        if torch.autograd._is_checkpoint_valid():  # a plain backward(), not autograd.grad()
+            self._on_gradient()
+
+    def _on_backward(self) -> None:
+        if self._backward is not None:
+            if self._backward() is not None:
+                return
+            self._replica.reducer.recover()  # the last backward raised
+        self._backward = weakref.ref(AfterBackward(self._end_backward))
+        self._has_gradients = False
+
+    def _on_gradient(self) -> None:
+        self._on_backward()
+        if self._has_gradients:
+            return
+        self._has_gradients = True
+        replica = self._replica
+        if replica.zero >= 2:
+            replica.lockstep.meet(Wish.BACKWARD if self.syncs else Wish.ACCUMULATE)
+        if self._reduces() and not self._stores:
+            replica.reducer.open_round(replica.reducer.flats)
+
+    def _reduces(self) -> bool:
+        return self.syncs or self._replica.zero >= 2
+
+    def _end_backward(self) -> None:
+        self._backward = None
+        self._replica.reducer.close_round()
+        if self._replica.gatherer:
+            self._replica.gatherer.close()
+        if self._has_gradients:
+            self._reduction_owed |= self._reduces()
+            for store in self._stores if self._is_deferred() else ():
+                store.put(self._end_gradients)  # last in this microbatch's batch
+            self._end_gradients()
+
+    def _end_gradients(self) -> None:
+        if self._reduction_owed and not self._is_deferred():
+            self._reduction_owed = False
+            self._replica.reducer.finish()
+        else:
+            self._replica.reducer.visible.refresh()
+
+    def _is_deferred(self) -> bool:
+        return bool(self._stores) and any(gradient.is_deferred for gradient in self._replica.reducer.gradients)

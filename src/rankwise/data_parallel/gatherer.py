@@ -1,0 +1,183 @@
+"""ZeRO-3: parameters are slices between passes, and whole while the model runs.
+
+Ranks that share one mapping of the weights only wait for each other. Others gather a block at a time, one block
+ahead. Freeing is dropping a reference, so a tensor that escapes us keeps its memory and stays right.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.data_parallel.autograd import in_backward
+from rankwise.data_parallel.lockstep import Lockstep, Wish
+from rankwise.data_parallel.peers import Peers
+from rankwise.data_parallel.weights import FlatWeights
+
+
+@dataclass(eq=False)
+class Unit:
+    """The weights of one block. Unit 0 has those that no single block owns, and is whole all through a pass."""
+
+    index: int
+    flats: list[FlatWeights]
+    wholes: list[Tensor] = field(default_factory=list)
+    works: list[dist.Work] = field(default_factory=list)
+    is_whole: bool = False
+    running: int = 0
+    pinned: bool = False
+
+
+class Gatherer:
+    def __init__(self, flats: Sequence[FlatWeights], blocks: int, peers: Peers, lockstep: Lockstep) -> None:
+        self._peers, self._lockstep = peers, lockstep
+        self.units = [Unit(index, []) for index in range(blocks + 1)]
+        for flat in flats:
+            block = flat.bucket.kind.block
+            self.units[0 if block is None else block + 1].flats.append(flat)
+        self._shared = [(flat, [m.view(flat.whole) for m in flat.members]) for flat in flats if flat.whole is not None]
+        if not self._shared:
+            lockstep.gather = self._serve
+        self._resident: set[Unit] = set()
+        self._wanted: Unit | None = None
+        self._latest: tuple[Unit, bool] | None = None
+        self._places: dict[int, tuple[Unit, int]] = {}
+        self._depth = 0
+        self.is_open = False
+        # Set by an owner that cannot say when a step ends. Weights then rest after each forward, and it is told
+        # when a backward needs them again.
+        self.on_backward: Callable[[], None] | None = None
+
+    @property
+    def outlives_forward(self) -> bool:
+        """Whether whatever forward saves of the weights is still in place at backward."""
+        return bool(self._shared) and self.on_backward is None
+
+    @contextmanager
+    def running(self, unit: Unit) -> Iterator[None]:
+        self._open()
+        self._depth += 1
+        unit.running += 1
+        try:
+            self._use(unit)
+            yield
+        except BaseException:
+            if self._leave(unit):
+                self.drop()
+            raise
+        if self._leave(unit):
+            self.close()
+
+    def _leave(self, unit: Unit) -> bool:
+        self._depth -= 1
+        unit.running -= 1
+        return self._depth == 0 and self.on_backward is not None and not in_backward()
+
+    def touch(self, unit: Unit) -> None:
+        """Code has fetched one of the unit's parameters, perhaps from outside its block."""
+        if unit.running or torch.compiler.is_compiling():
+            return
+        if in_backward():
+            self._open()
+            self._use(unit)
+        elif self._depth:
+            unit.pinned = True
+            self._use(unit)
+
+    def locate(self, tensor: Tensor) -> tuple[Unit, int] | None:
+        """The unit and buffer that `tensor` is a view of, if it is a gathered weight."""
+        place = self._places.get(tensor.untyped_storage().data_ptr()) if self._places else None
+        return place if place and place[0].wholes[place[1]].dtype == tensor.dtype else None
+
+    def fetch(self, unit: Unit, index: int) -> Tensor:
+        self._open()
+        self._use(unit)
+        return unit.wholes[index]
+
+    def _open(self) -> None:
+        if in_backward():
+            if self.on_backward:
+                self.on_backward()
+        elif not self.is_open:
+            self._lockstep.meet(Wish.FORWARD)  # every rank has finished changing its slices
+        if not self.is_open:
+            self.is_open = True
+            for flat, views in self._shared:
+                flat.point(views)
+            self._use(self.units[0])
+
+    def close(self) -> None:
+        """Collective. No rank goes on to change its slices while another still needs them."""
+        self.drop()
+        self._lockstep.meet(Wish.REST)
+
+    def drop(self) -> None:
+        if self.is_open:
+            for flat, _ in self._shared:
+                flat.point(None)
+        for unit in list(self._resident):
+            self._free(unit)
+        self.is_open = False
+
+    def _use(self, unit: Unit) -> None:
+        if self._shared or not unit.flats or (unit.is_whole and self._latest == (unit, in_backward())):
+            return
+        if unit.index:
+            self._latest, following = (unit, in_backward()), self._following(unit)
+            for other in self._resident - {unit, following, self.units[0]}:
+                if not (other.running or other.pinned):
+                    self._free(other)
+        self._make_whole(unit)
+        if unit.index and following:
+            self._request(following)
+
+    def _make_whole(self, unit: Unit) -> None:
+        if unit.is_whole:
+            return
+        self._request(unit)
+        self._wait(unit)
+        with torch.inference_mode(False):
+            for index, (flat, whole) in enumerate(zip(unit.flats, unit.wholes, strict=True)):
+                flat.point([member.view(whole) for member in flat.members])
+                self._places[whole.data_ptr()] = unit, index
+        unit.is_whole = True
+
+    def _following(self, unit: Unit) -> Unit | None:
+        """The block likely to run next: its neighbour, unless that is in another pipeline stage."""
+        index = unit.index + (-1 if in_backward() else 1)
+        if not 0 < index < len(self.units) or not self.units[index].flats:
+            return None
+        partitions = {each.flats[0].bucket.kind.partition for each in (unit, self.units[index])}
+        return self.units[index] if len(partitions) == 1 else None
+
+    def _request(self, unit: Unit) -> None:
+        if unit not in self._resident:
+            self._wanted = unit
+            self._lockstep.meet(Wish.GATHER, unit.index)
+
+    def _serve(self, index: int) -> None:
+        unit = self.units[index]
+        with torch.inference_mode(False):
+            wholes = [flat.own.new_empty(flat.bucket.numel) for flat in unit.flats]
+            works = [self._peers.all_gather(whole, flat.own) for whole, flat in zip(wholes, unit.flats, strict=True)]
+        if unit is self._wanted:
+            unit.wholes, unit.works, self._wanted = wholes, works, None
+            self._resident.add(unit)
+        else:
+            for work in works:
+                self._peers.wait(work)
+
+    def _wait(self, unit: Unit) -> None:
+        while unit.works:
+            self._peers.wait(unit.works.pop())
+
+    def _free(self, unit: Unit) -> None:
+        self._wait(unit)
+        for flat, whole in zip(unit.flats, unit.wholes, strict=True):
+            flat.point(None)
+            self._places.pop(whole.data_ptr(), None)
+        unit.wholes, unit.is_whole, unit.pinned = [], False, False
+        self._resident.discard(unit)

@@ -1,0 +1,103 @@
+"""How the ZeRO-3 gatherer learns that weights are needed: by a module's forward, a lookup, or a saved tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.data_parallel.gatherer import Gatherer, Unit
+from rankwise.errors import UnsupportedError
+
+
+def intercept(model: nn.Module, blocks: Sequence[nn.Module], gatherer: Gatherer) -> None:
+    unit_of = {id(m.parameter): unit for unit in gatherer.units for flat in unit.flats for m in flat.members}
+    in_blocks = {inner for block in blocks for inner in block.modules()}
+    entries = dict(zip(blocks, gatherer.units[1:], strict=True))
+    for module in model.modules():
+        if any(id(parameter) in unit_of for parameter in module.parameters(recurse=False)):
+            module._parameters = WatchedParameters(module._parameters, gatherer, unit_of)
+        if module in entries:
+            surround(module, "forward", partial(_running, gatherer, entries[module]))
+        elif module not in in_blocks and any(id(parameter) in unit_of for parameter in module.parameters()):
+            # With `generate` as one pass, ranks may stop at different lengths.
+            for method in ("forward", "generate"):
+                surround(module, method, partial(_running, gatherer, gatherer.units[0]))
+
+
+def surround(module: nn.Module, name: str, context: Callable[[], AbstractContextManager[object]]) -> None:
+    """Run the method `name`, if the module has one, inside `context()`. Hooks would miss direct calls to it."""
+    if not callable(method := getattr(module, name, None)) or isinstance(method, nn.Module):
+        return
+
+    @wraps(method)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+    setattr(module, name, surrounded)
+
+
+class WatchedParameters(dict[str, nn.Parameter | None]):
+    """A module's parameters, for code that takes a block's weight without calling the block."""
+
+    def __init__(self, parameters: dict[str, Any], gatherer: Gatherer, unit_of: dict[int, Unit]) -> None:
+        super().__init__(parameters)
+        self._gatherer, self._unit_of = gatherer, unit_of
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        parameter = super().__getitem__(name)
+        if (unit := self._unit_of.get(id(parameter))) is not None:
+            self._gatherer.touch(unit)
+        return parameter
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A model at zero=3 cannot be copied or pickled: it holds only this rank's slices. "
+            "Call state_dict() on every rank, and load that into a new model."
+        )
+
+
+@contextmanager
+def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
+    with gatherer.running(unit), _saving_weights_by_place(gatherer):
+        yield
+
+
+def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[object]:
+    if gatherer.outlives_forward or not torch.is_grad_enabled():
+        return nullcontext()
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    if outer and isinstance(outer[0], _Packer) and outer[0].gatherer is gatherer:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_Packer(gatherer, outer), lambda unpack: unpack())
+
+
+class _Packer:
+    """Saves a gathered weight as its place, to be gathered again, and passes the rest to the hooks around ours."""
+
+    def __init__(self, gatherer: Gatherer, outer: tuple[Callable[..., Any], Callable[..., Tensor]] | None) -> None:
+        self.gatherer, self._outer = gatherer, outer
+
+    def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and (place := self.gatherer.locate(tensor)):
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return lambda: self.gatherer.fetch(*place).as_strided(*geometry)
+        if self._outer is None:
+            return partial(_unchanged, tensor.detach(), tensor._version)
+        pack, unpack = self._outer
+        # A parameter will be a slice again by then, but its alias stays whole.
+        return partial(unpack, pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor))
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    """Autograd's own check, which it leaves to whoever sets hooks."""
+    if tensor._version != version:
+        raise RuntimeError(
+            f"One of the variables needed for gradient computation, of shape {list(tensor.shape)}, has been modified "
+            "by an inplace operation."
+        )
+    return tensor

@@ -1,0 +1,49 @@
+"""Keeps ranks' collectives paired at zero=2 and 3, where their order depends on what each rank's model runs."""
+
+from collections.abc import Callable
+from enum import Enum
+
+from rankwise.data_parallel.peers import Peers
+from rankwise.errors import TrainingError
+
+
+class Wish(Enum):
+    GATHER = "gathers block {}"
+    REDUCE = "reduces bucket {}"
+    FORWARD = "starts a forward pass"
+    BACKWARD = "starts a backward pass"
+    ACCUMULATE = "starts a backward pass under no_sync()"
+    REST = "ends a pass"
+
+
+_WISHES = list(Wish)
+
+
+class Lockstep:
+    """Ranks say what they are about to do. Each helps with the gathers that others wish, so paths may differ."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self.gather: Callable[[int], None] | None = None  # set where weights are gathered on demand
+
+    def meet(self, wish: Wish, index: int = 0) -> None:
+        """Return when every rank has this wish or, for a gather, when it has been started."""
+        while True:
+            codes = self._peers.exchange(index * len(_WISHES) + _WISHES.index(wish))
+            wishes = [(_WISHES[code % len(_WISHES)], code // len(_WISHES)) for code in codes]
+            blocks = sorted({block for kind, block in wishes if kind is Wish.GATHER})
+            if not (blocks and self.gather):
+                return self._require_same(wishes)
+            for block in blocks:
+                self.gather(block)
+            if wish is Wish.GATHER:
+                return None
+
+    def _require_same(self, wishes: list[tuple[Wish, int]]) -> None:
+        if len(set(wishes)) > 1:
+            first_with = dict(zip(reversed(wishes), reversed(self._peers.world_ranks), strict=True))
+            doings = sorted(f"rank {rank} {wish.value.format(index)}" for (wish, index), rank in first_with.items())
+            raise TrainingError(
+                f"The ranks are out of step: {', while '.join(doings)}. At zero=2 every rank must run the same number "
+                "of backward passes, and at zero=3 of forward passes too. Even out the batches, or use zero=1."
+            )

@@ -1,0 +1,159 @@
+"""`DataParallel`: a `Replica` driven by the user's own training loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rankwise.data_parallel.buckets import Buckets
+from rankwise.data_parallel.driver import Driver
+from rankwise.data_parallel.norms import sum_of_squares
+from rankwise.data_parallel.replica import Replica
+from rankwise.data_parallel.survey import find_blocks
+from rankwise.errors import InputError, UnsupportedError
+
+
+class DataParallel(nn.Module):
+    """Trains `module` on every rank of `group`, averaging gradients while backward runs. Collective.
+
+    `zero` says what is sliced over the ranks: 1 the optimizer's state, 2 gradients too, 3 weights too. With
+    `compute_dtype=torch.bfloat16`, or a 16-bit module, `optimizer` updates fp32 masters from fp32 gradients.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        group: dist.ProcessGroup | None = None,
+        zero: int = 0,
+        bucket_mb: float = 25,
+        *,
+        compute_dtype: torch.dtype | None = None,
+        share_weights: bool = True,
+    ) -> None:
+        super().__init__()
+        self.module, self._compute_dtype = module, compute_dtype
+        self._frozen = [(name, each) for name, each in module.named_parameters() if not each.requires_grad]
+        self._replica = Replica(
+            module,
+            dist.group.WORLD if group is None else group,
+            zero=zero,
+            bucket_mb=bucket_mb,
+            blocks=find_blocks(module),
+            device=_device_of(module),
+            compute_dtype=compute_dtype,
+            share_weights=share_weights,
+            average=True,
+        )
+        self._replica.reducer.visible.rounded = True
+        self._driver = Driver(self._replica)
+        self.register_load_state_dict_pre_hook(_add_module_prefix)
+
+    @property
+    def buckets(self) -> Buckets:
+        """The gradient buckets, in the order in which they are reduced."""
+        return self._replica.buckets
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for name, parameter in self._frozen:
+            if parameter.requires_grad and torch.is_grad_enabled():
+                raise UnsupportedError(
+                    f"{name} was frozen when the model was wrapped, so no bucket has room for its gradient. "
+                    "Wrap the model with it trainable, and freeze it afterwards."
+                )
+        if self._compute_dtype:
+            args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs))
+        output = self.module(*args, **kwargs)
+        self._driver.watch([leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
+        return output
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._compute_dtype) if tensor.is_floating_point() else tensor
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.generate(*args, **kwargs)  # type: ignore[operator]
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here only accumulate. At zero=2 and 3, which keep no whole gradient, they still reduce."""
+        before, self._driver.syncs = self._driver.syncs, False
+        try:
+            yield
+        finally:
+            self._driver.syncs = before
+
+    def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
+        """The optimizer that `factory` builds on this module's parameters, made to update only this rank's part."""
+        if not callable(factory):
+            raise InputError(
+                f"optimizer() takes a function of the parameters, not {type(factory).__name__}. "
+                "Pass, for example, functools.partial(torch.optim.AdamW, lr=1e-4)."
+            )
+        optimizer = self._replica.optimizer(factory)
+        self._replica.reducer.visible.rounded = False
+        optimizer.register_step_pre_hook(lambda *_: self._absorb_edits())
+        return optimizer
+
+    def _absorb_edits(self) -> None:
+        for flat in self._replica.weights.flats:
+            if flat.bucket.kind.trainable:
+                flat.absorb_edits()
+
+    @torch.no_grad()
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Collective: scale gradients so that their 2-norm over the whole model is at most `max_norm`; return it."""
+        if not max_norm >= 0:
+            raise InputError(f"max_norm={max_norm!r} must not be negative. To only measure the norm, pass math.inf.")
+        replica = self._replica
+        replica.settle()
+        gradients = [each.tensor.grad for each in replica.slices if each.tensor.grad is not None]
+        total = sum_of_squares(gradients, replica.peers.device)
+        if replica.zero:
+            dist.all_reduce(total, group=replica.peers.group)
+        norm = total.sqrt().float()
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        # On an accelerator, looking at the scale would cost more than a needless multiplication.
+        if gradients and not (scale.is_cpu and scale == 1):
+            torch._foreach_mul_(gradients, scale)
+            replica.reducer.visible.show()
+        return norm
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own, with no "module." prefix. At zero=3 every rank must call it."""
+        return self.module.state_dict(*args, **kwargs)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Collective: as `state_dict`, but copied to the CPU, and with the fp32 masters where there are any."""
+        for flat in self._replica.weights.flats:
+            flat.absorb_edits()
+        with self._replica.whole_tensors.reading(self.module, masters=True):
+            return self.module.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Load whole tensors on every rank, under the module's own names or DDP's. They are copied, never assigned."""
+        if "module" not in self.module._modules:
+            state_dict = state_dict.copy() if isinstance(state_dict, dict) else dict(state_dict)
+            nn.modules.utils.consume_prefix_in_state_dict_if_present(state_dict, "module.")
+        return self.module.load_state_dict(state_dict, strict)
+
+
+def _add_module_prefix(_: nn.Module, state_dict: dict[str, Any], prefix: str, *__: Any) -> None:
+    """For a DataParallel inside another module, whose loader looks for our child by its attribute's name."""
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    devices = {parameter.device for parameter in module.parameters()}
+    if torch.device("meta") in devices:
+        raise UnsupportedError(
+            "The model has parameters on the meta device, which hold no values. Load its weights first, or use "
+            "rankwise.parallelize, which reads only each rank's slices."
+        )
+    if len(devices) > 1:
+        raise UnsupportedError(f"The model is on {', '.join(sorted(map(str, devices)))}. Move it to one device a rank.")
+    return devices.pop() if devices else torch.device("cpu")
