@@ -4,7 +4,7 @@ Forward reads the logits once, for two numbers a token, and only those cross bet
 into their own gradient in place. Both work through blocks that stay in cache, so no fp32 copy is ever whole.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise.split_backward import active_store, add_product, deliver, product
+from rankwise.split_backward import WeightGradStore, active_store, add_product, deliver, product
 from rankwise.tensor_parallel.layers import Vocabulary
+from rankwise.tensor_parallel.peers import Transform
 
 IGNORED = -100
 KEPT_LOGIT_BYTES = 256 << 20
 """The most logits that exist at once. Those of any further tokens are made in chunks, and made again in backward."""
-_CPU_BLOCK_ELEMENTS = 1 << 17
+_CPU_BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 
 
@@ -30,7 +31,7 @@ class Logits:
     vocabulary: Vocabulary
     weight: Tensor | None = None
     bias: Tensor | None = None
-    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    steps: tuple[Transform, ...] = ()
 
 
 def cross_entropy(logits: Logits, targets: Tensor) -> Tensor:
@@ -56,8 +57,11 @@ def _chunks(source: Tensor, weight: Tensor | None) -> list[slice]:
     return _spans(len(source), KEPT_LOGIT_BYTES // (len(weight) * source.element_size()))
 
 
-def _blocks(raw: Tensor, *per_token: Tensor) -> Any:
-    rows = max((_CPU_BLOCK_ELEMENTS if raw.is_cpu else _ACCELERATOR_BLOCK_ELEMENTS) // raw.shape[1], 1)
+def _blocks(raw: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    if raw.is_cpu:  # softmax gives each thread whole rows
+        rows = max(_CPU_BLOCK_ELEMENTS // raw.shape[1], 1) * torch.get_num_threads()
+    else:
+        rows = max(_ACCELERATOR_BLOCK_ELEMENTS // raw.shape[1], 1)
     return zip(*(tensor.split(rows) for tensor in (raw, *per_token)), strict=True)
 
 
@@ -65,7 +69,7 @@ def _project(source: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tens
     return source if weight is None else product(source, weight.t(), bias)
 
 
-def _adjust(raw: Tensor, steps: tuple[Callable[[Tensor], Tensor], ...]) -> Tensor:
+def _adjust(raw: Tensor, steps: tuple[Transform, ...]) -> Tensor:
     for step in steps:
         raw = step(raw)
     return raw.to(torch.promote_types(raw.dtype, torch.float32))
@@ -80,7 +84,7 @@ class _CrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         vocabulary: Vocabulary,
-        steps: tuple[Callable[[Tensor], Tensor], ...],
+        steps: tuple[Transform, ...],
     ) -> Tensor:
         counted = (targets != IGNORED)[:, None]
         columns, held = vocabulary.locate(targets[:, None].long().where(counted, 0))
@@ -91,12 +95,14 @@ class _CrossEntropy(torch.autograd.Function):
             ctx.raw = _project(source[chunk], matrix, bias)
             for raw, block_columns in _blocks(ctx.raw, columns[chunk]):
                 block = _adjust(raw, steps)
-                normalisers.append(block.logsumexp(1, keepdim=True))
+                # This is logsumexp, which torch computes in several slower passes.
+                normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
                 chosen.append(block.gather(1, block_columns))
             del raw, block
         everyone = vocabulary.peers.stack(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(held, 0)]))
         normaliser = everyone[:, 0].logsumexp(0)
-        ctx.save_for_backward(source, weight, bias, columns, held, counted, normaliser)
+        mass_here = (everyone[vocabulary.peers.rank, 0] - normaliser).exp()
+        ctx.save_for_backward(source, weight, bias, columns, held, counted, mass_here)
         ctx.weight, ctx.steps, ctx.store = weight, steps, active_store()
         if weight is None:
             ctx.raw = None
@@ -105,8 +111,9 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        source, weight, bias, columns, held, counted, normaliser = ctx.saved_tensors
-        per_token = (normaliser, columns, -held.to(normaliser.dtype), upstream * counted)
+        source, weight, bias, columns, held, counted, mass_here = ctx.saved_tensors
+        scale = upstream * counted
+        per_token = (scale * mass_here, columns, -scale * held)
         if weight is None:
             return _logit_gradient(source, torch.empty_like(source), ctx.steps, per_token), *[None] * 5
         needs_source, needs_weight, needs_bias = ctx.needs_input_grad[:3]
@@ -128,23 +135,18 @@ class _CrossEntropy(torch.autograd.Function):
         return source_gradient, weight_gradient, bias_gradient, None, None, None
 
 
-def _logit_gradient(
-    logits: Tensor, out: Tensor, steps: tuple[Callable[[Tensor], Tensor], ...], per_token: tuple[Tensor, ...]
-) -> Tensor:
-    """Write (softmax - one-hot) * scale, carried back through `steps`, to `out`, which may be `logits`."""
-    for raw, out_block, normaliser, columns, minus_one, scale in _blocks(logits, out, *per_token):
+def _logit_gradient(logits: Tensor, out: Tensor, steps: tuple[Transform, ...], per_token: tuple[Tensor, ...]) -> Tensor:
+    """Write softmax less one-hot, scaled and carried back through `steps`, to `out`, which may be `logits`."""
+    for raw, out_block, softmax_scale, columns, target_term in _blocks(logits, out, *per_token):
         with torch.set_grad_enabled(bool(steps)):
             leaf = raw.detach().requires_grad_(bool(steps))
             block = _adjust(leaf, steps)
-        gradient = (block - normaliser).exp_().scatter_add_(1, columns, minus_one)
-        if steps:
-            out_block.copy_(torch.autograd.grad(block, leaf, gradient.mul_(scale))[0])
-        else:
-            torch.mul(gradient, scale, out=out_block)
+        gradient = block.softmax(1).mul_(softmax_scale).scatter_add_(1, columns, target_term)
+        out_block.copy_(torch.autograd.grad(block, leaf, gradient)[0] if steps else gradient)
     return out
 
 
-def _weight_gradient(weight: Tensor, store: Any, left: Tensor, right: Tensor) -> Tensor | None:
+def _weight_gradient(weight: Tensor, store: WeightGradStore | None, left: Tensor, right: Tensor) -> Tensor | None:
     return deliver(weight, store, partial(add_product, weight, left, right), partial(product, left, right))
 
 
