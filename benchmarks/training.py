@@ -12,6 +12,7 @@ import gc
 import json
 import statistics
 import tempfile
+import warnings
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -24,8 +25,12 @@ from rich.table import Table
 from teams import SAME_MATMUL, Team
 from workloads import Workload
 
+from rankwise.backend.kernels.compiled import load_kernels
+
 
 def time_steps(names, workload, folder, options):
+    if workload.device == "cpu":
+        workload.new_model()
     with ExitStack() as stack:
         teams = [stack.enter_context(closing(Team(name, workload, folder, options.tune_malloc))) for name in names]
         seconds = {team: [] for team in teams}
@@ -76,10 +81,12 @@ def parse_arguments():
 def main():
     options = parse_arguments()
     workload = Workload(options.model, options.batch, options.seq, options.microbatches, options.ranks, options.device)
-    # Import once what every rank would, and keep the collector from copying those pages in each.
+    warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
+    # Import once what every rank would, and keep the collector from copying those pages in each.
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]
     torch.optim.SGD([torch.zeros(1)])
+    load_kernels()
     gc.freeze()
     with tempfile.TemporaryDirectory() as folder:
         if options.memory:

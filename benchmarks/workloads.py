@@ -1,7 +1,7 @@
 """The models and batches that training benchmarks run."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import transformers
@@ -29,6 +29,7 @@ class Workload:
             return transformers.LlamaConfig(vocab_size=_VOCABULARIES[self.model], **_LLAMAS[self.model])
         return transformers.AutoConfig.from_pretrained(self.model)
 
+    @cache  # noqa: B019  (so that forked ranks need not each build it)
     def new_model(self):
         """The same random fp32 weights on every rank: their values do not change the time."""
         config = self.config()
