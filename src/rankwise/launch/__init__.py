@@ -1,6 +1,8 @@
 """Starting ranks on this host, or joining those that torchrun, srun or mpirun started."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -8,10 +10,24 @@ from rankwise.errors import InputError
 from rankwise.launch.devices import choose_device
 from rankwise.launch.job import Job, find_job
 
-__all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "run"]
+__all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "importing", "run"]
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 Result = TypeVar("Result")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a command's heavy imports. What they make lasts for ever, so the collector need never visit it.
+
+    That shortens both start-up and exit, and lets forked ranks go on sharing those pages.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run(

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -24,8 +25,13 @@ def threads_per_rank(ranks: int) -> int:
     return max(1, cores // ranks)
 
 
-def release_thread_pool() -> None:
-    """A forked child would wait for ever for OpenMP workers that exist only in its parent."""
+def prepare_to_fork(kernels: bool) -> None:
+    if kernels:
+        from rankwise.backend.kernels.compiled import load_kernels
+
+        with suppress(Exception):  # The ranks try again, and fall back together with the reason.
+            load_kernels()
+    # A forked child would wait for ever for OpenMP workers that exist only in its parent.
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     if pause is not None:
         pause(_OMP_PAUSE_HARD)

@@ -62,7 +62,8 @@ class _Ranks:
         # Forking saves each rank its imports, but CUDA and macOS's libraries do not survive it.
         forks = task.settings.device == "cpu" and sys.platform == "linux"
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-        resources.release_thread_pool()
+        if forks:
+            resources.prepare_to_fork(kernels=task.settings.backend == "rankwise" and task.world_size > 1)
         # Signals wait until each rank has its own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
         try:

@@ -28,7 +28,7 @@ def rank_text(layout: Layout, rank: int, hosts: Hosts | None = None) -> str:
     for label, node in _labelled(layout.root):
         group = node.group_of(rank)
         where = _spread(hosts.count(group)) if hosts else ""
-        rows.append([label, f"{coordinates[node.name]} of {node.size}", where, _ranks(group, FULL_LISTING)])
+        rows.append([label, f"{coordinates[node.name]} of {node.size}", where, ranks_text(group, FULL_LISTING)])
     title = f"rank {rank}" + (f", on host {hosts.of_rank[rank]}" if hosts else "")
     return f"{title}\n{_table(rows)}"
 
@@ -74,14 +74,14 @@ def _groups(node: Node, world_size: int) -> str:
         listed = ", ".join(str(list(node.group_at(index))) for index in range(count))
         return f"[{listed}]" if node.name != WORLD else listed
     if count == 1:
-        return _ranks(node.group_at(0))
-    shown = [_ranks(node.group_at(index)) for index in sorted({0, 1, count - 1})]
+        return ranks_text(node.group_at(0))
+    shown = [ranks_text(node.group_at(index)) for index in sorted({0, 1, count - 1})]
     if count > len(shown):
         shown.insert(-1, "...")
     return f"{count} groups, stride {node.stride}: {', '.join(shown)}"
 
 
-def _ranks(ranks: Sequence[int], most: int = 4) -> str:
+def ranks_text(ranks: Sequence[int], most: int = 4) -> str:
     """Evenly spaced ranks, with the middle left out when there are more than `most`."""
     if len(ranks) <= most:
         return str(list(ranks))
@@ -105,7 +105,7 @@ def _placement(hosts: Hosts) -> str:
     def line(host: str | int) -> str:
         ranks = hosts.ranks[host]
         evenly_spaced = len({after - before for before, after in pairwise(ranks)}) <= 1
-        return f"host {host}: ranks {_ranks(ranks) if evenly_spaced else ranks}"
+        return f"host {host}: ranks {ranks_text(ranks) if evenly_spaced else ranks}"
 
     names = list(hosts.ranks)
     if len(names) <= _HOSTS_LISTED:

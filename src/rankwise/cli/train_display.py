@@ -1,0 +1,165 @@
+"""What `rankwise train` shows, on rank 0: the settings in effect, the progress and a summary."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+from rankwise.backend.group import transport
+from rankwise.pipeline.timing import Report
+from rankwise.training.run.loop import Run, StepRecord
+from rankwise.training.run.paths import CHECKPOINTS
+
+# Where there is no terminal for a bar, about this many steps get a line.
+_LINES_A_RUN = 100
+_SECONDS_BETWEEN_LINES = 60
+
+
+def plain_console(shown: bool = True) -> Console:
+    """Paths and model names are the user's text, never markup."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not shown)
+
+
+def layers_text(blocks: Iterable[range]) -> str:
+    spans = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in blocks if span]
+    return ", ".join(spans) or "none"
+
+
+def counted(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+@contextmanager
+def tokenizing(shown: bool) -> Iterator[Callable[[int], None]]:
+    console = plain_console()
+    columns = SpinnerColumn(), TextColumn("Tokenising: {task.completed:,.0f} tokens")
+    progress = Progress(*columns, console=console, transient=True, auto_refresh=False)
+    task = progress.add_task("", total=None)
+
+    def advance(tokens: int) -> None:
+        if shown and console.is_terminal:
+            progress.start()
+            progress.update(task, advance=tokens, refresh=True)
+
+    try:
+        yield advance
+    finally:
+        if progress.live.is_started:
+            progress.stop()
+
+
+class Display:
+    def __init__(self, run: Run) -> None:
+        self._run, self._setup, self._options = run, run.setup, run.setup.options
+        self._console = plain_console(shown=run.mesh.rank() == 0)
+        self._has_bar = self._console.is_terminal and not self._console.quiet
+        columns = MofNCompleteColumn(), BarColumn(16), TextColumn("{task.description}"), TimeRemainingColumn(True)
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+        self._task = self._bar.add_task("", total=self._setup.steps, completed=run.trainer.steps)
+        self._first: StepRecord | None = None
+        self._last: StepRecord | None = None
+        self._seconds = self._waited = self._printed_at = self._drawn_at = 0.0
+        self._skipped = 0
+
+    def settings(self) -> None:
+        self._console.print(f"{self._run.mesh}\n")
+        for label, text in self._settings():
+            self._console.print(f"{label:<10} {text}")
+        self._console.print()
+
+    def _settings(self) -> Iterator[tuple[str, str]]:
+        run, setup, options, sizes = self._run, self._setup, self._options, self._setup.sizes
+        yield "transport", "; ".join(f"{name}: {transport(run.mesh.group(name))}" for name in sizes.layout.names)
+        threads = f", {counted(torch.get_num_threads(), 'thread')} a rank" if setup.device == "cpu" else ""
+        yield "device", f"{setup.device}{threads}, {options.precision}"
+        yield "model", options.model + (", with random weights" if options.random_weights else "")
+        others = f" and {counted(len(options.data) - 1, 'more file')}" if options.data[1:] else ""
+        epochs = setup.steps * sizes.batch / (setup.corpus.tokens // setup.seq)
+        yield "data", f"{options.data[0]}{others}: {setup.corpus.tokens:,} tokens, seed {options.seed}"
+        yield (
+            "steps",
+            f"{setup.steps:,} of {counted(sizes.batch, 'sequence')} of {setup.seq} tokens, {epochs:.3g} epochs",
+        )
+        yield "optimizer", self._optimizer()
+        recompute = ", recompute" if options.recompute else ""
+        yield "memory", f"zero {options.zero}, {counted(sizes.microbatches, 'microbatch', 'es')}{recompute}"
+        if options.pp > 1:
+            stages = run.trainer.pipeline.stages
+            held = (layers_text(stage.blocks for stage in stages if stage.rank == rank) for rank in range(options.pp))
+            yield "pipeline", f"schedule {options.schedule}; layers by pp rank: {' | '.join(held)}"
+        saves = f", with a checkpoint every {counted(options.save_every, 'step')}" if options.save_every else ""
+        yield "output", f"{options.out}{saves}" if options.out else "none: without --out, the trained model is not kept"
+        if options.resume is not None:
+            yield "resumed", "; ".join([f"after step {run.trainer.steps}", *run.changes])
+
+    def _optimizer(self) -> str:
+        options, rate = self._options, self._setup.learning_rate
+        decay = "no" if options.decay == "none" else options.decay
+        return (
+            f"{options.optimizer}, lr {options.lr:g}, {counted(rate.warmup, 'warm-up step')}, {decay} decay, "
+            f"weight decay {options.weight_decay:g}, clip {options.clip or 'none'}"
+        )
+
+    def verified(self, error: float) -> None:
+        self._console.print(f"Verified: the gradients match one process's, to a relative error of {error:.1e}.")
+
+    @contextmanager
+    def progress(self) -> Iterator[None]:
+        if self._has_bar:
+            with self._bar:
+                yield
+        else:
+            yield
+
+    def step(self, record: StepRecord) -> None:
+        self._first, self._last = self._first or record, record
+        self._seconds += record.seconds
+        self._waited += record.wait_seconds
+        self._skipped += record.skipped
+        text = f"loss {record.loss:.4f}  {record.tokens_per_second:,.0f} tokens/s  "
+        text += f"waiting {record.wait_seconds / record.seconds:.0%}"
+        now = time.monotonic()
+        if self._has_bar:
+            redraw = now - self._drawn_at > 0.1
+            self._drawn_at = now if redraw else self._drawn_at
+            self._bar.update(self._task, completed=record.step, description=text, refresh=redraw)
+        elif self._deserves_a_line(record, now):
+            self._printed_at = now
+            self._console.print(f"step {record.step}/{self._setup.steps}  {text}")
+        if record.skipped:
+            self._console.print(f"step {record.step} was skipped on all ranks: its gradient is not finite")
+        if record.eval_loss is not None:
+            self._console.print(f"step {record.step}: held-out loss {record.eval_loss:.4f}")
+
+    def _deserves_a_line(self, record: StepRecord, now: float) -> bool:
+        regular = record.step % -(-self._setup.steps // _LINES_A_RUN) == 0
+        return regular or record is self._first or now - self._printed_at > _SECONDS_BETWEEN_LINES
+
+    def summary(self, report: Report) -> None:
+        assert self._first and self._last
+        steps = self._last.step - self._first.step + 1
+        rate = steps * self._setup.sizes.batch * self._setup.seq / self._seconds
+        skipped = f", {self._skipped} of them skipped" if self._skipped else ""
+        self._console.print(
+            f"Trained {counted(steps, 'step')} in {self._seconds:.1f} s{skipped}: "
+            f"loss {self._first.loss:.4f} to {self._last.loss:.4f}, {rate:,.0f} tokens/s, "
+            f"{self._waited / self._seconds:.0%} of the time waiting for communication."
+        )
+        if self._options.pp > 1:
+            self._console.print(
+                f"Pipeline bubble in the last step ({report.schedule.name}): "
+                f"{report.measured_bubble:.1%} measured, {report.predicted_bubble:.1%} predicted."
+            )
+        if self._options.trace:
+            self._console.print(f"The last step's timeline is in {self._options.trace}, for https://ui.perfetto.dev.")
+
+    def stopped(self) -> None:
+        out = self._options.out
+        kept = f"Saved in {out / CHECKPOINTS}: add --resume to continue." if out else "Without --out, nothing is saved."
+        self._console.print(f"Stopped by SIGTERM after step {self._run.trainer.steps}. {kept}")
+
+    def exported(self) -> None:
+        self._console.print(f"The model and its tokenizer are in {self._options.out}.")

@@ -1,0 +1,122 @@
+"""The flags of `rankwise train`. Each docstring is its flag's help."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Group, Parameter
+
+from rankwise.errors import InputError
+
+_INPUT, _TRAINING, _LAYOUT, _OUTPUT, _CHECKS = (
+    Parameter(group=Group(title, sort_key=position))
+    for position, title in enumerate(("Model and data", "Training", "Layout", "Output", "Checks"))
+)
+_FILES = Parameter(consume_multiple=1, show_default=False, json_list=False)
+_MINIMUMS = dict.fromkeys(("steps", "batch", "microbatches", "tp", "pp", "eval_batches"), 1) | {
+    **dict.fromkeys(("save_every", "eval_every", "audit_every"), 1),
+    **dict.fromkeys(("lr", "warmup", "weight_decay", "clip", "seed"), 0),
+    "seq": 2,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: Annotated[str, _INPUT]
+    """A transformers causal language model: a folder, or a name on huggingface.co."""
+    data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
+    """One or more text, JSON Lines (.jsonl) or Parquet files. Required, except with --dry-run."""
+    eval_data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
+    """Held-out files, whose loss is measured after the last step."""
+    text_field: Annotated[str, _INPUT] = "text"
+    """The JSON field or Parquet column that holds each document."""
+    random_weights: Annotated[bool, _INPUT] = False
+    """Start from random weights, so that the model needs only a config and a tokenizer."""
+
+    steps: Annotated[int | None, _TRAINING] = None
+    """Optimizer steps. By default, one pass over the data."""
+    batch: Annotated[int | None, _TRAINING] = None
+    """Sequences a step, over all ranks. By default 8, or the next number that the layout divides."""
+    seq: Annotated[int | None, _TRAINING] = None
+    """Tokens a sequence. By default 128, or the model's context if that is shorter."""
+    lr: Annotated[float, _TRAINING] = 1e-4
+    """The peak learning rate."""
+    warmup: Annotated[int | None, _TRAINING] = None
+    """Steps of linear warm-up. By default a tenth of the steps, and at most 2000."""
+    decay: Annotated[Literal["cosine", "linear", "none"], _TRAINING] = "cosine"
+    """How the learning rate falls, to a tenth of its peak at the last step."""
+    optimizer: Annotated[Literal["adamw", "sgd"], _TRAINING] = "adamw"
+    """Fused AdamW, or plain SGD."""
+    weight_decay: Annotated[float, _TRAINING] = 0.0
+    """Applies to every parameter."""
+    clip: Annotated[float, _TRAINING] = 1.0
+    """The largest global gradient norm, or 0 for no clipping."""
+    precision: Annotated[Literal["fp32", "bf16"], _TRAINING] = "fp32"
+    """bf16 keeps fp32 master weights and gradients."""
+    seed: Annotated[int, _TRAINING] = 0
+    """Of the data order and dropout."""
+
+    dp: Annotated[int | None, _LAYOUT] = None
+    """Data-parallel ranks. By default 1, or under a launcher all that --tp and --pp leave."""
+    tp: Annotated[int, _LAYOUT] = 1
+    """Tensor-parallel ranks."""
+    pp: Annotated[int, _LAYOUT] = 1
+    """Pipeline ranks."""
+    zero: Annotated[Literal[0, 1, 2, 3], _LAYOUT] = 0
+    """Split over the dp ranks: 1 the optimizer, 2 the gradients too, 3 the weights too."""
+    microbatches: Annotated[int | None, _LAYOUT] = None
+    """Parts that each dp rank's share of the batch is cut into. By default 1, or under --pp up to twice its size."""
+    schedule: Annotated[str, _LAYOUT] = "auto"
+    """The pipeline's: auto, a kind that `rankwise schedule` lists, or a .json file that it wrote."""
+    recompute: Annotated[bool, _LAYOUT] = False
+    """Repeat each block's forward during backward, instead of keeping its activations."""
+    device: Annotated[Literal["cpu", "cuda"] | None, _LAYOUT] = None
+    """By default cuda where there is a GPU."""
+    backend: Annotated[str, _LAYOUT] = "rankwise"
+    """The torch.distributed backend: rankwise, gloo or nccl."""
+    timeout: Annotated[float, _LAYOUT] = 1800
+    """Seconds to wait for a stalled rank."""
+
+    out: Annotated[Path | None, _OUTPUT] = None
+    """A new or empty folder for the trained model, its tokenizer and the checkpoints."""
+    overwrite: Annotated[bool, _OUTPUT] = False
+    """Write to --out, --log and --trace even if they hold other files or contents."""
+    log: Annotated[Path | None, _OUTPUT] = None
+    """A file for one JSON line a step."""
+    save_every: Annotated[int | None, _OUTPUT] = None
+    """Save a checkpoint in --out after every so many steps, and after the last. SIGTERM saves one too."""
+    resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
+    """Continue from the newest checkpoint in --out, or in the folder given, at any layout."""
+    trace: Annotated[Path | None, _OUTPUT] = None
+    """A file for a Perfetto timeline of the last step."""
+
+    eval_every: Annotated[int | None, _CHECKS] = None
+    """Also measure the loss of --eval-data after every so many steps."""
+    eval_batches: Annotated[int, _CHECKS] = 100
+    """The most batches of --eval-data to measure."""
+    verify: Annotated[bool, _CHECKS] = False
+    """Before training, compare one step's gradients with those of one process."""
+    audit_every: Annotated[int | None, _CHECKS] = None
+    """Compare the replicas of every weight after every so many steps."""
+    dry_run: Annotated[bool, _CHECKS] = False
+    """Print the layout, and each rank's layers and memory. Loads no weights and starts no ranks."""
+
+    def check(self) -> None:
+        for name, minimum in _MINIMUMS.items():
+            value = getattr(self, name)
+            if value is not None and not minimum <= value < math.inf:
+                raise InputError(f"{flag(name)} is {value}, and must be a finite number, at least {minimum}.")
+        if self.seed >= 1 << 64:
+            raise InputError(f"--seed is {self.seed}, and must be below 2**64.")
+        if not (self.data or self.dry_run):
+            raise InputError("--data is missing. Give a text, JSON Lines or Parquet file.")
+        for name, needed in (("save_every", "out"), ("eval_every", "eval_data")):
+            if getattr(self, name) and not getattr(self, needed):
+                raise InputError(f"{flag(name)} needs {flag(needed)}. Give both, or neither.")
+        if self.resume == [] and self.out is None:
+            raise InputError("--resume needs a folder to resume from. Give one after it, or give --out.")
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
