@@ -43,7 +43,8 @@ def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchEr
     elif pairs := _unequal_pairs(headers):
         sender, receiver = pairs[0]
         sent, wanted = headers[sender].sends[receiver], headers[receiver].receives[sender]
-        culprits = sorted(set.intersection(*map(set, pairs)) or set.union(*map(set, pairs)))
+        suspects = set.intersection(*map(set, pairs)) or set.union(*map(set, pairs))
+        culprits = sorted(suspects.intersection(_minority(calls)) or suspects)
         detail = (
             f"\nrank {ranks[sender]} sends {sent // call.dtype.itemsize} elements "
             f"to rank {ranks[receiver]}, which expects {wanted // call.dtype.itemsize}."

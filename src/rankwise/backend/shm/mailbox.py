@@ -105,7 +105,7 @@ class Mailbox:
                 for peer in self._senders():
                     self._read(peer)
             except BaseException as error:
-                self._health.give_up(f"was stopped by {type(error).__name__} in the middle of a send or receive")
+                self._health.give_up(f"was stopped by {type(error).__name__} in a send or receive")
                 self._fail_all()
                 raise
 

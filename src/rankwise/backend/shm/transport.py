@@ -63,7 +63,7 @@ class SharedMemoryTransport:
                     self._first_lane, 1, call.word, target, target_bytes, source, source_bytes, region
                 )
         except BaseException as error:
-            self._health.give_up(f"was stopped by {type(error).__name__} in the middle of {call.kind.name.lower()}")
+            self._health.give_up(f"was stopped by {type(error).__name__} in {call.kind.name.lower()}")
             raise
         if status == MISMATCHED:
             self._health.fail(self._mismatch())
@@ -109,7 +109,7 @@ class SharedMemoryTransport:
             for helper in helping:
                 helper.result()
         except BaseException as error:
-            self._health.give_up(f"was stopped by {type(error).__name__} in the middle of a collective")
+            self._health.give_up(f"was stopped by {type(error).__name__} in a collective")
             wait(helping)  # they must be off the tensors before the caller frees them
             raise
         return status

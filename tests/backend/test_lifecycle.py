@@ -1,0 +1,156 @@
+"""Registration, set-up, falling back together, and leaving nothing behind."""
+
+import errno
+import logging
+import os
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankwise as rw
+from rankwise.backend import registration
+from rankwise.backend.kernels import compiled
+from tests.backend.oracle import Case
+
+SOURCE = str(Path(rw.__file__).parents[1])
+
+
+def python(script, *args, **variables):
+    environment = {**os.environ, "PYTHONPATH": SOURCE, **variables}
+    command = [sys.executable, "-c", script, *map(str, args)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+EXIT_WITHOUT_DESTROY = """
+import sys
+rank, store = int(sys.argv[1]), sys.argv[2]
+if rank == 0:
+    import rankwise
+    assert "torch" not in sys.modules and "numpy" not in sys.modules
+import torch, torch.distributed as dist, rankwise
+assert "numba" not in sys.modules
+dist.init_process_group("rankwise", f"file://{store}", rank=rank, world_size=2)
+tensor = torch.full((1 << 21,), rank + 1.0)
+dist.all_reduce(tensor, async_op=True).wait()
+if rank == 0:
+    dist.isend(tensor + 1, 1)
+else:
+    import time; time.sleep(0.3)
+    dist.recv(tensor, 0)
+print(rankwise.transport(), tensor.mean().item())
+"""
+
+
+def test_either_import_order_without_an_entry_point_and_exit_without_destroy(tmp_path):
+    jobs = [
+        python(EXIT_WITHOUT_DESTROY, rank, tmp_path / "store", TORCH_DEVICE_BACKEND_AUTOLOAD="0") for rank in (0, 1)
+    ]
+    assert [job.communicate()[0] for job in jobs] == ["shared memory 3.0\n", "shared memory 4.0\n"]
+    assert [job.returncode for job in jobs] == [0, 0]
+
+
+def test_registration_cannot_make_import_torch_fail():
+    with mock.patch.object(dist.Backend, "register_backend", side_effect=TypeError), pytest.warns(match="registered"):
+        registration.register()
+
+
+def held():
+    process = psutil.Process()
+    return process.num_fds(), process.num_threads(), Path("/proc/self/maps").read_text().count("memfd:rankwise")
+
+
+def cycles_on_one_store(rank, world, address):
+    store, counts = dist.FileStore(address.removeprefix("file://"), world), []
+    for cycle in range(20):
+        dist.init_process_group("rankwise", store=store, rank=rank, world_size=world)
+        Case("all_reduce", seed=cycle).check(async_op=True)
+        receive = dist.irecv(torch.empty(1), 1 - rank)
+        dist.send(torch.ones(1), 1 - rank)
+        receive.wait()
+        del receive
+        dist.destroy_process_group()
+        counts.append(held())
+    time.sleep(0.05)  # the system may list a thread for a moment after it has been joined
+    assert all(last <= first for first, last in zip(counts[0], held(), strict=True)), counts
+    assert held()[2] == 0
+
+
+def test_repeated_init_and_destroy_leaks_nothing(ranks):
+    ranks.run(2, cycles_on_one_store, backend=None, fresh=True)
+
+
+def segment_is_nameless():
+    dist.barrier()
+    tensor = rw.empty(1000)
+    shared = [line for line in Path("/proc/self/maps").read_text().splitlines() if " rw-s " in line]
+    assert len(shared) == 2 and all(line.endswith("(deleted)") for line in shared) and tensor.numel()
+    return sum(region.size for region in psutil.Process().memory_maps(grouped=False) if "rankwise-" in region.path)
+
+
+def test_shared_memory_is_small_and_has_no_name_that_sigkill_could_leave(ranks):
+    assert max(ranks.run(4, segment_is_nameless, fresh=True)) <= 4 * (8 << 20)
+
+
+def forked_workers():
+    tensor = rw.empty(50_000).fill_(1)
+    dist.all_reduce(tensor, async_op=True).wait()
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    for _ in loader:
+        dist.all_reduce(tensor)
+    if (child := os.fork()) == 0:
+        dist.group.WORLD.shutdown()  # as the child's exit handlers would
+        os._exit(0)
+    os.waitpid(child, 0)
+    time.sleep(0.2 * dist.get_rank())  # long enough for rank 0 to look at rank 1's health
+    dist.all_reduce(tensor)
+    return tensor.unique().tolist()
+
+
+def test_forked_children_do_no_harm(ranks):
+    assert ranks.run(2, forked_workers, fresh=True) == [[64]] * 2
+
+
+OBSTACLES = [
+    ("os.memfd_create", {"side_effect": PermissionError(errno.EPERM, "denied by a filter")}, "denied by a filter"),
+    ("os.posix_fallocate", {"side_effect": OSError(errno.ENOSPC, "no room")}, "no room"),
+    ("os.open", {"side_effect": PermissionError(errno.EACCES, "cannot attach")}, "cannot attach"),
+    ("platform.machine", {"return_value": "aarch64"}, "aarch64"),
+    ("sys.platform", {"new": "darwin"}, "darwin"),
+    ("rankwise.backend.shm.connect.load_kernels", {"side_effect": ImportError("no numba")}, "no numba"),
+]
+
+
+def obstructed():
+    rank = dist.get_rank()
+    for turn, (target, behaviour, reason) in enumerate(OBSTACLES):
+        with mock.patch.object(logging.getLogger("rankwise"), "warning") as warning:
+            for _ in range(1 if turn else 2):
+                with mock.patch(target, **behaviour) if rank == turn % 3 else nullcontext():
+                    group = dist.new_group()
+                assert rw.transport(group) == "gloo"
+                Case("all_reduce").check(group)
+        said = [call.args[0] for call in warning.call_args_list]
+        assert len(said) == (rank == 0) and all(f"rank {turn % 3}" in text and reason in text for text in said)
+
+
+def test_all_ranks_fall_back_together_and_say_why_once(ranks):
+    ranks.run(3, obstructed, fresh=True)
+
+
+def test_the_kernel_cache_avoids_folders_that_others_can_write(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    choose = compiled._cache_folder.__wrapped__
+    assert choose().parent == tmp_path / "home" / "rankwise"
+    choose().parent.chmod(0o777)
+    assert choose().parent == tmp_path / f"rankwise-{os.getuid()}"
+    choose().parent.chmod(0o775)
+    assert choose() is None
