@@ -102,7 +102,7 @@ def _print_table(results, layouts):
 
 
 def _sweep(cases, results, path):
-    multiprocessing.set_forkserver_preload(["benchmarks.architectures", "transformers.modeling_utils"])
+    multiprocessing.set_forkserver_preload(["benchmarks.tiny_configs", "transformers.models.llama.modeling_llama"])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     path.parent.mkdir(parents=True, exist_ok=True)
     ranks = Ranks()

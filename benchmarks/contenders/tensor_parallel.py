@@ -1,0 +1,77 @@
+"""transformers' own tensor parallel and ours, in training and, for `decoding.py`, in generation."""
+
+import os
+import tempfile
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.distributed import DistributedConfig
+from workloads import ADAMW
+
+from contenders import Contender, parallelized
+from rankwise.training.hf.generation import Request, generate_ids, load_split
+
+PROMPT_LENGTH = 8
+
+
+def _load(workload, folder, split):
+    options = {"distributed_config": DistributedConfig(tp_size=workload.ranks)} if split else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+
+
+def transformers_training(workload):
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        folders = [folder]
+        workload.new_model().save_pretrained(folder)  # only rank 0 writes
+        dist.broadcast_object_list(folders)
+        model = _load(workload, folders[0], split=True).train()
+        dist.barrier()
+    # The fused optimizer cannot take distributed and plain tensors in one group.
+    kinds = {type(weight) for weight in model.parameters()}
+    optimizer = ADAMW(
+        [{"params": [w for w in model.parameters() if type(w) is kind]} for kind in sorted(kinds, key=str)]
+    )
+
+    def step(batch):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def transformers_decoding(workload, split):
+    model = _load(workload, workload.model, split)
+    model = model if split else model.to(workload.device)
+
+    def step(batch):
+        prompt = batch["input_ids"][:, :PROMPT_LENGTH]
+        # Its distributed tensors do not work in inference mode; `generate` itself turns gradients off.
+        with torch.inference_mode(not split):
+            ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=workload.seq)
+        return ids[0, PROMPT_LENGTH:].sum().item()
+
+    return step
+
+
+def our_decoding(workload):
+    model, split = load_split(workload.model, torch.device(workload.device))
+    return lambda batch: sum(
+        generate_ids(model, split, batch["input_ids"][:, :PROMPT_LENGTH], Request("", workload.seq))
+    )
+
+
+CONTENDERS = {
+    "transformers-tp": Contender(transformers_training),
+    "tp": parallelized({"tp": -1}),
+    "decode-one": Contender(partial(transformers_decoding, split=False), ranks=1),
+    "decode-one-threaded": Contender(partial(transformers_decoding, split=False), ranks=1, threads=os.cpu_count()),
+    "decode-transformers-tp": Contender(partial(transformers_decoding, split=True)),
+    "decode-tp1": Contender(our_decoding, ours=True, ranks=1),
+    "decode-tp": Contender(our_decoding, ours=True),
+}
