@@ -73,20 +73,30 @@ class _WatchedPassage(Passage):
         name, tags = operator.__name__.partition(".")[0], getattr(operator, "tags", ())
         if name.endswith("_like") or name.startswith("new_"):
             inputs = []
-        origins, is_random = self._origins_of(inputs), torch.Tag.nondeterministic_seeded in tags
-        if is_random and self.running is None and outputs[0].dim() == 0:
+        if torch.Tag.nondeterministic_seeded in tags and self.running is None and outputs[0].dim() == 0:
             outputs[0].zero_()  # the draw that makes any layer drop happen now, and not in some later step
+        self._pass_origins(tags, inputs, outputs)
+        self._extend_trail(inputs, outputs, is_collective="c10d" in operator.namespace)
+
+    def _pass_origins(self, tags: Sequence[torch.Tag], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        origins = self._origins_of(inputs)
         if not self.is_replaying or _READS_VALUES.intersection(tags):
             self.needed |= origins
         if self.is_replaying:
-            if is_random:
+            if torch.Tag.nondeterministic_seeded in tags:
                 origins.add(_CHANCE)
             for output in outputs:
                 self._origins[output if output._base is None else output._base] = origins | self._origins_of([output])
-        if any(storage in self._trail for storage in storages(inputs)):
-            for storage in storages(outputs):
-                if storage not in self._trail:
-                    self._trail[storage] = self._unrecorded[storage] = self.running
+
+    def _extend_trail(self, inputs: list[Tensor], outputs: list[Tensor], is_collective: bool) -> None:
+        if not any(storage in self._trail for storage in storages(inputs)):
+            return
+        if is_collective:  # a backend's own thread may hold these for a moment longer
+            for storage in storages([*inputs, *outputs]):
+                self._trail[storage] = self._unrecorded[storage] = None
+        for storage in storages(outputs):
+            if storage not in self._trail:
+                self._trail[storage] = self._unrecorded[storage] = self.running
 
     def _compute(self, name: str, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = tensors_in((args, kwargs))
