@@ -17,7 +17,7 @@ from rankwise.tensor_parallel import split_model
 from rankwise.tensor_parallel.cross_entropy import KEPT_LOGIT_BYTES
 from rankwise.training.axes import axis_sizes
 from rankwise.training.planning import complete_plan
-from rankwise.training.settings import Settings
+from rankwise.training.settings import BUCKET_MB, Settings
 
 _PROBE_LENGTHS = (2, 4, 6)
 
@@ -65,15 +65,7 @@ def estimate(
     for share in shares:
         held = [blocks[number] for stage in share.blocks for number in stage]
         weights, gradients = footprint(
-            model,
-            share.parameters,
-            held,
-            dp,
-            settings.zero,
-            25,
-            settings.compute_dtype,
-            shares_host,
-            settings.microbatches,
+            model, share.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host
         )
         elements = sum(model.get_parameter(name).numel() for name in share.parameters) / (dp if settings.zero else 1)
         kept = len(held) * share.live_microbatches * (boundary if settings.recompute else block)

@@ -23,7 +23,7 @@ from rankwise.training.catalog import Catalog
 from rankwise.training.holdings import Holdings
 from rankwise.training.objective import Objective
 from rankwise.training.planning import complete_plan
-from rankwise.training.settings import Settings, require_same_job
+from rankwise.training.settings import BUCKET_MB, Settings, require_same_job
 from rankwise.training.starting_weights import StartingWeights
 from rankwise.training.tensor_files import TensorFiles
 from rankwise.training.trainer import Trainer
@@ -44,7 +44,7 @@ def parallelize(
     plan: Plan | None = None,
     weights: str | Path | TensorFiles | None = None,
     memory_limit: float | None = None,
-    bucket_mb: float = 25,
+    bucket_mb: float = BUCKET_MB,
     audit_every: int | None = None,
 ) -> Trainer:
     """Split `model`, in place, over the mesh's tp, dp and pp axes. Every rank must call this.

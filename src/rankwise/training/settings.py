@@ -10,6 +10,7 @@ from rankwise.schedules import Schedule
 from rankwise.training.agreement import gather_from_all, together
 from rankwise.training.catalog import Catalog
 
+BUCKET_MB = 25
 _COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16}
 
 

@@ -51,11 +51,12 @@ def restore(
     settings: Settings, states: dict[torch.Tensor, Any], optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None
 ) -> None:
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    current = optimizer.state_dict()
     groups = [
         group | {key: decode(value) for key, value in saved["options"].items()}
-        for group, saved in zip(optimizer.state_dict()["param_groups"], settings["groups"], strict=True)
+        for group, saved in zip(current["param_groups"], settings["groups"], strict=True)
     ]
     state = {index: states[tensor] for index, tensor in enumerate(tensors) if states.get(tensor)}
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    optimizer.load_state_dict(current | {"state": state, "param_groups": groups})
     if scheduler is not None and settings["scheduler"] is not None:
         scheduler.load_state_dict(decode(settings["scheduler"]))
