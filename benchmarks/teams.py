@@ -8,8 +8,8 @@ from importlib import import_module
 import psutil
 import torch
 import torch.distributed as dist
-from contenders import all_contenders
 
+from benchmarks.contenders import all_contenders
 from rankwise.launch import DEFAULT_TIMEOUT, resources, world
 
 SAME_MATMUL = "/mkl"

@@ -1,7 +1,7 @@
 """Time a training step of any rankwise layout beside its peers, or measure the host's memory.
 
-    python benchmarks/training.py ddp zero1 trainer1 --batch 2
-    python benchmarks/training.py fsdp2 zero3 --memory --model distilbert/distilgpt2
+    python -m benchmarks.training ddp zero1 trainer1 --batch 2 16
+    python -m benchmarks.training fsdp2 zero3 --memory --model llama-42m distilbert/distilgpt2
 
 Each contender has its own ranks, with one thread each, and they take steps in turn on the same batches. Ratios are to
 the first contender. `NAME/mkl` runs one of ours with torch's default CPU matmul, which the peers use.
@@ -15,17 +15,21 @@ import tempfile
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import torch
 import transformers
-from contenders import all_contenders
 from rich.console import Console
 from rich.table import Table
-from teams import SAME_MATMUL, Team
-from workloads import Workload
 
+from benchmarks.contenders import all_contenders
+from benchmarks.teams import SAME_MATMUL, Team
+from benchmarks.workloads import LLAMAS, Workload
 from rankwise.backend.kernels.compiled import load_kernels
+
+DEFAULT_CONTENDERS = ["ddp", "fsdp2", "zero1", "zero3", "trainer3"]
 
 
 def time_steps(names, workload, folder, options):
@@ -64,9 +68,10 @@ def show(workload, results, unit):
 def parse_arguments():
     known = list(all_contenders())
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("contenders", nargs="+", help=", ".join(known))
-    parser.add_argument("--model", default="llama-42m", help="llama-42m, llama-deep, llama-tiny, or a hub name")
-    for name, default in dict(batch=2, seq=64, microbatches=4, ranks=2, steps=5, warmup=2).items():
+    parser.add_argument("contenders", nargs="*", default=DEFAULT_CONTENDERS, help=", ".join(known))
+    parser.add_argument("--model", nargs="+", default=["llama-42m"], help=f"{', '.join(LLAMAS)}, or a hub name")
+    parser.add_argument("--batch", nargs="+", type=int, default=[2], help="sequences over all ranks; default: 2")
+    for name, default in dict(seq=64, microbatches=4, ranks=2, steps=5, warmup=2).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--memory", action="store_true", help="measure PSS, one contender at a time")
@@ -78,24 +83,37 @@ def parse_arguments():
     return options
 
 
-def main():
-    options = parse_arguments()
-    workload = Workload(options.model, options.batch, options.seq, options.microbatches, options.ranks, options.device)
-    warnings.simplefilter("ignore", FutureWarning)
-    transformers.logging.set_verbosity_error()
-    # Import once what every rank would, and keep the collector from copying those pages in each.
-    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]
+def preload(names, workloads):
+    """Import once what every rank would, and keep the collector from copying those pages in each."""
+    for name in names:
+        for module in all_contenders()[name.removesuffix(SAME_MATMUL)].imports:
+            import_module(module)
+    for workload in workloads:
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]
     torch.optim.SGD([torch.zeros(1)])
     load_kernels()
     gc.freeze()
-    with tempfile.TemporaryDirectory() as folder:
-        if options.memory:
-            results = {name: measure_memory(name, workload, folder, options) for name in options.contenders}
-        else:
-            results = time_steps(options.contenders, workload, folder, options)
-    show(workload, results, "megabytes" if options.memory else "seconds")
-    if options.json:
-        options.json.write_text(json.dumps({"workload": asdict(workload), "results": results}, indent=1))
+
+
+def main():
+    options = parse_arguments()
+    rest = options.seq, options.microbatches, options.ranks, options.device
+    workloads = [Workload(model, batch, *rest) for model, batch in product(options.model, options.batch)]
+    warnings.simplefilter("ignore", FutureWarning)
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)  # ranks are forked from this process
+    preload(options.contenders, workloads)
+    runs = []
+    for workload in workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            if options.memory:
+                results = {name: measure_memory(name, workload, folder, options) for name in options.contenders}
+            else:
+                results = time_steps(options.contenders, workload, folder, options)
+        show(workload, results, "megabytes" if options.memory else "seconds")
+        runs.append({"workload": asdict(workload), "results": results})
+        if options.json:
+            options.json.write_text(json.dumps(runs, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """The models and batches that training benchmarks run."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import torch
 import transformers
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
-_LLAMAS = {
+LLAMAS = {
     "llama-42m": dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8),
     "llama-deep": dict(hidden_size=320, intermediate_size=864, num_hidden_layers=20, num_attention_heads=10),
     "llama-tiny": dict(hidden_size=64, intermediate_size=128, num_hidden_layers=4, num_attention_heads=4),
@@ -25,17 +25,11 @@ class Workload:
     device: str
 
     def config(self):
-        if self.model in _LLAMAS:
-            return transformers.LlamaConfig(vocab_size=_VOCABULARIES[self.model], **_LLAMAS[self.model])
-        return transformers.AutoConfig.from_pretrained(self.model)
+        return _config(self.model)
 
-    @cache  # noqa: B019  (so that forked ranks need not each build it)
     def new_model(self):
         """The same random fp32 weights on every rank: their values do not change the time."""
-        config = self.config()
-        config.use_cache = False
-        torch.manual_seed(0)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(self.device).train()
+        return _model(self.model, self.device)
 
     def batches(self):
         """Global batches, the same for every contender."""
@@ -43,6 +37,19 @@ class Workload:
         while True:
             ids = torch.randint(vocabulary, (self.batch, self.seq), generator=generator).to(self.device)
             yield {"input_ids": ids, "labels": ids}
+
+
+@cache
+def _config(name):
+    if name in LLAMAS:
+        return transformers.LlamaConfig(vocab_size=_VOCABULARIES[name], use_cache=False, **LLAMAS[name])
+    return transformers.AutoConfig.from_pretrained(name, use_cache=False)
+
+
+@lru_cache(1)  # so that forked ranks need not each build it
+def _model(name, device):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(_config(name), dtype=torch.float32).to(device).train()
 
 
 def share(batch, rank, size):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from importlib import import_module
 
 import torch.distributed as dist
-from workloads import ADAMW, share
 
 import rankwise as rw
+from benchmarks.workloads import ADAMW, share
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from workloads import ADAMW, share
 
 import rankwise as rw
-from contenders import Contender, parallelized, plain_loop
+from benchmarks.contenders import Contender, parallelized, plain_loop
+from benchmarks.workloads import ADAMW, share
 from rankwise.data_parallel.survey import find_blocks
 
 
