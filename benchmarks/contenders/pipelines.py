@@ -5,9 +5,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import nn
-from workloads import ADAMW
 
-from contenders import Contender, parallelized
+from benchmarks.contenders import Contender, parallelized
+from benchmarks.workloads import ADAMW
 from rankwise.pipeline import preview
 from rankwise.schedules import KINDS
 from rankwise.training.planning import complete_plan
