@@ -16,8 +16,9 @@ import torch
 import transformers
 from rich.console import Console
 from rich.table import Table
-from teams import Team
-from workloads import Workload
+
+from benchmarks.teams import Team
+from benchmarks.workloads import Workload
 
 # Head counts that transformers can split.
 _DEFAULT = dict(hidden_size=768, intermediate_size=2048, num_attention_heads=12, num_key_value_heads=4)

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from transformers.distributed import DistributedConfig
-from workloads import ADAMW
 
-from contenders import Contender, parallelized
+from benchmarks.contenders import Contender, parallelized
+from benchmarks.workloads import ADAMW
 from rankwise.training.hf.generation import Request, generate_ids, load_split
 
 PROMPT_LENGTH = 8
