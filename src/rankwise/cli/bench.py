@@ -1,0 +1,92 @@
+"""`rankwise bench`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from rankwise import launch
+from rankwise.errors import InputError
+
+
+def bench(
+    *,
+    collective: Annotated[str, Parameter(alias="--collectives")] = "all_reduce",
+    ranks: int | None = None,
+    backend: str = "rankwise",
+    device: str | None = None,
+    communicator: str | None = None,
+    against: str = "",
+    minbytes: Annotated[str | None, Parameter(alias="-b")] = None,
+    maxbytes: Annotated[str | None, Parameter(alias="-e")] = None,
+    stepfactor: Annotated[float, Parameter(alias="-f")] = 2,
+    sizes: str | None = None,
+    iters: Annotated[int | None, Parameter(alias="-n")] = None,
+    warmup_iters: Annotated[int, Parameter(alias="-w")] = 3,
+    datatype: Annotated[str, Parameter(alias=("-d", "--dtype"))] = "float32",
+    op: Annotated[str, Parameter(alias="-o")] = "sum",
+    shared: bool = False,
+    in_place: bool = False,
+    async_op: bool = False,
+    pairs: bool = False,
+    overlap: bool = False,
+    json: Path | None = None,
+    plot: Path | None = None,
+) -> int:
+    """Measure collectives, beside other backends if you like. Exits with 1 if any result is wrong.
+
+    For example: rankwise bench --ranks 2 -b 8K -e 128M -f 4 --against gloo,mpi
+
+    Args:
+        collective: all, or any of all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, scatter,
+            all_to_all, send (rank 0 to 1), sendrecv (round a ring) and barrier, joined by commas.
+        ranks: Ranks to start on this host; 2 if left out. Under torchrun, srun or mpirun, their ranks are joined.
+        backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
+        device: cpu or cuda; the GPU where there is one.
+        communicator: Measure this instead of the backend: deepspeed, mpi, vllm, pynccl or module:factory.
+        against: Backends and communicators to interleave in the same processes, such as gloo,mpi,deepspeed.
+            The name nothing is a backend that does nothing: the cost of torch.distributed itself.
+        minbytes: The first size, such as 8K; 1K if left out.
+        maxbytes: The last size, such as 128M; 16M if left out.
+        stepfactor: From each size to the next. 3 or 1.5 gives sizes that are not powers of two.
+        sizes: Sizes joined by commas, instead of -b, -e and -f.
+        iters: Timed calls of each size; from 200 at small sizes to 20 at large ones if left out.
+        warmup_iters: Untimed calls before them.
+        datatype: all, or any of bfloat16, float16 (half), float32 (float), float64 (double), uint8, int8, int32, int64.
+        op: all, or any of sum, prod, min, max and avg.
+        shared: Put the backend's tensors in rankwise.empty memory. Peers keep ordinary tensors.
+        in_place: Make an all-gather's input a slice of its output.
+        async_op: Time async_op=True and wait().
+        pairs: Send between every two ranks at the last size, and mark the slow links.
+        overlap: Also show how much a matmul slows while each collective runs beside it.
+        json: Write the results to this file.
+        plot: Draw them to this .png, .svg or .pdf file.
+    """
+    from rankwise.probe import names, starting
+    from rankwise.probe.bench import command
+    from rankwise.probe.bench.settings import Settings, size_range
+    from rankwise.probe.collectives import COLLECTIVES
+
+    if sizes and (minbytes or maxbytes):
+        raise InputError("--sizes and -b or -e both give the sizes. Use one or the other.")
+    names.require_at_least("-n", iters, 1)
+    names.require_at_least("-w", warmup_iters, 0)
+    listed = sizes and tuple(sorted(names.parse_size("--sizes", size) for size in sizes.split(",")))
+    settings = Settings(
+        backend=backend,
+        device=launch.choose_device(device),
+        sizes=listed or size_range(minbytes, maxbytes, stepfactor),
+        collectives=tuple(names.choose("--collective", collective, COLLECTIVES)),
+        dtypes=names.parse_dtypes("-d", datatype),
+        ops=tuple(names.choose("-o", op, names.OPS)),
+        communicator=communicator,
+        against=tuple(dict.fromkeys(name.strip() for name in against.split(",") if name.strip())),
+        iterations=iters,
+        warmup=warmup_iters,
+        shared=shared,
+        in_place=in_place,
+        asynchronous=async_op,
+        pairs=pairs,
+        overlap=overlap,
+    )
+    return command.start(settings, starting.count_ranks(ranks), json, plot)

@@ -1,0 +1,99 @@
+"""`rankwise check`"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from rankwise import launch
+from rankwise.errors import InputError
+from rankwise.layout import Layout
+
+
+def check(
+    *,
+    ranks: int | None = None,
+    backend: str = "rankwise",
+    device: str | None = None,
+    communicator: str | None = None,
+    layout: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    workload: Literal["sweep", "decode", "zero3"] = "sweep",
+    steps: int | None = None,
+    duration: float | None = None,
+    data: Literal["both", "int", "float"] = "both",
+    dtype: str | None = None,
+    max_size: str = "4M",
+    model: str | None = None,
+    hidden: int | None = None,
+    vocab: int | None = None,
+    all_reduces: int | None = None,
+    tokens: str | None = None,
+    prefill: int | None = None,
+    prefill_every: int | None = None,
+    seed: int = 0,
+    timeout: float = 30,
+    replay: str | None = None,
+    json: Path | None = None,
+) -> int:
+    """Prove a cluster's collectives sound, or name the rank or link at fault. Loads no model.
+
+    The verdict is CLEAN (exit 0), CORRUPT or HUNG (exit 1). For example: rankwise check --ranks 4 --workload decode
+
+    Args:
+        ranks: Ranks to start on this host; the layout's, or 2, if left out. Under torchrun, srun or mpirun, or with
+            RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set, those ranks are joined.
+        backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
+        device: cpu or cuda; the GPU where there is one.
+        communicator: Test this instead of the backend: deepspeed, mpi, vllm, pynccl, or module:factory, where
+            factory(group) returns an object with all_reduce(x) and all_gather(x, dim).
+        layout: Test every group of this tree, such as tp=2 dp=2, as well as the world.
+        workload: sweep is every collective over dtypes and sizes, and every pair's send. decode is a tensor-parallel
+            decode step. zero3 is asynchronous all-gather and reduce-scatter.
+        steps: Steps for each group; 2 of sweep, 24 of decode or 6 of zero3 if left out.
+        duration: Run for this many seconds instead.
+        data: Whole numbers, whose sums must be exact, or floats, whose sums must be within a bound and repeatable.
+        dtype: Only these, joined by commas, such as bf16,fp32.
+        max_size: sweep: the largest size in bytes.
+        model: decode: take the next three figures and the dtype from this transformers config.
+        hidden: decode: the width of an all-reduce; 4096 if left out.
+        vocab: decode: the width of the gathered logits; 154880 if left out.
+        all_reduces: decode: how many in a step; 90 if left out.
+        tokens: decode: the rows of a call, step by step in turn; 1,2,4,8,16,64 if left out.
+        prefill: decode: the rows of a prefill all-reduce, or 0 for none; 2304 if left out.
+        prefill_every: decode: steps from one prefill to the next; 12 if left out.
+        seed: Picks the data.
+        timeout: Seconds without progress after which the verdict is HUNG.
+        replay: Repeat one call until it fails. A failure's report gives the whole command.
+        json: Write the report to this file.
+    """
+    from rankwise.probe import names, starting
+    from rankwise.probe.check import command
+    from rankwise.probe.check.settings import Replay, Settings, read_decode
+
+    for flag, value, least in (("--steps", steps, 1), ("--duration", duration, 1e-3), ("--timeout", timeout, 0.1)):
+        names.require_at_least(flag, value, least)
+    if seed < 0:
+        raise InputError(f"--seed is {seed}, and must be 0 or more.")
+    figures = {"hidden": hidden, "vocab": vocab, "all_reduces": all_reduces, "prefill": prefill}
+    decode, model_dtypes = read_decode(workload, model, tokens, figures | {"prefill_every": prefill_every})
+    tree = Layout.parse(layout) if layout else None
+    if tree and ranks is None and launch.find_job() is None and tree.resolved:
+        ranks = tree.world_size
+    ranks = starting.count_ranks(ranks)
+    settings = Settings(
+        backend=backend,
+        device=launch.choose_device(device),
+        communicator=communicator,
+        layout=tree.resolve(ranks).spec() if tree else None,
+        workload=workload,
+        steps=steps,
+        duration=duration,
+        data=data,
+        dtypes=names.parse_dtypes("--dtype", dtype) if dtype else model_dtypes,
+        max_size=names.parse_size("--max-size", max_size),
+        decode=decode,
+        seed=seed,
+        timeout=timeout,
+        replay=Replay.parse(replay) if replay else None,
+    )
+    return command.start(settings, ranks, json)

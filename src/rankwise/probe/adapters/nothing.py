@@ -1,0 +1,37 @@
+"""A backend that does nothing. Its time is what torch.distributed costs before any backend is reached."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from rankwise.probe.collectives import Case
+from rankwise.probe.communicators import Torch
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+class _IdleGroup(dist.ProcessGroup):
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._done = _Done()
+
+    def allreduce(self, *arguments: Any) -> dist.Work:  # type: ignore[override]
+        return self._done
+
+    # With the names that torch used before 2.13.
+    all_gather_single = _allgather_base = reduce_scatter_single = _reduce_scatter_base = allreduce
+
+
+class Nothing(Torch):
+    collectives = ("all_reduce", "all_gather", "reduce_scatter")
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        dist.Backend.register_backend("nothing", _IdleGroup, devices=["cpu", "cuda"])
+        super().__init__(dist.new_group(backend="nothing"))
+
+    def transport(self, case: Case) -> str:
+        return "none"

@@ -1,0 +1,68 @@
+"""vLLM's tensor-parallel group, with whichever all-reduce kernels it picks, and its NCCL wrapper alone."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+
+from rankwise.errors import InputError
+from rankwise.probe.buffers import Buffers
+from rankwise.probe.collectives import Case
+from rankwise.probe.communicators import REDUCE_OPS, Call, Communicator, stand_by
+
+
+def _sibling_groups(group: dist.ProcessGroup) -> list[list[int]]:
+    """The members of every rank's `group`. Groups can be made only by all ranks together, in one order."""
+    members: list = [None] * dist.get_world_size()
+    dist.all_gather_object(members, tuple(dist.get_process_group_ranks(group)), dist.new_group(backend="gloo"))
+    return [list(ranks) for ranks in sorted(set(members))]
+
+
+def tensor_parallel_group(group: dist.ProcessGroup) -> Any:
+    """Build the group as vLLM's `initialize_model_parallel` does. Only one named "tp" gets its custom all-reduce."""
+    on_gpu = torch.cuda.is_available()
+    backend, local_rank = ("nccl", torch.cuda.current_device()) if on_gpu else ("gloo", 0)
+    with set_current_vllm_config(VllmConfig()):
+        parallel_state.init_distributed_environment(
+            dist.get_world_size(), dist.get_rank(), local_rank=local_rank, backend=backend
+        )
+        coordinator = parallel_state.init_model_parallel_group(
+            _sibling_groups(group), local_rank, backend, group_name="tp"
+        )
+    coordinator.dtypes = (torch.bfloat16, torch.float16, torch.float32)  # those of a model's activations
+    return coordinator
+
+
+class PyNccl(Communicator):
+    collectives = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "send")
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        if not torch.cuda.is_available() or self.world == 1:
+            raise InputError("The pynccl communicator needs --device cuda and groups of 2 ranks or more, a GPU each.")
+        host_group, _ = dist.new_subgroups_by_enumeration(_sibling_groups(group), backend="gloo")
+        self._nccl = PyNcclCommunicator(host_group, torch.cuda.current_device())
+        if self._nccl.disabled:  # It would return from every call having done nothing.
+            raise InputError("vLLM has disabled pynccl. Unset VLLM_DISABLE_PYNCCL, and see that it can load NCCL.")
+
+    def transport(self, case: Case) -> str:
+        return "pynccl"
+
+    def bind(self, buffers: Buffers) -> Call:
+        case, source, target, nccl = buffers.case, buffers.input, buffers.output, self._nccl
+        match case.collective:
+            case "all_reduce":
+                return partial(nccl.all_reduce, source, target, op=REDUCE_OPS[case.op])
+            case "reduce_scatter":
+                return partial(nccl.reduce_scatter, target, source, op=REDUCE_OPS[case.op])
+            case "all_gather":
+                return partial(nccl.all_gather, target, source)
+            case "broadcast":
+                return partial(nccl.broadcast, source, case.root)
+        if self.rank == case.root:
+            return partial(nccl.send, source, case.peer)
+        return partial(nccl.recv, target, case.root) if self.rank == case.peer else stand_by

@@ -1,0 +1,1 @@
+"""Times collectives, with peers interleaved in the same processes."""

@@ -1,0 +1,136 @@
+"""One rank's whole check: set up the groups and communicators, then run the workload on each."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from rankwise import mesh
+from rankwise.errors import InputError
+from rankwise.layout import WORLD, Layout
+from rankwise.probe.check import environment
+from rankwise.probe.check.checker import BATCH_BYTES, Checker
+from rankwise.probe.check.ledger import Call, Ledger
+from rankwise.probe.check.settings import Settings
+from rankwise.probe.check.workloads import DEFAULT_STEPS, Workload
+from rankwise.probe.collectives import Case
+from rankwise.probe.communicators import Torch, load_factory
+from rankwise.probe.control import Control
+from rankwise.probe.names import dtype_name, size_name
+
+_SET_UP_PATIENCE = 4  # timeouts: a library may compile kernels
+_REPLAY_SECONDS = 10
+_FOLLOW_UP_CALLS, _FOLLOW_UP_SECONDS = 1000, 10
+
+
+class Session:
+    """`run` is the worker thread's. The watchdog reads the attributes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.device = torch.empty(0, device=settings.device).device
+        self.ledger = Ledger(dist.get_world_size())
+        self.hosts: list[str] = []
+        self.environments: list[dict[str, str]] = []
+        self.transports: dict[str, str] = {}
+        self.skipped: set[str] = set()
+        self.checker: Checker | None = None
+        self.latest: Call | None = None
+        self.deadline = time.monotonic() + _SET_UP_PATIENCE * settings.timeout
+        self._numbers = itertools.count()
+        by_time = settings.duration is not None and settings.steps is None
+        self.steps = (
+            None if by_time else settings.steps or DEFAULT_STEPS["replay" if settings.replay else settings.workload]
+        )
+
+    def run(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        checkers = self._set_up()
+        seconds = self.settings.duration or (_REPLAY_SECONDS if self.settings.replay else math.inf)
+        for node, self.checker in checkers.items():
+            workload = Workload(self.settings, len(self.checker.group))
+            steps = itertools.count() if self.steps is None else range(self.steps)
+            calls = self._calls(node, ((step, workload.step(step)) for step in steps), self.checker)
+            self.checker.check(calls, seconds / len(checkers), self._replayed, 2 if self.settings.replay else 64)
+            self._follow_up(node, self.checker)
+        for checker in checkers.values():
+            checker.communicator.close()
+
+    def _beat(self) -> None:
+        self.deadline = time.monotonic() + self.settings.timeout
+
+    def _set_up(self) -> dict[str, Checker]:
+        settings = self.settings
+        control = Control(settings.device, timedelta(seconds=settings.backend_timeout))
+        control.require_same(settings)
+        self.hosts = control.hosts
+        self.environments = control.gather(environment.describe(self.device, settings.communicator))
+        groups = self._groups()
+        largest = max(Workload(settings, dist.get_world_size(group)).largest() for group in groups.values())
+        remedy = "Use smaller sizes, or fewer ranks on a host."
+        control.require_memory(8 * largest + 2 * BATCH_BYTES, f"A call of {size_name(largest)}", remedy)
+        make = load_factory(settings.communicator) if settings.communicator else Torch
+        return {
+            node: Checker(make(group), control, self.ledger, settings.seed, self._beat)
+            for node, group in groups.items()
+        }
+
+    def _groups(self) -> dict[str, dist.ProcessGroup]:
+        """This rank's group at each node of the tree, less those with one member or with another node's members."""
+        assert dist.group.WORLD is not None
+        groups = {WORLD: dist.group.WORLD}
+        if self.settings.layout:
+            tree = mesh.init(Layout.parse(self.settings.layout), device=self.settings.device)
+            for node in tree.layout.names:
+                if tree.size(node) not in (1, tree.size()) and tree.group(node) not in groups.values():
+                    groups[node] = tree.group(node)
+        if not (replay := self.settings.replay):
+            return groups
+        if replay.group not in groups or max(replay.case.root, replay.case.peer) >= groups[replay.group].size():
+            raise InputError(
+                f"--replay {replay} does not fit these ranks. Use the --ranks and --layout of the first run."
+            )
+        return {replay.group: groups[replay.group]}
+
+    def _calls(self, node: str, steps: Iterable[tuple[int, Iterable[Case]]], checker: Checker) -> Iterator[Call]:
+        communicator = checker.communicator
+        for step, cases in steps:
+            runnable = [case for case in cases if self._note_support(case, checker)]
+            if not runnable:
+                raise InputError(
+                    f"{self.settings.communicator or self.settings.backend} can make none of this workload's calls. "
+                    "Choose another --workload, --dtype or --data."
+                )
+            self.transports.setdefault(node, communicator.transport(runnable[0]))
+            for case in runnable:
+                self.latest = Call(next(self._numbers), step, node, case)
+                yield self.latest
+
+    def _note_support(self, case: Case, checker: Checker) -> bool:
+        if checker.communicator.supports(case):
+            return True
+        known = case.collective in checker.communicator.collectives
+        self.skipped.add(f"{case.collective} of {dtype_name(case.dtype)}" if known else case.collective)
+        return False
+
+    def _replayed(self) -> bool:
+        return self.settings.replay is not None and bool(self.ledger.failures)
+
+    def _is_settled(self) -> bool:
+        return all(conclusion.settled for conclusion in self.ledger.blame.conclusions())
+
+    def _follow_up(self, node: str, checker: Checker) -> None:
+        """While the blame is unclear, make the failed calls again with new data, as one more step."""
+        failed = [replace(failure.call.case, draw=0) for failure in self.ledger.failures if failure.call.node == node]
+        if not failed or self._is_settled() or self.latest is None:
+            return
+        workload = Workload(self.settings, len(checker.group), first_draw=self.latest.case.draw + 8)
+        again = itertools.chain.from_iterable(map(workload.with_data, itertools.cycle(dict.fromkeys(failed))))
+        step = (self.latest.step + 1, itertools.islice(again, _FOLLOW_UP_CALLS))
+        checker.check(self._calls(node, [step], checker), _FOLLOW_UP_SECONDS, self._is_settled, 16)
