@@ -23,7 +23,7 @@ def ranks(request):
     # The fork server imports the test modules once, so a new rank costs a fork. It finds them by PYTHONPATH alone.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(request.config.rootpath)]))
     modules = {item.module.__name__ for item in request.session.items}
-    multiprocessing.set_forkserver_preload(["tests.pool", "tests.kernels", *sorted(modules)])
+    multiprocessing.set_forkserver_preload(["tests.pool", "tests.preload", *sorted(modules)])
     pool = Ranks()
     yield pool
     pool.close()

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import rankwise as rw
 from rankwise.training.hf import export
@@ -66,11 +67,26 @@ def test_lora_exports_an_adapter(ranks, tmp_path):
     assert_same_weights(peft.PeftModel.from_pretrained(tiny_model(), tmp_path).state_dict(), reference.state_dict())
 
 
-def test_weights_that_need_conversion_are_loaded_whole(tmp_path):
-    sizes = dict(hidden_size=16, intermediate_size=8, num_attention_heads=2, num_key_value_heads=2, vocab_size=9)
-    saved = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1, **sizes))
-    saved.save_pretrained(tmp_path)
-    model, weights = open_model(tmp_path)
+@pytest.mark.parametrize(("kind", "experts"), [("mixtral", "num_local_experts"), ("qwen3_moe", "num_experts")])
+def test_experts_stored_one_by_one_are_read_in_slices(ranks, tmp_path, kind, experts):
+    sizes = dict(hidden_size=16, intermediate_size=8, moe_intermediate_size=8, num_hidden_layers=2, vocab_size=61)
+    heads = dict(num_attention_heads=2, num_key_value_heads=2, num_experts_per_tok=2)
+    config = transformers.AutoConfig.for_model(kind, **sizes, **heads, **{experts: 11})
+    reference = transformers.AutoModelForCausalLM.from_config(config)
+    reference.save_pretrained(tmp_path / "in")
+    assert any(".experts.10." in key for key in load_file(tmp_path / "in" / "model.safetensors"))
+    ranks.run(3, from_folder, tmp_path / "in", dict(dp=3), 3, tmp_path / "out", fresh=True)
+
+    train_in_one_process(reference, batches(2), SGD)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_same_weights(exported.state_dict(), reference.state_dict())
+
+
+def test_weights_that_only_transformers_can_place_are_loaded_whole(tmp_path):
+    saved = tiny_model()
+    saved.config.save_pretrained(tmp_path)
+    save_file({key: tensor.clone() for key, tensor in saved.state_dict().items()}, tmp_path / "model.safetensors")
+    model, weights = open_model(tmp_path)  # the tie is stored twice
     assert weights is None
     assert_same_weights(model.state_dict(), saved.state_dict(), tolerance=0)
 

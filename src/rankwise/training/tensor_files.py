@@ -1,17 +1,20 @@
 """Whole tensors that lie, in one box or many, in safetensors files, and are read a part at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from rankwise.errors import InputError
-from rankwise.shards import Box, Shard, overlap, whole_box, within
+from rankwise.shards import Box, Shard, extents, overlap, whole_box, within
+
+T = TypeVar("T")
 
 
 class Part(NamedTuple):
@@ -24,6 +27,29 @@ class Part(NamedTuple):
 class Stored:
     shape: tuple[int, ...]
     parts: tuple[Part, ...]
+
+    @classmethod
+    def joined(cls, tensors: Sequence["Stored"], dim: int) -> "Stored":
+        """As `torch.cat`."""
+        dim %= len(tensors[0].shape)
+        if len({_replaced(tensor.shape, dim, 0) for tensor in tensors}) > 1:
+            raise InputError(f"{tensors[0].parts[0].key} and its siblings differ in shape. Fetch the model again.")
+        parts, offset = [], 0
+        for tensor in tensors:
+            for part in tensor.parts:
+                start, stop = part.box[dim]
+                parts.append(part._replace(box=_replaced(part.box, dim, (start + offset, stop + offset))))
+            offset += tensor.shape[dim]
+        return cls(_replaced(tensors[0].shape, dim, offset), tuple(parts))
+
+    @classmethod
+    def stacked(cls, tensors: Sequence["Stored"], dim: int) -> "Stored":
+        """As `torch.stack`."""
+        return cls.joined([tensor._unsqueezed(dim % (len(tensor.shape) + 1)) for tensor in tensors], dim)
+
+    def _unsqueezed(self, dim: int) -> "Stored":
+        parts = (part._replace(box=(*part.box[:dim], (0, 1), *part.box[dim:])) for part in self.parts)
+        return Stored((*self.shape[:dim], 1, *self.shape[dim:]), tuple(parts))
 
 
 @dataclass(frozen=True)
@@ -47,11 +73,12 @@ class TensorFiles:
     def read(self, name: str, shard: Shard, out: Tensor, start: int = 0) -> None:
         """Fill `out` with this rank's `shard` of the tensor, flattened, from element `start` on."""
         # Files are closed after each tensor, so that the pages already read do not count as this rank's memory.
-        with ExitStack() as files:
+        with ExitStack() as stack:
+            opened = cache(lambda file: stack.enter_context(safe_open(file, "pt")))
             for box, view in shard.boxes(out.detach(), start):
                 for part in self.tensors[name].parts:
                     if (common := overlap(box, part.box)) is not None:
-                        stored = files.enter_context(safe_open(part.file, "pt")).get_tensor(part.key)
+                        stored = opened(part.file).get_tensor(part.key).view(extents(part.box))
                         view[within(common, box)] = stored[within(common, part.box)]
 
     def fill(self, model: nn.Module, shards: Mapping[str, Shard], device: torch.device) -> None:
@@ -66,3 +93,7 @@ class TensorFiles:
         self.read(name, shard, values)
         is_parameter = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
+
+
+def _replaced(items: tuple[T, ...], index: int, item: T) -> tuple[T, ...]:
+    return (*items[:index], item, *items[index + 1 :])

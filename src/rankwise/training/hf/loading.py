@@ -11,7 +11,8 @@ from torch import nn
 
 from rankwise.errors import InputError
 from rankwise.training.catalog import Catalog
-from rankwise.training.tensor_files import TensorFiles
+from rankwise.training.hf.stored_keys import under_own_keys
+from rankwise.training.tensor_files import Stored, TensorFiles
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -112,29 +113,14 @@ def compute_buffers(model: Any) -> None:
 
 
 def _match(model: nn.Module, files: list[Path]) -> TensorFiles:
-    """The stored tensors that need no conversion, under the model's own names."""
+    """The stored tensors that can be read in parts, under the model's own names."""
     stored, catalog = TensorFiles.of_whole_tensors(files).tensors, Catalog.of(model)
-    own_keys = _own_keys(model, list(stored)) if is_transformers_model(model) else {key: key for key in stored}
-    found: dict[str, list[str]] = {}
-    for key, own_key in own_keys.items():
-        if (name := catalog.names.get(own_key)) and stored[key].shape == catalog.shapes[name]:
-            found.setdefault(name, []).append(key)
+    found: dict[str, list[Stored]] = {}
+    for key, tensor in under_own_keys(model, stored) if is_transformers_model(model) else stored.items():
+        if (name := catalog.names.get(key)) and tensor.shape == catalog.shapes[name]:
+            found.setdefault(name, []).append(tensor)
     # A tie stored twice may hold two different tensors, which transformers would untie.
-    return TensorFiles({name: stored[keys[0]] for name, keys in found.items() if len(keys) == 1})
-
-
-def _own_keys(model: Any, stored_keys: list[str]) -> dict[str, str]:
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    base = model.get_base_model() if hasattr(model, "peft_config") else model
-    prefix = "" if base is model else "base_model.model."
-    own = {key.removeprefix(prefix).replace(".base_layer.", "."): key for key in model.state_dict()}
-    transforms = get_model_conversion_mapping(base)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamed = {key: rename_source_key(key, renamings, converters, base.base_model_prefix, own) for key in stored_keys}
-    return {key: own.get(new) or own.get(key, key) for key, (new, converter) in renamed.items() if converter is None}
+    return TensorFiles({name: tensors[0] for name, tensors in found.items() if len(tensors) == 1})
 
 
 def _weight_files(name: str | Path) -> list[Path]:

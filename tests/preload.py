@@ -1,0 +1,12 @@
+"""What the fork server loads once, so that no rank has to."""
+
+from contextlib import suppress
+
+import torch._dynamo  # noqa: F401  (optimizers and activation checkpointing import it on first use)
+
+import rankwise.training.hf.tensor_plan
+import rankwise.training.parallelize  # noqa: F401
+from rankwise.backend.kernels.compiled import load_kernels
+
+with suppress(OSError):  # on this machine the backend falls back to Gloo
+    load_kernels()
