@@ -20,6 +20,9 @@ from rankwise.training.planning import complete_plan
 from rankwise.training.settings import BUCKET_MB, Settings
 
 _PROBE_LENGTHS = (2, 4, 6)
+# Both as measured on CPU ranks by benchmarks/dry_run.py.
+_WORKSPACE_BYTES = 30 << 20
+_ALLOCATOR_SLACK = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,13 @@ class RankMemory:
     activations: int
 
     @property
+    def overhead(self) -> int:
+        """Libraries' workspaces, and the gaps that activations leave in the allocator."""
+        return _WORKSPACE_BYTES + int(_ALLOCATOR_SLACK * self.activations)
+
+    @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations
+        return self.weights + self.gradients + self.optimizer + self.activations + self.overhead
 
 
 def estimate(

@@ -1,0 +1,58 @@
+"""The dry run's estimate, beside the tensors of real runs. benchmarks/dry_run.py compares it with whole processes."""
+
+import pytest
+import torch
+import transformers
+
+import rankwise as rw
+from rankwise.training.memory import estimate
+from rankwise.training.settings import Settings
+from tests.models import batches, share, tiny_model
+
+
+def meta_model(*args, **overrides):
+    with torch.device("meta"):
+        return tiny_model(*args, **overrides)
+
+
+def optimizer_bytes(layout, zero):
+    mesh = rw.init(layout, device="cpu")
+    trainer = rw.parallelize(tiny_model("gpt2"), mesh, torch.optim.AdamW, zero=zero, schedule="1f1b", microbatches=2)
+    trainer.step(share(batches()[0], mesh.rank("dp"), mesh.size("dp")))
+    return sum(state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes for state in trainer.optimizer.state.values())
+
+
+@pytest.mark.parametrize(("layout", "zero"), [(rw.Layout(tp=2, dp=1, pp=2), 0), (rw.Layout(dp=2, pp=2), 1)])
+def test_optimizer_memory_is_that_of_a_real_run(ranks, layout, zero):
+    settings = Settings(zero, microbatches=2)
+    predicted = estimate(meta_model("gpt2"), layout, settings, sequences=12, length=9, schedule="1f1b")
+    real = ranks.run(4, optimizer_bytes, layout, zero)
+    assert [memory.optimizer for memory in predicted] == pytest.approx(real[::2], rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_activations_are_what_autograd_keeps(family):
+    model, kept = tiny_model(family, layers=12), {}
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+
+    def keep(tensor):
+        if tensor.untyped_storage().data_ptr() not in weights:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
+        model(**batches(1, size=5, length=48)[0], use_cache=False)
+    (memory,) = estimate(meta_model(family, layers=12), rw.Layout(dp=1), Settings(), sequences=5, length=48)
+    assert memory.activations == pytest.approx(sum(storage.nbytes() for storage in kept.values()), rel=0.15)
+
+
+def test_70_billion_parameters_on_512_ranks():
+    sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes)
+        )
+    parameters = model.num_parameters()
+    settings = Settings(zero=1, microbatches=16, precision="bf16")
+    memories = estimate(model, rw.Layout(tp=8, dp=8, pp=8), settings, sequences=128, length=4096)
+    assert sorted(number for memory in memories for stage in memory.blocks for number in stage) == list(range(80))
+    assert 64 * sum(memory.optimizer for memory in memories) == pytest.approx(8 * parameters, rel=0.01)
