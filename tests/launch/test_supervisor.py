@@ -37,9 +37,8 @@ def threaded_product():
     return gathered((torch.get_num_threads(), (torch.ones(300, 300) @ torch.ones(300, 300)).exp2().isinf().all()))
 
 
-def test_ranks_share_the_cores_even_after_the_parent_used_its_threads(monkeypatch, tmp_path):
-    monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr(resources, "_CPU_QUOTA", tmp_path / "no quota")
+def test_ranks_share_the_cores_even_after_the_parent_used_its_threads(monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: 5)
     before = torch.get_num_threads()
     torch.set_num_threads(4)
     try:
@@ -47,6 +46,12 @@ def test_ranks_share_the_cores_even_after_the_parent_used_its_threads(monkeypatc
         assert launch.run(threaded_product, ranks=2) == [(2, True)] * 2
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path):
+    monkeypatch.setattr(resources, "_CPU_QUOTA", tmp_path / "cpu.max")
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    assert resources.usable_cores() == 1
 
 
 def fail_on_rank_1(how):

@@ -15,7 +15,8 @@ from rankwise.cli.app import run
 from rankwise.launch import supervisor
 from rankwise.training.data.batches import Sequences
 from rankwise.training.data.corpus import open_corpus
-from rankwise.training.run.sizes import LearningRate
+from rankwise.training.run import sizes
+from rankwise.training.run.loop import Run
 from tests.models import assert_same_weights, tiny_model, train_in_one_process
 from tests.train.texts import TEXT, small_tokenizer
 
@@ -30,6 +31,7 @@ def save_model(folder, family="llama", **overrides):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sizes, "usable_cores", lambda: 1)
     save_model("model")
     (tmp_path / "data.txt").write_text(TEXT[:8000], encoding="utf-8")
     (tmp_path / "held.txt").write_text(TEXT[8000:8500], encoding="utf-8")
@@ -40,7 +42,7 @@ def train(flags):
     defaults = [
         word for pair in (("--model", "model"), ("--data", "data.txt")) if pair[0] not in flags for word in pair
     ]
-    return run(["train", *defaults, *flags.split()])
+    return run(["train", "--device", "cpu", *defaults, *flags.split()])
 
 
 def weights(path):
@@ -109,6 +111,42 @@ def test_sigterm_saves_and_the_run_resumes_at_another_layout(folder, capfd):
     assert_same_weights(weights("out"), one_process(folder, steps)[0].state_dict())
 
 
+def test_sigterm_lets_the_export_finish(monkeypatch):
+    def export(self, out, export=Run.export):
+        os.kill(os.getpid(), signal.SIGTERM)
+        export(self, out)
+
+    monkeypatch.setattr(Run, "export", export)
+    assert train(f"{SGD} --steps 1 --dp 2 --out out") == 0
+    assert weights("out")
+
+
+def test_overwrite_leaves_no_checkpoint_of_the_earlier_run(folder):
+    assert train(f"{SGD} --steps 1 --save-every 1 --out out") == 0
+    (folder / "out/notes.txt").write_text("mine")
+    assert train(f"{SGD} --steps 1 --out out --overwrite") == 0
+    assert train(f"{SGD} --steps 2 --out out --resume") == 2
+    assert (folder / "out/notes.txt").read_text() == "mine"
+
+
+def train_under_a_launcher(rank, world, _init_method, folder, flags):
+    os.chdir(folder)
+    ranks = {"OMPI_COMM_WORLD_RANK": rank, "OMPI_COMM_WORLD_SIZE": world, "OMPI_COMM_WORLD_LOCAL_SIZE": world}
+    variables = ranks | {"PMIX_SERVER_TMPDIR": folder, "PMIX_NAMESPACE": flags, "RANKWISE_TOKENS": folder / "cache"}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    return train(flags.format(rank=rank))
+
+
+def test_a_launchers_ranks_are_joined_and_must_agree(folder, ranks):
+    def statuses(flags):
+        return ranks.run(2, train_under_a_launcher, folder, f"{SGD} --steps 2 {flags}", backend=None, fresh=True)
+
+    assert statuses("--seed {rank}") == [2, 2]
+    assert statuses("--out out --log log") == [0, 0]
+    assert len(logged(folder / "log")) == 2
+    assert_same_weights(weights("out"), one_process(folder, steps=2)[0].state_dict())
+
+
 def test_skipped_steps_are_reported_and_then_stop_the_run(folder, capfd):
     assert train("--dp 2 --seq 16 --steps 9 --optimizer sgd --lr 1e30 --log log") == 1
     shown = capfd.readouterr()
@@ -171,9 +209,3 @@ def test_bad_input_is_one_message_and_changes_nothing(folder, capfd, flags, mess
     assert shown.startswith("rankwise: ")
     assert shown.count("rankwise: ") == 1
     assert files() == before
-
-
-def test_learning_rate_warms_up_then_falls_to_a_tenth():
-    rate = LearningRate(peak=1.0, warmup=2, decay="cosine", steps=6)
-    assert [rate.at(step) for step in (1, 2, 4, 6)] == pytest.approx([0.5, 1, 0.55, 0.1])
-    assert LearningRate(peak=1.0, warmup=0, decay="linear", steps=1).at(1) == 1

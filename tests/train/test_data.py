@@ -29,7 +29,7 @@ def tokens_of(path, tokenizer=None):
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 def test_a_text_file_gets_the_tokens_of_its_whole_text(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(tokenizing, "_PIECE_CHARACTERS", 401)
-    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS_PER_CORE", 2000)
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 2000)
     text = TEXT + "没有空格的文字。" * 300 + "a</s>" * 300 + TEXT.replace(" ", "")
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     assert tokens_of(tmp_path / "a.txt", small_tokenizer(kind)) == small_tokenizer(kind).encode(text)

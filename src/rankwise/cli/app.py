@@ -49,7 +49,7 @@ def _app() -> App:
         name="rankwise",
         help="Run one PyTorch model on many processes.",
         help_format="plaintext",
-        default_parameter=Parameter(negative=()),
+        default_parameter=Parameter(negative=(), show_default=_default_text),
         result_action="return_value",
         print_error=False,
         exit_on_error=False,
@@ -58,6 +58,11 @@ def _app() -> App:
     for position, (name, summary) in enumerate(_COMMANDS.items()):
         app.command(f"rankwise.cli.{name}:{name}", name=name, help=summary, sort_key=position)
     return app
+
+
+def _default_text(default: object) -> str | None:
+    """That a switch is off, or an option not given, goes without saying."""
+    return None if default is None or default is False or default in ((), []) else str(default)
 
 
 def _expected_failures() -> tuple[type[Exception], ...]:

@@ -85,7 +85,7 @@ class Display:
         )
         yield "optimizer", self._optimizer()
         recompute = ", recompute" if options.recompute else ""
-        yield "memory", f"zero {options.zero}, {counted(sizes.microbatches, 'microbatch', 'es')}{recompute}"
+        yield "memory", f"zero {sizes.zero}, {counted(sizes.microbatches, 'microbatch', 'es')}{recompute}"
         if options.pp > 1:
             stages = run.trainer.pipeline.stages
             held = (layers_text(stage.blocks for stage in stages if stage.rank == rank) for rank in range(options.pp))
@@ -131,8 +131,11 @@ class Display:
             self._console.print(f"step {record.step}/{self._setup.steps}  {text}")
         if record.skipped:
             self._console.print(f"step {record.step} was skipped on all ranks: its gradient is not finite")
-        if record.eval_loss is not None:
-            self._console.print(f"step {record.step}: held-out loss {record.eval_loss:.4f}")
+        self.held_out(record.step, record.eval_loss)
+
+    def held_out(self, step: int, loss: float | None) -> None:
+        if loss is not None:
+            self._console.print(f"held-out loss {f'after step {step}' if step else 'before training'}: {loss:.4f}")
 
     def _deserves_a_line(self, record: StepRecord, now: float) -> bool:
         regular = record.step % -(-self._setup.steps // _LINES_A_RUN) == 0

@@ -5,7 +5,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from rankwise.cli.train_display import counted, layers_text, plain_console
-from rankwise.launch import choose_device, find_job
+from rankwise.launch import Job, choose_device
 from rankwise.layout.text import ranks_text
 from rankwise.training.hf.loading import build_model
 from rankwise.training.memory import estimate
@@ -14,15 +14,12 @@ from rankwise.training.run.setup import read_schedule, sequence_length, settings
 from rankwise.training.run.sizes import Sizes
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "total")
-# A larger run is taken to be planned for a cluster.
-_MOST_RANKS_ASSUMED_LOCAL = 16
 
 
-def show_dry_run(options: Options, sizes: Sizes) -> None:
+def show_dry_run(options: Options, job: Job | None) -> None:
+    sizes = Sizes.of(options, job, options.device or choose_device())  # GPUs may be planned for where there are none.
     model = build_model(options.model)
     parameters, seq = sum(weight.numel() for weight in model.parameters()), sequence_length(options, model)
-    job = find_job()
-    shares_host = job is None and sizes.layout.world_size <= _MOST_RANKS_ASSUMED_LOCAL and _on_cpu(options)
     memories = estimate(
         model,
         sizes.layout,
@@ -31,7 +28,7 @@ def show_dry_run(options: Options, sizes: Sizes) -> None:
         length=seq,
         schedule=read_schedule(options),
         optimizer_states=2 if options.optimizer == "adamw" else 0,
-        shares_host=shares_host,
+        shares_host=sizes.shares_host,
     )
     table = Table("ranks", "layers", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for part in _PARTS:
@@ -42,14 +39,9 @@ def show_dry_run(options: Options, sizes: Sizes) -> None:
         table.add_row(ranks, layers_text(memory.blocks), *(decimal(getattr(memory, part)) for part in _PARTS))
     console = plain_console(shown=job is None or job.rank == 0)
     console.print(f"{sizes.layout}\n")
-    console.print(f"{options.model}: {parameters:,} parameters, {options.precision}, zero {options.zero}")
-    console.print(
-        f"{counted(sizes.batch, 'sequence')} of {seq} tokens a step, in {counted(sizes.microbatches, 'microbatch', 'es')}\n"
-    )
-    console.print("Memory of each rank" + (", with one copy of the weights on this host:" if shares_host else ":"))
+    console.print(f"{options.model}: {parameters:,} parameters, {options.precision}, zero {sizes.zero}")
+    microbatches = counted(sizes.microbatches, "microbatch", "es")
+    console.print(f"{counted(sizes.batch, 'sequence')} of {seq} tokens a step, in {microbatches}\n")
+    shared = ", which share one copy of the weights" if sizes.shares_host and sizes.zero == 3 else ""
+    console.print(f"Memory of each of the ranks{shared}, beside what Python and torch take:")
     console.print(table)
-
-
-def _on_cpu(options: Options) -> bool:
-    """A run may be planned for GPUs on a machine that has none."""
-    return (options.device or choose_device()) == "cpu"

@@ -3,9 +3,11 @@
 import ctypes
 import os
 import platform
+import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -13,16 +15,21 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_HARD = 2
 
 
-def threads_per_rank(ranks: int) -> int:
-    """An even share of the cores that this process may use, unless OMP_NUM_THREADS says otherwise."""
-    cores = torch.get_num_threads()
-    if os.environ.get("OMP_NUM_THREADS"):
-        return cores
+def usable_cores() -> int:
+    """The physical cores that this process may use: two threads of one core share its vector units."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = min(cores, len(os.sched_getaffinity(0)))
     if _CPU_QUOTA.exists():
         quota, period = _CPU_QUOTA.read_text().split()
         if quota != "max":
             cores = min(cores, int(quota) // int(period))
-    return max(1, cores // ranks)
+    return max(1, cores)
+
+
+def threads_per_rank(ranks: int, cores: int) -> int:
+    """An even share of the cores, and no more than torch would take, which OMP_NUM_THREADS can lower."""
+    return max(1, min(torch.get_num_threads(), cores // ranks))
 
 
 def prepare_to_fork(kernels: bool) -> None:

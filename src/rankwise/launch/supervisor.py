@@ -35,9 +35,10 @@ class RankTraceback(Exception):
 def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
     if not 1 <= world_size <= MAX_LOCAL_RANKS:
         raise InputError(f"Cannot start {world_size} ranks on one host. Use from 1 to {MAX_LOCAL_RANKS}.")
+    threads = resources.threads_per_rank(world_size, resources.usable_cores())
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        task = Task(call, world_size, resources.threads_per_rank(world_size), settings, folder, (reader, writer))
+        task = Task(call, world_size, threads, settings, folder, (reader, writer))
         ranks = _Ranks()
         try:
             with _handling(ranks.forward):

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ import xxhash
 
 from rankwise.training.data.documents import Document
 
-_PIECE_CHARACTERS = 1 << 13
+_PIECE_CHARACTERS = 1 << 14
 _CONTEXT_CHARACTERS = 128
-_BATCH_CHARACTERS_PER_CORE = 1 << 17
+_BATCH_CHARACTERS = 1 << 20
+
+Encode = Callable[[list[str]], Sequence[Any]]
 
 
 class Piece(NamedTuple):
@@ -50,22 +52,28 @@ class Encoder:
     def stream(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         # Left unset, the tokenizers library warns in every rank that is forked afterwards.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+        encode = self._quickest_encode()
         pieces = (piece for document in documents for piece in self._pieces(document))
         running: deque[Future[np.ndarray]] = deque()
         with ThreadPoolExecutor(2) as pool:  # Reading and packing overlap the tokenizer's own threads.
             for number, batch in enumerate(_batched(pieces)):
-                running.append(pool.submit(self._encode_batch, batch, opens_stream=number == 0))
+                running.append(pool.submit(self._encode_batch, encode, batch, opens_stream=number == 0))
                 if len(running) > 2:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _encode_batch(self, pieces: list[Piece], opens_stream: bool) -> np.ndarray:
-        tokens: list[int] = []
-        for piece, ids in zip(pieces, self._encode([piece.text for piece in pieces]), strict=True):
-            if piece.first:
-                tokens += self._between + self._opening
-            tokens += ids[piece.repeated :]
-        return np.array(tokens, self.dtype)[len(self._between) if opens_stream else 0 :]
+    def _quickest_encode(self) -> Encode:
+        from rankwise.training.data.words import WordCache, splits_at_words  # A cached corpus needs no pyarrow.
+
+        if self._engine is not None and splits_at_words(self._engine):
+            return WordCache(self._engine, self._encode).encode
+        return self._encode
+
+    def _encode_batch(self, encode: Encode, pieces: list[Piece], opens_stream: bool) -> np.ndarray:
+        before_document, parts = np.array(self._between + self._opening, self.dtype), []
+        for piece, ids in zip(pieces, encode([piece.text for piece in pieces]), strict=True):
+            parts += [before_document, ids] if piece.first else [ids[piece.repeated :]]
+        return np.concatenate(parts, dtype=self.dtype, casting="unsafe")[len(self._between) if opens_stream else 0 :]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._engine is None:
@@ -98,12 +106,11 @@ class Encoder:
 
 
 def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    limit = _BATCH_CHARACTERS_PER_CORE * (os.cpu_count() or 1)
     batch, characters = [], 0
     for piece in pieces:
         batch.append(piece)
         characters += len(piece.text)
-        if characters >= limit:
+        if characters >= _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
     if batch:

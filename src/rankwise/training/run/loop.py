@@ -1,5 +1,7 @@
 """One rank's part in a run: steps, with evaluations and saves between them, and the export."""
 
+import os
+import shutil
 import signal
 import time
 import warnings
@@ -14,14 +16,15 @@ import torch
 import torch.distributed as dist
 
 from rankwise.errors import InputError
+from rankwise.launch.resources import threads_per_rank
 from rankwise.mesh import init
 from rankwise.training.agreement import gather_from_all, on_first_rank
 from rankwise.training.axes import Axes
-from rankwise.training.checkpoint.folder import writing
+from rankwise.training.checkpoint.folder import saves_in, writing
 from rankwise.training.data.batches import Sequences
 from rankwise.training.parallelize import parallelize
 from rankwise.training.run.options import flag
-from rankwise.training.run.paths import CHECKPOINTS, check_outputs, resume_folder
+from rankwise.training.run.paths import CHECKPOINTS, check_outputs, continues_in_place, resume_folder
 from rankwise.training.run.setup import Setup, settings_of
 
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
@@ -52,6 +55,9 @@ class Run:
     def __init__(self, setup: Setup) -> None:
         self.setup, self._options = setup, setup.options
         self.mesh = init(setup.sizes.layout, device=setup.device)
+        # mpirun, unlike torchrun, leaves each rank a thread for every core.
+        neighbours = self.mesh.hosts.ranks[self.mesh.hosts.of_rank[self.mesh.rank()]]
+        torch.set_num_threads(threads_per_rank(len(neighbours), os.cpu_count() or 1))
         self._require_same_recipe()
         on_first_rank(partial(check_outputs, self._options))
         dp = Axes.of(self.mesh).dp
@@ -122,13 +128,21 @@ class Run:
 
     def steps(self) -> Generator[StepRecord]:
         """Train. A step is yielded before it is saved, so that a log is never behind a checkpoint."""
-        with self._noting_sigterm(), warnings.catch_warnings():
+        on_first_rank(self._remove_another_runs_saves)
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ was skipped")  # The record says so, once for all ranks.
             while self.trainer.steps < self.setup.steps and not self.stopped:
                 yield self._step()
                 if self._options.out and (self.stopped or self._is_due(self._options.save_every)):
                     progress = {"sequences": self._sequences_done, "recipe": self._recipe()}
                     self.trainer.save(self._options.out / CHECKPOINTS, progress)
+
+    def _remove_another_runs_saves(self) -> None:
+        """Only --overwrite gets here with any. Left in place, they are what a later --resume would continue."""
+        if self._options.out and not continues_in_place(self._options):
+            for save in saves_in(self._options.out / CHECKPOINTS):
+                with writing(save):
+                    shutil.rmtree(save)
 
     def _step(self) -> StepRecord:
         start = time.perf_counter()
@@ -142,6 +156,7 @@ class Run:
         waited, signalled = totals.tolist()
         self.stopped = signalled > 0 and self.trainer.steps < self.setup.steps
         seconds = time.perf_counter() - start
+        evaluates = not self.stopped and self._is_due(self._options.eval_every or self.setup.steps)
         return StepRecord(
             step=self.trainer.steps,
             loss=result.loss,
@@ -153,7 +168,7 @@ class Run:
             tokens_per_second=self.setup.sizes.batch * self.setup.seq / seconds,
             wait_seconds=waited / self.mesh.size(),
             skipped=result.skipped,
-            eval_loss=self._evaluate_if_due(),
+            eval_loss=self.held_out_loss() if evaluates else None,
         )
 
     def _next_batch(self) -> dict[str, torch.Tensor]:
@@ -162,8 +177,8 @@ class Run:
     def _is_due(self, every: int | None) -> bool:
         return every is not None and (self.trainer.steps % every == 0 or self.trainer.steps == self.setup.steps)
 
-    def _evaluate_if_due(self) -> float | None:
-        if not self._held_out or self.stopped or not self._is_due(self._options.eval_every or self.setup.steps):
+    def held_out_loss(self) -> float | None:
+        if self._held_out is None:
             return None
         batches = self._held_out.in_order(self.setup.sizes.batch, self._options.eval_batches)
         results = [self.trainer.evaluate(batch) for batch in batches]
@@ -178,7 +193,9 @@ class Run:
         on_first_rank(write_tokenizer)
 
     @contextmanager
-    def _noting_sigterm(self) -> Iterator[None]:
+    def deferring_sigterm(self) -> Iterator[None]:
+        """SIGTERM ends `steps` after the one under way, with a save, and lets an export finish."""
+
         def note(*_: object) -> None:
             self._signalled = True
 

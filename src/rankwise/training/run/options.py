@@ -13,7 +13,7 @@ _INPUT, _TRAINING, _LAYOUT, _OUTPUT, _CHECKS = (
     Parameter(group=Group(title, sort_key=position))
     for position, title in enumerate(("Model and data", "Training", "Layout", "Output", "Checks"))
 )
-_FILES = Parameter(consume_multiple=1, show_default=False, json_list=False)
+_FILES = Parameter(consume_multiple=1, json_list=False)
 _MINIMUMS = dict.fromkeys(("steps", "batch", "microbatches", "tp", "pp", "eval_batches"), 1) | {
     **dict.fromkeys(("save_every", "eval_every", "audit_every"), 1),
     **dict.fromkeys(("lr", "warmup", "weight_decay", "clip", "seed"), 0),
@@ -28,7 +28,7 @@ class Options:
     data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
     """One or more text, JSON Lines (.jsonl) or Parquet files. Required, except with --dry-run."""
     eval_data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
-    """Held-out files, whose loss is measured after the last step."""
+    """Held-out files, whose loss is measured before the first step and after the last."""
     text_field: Annotated[str, _INPUT] = "text"
     """The JSON field or Parquet column that holds each document."""
     random_weights: Annotated[bool, _INPUT] = False
@@ -58,13 +58,13 @@ class Options:
     """Of the data order and dropout."""
 
     dp: Annotated[int | None, _LAYOUT] = None
-    """Data-parallel ranks. By default 1, or under a launcher all that --tp and --pp leave."""
+    """Data-parallel ranks. By default a launcher's other ranks, or with no --tp or --pp enough to fill this host."""
     tp: Annotated[int, _LAYOUT] = 1
     """Tensor-parallel ranks."""
     pp: Annotated[int, _LAYOUT] = 1
     """Pipeline ranks."""
-    zero: Annotated[Literal[0, 1, 2, 3], _LAYOUT] = 0
-    """Split over the dp ranks: 1 the optimizer, 2 the gradients too, 3 the weights too."""
+    zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None
+    """Split over the dp ranks: 1 the optimizer, 2 gradients too, 3 weights too. By default 1, or 3 on local CPUs."""
     microbatches: Annotated[int | None, _LAYOUT] = None
     """Parts that each dp rank's share of the batch is cut into. By default 1, or under --pp up to twice its size."""
     schedule: Annotated[str, _LAYOUT] = "auto"
@@ -81,7 +81,7 @@ class Options:
     out: Annotated[Path | None, _OUTPUT] = None
     """A new or empty folder for the trained model, its tokenizer and the checkpoints."""
     overwrite: Annotated[bool, _OUTPUT] = False
-    """Write to --out, --log and --trace even if they hold other files or contents."""
+    """Write to --out, --log and --trace even if they are not empty. Removes another run's checkpoints from --out."""
     log: Annotated[Path | None, _OUTPUT] = None
     """A file for one JSON line a step."""
     save_every: Annotated[int | None, _OUTPUT] = None

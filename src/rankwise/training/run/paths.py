@@ -19,6 +19,12 @@ def resume_folder(options: Options) -> Path | None:
     return folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder
 
 
+def continues_in_place(options: Options) -> bool:
+    """Whether the run resumes from a checkpoint in its own --out."""
+    source = resume_folder(options)
+    return bool(source and options.out and source.resolve().is_relative_to((options.out / CHECKPOINTS).resolve()))
+
+
 def check_data(options: Options) -> None:
     for path in options.data + options.eval_data:
         if path.is_dir():
@@ -37,7 +43,7 @@ def check_outputs(options: Options) -> None:
             raise InputError(f"{flag(name)} and {flag(other)} are both {path}. Choose another path for {flag(name)}.")
         _require_writable(name, path)
         if not options.overwrite and _holds_other_things(name, path, options):
-            resume = "--resume to continue its run, or " if (path / CHECKPOINTS).is_dir() else ""
+            resume = "--resume to continue its run, or " if any(path.glob(f"{CHECKPOINTS}/save-*")) else ""
             raise InputError(f"{flag(name)} {path} is not empty. Choose another path, or add {resume}--overwrite.")
 
 
@@ -53,9 +59,7 @@ def _require_writable(name: str, path: Path) -> None:
 
 def _holds_other_things(name: str, path: Path, options: Options) -> bool:
     if name == "out":
-        source = resume_folder(options)
-        own = source is not None and source.resolve().is_relative_to((path / CHECKPOINTS).resolve())
-        return path.is_dir() and not own and any(path.iterdir())
+        return path.is_dir() and not continues_in_place(options) and any(path.iterdir())
     if not is_stored(path):
         return False
     with path.open("rb") as file:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from rankwise.errors import InputError
-from rankwise.launch import choose_device
+from rankwise.launch import Job, choose_device
 from rankwise.schedules import KINDS, Schedule
 from rankwise.training.data.corpus import Corpus, open_corpus
 from rankwise.training.hf.loading import open_model, open_tokenizer
@@ -39,9 +39,10 @@ class Setup:
         return self.learning_rate.steps
 
 
-def prepare(options: Options, sizes: Sizes, tokenized: Callable[[int], None]) -> Setup:
+def prepare(options: Options, job: Job | None, tokenized: Callable[[int], None]) -> Setup:
     """`tokenized` is told of each part of the data as it is done, in tokens."""
     device, schedule = choose_device(options.device), read_schedule(options)
+    sizes = Sizes.of(options, job, device)
     model, weights = open_model(options.model, options.random_weights)
     seq = sequence_length(options, model)
     tokenizer = open_tokenizer(options.model)
@@ -59,7 +60,7 @@ def prepare(options: Options, sizes: Sizes, tokenized: Callable[[int], None]) ->
 
 def settings_of(options: Options, sizes: Sizes) -> Settings:
     clip = options.clip or None
-    return Settings(options.zero, sizes.microbatches, clip, options.precision, options.recompute, options.audit_every)
+    return Settings(sizes.zero, sizes.microbatches, clip, options.precision, options.recompute, options.audit_every)
 
 
 def read_schedule(options: Options) -> str | Schedule:
