@@ -11,6 +11,7 @@ is silently wrong, or fails where it should have been refused.
 
 import argparse
 import copy
+import gc
 import json
 import tempfile
 import time
@@ -27,7 +28,9 @@ import transformers
 import rankwise as rw
 from benchmarks.tiny_configs import ARCHITECTURES, tiny_model
 from rankwise import launch
-from rankwise.training.hf.generation import Request, generate_ids, load_split
+from rankwise.tensor_parallel import decoding
+from rankwise.training.hf.generation import Request, generate_ids, load_slice
+from rankwise.training.hf.loading import open_model
 from rankwise.training.parallelize import parallelize
 
 LAYOUTS = ["tp=2", "pp=2", "generate=2"]
@@ -74,7 +77,7 @@ class Decoding:
         model.generation_config = transformers.GenerationConfig(pad_token_id=0)
         model.save_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        self.folder, self.logits = folder, self._watch(model)
+        self.opened, self.logits = open_model(folder), self._watch(model)
         model.generate(PROMPT, attention_mask=torch.ones_like(PROMPT), max_new_tokens=NEW_TOKENS)
 
     @staticmethod
@@ -84,7 +87,8 @@ class Decoding:
         return logits
 
     def compare(self, _axis):
-        model, split = load_split(self.folder, torch.device("cpu"))
+        model, weights = self.opened
+        split = load_slice(model, weights, torch.device("cpu"))
         logits = self._watch(model)
         generate_ids(model, split, PROMPT, Request("", NEW_TOKENS))
         if torch.allclose(got := torch.stack(logits), wanted := torch.stack(self.logits), atol=1e-4, rtol=1e-4):
@@ -104,6 +108,7 @@ def _outcomes(architecture, layouts, folder):
         except Exception as error:
             yield layout, "no reference", f"{type(error).__name__}: {error}".strip().splitlines()[0]
             continue
+        gc.freeze()  # or each rank's first collection copies every page
         try:
             yield layout, *launch.run(references[kind].compare, axis, ranks=int(size), timeout=60)
         except rw.InputError as error:
@@ -118,6 +123,7 @@ def _sweep(due, results, path, seconds):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+    decoding.load_kernel()
     path.parent.mkdir(parents=True, exist_ok=True)
     for done, (architecture, layouts) in enumerate(due.items()):
         if time.monotonic() > deadline:

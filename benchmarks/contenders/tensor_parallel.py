@@ -11,7 +11,8 @@ from transformers.distributed import DistributedConfig
 
 from benchmarks.contenders import Contender, parallelized
 from benchmarks.workloads import ADAMW
-from rankwise.training.hf.generation import Request, generate_ids, load_split
+from rankwise.training.hf.generation import Request, generate_ids, load_slice
+from rankwise.training.hf.loading import open_model
 
 PROMPT_LENGTH = 8
 
@@ -59,8 +60,9 @@ def transformers_decoding(workload, split):
     return step
 
 
-def our_decoding(workload):
-    model, split = load_split(workload.model, torch.device(workload.device))
+def our_decoding(workload, own_kernel=True):
+    model, weights = open_model(workload.model)
+    split = load_slice(model, weights, torch.device(workload.device), own_kernel=own_kernel)
     return lambda batch: sum(
         generate_ids(model, split, batch["input_ids"][:, :PROMPT_LENGTH], Request("", workload.seq))
     )
@@ -73,5 +75,6 @@ CONTENDERS = {
     "decode-one-threaded": Contender(partial(transformers_decoding, split=False), ranks=1, threads=os.cpu_count()),
     "decode-transformers-tp": Contender(partial(transformers_decoding, split=True)),
     "decode-tp1": Contender(our_decoding, ours=True, ranks=1),
+    "decode-tp-stock": Contender(partial(our_decoding, own_kernel=False), ours=True),
     "decode-tp": Contender(our_decoding, ours=True),
 }

@@ -1,7 +1,6 @@
 import copy
 from functools import partial
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,6 +39,8 @@ def _gpt2():
 
 
 def _lora_with_one_key_head():
+    import peft
+
     config = peft.LoraConfig(r=2, lora_dropout=0.3, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(tiny_model("qwen3", layers=1, num_key_value_heads=1, attention_dropout=0.2), config)
 

@@ -5,7 +5,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rankwise.cli.app import run
-from rankwise.training.hf.generation import Request, generate_ids, load_split
+from rankwise.training.hf.generation import Request, generate_ids, load_slice
+from rankwise.training.hf.loading import open_model
 from tests.models import VOCABULARY, tiny_model
 
 PROMPT = torch.tensor([[5, 40, 7]])
@@ -20,7 +21,8 @@ def _save(folder, family="llama", **overrides):
 
 def _generate(folder, request):
     torch.manual_seed(dist.get_rank())
-    model, split = load_split(folder, torch.device("cpu"))
+    model, weights = open_model(folder)
+    split = load_slice(model, weights, torch.device("cpu"))
     cached_heads = model(PROMPT, use_cache=True).past_key_values.layers[0].keys.shape[1]
     return generate_ids(model, split, PROMPT, request), cached_heads
 

@@ -1,4 +1,6 @@
 import copy
+import math
+from unittest import mock
 
 import pytest
 import torch
@@ -54,9 +56,9 @@ def _match(model, plan=PLAN, targets=TARGETS, tolerance=1e-5):
     wanted = plain_loss(whole(IDS), targets)
     (wanted / 7).backward()
     split = split_here(model, plan)
-    loss = split.token_loss(lambda: model(IDS), targets)
-    (loss / 7).backward()
-    torch.testing.assert_close(loss, wanted, rtol=tolerance, atol=0)
+    loss = split.token_loss(lambda: model(IDS), targets, scale=1 / 7)
+    loss.backward()
+    torch.testing.assert_close(loss, wanted / 7, rtol=tolerance, atol=0)
     assert_same_gradients(model, split, whole, tolerance)
 
 
@@ -75,10 +77,28 @@ def test_a_plan_need_not_name_the_head():
     _match(Model(RECORDED["cap"]), Plan())
 
 
-def test_chunks_and_blocks_do_not_change_the_result(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "KEPT_LOGIT_BYTES", 61 * 4 * 10)
-    monkeypatch.setattr(cross_entropy, "_CPU_BLOCK_ELEMENTS", 61 * 3)
-    _match(Model(RECORDED["cap"]))
+def _match_in_chunks():
+    # At two ranks, chunks sized by each rank's own 31 or 30 tokens of the vocabulary would differ.
+    with mock.patch.multiple(cross_entropy, _CHUNK_BYTES=30 * 4 * 10, _CPU_BLOCK_ELEMENTS=61 * 3):
+        _match(Model(RECORDED["cap"]))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_chunks_and_blocks_do_not_change_the_result(ranks, world):
+    ranks.run(world, _match_in_chunks)
+
+
+def test_each_chunks_logits_are_made_once_with_or_without_gradients(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_CHUNK_BYTES", 61 * 4 * 10)
+    model = Model()
+    wanted, split = plain_loss(model(IDS), IDS) / 4, split_here(model, PLAN)
+    with mock.patch.object(cross_entropy, "_Chunk", wraps=cross_entropy._Chunk) as chunk:
+        loss = split.token_loss(lambda: model(IDS), IDS, 0.25)
+        loss.backward(retain_graph=True)
+        assert chunk.call_count == math.ceil(IDS.numel() / 10)
+    loss.backward()
+    with torch.no_grad():
+        torch.testing.assert_close([loss, split.token_loss(lambda: model(IDS), IDS, 0.25)], [wanted, wanted])
 
 
 def test_low_precision():
@@ -89,7 +109,7 @@ def test_low_precision():
 
 @pytest.mark.parametrize("finish", RECORDED)
 def test_whole_logits_are_never_allocated(monkeypatch, finish):
-    monkeypatch.setattr(cross_entropy, "KEPT_LOGIT_BYTES", 1 << 18)
+    monkeypatch.setattr(cross_entropy, "_CHUNK_BYTES", 1 << 18)
     model = Model(RECORDED[finish], vocabulary=4096)
     split = split_here(model, PLAN)
     with profile(profile_memory=True) as recording:

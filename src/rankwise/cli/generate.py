@@ -47,11 +47,13 @@ def generate(
     _require("--top-p", top_p, 0, 1, "a probability, from 0 to 1")
     _require("--seed", seed, 0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")
 
-    from rankwise.training.hf.generation import Request, stream
+    with launch.importing():
+        from rankwise.training.hf.generation import Generation, Request
 
     request = Request(prompt, max_new_tokens, chat, temperature, top_k, top_p, seed)
     kind = launch.choose_device(device)
-    launch.run(stream, model, request, kind, precision, ranks=tp, backend=backend, device=kind)
+    generation = Generation.prepare(model, request, tp or 1)
+    launch.run(generation.stream, kind, precision, ranks=tp, backend=backend, device=kind)
 
 
 def _require(flag: str, value: float | None, least: float, most: float, wanted: str) -> None:

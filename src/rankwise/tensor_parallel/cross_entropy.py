@@ -1,12 +1,14 @@
 """Cross-entropy over a vocabulary that may be split, fused with the head's product where there is one.
 
-Forward reads the logits once, for two numbers a token, and only those cross between ranks. Backward turns the logits
-into their own gradient in place. Both work through blocks that stay in cache, so no fp32 copy is ever whole.
+Logits exist a chunk of tokens at a time, and are made only once. They are read for two numbers a token, which are all
+that crosses between ranks, and then turned into their own gradient in place. Both passes work through blocks that stay
+in cache, so no fp32 copy is ever whole.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,8 +19,7 @@ from rankwise.tensor_parallel.layers import Vocabulary
 from rankwise.tensor_parallel.peers import Transform
 
 IGNORED = -100
-KEPT_LOGIT_BYTES = 256 << 20
-"""The most logits that exist at once. Those of any further tokens are made in chunks, and made again in backward."""
+_CHUNK_BYTES = 64 << 20
 _CPU_BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 
@@ -34,27 +35,81 @@ class Logits:
     steps: tuple[Transform, ...] = ()
 
 
-def cross_entropy(logits: Logits, targets: Tensor) -> Tensor:
-    """The fp32 sum over the targets that are not ignored, the same on every rank."""
+def cross_entropy(logits: Logits, targets: Tensor, extra: Tensor, scale: Tensor | float) -> Tensor:
+    """`scale` times the sum of `extra` and of the losses of the targets that are not ignored. Equal on every rank.
+
+    Where there are several chunks and a backward is due, that does all the work, and only then completes the result.
+    """
     source, targets = logits.source.reshape(targets.numel(), logits.source.shape[-1]), targets.reshape(-1)
     if logits.weight is not None and source.is_cpu:
         # Prompts and padding then cost nothing. On an accelerator, this would wait for the device.
         counted = (targets != IGNORED).nonzero().squeeze(1)
         source, targets = source.index_select(0, counted), targets[counted]
+    task = _Task(targets, logits.vocabulary, logits.steps, scale, torch.is_grad_enabled())
     with torch.autocast(source.device.type, enabled=False):
-        return _CrossEntropy.apply(source, logits.weight, logits.bias, targets, logits.vocabulary, logits.steps)
+        return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, task)
 
 
-def _spans(count: int, most: int) -> list[slice]:
-    """As few equal spans as cover `count`, and at least one."""
-    spans = max(-(-count // max(most, 1)), 1)
-    return [slice(count * index // spans, count * (index + 1) // spans) for index in range(spans)]
+def chunks_of(tokens: int, rows: int, width: int, itemsize: int) -> list[slice]:
+    """Equal spans of `tokens`, at least one, for a head whose weight has the shape (`rows`, `width`).
+
+    Each chunk passes over that weight and its gradient, so logits smaller than those would cost time and save little.
+    """
+    count = max(-(-tokens // max(_CHUNK_BYTES // (rows * itemsize), width)), 1)
+    return [slice(*bounds) for bounds in pairwise(-(-tokens * index // count) for index in range(count + 1))]
 
 
-def _chunks(source: Tensor, weight: Tensor | None) -> list[slice]:
-    if weight is None:
-        return [slice(0, len(source))]
-    return _spans(len(source), KEPT_LOGIT_BYTES // (len(weight) * source.element_size()))
+@dataclass(frozen=True)
+class _Task:
+    targets: Tensor
+    vocabulary: Vocabulary
+    steps: tuple[Transform, ...]
+    scale: Tensor | float
+    may_run_backward: bool
+
+    def spans(self, source: Tensor, weight: Tensor | None) -> list[slice]:
+        if weight is None:
+            return [slice(None)]
+        rows = -(-self.vocabulary.size // self.vocabulary.peers.size)  # not this rank's: all must cut alike
+        return chunks_of(len(source), rows, source.shape[1], source.element_size())
+
+
+class _Chunk:
+    """The logits of a span of tokens, and their loss. Making one is collective."""
+
+    def __init__(self, source: Tensor, matrix: Tensor | None, bias: Tensor | None, task: _Task, span: slice) -> None:
+        self._raw = source if matrix is None else product(source[span], matrix.t(), bias)
+        self._steps, self._is_ours, peers = task.steps, matrix is not None, task.vocabulary.peers
+        targets = task.targets[span, None].long()
+        self._counted = targets != IGNORED
+        self._columns, self._held = task.vocabulary.locate(targets.where(self._counted, 0))
+        normalisers, chosen = [], []
+        for raw, columns in _blocks(self._raw, self._columns):
+            block = self._adjusted(raw)
+            # This is logsumexp, which torch computes in several slower passes.
+            normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
+            chosen.append(block.gather(1, columns))
+        everyone = peers.stack(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)]))
+        normaliser = everyone[:, 0].logsumexp(0)
+        self._mass_here = (everyone[peers.rank, 0] - normaliser).exp()
+        self.loss = (normaliser - everyone[:, 1].sum(0)).where(self._counted, 0).sum()
+
+    def into_gradient(self, upstream: Tensor) -> Tensor:
+        """Softmax less one-hot, scaled and carried back through the steps. Uses the chunk up."""
+        out, scale = self._raw if self._is_ours else torch.empty_like(self._raw), upstream * self._counted
+        per_token = (scale * self._mass_here, self._columns, -scale * self._held)
+        for raw, out_block, softmax_scale, columns, target_term in _blocks(self._raw, out, *per_token):
+            with torch.set_grad_enabled(bool(self._steps)):
+                leaf = raw.detach().requires_grad_(bool(self._steps))
+                block = self._adjusted(leaf)
+            gradient = block.softmax(1).mul_(softmax_scale).scatter_add_(1, columns, target_term)
+            out_block.copy_(torch.autograd.grad(block, leaf, gradient)[0] if self._steps else gradient)
+        return out
+
+    def _adjusted(self, raw: Tensor) -> Tensor:
+        for step in self._steps:
+            raw = step(raw)
+        return raw.to(torch.promote_types(raw.dtype, torch.float32))
 
 
 def _blocks(raw: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -65,85 +120,55 @@ def _blocks(raw: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.split(rows) for tensor in (raw, *per_token)), strict=True)
 
 
-def _project(source: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return source if weight is None else product(source, weight.t(), bias)
-
-
-def _adjust(raw: Tensor, steps: tuple[Transform, ...]) -> Tensor:
-    for step in steps:
-        raw = step(raw)
-    return raw.to(torch.promote_types(raw.dtype, torch.float32))
-
-
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        source: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        targets: Tensor,
-        vocabulary: Vocabulary,
-        steps: tuple[Transform, ...],
+        ctx: Any, source: Tensor, weight: Tensor | None, bias: Tensor | None, extra: Tensor, task: _Task
     ) -> Tensor:
-        counted = (targets != IGNORED)[:, None]
-        columns, held = vocabulary.locate(targets[:, None].long().where(counted, 0))
+        ctx.save_for_backward(source, weight, bias)
+        ctx.weight, ctx.task, ctx.store, ctx.chunk, ctx.incomplete = weight, task, active_store(), None, None
+        total = extra.to(torch.promote_types(source.dtype, torch.float32)) * task.scale
+        spans = task.spans(source, weight)
+        if len(spans) > 1 and task.may_run_backward and any(ctx.needs_input_grad):
+            ctx.incomplete = total.detach()
+            return total
         matrix = None if weight is None else weight.to(source.dtype)
-        normalisers, chosen = [], []
-        for chunk in _chunks(source, weight):
-            ctx.raw = None  # free one chunk before making the next
-            ctx.raw = _project(source[chunk], matrix, bias)
-            for raw, block_columns in _blocks(ctx.raw, columns[chunk]):
-                block = _adjust(raw, steps)
-                # This is logsumexp, which torch computes in several slower passes.
-                normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
-                chosen.append(block.gather(1, block_columns))
-            del raw, block
-        everyone = vocabulary.peers.stack(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(held, 0)]))
-        normaliser = everyone[:, 0].logsumexp(0)
-        mass_here = (everyone[vocabulary.peers.rank, 0] - normaliser).exp()
-        ctx.save_for_backward(source, weight, bias, columns, held, counted, mass_here)
-        ctx.weight, ctx.steps, ctx.store = weight, steps, active_store()
-        if weight is None:
-            ctx.raw = None
-        return (normaliser - everyone[:, 1].sum(0)).where(counted, 0).sum()
+        for span in spans:
+            ctx.chunk = None  # free one before making the next
+            ctx.chunk = _Chunk(source, matrix, bias, task, span)
+            total += ctx.chunk.loss * task.scale
+        return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        source, weight, bias, columns, held, counted, mass_here = ctx.saved_tensors
-        scale = upstream * counted
-        per_token = (scale * mass_here, columns, -scale * held)
-        if weight is None:
-            return _logit_gradient(source, torch.empty_like(source), ctx.steps, per_token), *[None] * 5
+        (source, weight, bias), task = ctx.saved_tensors, ctx.task
         needs_source, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        matrix, chunks = weight.to(source.dtype), _chunks(source, weight)
-        # Deferring several chunks would hold all the logits after all.
-        store = ctx.store if len(chunks) == 1 else None
-        source_gradient = torch.empty_like(source) if needs_source else None
-        weight_gradient = bias_gradient = None
-        for chunk in reversed(chunks):
-            raw, ctx.raw = _project(source[chunk], matrix, bias) if ctx.raw is None else ctx.raw, None
-            _logit_gradient(raw, raw, ctx.steps, tuple(tensor[chunk] for tensor in per_token))
-            if source_gradient is not None:
-                source_gradient[chunk] = product(raw, matrix)
+        upstream, spans = upstream * task.scale, task.spans(source, weight)
+        incomplete, ctx.incomplete = ctx.incomplete, None
+        matrix = None if weight is None else weight.to(source.dtype)
+
+        def logit_gradient(span: slice) -> Tensor:
+            chunk, ctx.chunk = ctx.chunk or _Chunk(source, matrix, bias, task, span), None
+            if incomplete is not None:
+                incomplete.add_(chunk.loss * task.scale)
+            return chunk.into_gradient(upstream)
+
+        if matrix is None:
+            return logit_gradient(spans[0]), None, None, upstream, None
+        store = ctx.store if len(spans) == 1 else None  # deferring several chunks would hold all the logits after all
+        source_parts, weight_gradient, bias_gradient = [], None, None
+        for span in spans:
+            gradient = logit_gradient(span)
+            if needs_source:
+                source_parts.append(product(gradient, matrix))
             if needs_weight:
-                weight_gradient = _add(weight_gradient, _weight_gradient(ctx.weight, store, raw.t(), source[chunk]))
+                part = _weight_gradient(ctx.weight, store, gradient.t(), source[span])
+                weight_gradient = _add(weight_gradient, part)
             if needs_bias:
-                bias_gradient = _add(bias_gradient, raw.sum(0))
-            del raw
-        return source_gradient, weight_gradient, bias_gradient, None, None, None
-
-
-def _logit_gradient(logits: Tensor, out: Tensor, steps: tuple[Transform, ...], per_token: tuple[Tensor, ...]) -> Tensor:
-    """Write softmax less one-hot, scaled and carried back through `steps`, to `out`, which may be `logits`."""
-    for raw, out_block, softmax_scale, columns, target_term in _blocks(logits, out, *per_token):
-        with torch.set_grad_enabled(bool(steps)):
-            leaf = raw.detach().requires_grad_(bool(steps))
-            block = _adjust(leaf, steps)
-        gradient = block.softmax(1).mul_(softmax_scale).scatter_add_(1, columns, target_term)
-        out_block.copy_(torch.autograd.grad(block, leaf, gradient)[0] if steps else gradient)
-    return out
+                bias_gradient = _add(bias_gradient, gradient.sum(0))
+            del gradient
+        return torch.cat(source_parts) if needs_source else None, weight_gradient, bias_gradient, upstream, None
 
 
 def _weight_gradient(weight: Tensor, store: WeightGradStore | None, left: Tensor, right: Tensor) -> Tensor | None:

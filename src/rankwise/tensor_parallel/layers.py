@@ -11,6 +11,7 @@ from rankwise.errors import UnsupportedError
 from rankwise.tensor_parallel.partition import even_range
 from rankwise.tensor_parallel.peers import Peers, Transform
 from rankwise.tensor_parallel.randomness import diverge
+from rankwise.tensor_parallel.reading import base_layer
 
 Forward = Callable[..., Any]
 
@@ -20,16 +21,14 @@ class Region:
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        self._is_open = False
+        self._device: torch.device | None = None  # while the region is open
         self._entered: list[tuple[Tensor, int, Tensor]] = []
         self._rejoin: Callable[[], object] | None = None
 
-    def enter(self, value: Any, training: bool) -> Any:
+    def enter(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             return value
-        self._is_open = True
-        if training and self._rejoin is None:
-            self._rejoin = diverge(self.peers.rank, value.device)
+        self._device = value.device
         if not (value.requires_grad and torch.is_grad_enabled()):
             return value
         # Layers that read the same input, as query, key and value do, share one sum of its gradient.
@@ -40,16 +39,23 @@ class Region:
         self._entered.append((value, value._version, marked))
         return marked
 
-    def leave(self, *_hook_arguments: object) -> None:
-        self._is_open = False
-        self._entered.clear()
+    def draw_apart(self) -> None:
+        if self._rejoin is None and self._device is not None:
+            self._rejoin = diverge(self.peers.rank, self._device)
+
+    def draw_together(self) -> None:
         if self._rejoin is not None:
             self._rejoin()
             self._rejoin = None
 
+    def leave(self, *_hook_arguments: object) -> None:
+        self._device = None
+        self._entered.clear()
+        self.draw_together()
+
     def forbid(self, name: str, *_hook_arguments: object) -> None:
         """Refuse to run an unplanned layer here, where its replicas could get different gradients."""
-        if self._is_open:
+        if self._device is not None:
             raise UnsupportedError(
                 f"{name} has weights and runs between a colwise and a rowwise layer, but the plan does not name it. "
                 "Name it 'replicated_with_grad_allreduce' if it reads split activations, or else 'replicate'."
@@ -57,11 +63,20 @@ class Region:
 
 
 def column(module: nn.Module, inner: Forward, region: Region) -> Forward:
+    drops_input = base_layer(module) is not module  # LoRA's dropout acts on the input, which is still replicated
+
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not (module.training or torch.is_grad_enabled()):
             return inner(*args, **kwargs)
-        entered = [region.enter(value, module.training) for value in args]
-        return inner(*entered, **{key: region.enter(value, module.training) for key, value in kwargs.items()})
+        if drops_input:
+            region.draw_together()
+        args, kwargs = tuple(map(region.enter, args)), {key: region.enter(value) for key, value in kwargs.items()}
+        if module.training and not drops_input:
+            region.draw_apart()
+        output = inner(*args, **kwargs)
+        if module.training and drops_input:
+            region.draw_apart()
+        return output
 
     return forward
 

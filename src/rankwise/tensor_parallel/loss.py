@@ -80,7 +80,7 @@ class TokenLoss:
         self._head = _find_head(model, plan, vocabulary_peers)
         self._auxiliary_loss = plan.auxiliary_loss
 
-    def __call__(self, run_model: Callable[[], Any], targets: Tensor) -> Tensor:
+    def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float) -> Tensor:
         with self._head.held_back() if self._head else nullcontext():
             output = run_model()
         logits = logits_of(output)
@@ -89,10 +89,9 @@ class TokenLoss:
                 f"The model gave logits of shape {tuple(logits.shape)} for labels of shape {tuple(targets.shape)}. "
                 "The default loss needs one row of logits for each label; for any other, pass Plan(loss=...)."
             )
-        loss = cross_entropy(self._describe(logits), targets)
-        if (mean := self._auxiliary(output)) is not None:
-            loss = loss + mean * (targets != IGNORED).sum()
-        return loss
+        description, mean = self._describe(logits), self._auxiliary(output)
+        extra = torch.zeros((), device=targets.device) if mean is None else mean.float() * (targets != IGNORED).sum()
+        return cross_entropy(description, targets, extra, scale)
 
     def _describe(self, logits: Tensor) -> Logits:
         if isinstance(logits, PendingLogits):

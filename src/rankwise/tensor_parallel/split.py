@@ -33,9 +33,12 @@ class SplitModel:
         """The time spent in this model's collectives so far."""
         return self._peers.wait_seconds
 
-    def token_loss(self, run_model: Callable[[], Any], targets: Tensor) -> Tensor:
-        """Run the model and sum its cross-entropy, in fp32, over the `targets` (already shifted) that are not -100."""
-        return self._loss(run_model, targets)
+    def token_loss(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        """Run the model, and give `scale` times its cross-entropy summed over the shifted `targets` that are not -100.
+
+        If the result needs a gradient, read it only after backward: with many tokens, backward fills it in.
+        """
+        return self._loss(run_model, targets, scale)
 
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""

@@ -14,7 +14,7 @@ from rankwise.layout import Layout
 from rankwise.pipeline import preview
 from rankwise.schedules import Schedule
 from rankwise.tensor_parallel import split_model
-from rankwise.tensor_parallel.cross_entropy import KEPT_LOGIT_BYTES
+from rankwise.tensor_parallel.cross_entropy import chunks_of
 from rankwise.training.axes import axis_sizes
 from rankwise.training.planning import complete_plan
 from rankwise.training.settings import BUCKET_MB, Settings
@@ -67,7 +67,8 @@ def estimate(
     dtype = settings.compute_dtype or torch.float32
     rows = math.ceil(sequences / dp / settings.microbatches)
     block, boundary = (rows * size for size in _bytes_a_sequence(model, blocks, length, dtype))
-    logits = min(rows * length * len(model.get_output_embeddings().weight) * dtype.itemsize, KEPT_LOGIT_BYTES)
+    vocabulary, width = model.get_output_embeddings().weight.shape
+    logits = chunks_of(rows * length, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
 
     found = []
     for share in shares:

@@ -15,7 +15,7 @@ from rankwise.tensor_parallel.cross_entropy import IGNORED
 from rankwise.training.hf.loading import is_transformers_model
 
 Batch = Mapping[str, Any]
-TokenLoss = Callable[[Callable[[], Any], Tensor], Tensor]
+TokenLoss = Callable[[Callable[[], Any], Tensor, Tensor], Tensor]
 
 
 class Objective:
@@ -48,7 +48,7 @@ class Objective:
         batch, units, scale = microbatch["batch"], microbatch["units"], microbatch["scale"]
         if self.plan.loss is not None:
             return self.plan.loss(self._call_model(batch), batch).float() * (units * scale)
-        return self._token_loss(lambda: self._call_model(batch), microbatch["targets"]) * scale
+        return self._token_loss(lambda: self._call_model(batch), microbatch["targets"], scale)
 
     def _part(self, batch: Batch, span: slice | None) -> dict[str, Any]:
         part = {key: value[span or slice(1)] if _has_rows(value) else value for key, value in batch.items()}

@@ -54,10 +54,10 @@ class OneProcess:
             total += loss.item()
         return total, {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
 
-    def _token_loss(self, run_model: Callable[[], Any], targets: Tensor) -> Tensor:
+    def _token_loss(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor) -> Tensor:
         output, auxiliary = run_model(), self.parallel.plan.auxiliary_loss
         losses = nn.functional.cross_entropy(logits_of(output).flatten(0, -2), targets.flatten(), reduction="sum")
-        return losses + (auxiliary(output) * (targets >= 0).sum() if auxiliary else 0)
+        return scale * (losses + (auxiliary(output) * (targets >= 0).sum() if auxiliary else 0))
 
 
 def verify(one_process: OneProcess, holdings: Holdings, axes: Axes, batch: Batch, loss: float) -> float:

@@ -10,10 +10,23 @@ import torch.distributed as dist
 from transformers import TextStreamer
 
 from rankwise.errors import InputError
-from rankwise.tensor_parallel import SplitModel, split_model
+from rankwise.tensor_parallel import SplitModel, decoding, split_model
+from rankwise.tensor_parallel.reading import read_plan
 from rankwise.training.hf.blocks import find_blocks
-from rankwise.training.hf.loading import open_model, open_tokenizer
+from rankwise.training.hf.loading import build_model, open_model, open_tokenizer
 from rankwise.training.hf.tensor_plan import plan_for
+from rankwise.training.tensor_files import TensorFiles
+
+# Whatever the model's own settings say, a stream is one sequence. Ranks that each watched their own clock would stop at
+# different tokens, and a cache of fixed size would be made for all of the heads.
+_OVERRIDES = dict(
+    num_beams=1,
+    num_return_sequences=1,
+    return_dict_in_generate=False,
+    max_length=None,
+    max_time=None,
+    cache_implementation=None,
+)
 
 
 @dataclass(frozen=True)
@@ -36,15 +49,66 @@ class Request:
         return {"do_sample": True, **given} if given else {}
 
 
-def load_split(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Any, SplitModel]:
-    """This rank's slice of a model, ready for inference. It reads only that slice, where the files allow."""
-    model, weights = open_model(name)
+@dataclass(frozen=True)
+class Generation:
+    """One run of `rankwise generate`."""
+
+    model: Any
+    weights: TensorFiles | None
+    tokenizer: Any
+    ids: list[int]
+    request: Request
+
+    @classmethod
+    def prepare(cls, name: str, request: Request, tp: int) -> "Generation":
+        """Check all that can be checked before there are ranks, and before any weights are fetched."""
+        outline, tokenizer = build_model(name), open_tokenizer(name)
+        if tp > 1:
+            read_plan(outline, plan_for(outline, find_blocks(outline), tp), 0, tp)
+        ids = _encode(tokenizer, request)
+        _require_fit(outline, ids)
+        return cls(*open_model(name), tokenizer, ids, request)
+
+    def stream(self, device_kind: str, precision: str) -> None:
+        """One rank's part. The first rank prints."""
+        model, device, prints = self.model, torch.device(device_kind), dist.get_rank() == 0
+        split = load_slice(model, self.weights, device, torch.bfloat16 if precision == "bf16" else torch.float32)
+        room = min(_context(model) - len(self.ids), self.request.max_new_tokens)
+        if prints and room < self.request.max_new_tokens:
+            print(f"The model's context of {_context(model)} has room for {room} new tokens.", file=sys.stderr)
+        if model.generation_config.pad_token_id is None:
+            model.generation_config.pad_token_id = self.tokenizer.eos_token_id
+        request, ids = replace(self.request, max_new_tokens=room), torch.tensor([self.ids], device=device)
+        streamer = TextStreamer(self.tokenizer, skip_prompt=request.chat, skip_special_tokens=True) if prints else None
+        start = time.perf_counter()
+        count = len(generate_ids(model, split, ids, request, streamer))
+        if prints:
+            rate = count / (time.perf_counter() - start)
+            print(f"{count} new tokens, {rate:.1f} a second, at tp={dist.get_world_size()}", file=sys.stderr)
+
+
+def load_slice(
+    model: Any,
+    weights: TensorFiles | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    own_kernel: bool = True,
+) -> SplitModel:
+    """Make what `open_model` gave into this rank's slice, ready for inference. It reads only that slice."""
+    if own_kernel := own_kernel and decoding.suits_kernel(device):
+        decoding.use_kernel(model)
     split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), dist.group.WORLD)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)  # not the buffers: rotary tables need fp32
+    homes = dict(decoding.homes(model, dtype)) if own_kernel else {}
+    # Parameters alone take the dtype: rotary tables need fp32.
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if weights is not None:
+            weights.materialize(name, parameter, split.shards[name], device)
+        if parameter.is_floating_point():
+            parameter.data = homes[name].copy_(parameter) if homes else parameter.data.to(dtype)
     if weights is not None:
         weights.fill(model, split.shards, device)
-    return model.to(device).eval().requires_grad_(False), split
+    model.to(device).eval()
+    return split
 
 
 def generate_ids(model: Any, split: SplitModel, ids: torch.Tensor, request: Request, streamer: Any = None) -> list[int]:
@@ -60,35 +124,15 @@ def generate_ids(model: Any, split: SplitModel, ids: torch.Tensor, request: Requ
             attention_mask=torch.ones_like(ids),
             max_new_tokens=request.max_new_tokens,
             streamer=streamer,
-            # A stream has no beams, and ranks that each watched their own clock would stop at different tokens.
-            num_beams=1,
-            max_time=None,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
+            **_OVERRIDES,
             **request.sampling(),
         )
     return sequences[0, ids.shape[1] :].tolist()
 
 
-def stream(name: str, request: Request, device_kind: str, precision: str) -> None:
-    """One rank's part in `rankwise generate`. The first rank prints."""
-    device = torch.device(device_kind)
-    tokenizer = open_tokenizer(name)
-    ids = _encode(tokenizer, request)
-    model, split = load_split(name, device, torch.bfloat16 if precision == "bf16" else torch.float32)
-    request = replace(request, max_new_tokens=_room(model, len(ids), request.max_new_tokens))
-    if model.generation_config.pad_token_id is None:
-        model.generation_config.pad_token_id = tokenizer.eos_token_id
-    prints = dist.get_rank() == 0
-    streamer = TextStreamer(tokenizer, skip_prompt=request.chat, skip_special_tokens=True) if prints else None
-    start = time.perf_counter()
-    count = len(generate_ids(model, split, torch.tensor([ids], device=device), request, streamer))
-    if prints:
-        rate = count / (time.perf_counter() - start)
-        print(f"{count} new tokens, {rate:.1f} a second, at tp={dist.get_world_size()}", file=sys.stderr, flush=True)
-
-
 def _encode(tokenizer: Any, request: Request) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in request.prompt):
+        raise InputError(f"The prompt {request.prompt!a} has bytes that are not UTF-8. Convert it, as with iconv.")
     if request.chat:
         if not tokenizer.chat_template:
             raise InputError("This model's tokenizer has no chat template. Leave out --chat.")
@@ -99,13 +143,18 @@ def _encode(tokenizer: Any, request: Request) -> list[int]:
     raise InputError(f"The prompt {request.prompt!r} has no tokens. Give some text to continue.")
 
 
-def _room(model: Any, prompt_length: int, wanted: int) -> int:
-    """How many of the `wanted` tokens fit in the model's context."""
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not context or context < 0 or prompt_length + wanted <= context:
-        return wanted
-    if prompt_length >= context:
-        raise InputError(f"The prompt has {prompt_length} tokens, and the model's context holds {context}. Shorten it.")
-    if dist.get_rank() == 0:
-        print(f"The model's context of {context} has room for {context - prompt_length} new tokens.", file=sys.stderr)
-    return context - prompt_length
+def _context(model: Any) -> int:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return context if context > 0 else sys.maxsize
+
+
+def _require_fit(model: Any, ids: list[int]) -> None:
+    if len(ids) >= _context(model):
+        raise InputError(
+            f"The prompt has {len(ids)} tokens, and the model's context holds {_context(model)}. Shorten it."
+        )
+    if max(ids) >= (vocabulary := len(model.get_input_embeddings().weight)):
+        raise InputError(
+            f"The tokenizer turns the prompt into ids up to {max(ids)}, but the model has only {vocabulary} "
+            "embeddings. Use the model's own tokenizer."
+        )

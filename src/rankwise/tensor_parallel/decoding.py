@@ -1,0 +1,65 @@
+"""Linear layers for one token at a time on one CPU core, where the cost is reading each weight from memory once.
+
+A core reads fastest from several places at once, and from huge pages. torch's products do neither.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rankwise.split_backward import is_conv1d, linear
+
+_CACHE_LINE = 64
+
+
+def suits_kernel(device: torch.device) -> bool:
+    """A rank with several threads is better served by torch's products, which use them all."""
+    return device.type == "cpu" and torch.get_num_threads() == 1
+
+
+@cache
+def load_kernel() -> Callable[..., None]:
+    import numba
+
+    from rankwise.tensor_parallel.matvec import multiply
+
+    return numba.njit(nogil=True, _nrt=False)(multiply).compile((numba.int64,) * 6)
+
+
+def use_kernel(model: nn.Module) -> None:
+    """For a model that will never need a gradient. Call this before it is split."""
+    for module in model.modules():
+        if is_conv1d(module) or type(module).forward is nn.Linear.forward:
+            module.forward = partial(_forward, load_kernel(), module._parameters, is_conv1d(module))
+
+
+def homes(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Room for each parameter, laid out as the kernel reads it, in one array for which numpy asks for huge pages."""
+    parameters = dict(model.named_parameters())
+    transposed = {module.weight for module in model.modules() if is_conv1d(module)}
+    sizes = [-(-parameter.numel() * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE for parameter in parameters.values()]
+    memory = torch.from_numpy(np.empty(sum(sizes) + _CACHE_LINE, np.uint8))
+    starts = accumulate(sizes, initial=-memory.data_ptr() % _CACHE_LINE)
+    for (name, parameter), start in zip(parameters.items(), starts, strict=False):
+        flat = memory[start : start + parameter.numel() * dtype.itemsize].view(dtype)
+        yield name, flat.view(parameter.shape[::-1]).t() if parameter in transposed else flat.view(parameter.shape)
+
+
+def _forward(kernel: Callable[..., None], parameters: dict[str, Any], transposed: bool, input: Tensor) -> Tensor:
+    weight, bias = parameters["weight"], parameters["bias"]
+    matrix = weight.t() if transposed else weight
+    rows, width = matrix.shape
+    is_one_token = input.numel() == input.shape[-1] == width and input.dtype == matrix.dtype
+    if not (is_one_token and matrix.is_contiguous() and matrix.dtype in (torch.float32, torch.bfloat16)):
+        return linear(input, weight, bias, transposed)
+    vector = input.float().contiguous()
+    out = vector.new_empty((*input.shape[:-1], rows))
+    kernel(matrix.data_ptr(), matrix.itemsize, rows, width, vector.data_ptr(), out.data_ptr())
+    if bias is not None:
+        out += bias
+    return out if vector is input else out.to(input.dtype)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch import nn
+
+from rankwise import SplitConv1D
+from rankwise.tensor_parallel import decoding
+
+
+def _sped_up(layer, dtype):
+    decoding.use_kernel(layer.requires_grad_(False))
+    for name, home in decoding.homes(layer, dtype):
+        layer.get_parameter(name).data = home.copy_(layer.get_parameter(name))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float64, 1e-12)]
+)
+def test_any_shape_of_layer_and_input_gives_torchs_result(dtype, tolerance):
+    torch.manual_seed(0)
+    for rows, width in [(1, 1), (2, 3), (5, 17), (8, 64), (131, 203)]:
+        linear, conv = _sped_up(nn.Linear(width, rows), dtype), _sped_up(SplitConv1D(rows, width), dtype)
+        strided = torch.randn(1, 2 * width, dtype=dtype)[:, ::2]
+        for x in (torch.randn(1, 1, width, dtype=dtype), strided, strided[0], torch.randn(2, width, dtype=dtype)):
+            wanted = [x @ linear.weight.t() + linear.bias, x @ conv.weight + conv.bias]
+            torch.testing.assert_close([linear(x), conv(x)], wanted, atol=tolerance, rtol=tolerance)
+
+
+def test_nan_spreads_and_a_wrong_input_is_torchs_error():
+    layer = _sped_up(nn.Linear(40, 6, bias=False), torch.float32)
+    layer.weight[4, 33] = torch.nan
+    assert layer(torch.ones(40)).isnan().tolist() == [False] * 4 + [True, False]
+    for wrong in (torch.ones(39), torch.ones(2, 20), torch.ones(40, dtype=torch.bfloat16)):
+        with pytest.raises(RuntimeError):
+            layer(wrong)
