@@ -1,6 +1,7 @@
 """Runs a Pipeline alone, with no optimizer, beside the whole model in one process."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from rankwise.split_backward import convert
 from rankwise.training.hf.blocks import collected_outputs, find_blocks, find_places
 
 WIDTH = 6
+SGD = partial(torch.optim.SGD, lr=0.1)
 
 
 def stack(depth=8, width=WIDTH):

@@ -46,6 +46,27 @@ def test_distilgpt2s_head_gets_a_rank_to_itself():
     assert {name.split(".")[1] for name in ends.parameters} == {"wte", "wpe", "ln_f"}
 
 
+def last_share(model):
+    return len(preview(model, language_plan(model), 2, "1f1b", 2)[1].blocks[0])
+
+
+def test_a_token_costs_only_the_experts_that_it_reaches():
+    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=8, vocab_size=2000, num_local_experts=32)
+    heads = dict(num_attention_heads=4, num_key_value_heads=4)
+    with torch.device("meta"):
+        routed, dense = (
+            transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads, num_experts_per_tok=chosen))
+            for chosen in (1, 32)
+        )
+    assert (last_share(routed), last_share(dense)) == (2, 4)
+
+
+def test_a_frozen_start_costs_only_its_forward():
+    model = stack(12)
+    model[:9].requires_grad_(False)
+    assert preview(model, Plan(), 2, "1f1b", 2)[0].blocks == [range(9)]
+
+
 def test_preview_counts_live_microbatches():
     shares = preview(stack(), Plan(), 4, "1f1b", 8)
     assert [(share.live_microbatches, share.live_heads) for share in shares] == [(4, 0), (3, 0), (2, 0), (1, 1)]

@@ -1,4 +1,3 @@
-import json
 from functools import partial
 
 import torch
@@ -6,10 +5,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import rankwise as rw
 from rankwise.pipeline import Pipeline
+from rankwise.pipeline.tuning import Tuner
 from rankwise.plan import Plan
-from rankwise.schedules import simulate
-from tests.pipeline.harness import WIDTH, cut, rows, squared, stack
+from rankwise.schedules import Costs, simulate
+from tests.models import batches, tiny_model
+from tests.pipeline.harness import SGD, WIDTH, cut, rows, squared, stack
 
 
 def noisy_stack():
@@ -54,20 +56,28 @@ def test_all_peers_agree_though_their_timings_differ(ranks):
     assert first is not None and all(other == first for other in others)
 
 
-def resumed():
-    before, model = chosen(), nn.Sequential(*(stack(4) for _ in range(4)))
-    saved = json.loads(json.dumps(before.choice()))
-    after = cut(model, schedule="auto", microbatches=6)
-    after.restore(saved)
-    after.run(rows(6), partial(squared, model))
-    assert (after.schedule, after.choice()) == (before.schedule, saved)
-    other = cut(stack(), schedule="auto", microbatches=6)
-    other.restore(saved)
+def resumed(folder):
+    def start(layers=4):
+        return rw.parallelize(tiny_model(layers=layers), rw.init(rw.Layout(pp=2)), SGD, microbatches=4)
+
+    first, second = batches(2)
+    before = start()
+    before.step(first)
+    before.save(folder)
+    after = start()
+    after.load(folder)
+    assert after.step(second).loss == before.step(second).loss
+    # Timings are part of a choice, so a second measurement could not pass for the first.
+    assert after.pipeline.choice() == before.pipeline.choice() is not None
+    assert after.pipeline.report().schedule == before.pipeline.schedule
+    torch.testing.assert_close(after.full_state_dict(), before.full_state_dict(), atol=0, rtol=0)
+    other = start(layers=6).pipeline
+    other.restore(before.pipeline.choice())
     assert other.choice() is None
 
 
-def test_a_resumed_run_keeps_its_choice_where_it_fits(ranks):
-    ranks.run(2, resumed)
+def test_a_resumed_run_keeps_its_choice_where_it_fits(ranks, tmp_path):
+    ranks.run(2, resumed, tmp_path)
 
 
 def memory(recompute, limit):
@@ -81,3 +91,13 @@ def test_memory_is_measured_and_kept_within_the_limit(ranks):
     assert peak <= 1.5
     peak, recomputed_share = ranks.run(2, memory, True, None)[0]
     assert peak < 2.5 and recomputed_share > 2 * plain_share
+
+
+def test_the_default_limit_is_the_peak_of_1f1b_on_its_own_cut():
+    # As in distilgpt2: the head is nearly half of the work, so 1F1B's first rank holds 2 microbatches of 5 blocks.
+    shares = [range(0), range(3), range(3, 6), range(6, 6)]
+    tuner = Tuner([1, *[10] * 6, 48], shares, (0, 1, 1, 0), 4, None)
+    times, memory = [1, 30, 30, 48], [0, 3, 3, 2]
+    costs = Costs(times, times, times, memory=memory)
+    timeline = simulate(tuner.best(costs, tuner.opening(times)), costs)
+    assert 9 <= timeline.peak_memory <= 10 and timeline.bubble_rate < 0.25

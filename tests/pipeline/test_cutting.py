@@ -120,6 +120,17 @@ def control_flow_on_an_early_value():
     return Net(lambda net, hidden: (2 if hidden.sum() > -100 else 3) * in_turn(net, hidden))
 
 
+def integers_that_only_some_microbatches_read():
+    def loop(net, hidden):
+        orders = []
+        for block in net.blocks:
+            hidden, order = block(hidden)
+            orders.append(order)
+        return hidden.gather(1, orders[0]) if len(hidden) < 10 else hidden
+
+    return Net(loop, lambda block, hidden: (block.linear(hidden).tanh(), hidden.argsort()))
+
+
 def shapes_that_depend_on_values():
     return Net(in_turn, lambda block, hidden: block.linear(hidden[hidden[:, 0] >= hidden[:, 0].min() + 1e-6]))
 
@@ -192,6 +203,7 @@ def handled(build):
         state_written_in_place,
         returned_auxiliary_losses,
         control_flow_on_an_early_value,
+        integers_that_only_some_microbatches_read,
         shapes_that_depend_on_values,
         bare_parameter,
         one_block_used_twice,
@@ -250,6 +262,16 @@ def embedding_weight_used_at_the_end():
     return Net(lambda net, hidden: functional.linear(in_turn(net, hidden), net.embed.weight))
 
 
+def registered_backwards():
+    net = Net(in_turn)
+    net._modules = dict(reversed(net._modules.items()))
+    return net
+
+
+def block_weight_used_at_the_end():
+    return Net(lambda net, hidden: in_turn(net, hidden) @ net.blocks[0].linear.weight)
+
+
 def blocks_run_twice():
     return Net(lambda net, hidden: in_turn(net, in_turn(net, hidden)))
 
@@ -289,7 +311,9 @@ def refused(build, message):
         (input_kept_for_a_later_block, r"blocks\.0 keeps a tensor"),
         (state_in_a_shared_buffer, r"blocks\.\d keeps a tensor"),
         (noise_shared_by_all_blocks, "random numbers"),
-        (embedding_weight_used_at_the_end, r"uses embed\.weight, which it does not hold.*Plan\(pp="),
+        (embedding_weight_used_at_the_end, r"uses embed\.weight, which it does not hold.*'embed.weight': 'both'"),
+        (registered_backwards, r"Plan\(pp=\{'embed.bias': 'first', 'embed.weight': 'first', 'head.bias': 'last', "),
+        (block_weight_used_at_the_end, r"blocks\.0\.linear\.weight belongs to a block"),
         (blocks_run_twice, r"blocks\.0 out of turn"),
         (block_left_out, r"blocks\.5"),
         (partial(checkpointing_outside_the_blocks, use_reentrant=True), "reentrant checkpointing"),

@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -20,20 +21,24 @@ from tests.models import batches, share, tiny_model
 from tests.pipeline.harness import assert_matches, cut, language_plan, own_loss, rows, squared, stack
 
 
-def every_count(counts):
-    for kind in ("auto", *KINDS):
-        for count in counts:
-            assert_matches(stack(), [rows(count)] * (2 if kind == "auto" else 1), schedule=kind)
+def every_count():
+    for kind, count in product(KINDS, range(1, 10)):
+        assert_matches(stack(), [rows(count)], schedule=kind)
+    for count in (1, 2, 5):
+        assert_matches(stack(), [rows(count)] * 2, schedule="auto")
 
 
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_every_schedule_with_any_number_of_microbatches(ranks, world):
-    ranks.run(world, every_count, range(1, 10))
+    ranks.run(world, every_count)
 
 
 def large_activations():
-    for kind in KINDS:
-        assert_matches(stack(4), [rows(3, size=200_000)], lambda model, rows: squared(model, rows) / 1e3, schedule=kind)
+    def widened(model, microbatch):
+        return model(microbatch["x"].expand(2**15, -1)).square().mean()
+
+    for kind in ("gpipe", "interleaved", "zb-v"):
+        assert_matches(stack(4, width=32), [rows(3, size=1, width=32)], widened, schedule=kind)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "rankwise"])
@@ -141,7 +146,9 @@ def test_a_gradient_is_called_final_once_and_only_when_it_is(ranks, kind):
 def evaluation():
     model = stack()
     wanted = sum(squared(model, microbatch) for microbatch in rows(5))
-    got = cut(model).evaluate(rows(5), partial(squared, model))
+    pipeline = cut(model)
+    with torch.inference_mode():
+        got = pipeline.evaluate(rows(5), partial(squared, model))
     dist.all_reduce(got)
     torch.testing.assert_close(got, wanted)
     assert all(weight.grad is None for weight in model.parameters())

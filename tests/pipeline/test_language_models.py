@@ -1,7 +1,6 @@
 """Unmodified transformers models through `parallelize`, against plain training in one process."""
 
 import copy
-from functools import partial
 
 import peft
 import pytest
@@ -12,9 +11,8 @@ import transformers
 import rankwise as rw
 from rankwise.schedules import KINDS
 from tests.models import FAMILIES, VOCABULARY, assert_same_weights, batches, tiny_model, train_in_one_process
-from tests.pipeline.harness import assert_matches, language_plan, own_loss
+from tests.pipeline.harness import SGD, assert_matches, language_plan, own_loss
 
-SGD = partial(torch.optim.SGD, lr=0.1)
 SCHEDULES = ("auto", *KINDS)
 
 

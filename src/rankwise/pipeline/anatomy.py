@@ -1,6 +1,7 @@
 """A model as a pipeline sees it: what runs before the blocks, the blocks, and what runs after them."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from rankwise.plan import Plan
 
 PLACES = ("first", "last", "both", "every")
 _LOOKUP_SHARE = 64  # a table costs about this many times less than a product with a matrix of its size
+_BLOCK_OVERHEAD = 1.1  # attention, norms and activations, which have few weights or none
 
 
 def is_within(name: str, ancestor: str) -> bool:
@@ -110,16 +112,28 @@ class Anatomy:
     def work(self) -> list[int]:
         """Estimated work for a token: before the blocks, in each block, and after the blocks."""
         inside = [
-            _work((module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False))
+            [(module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False)]
             for _, block in self.blocks
         ]
-        return [_work(self._uses("first", "both")), *inside, _work(self._uses("last", "both"))]
+        activity, has_backward, totals = dict(_expert_shares(self.model)), False, []
+        for uses in (self._uses("first", "both"), *inside, self._uses("last", "both")):
+            has_backward = has_backward or any(parameter.requires_grad for _, parameter in uses)
+            totals.append(sum(_products(*use, has_backward) * activity.get(use[0], 1) for use in uses))
+        before, *blocks, after = totals
+        return [math.ceil(total) for total in (before, *(block * _BLOCK_OVERHEAD for block in blocks), after)]
 
 
-def _work(uses: Iterable[tuple[nn.Module, nn.Parameter]]) -> int:
-    """A matrix is multiplied in F, in B and, unless it is frozen, in W."""
-    total = 0
-    for module, parameter in uses:
-        products = parameter.numel() * (3 if parameter.requires_grad else 2)
-        total += products // _LOOKUP_SHARE + 1 if isinstance(module, nn.Embedding) else products
-    return total
+def _products(module: nn.Module, parameter: nn.Parameter, has_backward: bool) -> float:
+    """A matrix is multiplied in F, in B if it or anything before it is trained, and in W unless it is frozen."""
+    products = parameter.numel() * (1 + has_backward + parameter.requires_grad)
+    return products / _LOOKUP_SHARE if isinstance(module, nn.Embedding) else products
+
+
+def _expert_shares(model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
+    """The share of tokens that reach each module of a mixture, where `experts` sit beside a router's `top_k`."""
+    for mixture in model.modules():
+        if (experts := mixture._modules.get("experts")) is not None:
+            count = getattr(experts, "num_experts", len(experts._modules))
+            chosen = next((each.top_k for each in mixture.modules() if hasattr(each, "top_k")), None)
+            if isinstance(chosen, int) and isinstance(count, int) and 0 < chosen < count:
+                yield from ((module, chosen / count) for module in experts.modules())

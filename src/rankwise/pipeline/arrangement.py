@@ -7,8 +7,8 @@ from torch import nn
 
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.pipeline.anatomy import Anatomy
-from rankwise.pipeline.balance import balance
-from rankwise.pipeline.tuning import opening_schedule
+from rankwise.pipeline.balance import balance, stage_totals
+from rankwise.pipeline.tuning import Tuner
 from rankwise.plan import Plan
 from rankwise.schedules import KINDS, Costs, Schedule, named, simulate
 
@@ -30,11 +30,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Stages, their schedule, and the costs by which it was timed."""
+    """Stages, their schedule, the costs by which it was timed, and under `auto` what finds a better one."""
 
     stages: Sequence[Stage]
     schedule: Schedule
     costs: Costs
+    tuner: Tuner | None = None
 
     def holders(self) -> dict[str, tuple[int, ...]]:
         """The ranks that hold each parameter."""
@@ -59,10 +60,12 @@ def arrange(
     shares = balance(work, homes)
     stages = [_make_stage(anatomy, index, homes, blocks) for index, blocks in enumerate(shares)]
     _refuse_idle_ranks(anatomy, stages, ranks)
-    costs = _estimate_costs(work, shares, ranks)
-    if not isinstance(schedule, Schedule):
-        schedule = opening_schedule(homes, microbatches, costs, memory_limit)
-    return Arrangement(stages, schedule, costs)
+    sizes = [load * ranks / max(sum(work), 1) for load in stage_totals(work, shares)]
+    estimate = Costs(sizes, sizes, sizes, memory=sizes)
+    if isinstance(schedule, Schedule):
+        return Arrangement(stages, schedule, estimate)
+    tuner = Tuner(work, shares, homes, microbatches, memory_limit)
+    return Arrangement(stages, tuner.opening(sizes), estimate, tuner)
 
 
 def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None) -> None:
@@ -108,14 +111,6 @@ def _refuse_idle_ranks(anatomy: Anatomy, stages: Sequence[Stage], ranks: int) ->
             f"pp={ranks} cannot split {type(anatomy.model).__name__}: its {len(anatomy.blocks)} blocks leave "
             f"{ranks - used} of the ranks with no weights under this schedule. Use pp of {used} or less."
         )
-
-
-def _estimate_costs(work: Sequence[int], shares: Sequence[range], ranks: int) -> Costs:
-    loads = [sum(work[1 + block] for block in blocks) for blocks in shares]
-    loads[0] += work[0]
-    loads[-1] += work[-1]
-    scaled = [load * ranks / max(sum(loads), 1) for load in loads]
-    return Costs(scaled, scaled, scaled, memory=scaled)
 
 
 @dataclass(frozen=True)

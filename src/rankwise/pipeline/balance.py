@@ -28,6 +28,14 @@ def balance(work: Sequence[int], stage_ranks: Sequence[int]) -> list[range]:
     return [range(edges[start], edges[stop]) for start, stop in pairwise([0, *cuts, len(edges) - 1])]
 
 
+def stage_totals(amounts: Sequence[float], shares: Sequence[range]) -> list[float]:
+    """Each stage's part of amounts that are laid out like `work`."""
+    totals = [sum(amounts[1 + block] for block in blocks) for blocks in shares]
+    totals[0] += amounts[0]
+    totals[-1] += amounts[-1]
+    return totals
+
+
 def _moves(cuts: list[int], end: int) -> list[list[int]]:
     """Every way to give one stage a block more and another a block fewer."""
     moved = (

@@ -1,7 +1,7 @@
 """A watched forward pass, which finds what must cross each cut, and refuses a model that replay would get wrong."""
 
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise.errors import TrainingError, UnsupportedError
+from rankwise.pipeline.anatomy import is_within
 from rankwise.pipeline.arrangement import Stage
 from rankwise.pipeline.parcels import Blank
 from rankwise.pipeline.post import Link, Post
@@ -20,6 +21,9 @@ from rankwise.pipeline.randomness import keeping_random_state
 from rankwise.pipeline.replay import Passage, Slot, Tape, Units
 from rankwise.pipeline.watching import storages, tensors_in, watching
 from rankwise.schedules import Action
+
+Needs = dict[int, set[Any]]
+"""What each stage reads: slots, and the names of weights."""
 
 _CHANCE = ("chance",)
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -33,7 +37,7 @@ class _AllSlots:
 class _WatchedPassage(Passage):
     """Follows two things through every operator.
 
-    Origins: which slots, absent weights and random draws a tensor of the replayed part depends on. Whatever the stage's
+    Origins: which slots, weights and random draws a tensor of the replayed part depends on. Whatever the stage's
     own part then reads is needed. Trail: which memory depends on the batch, and the unit that last had it. If such
     memory outlives its unit by any way but the tape, a later stage could be meant to read it.
     """
@@ -41,9 +45,8 @@ class _WatchedPassage(Passage):
     def __init__(self, units: Units, stage: Stage, received: Tape, blanks: Mapping[Tensor, str]) -> None:
         super().__init__(units, stage, received, _AllSlots())
         self.needed: set[Any] = set()
-        # Another stage's weight is as good as absent, even on this rank: its gradient is completed at other times.
-        foreign = [(p, name) for name, p in units.anatomy.model.named_parameters() if name not in stage.parameters]
-        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*blanks.items(), *foreign]})
+        weights = [(weight, name) for name, weight in units.anatomy.model.named_parameters()]
+        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*blanks.items(), *weights]})
         self._trail, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def watch(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
@@ -54,10 +57,6 @@ class _WatchedPassage(Passage):
         if _CHANCE in self.needed:
             remedy = "Draw them inside a module with weights or an nn.Dropout."
             self.units.refuse("several stages use random numbers that its forward draws outside the blocks", remedy)
-        for name in sorted(origin for origin in self.needed if isinstance(origin, str)):
-            place = "first" if self.stage.index == 0 else "last" if self.stage.is_last else "every"
-            remedy = f"Say where it is used, as in Plan(pp={{{name!r}: {place!r}}}); 'every' suits any use."
-            self.units.refuse(f"stage {self.stage.index} uses {name}, which it does not hold", remedy)
         return result
 
     def _follow(self, tensor: Tensor) -> Tensor:
@@ -161,7 +160,7 @@ def find_wanted(
 ) -> list[set[Slot]]:
     """For each stage, the slots that later stages read. Collective: a fault on any rank is raised on all."""
     post = Post(link, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
-    needs: dict[int, set[Slot]] = {}
+    needs: Needs = {}
     failure: Exception | None = None
     with _leaving_no_trace(units.anatomy.model, units.device):
         for stage in (stage for stage in stages if stage.rank == link.rank):
@@ -177,18 +176,35 @@ def find_wanted(
             if not stage.is_last:
                 post.put(Action("F", stage.index, 0), result)
         post.finish()
-    needs = _agree(link, needs, failure)
+    needs, failure = _share(link, needs, failure)
+    _refuse_misplaced(units, stages, needs)  # first, since a blank in place of a weight may be why the forward failed
+    if failure is not None:
+        raise failure
     return [{slot for later in stages[stage.index + 1 :] for slot in needs[later.index]} for stage in stages]
 
 
-def _agree(link: Link, needs: dict[int, set[Slot]], failure: Exception | None) -> dict[int, set[Slot]]:
+def _share(link: Link, needs: Needs, failure: Exception | None) -> tuple[Needs, Exception | None]:
     shared = failure
     if failure is not None and not isinstance(failure, UnsupportedError):
         shared = TrainingError(f"The model's forward failed on pipeline rank {link.rank}: {failure!r}")
     reports: list[Any] = [(needs, shared)] * link.size
     if link.size > 1:
         dist.all_gather_object(reports, (needs, shared), link.group)
-    for error in (failure, *(error for _, error in reports)):
-        if error is not None:
-            raise error
-    return {stage: slots for found, _ in reports for stage, slots in found.items()}
+    errors = (error for error in (failure, *(error for _, error in reports)) if error is not None)
+    return {stage: read for found, _ in reports for stage, read in found.items()}, next(errors, None)
+
+
+def _refuse_misplaced(units: Units, stages: Sequence[Stage], needs: Needs) -> None:
+    """Another stage's weight is as good as absent, even on this rank: its gradient is completed at other times."""
+    users = defaultdict(set)
+    for index, read in needs.items():
+        for name in (origin for origin in read if isinstance(origin, str)):
+            users[name].add(index)
+    misplaced = sorted(name for name in users if any(name not in stages[index].parameters for index in users[name]))
+    for name in misplaced:
+        if any(is_within(name, block) for block, _ in units.anatomy.blocks):
+            units.refuse(f"{name} belongs to a block, and another stage reads it")
+    ends = {(0,): "first", (len(stages) - 1,): "last", (0, len(stages) - 1): "both"}
+    if places := {name: ends.get(tuple(sorted(users[name])), "every") for name in misplaced}:
+        remedy = f"Say where weights are used, with Plan(pp={dict(units.anatomy.plan.pp) | places})."
+        units.refuse(f"a stage uses {misplaced[0]}, which it does not hold", remedy)

@@ -17,11 +17,11 @@ from rankwise.pipeline.arrangement import Arrangement, Stage, arrange
 from rankwise.pipeline.dataflow import find_wanted
 from rankwise.pipeline.dropping import drop_foreign
 from rankwise.pipeline.executor import Executor, Forward, Meter, WeightPass
+from rankwise.pipeline.measuring import Measurement
 from rankwise.pipeline.post import Link, Post
 from rankwise.pipeline.randomness import seeding
 from rankwise.pipeline.replay import Passage, Slot, Tape, Units
 from rankwise.pipeline.timing import Report, Stopwatch
-from rankwise.pipeline.tuning import Scales, agreed_costs, best_schedule
 from rankwise.plan import Plan
 from rankwise.schedules import Action, Costs, Schedule, simulate
 
@@ -61,7 +61,8 @@ class Pipeline:
         self._link = link = Link(group, torch.device(device))
         arrangement = arrange(model, plan, link.size, schedule, microbatches, memory_limit)
         self._adopt(self._agree(arrangement))
-        self._is_auto = self._is_untuned = schedule == "auto" and link.size > 1 and microbatches > 1
+        self._tuner = self._arrangement.tuner if microbatches > 1 else None
+        self._is_tuned = False
         self._stopwatch = Stopwatch(link.device)
         self._wanted: dict[Any, list[set[Slot]]] = {}
 
@@ -122,15 +123,17 @@ class Pipeline:
             raise InputError(f"A step takes 1 to {self.schedule.microbatches} microbatches, not {count}.")
         forward = self._forward(microbatches, compute_loss)
         order = [action for action in self._order if action.microbatch < count]
-        scales = Scales(len(self.stages)) if self._is_untuned else None
+        tuner = None if self._is_tuned or count == 1 else self._tuner
+        measurement = Measurement(len(self.stages), self._link.device) if tuner else None
         self._stopwatch = Stopwatch(self._link.device)
         with torch.enable_grad(), seeding(forward, len(self.stages), self._link.device) as seeded:
-            loss = self._execute(order, seeded, weight_pass, partial(self._metering, scales))
-        if scales is not None:
-            costs = agreed_costs(self._stopwatch.laps(), scales, self._link.size, self._peers, self._link.device)
-            self._settle(best_schedule(self.schedule, costs, self._memory_limit), costs)
+            loss = self._execute(order, seeded, weight_pass, partial(self._metering, measurement))
+        if tuner and measurement:
+            costs = measurement.agreed_costs(self._stopwatch.laps(), self._link.size, self._peers)
+            self._settle(tuner.best(costs, self.schedule), costs)
         return loss
 
+    @torch.inference_mode(False)  # it would hide the changes that blocks make in place
     @torch.no_grad()
     def evaluate(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> Tensor:
         """The sum of the losses of any number of microbatches, by forward passes alone."""
@@ -166,17 +169,17 @@ class Pipeline:
         return forward
 
     @contextmanager
-    def _metering(self, scales: Scales | None, action: Action) -> Iterator[None]:
-        with self._stopwatch.timing(action), scales.weighing(action) if scales else nullcontext():
+    def _metering(self, measurement: Measurement | None, action: Action) -> Iterator[None]:
+        with self._stopwatch.timing(action), measurement.measuring(action) if measurement else nullcontext():
             yield
 
     def _settle(self, schedule: Schedule, costs: Costs) -> None:
         self._adopt(replace(self._arrangement, schedule=schedule, costs=costs))
-        self._is_untuned = False
+        self._is_tuned = True
 
     def choice(self) -> dict[str, Any] | None:
         """What `auto` has chosen, as JSON data for `restore`; None if there has been no choice. Not collective."""
-        if self._is_untuned or not self._is_auto:
+        if not self._is_tuned:
             return None
         return {
             "ranks": [list(map(list, row)) for row in self.schedule.ranks],
@@ -186,7 +189,7 @@ class Pipeline:
 
     def restore(self, choice: dict[str, Any] | None) -> None:
         """Keep an earlier run's choice, unless it was made for other stages, microbatches or memory."""
-        if self._is_auto and choice is not None and choice["fits"] == self._setting():
+        if self._tuner and choice is not None and choice["fits"] == self._setting():
             self._settle(Schedule(choice["ranks"], "auto"), Costs(**choice["costs"]))
 
     def _setting(self) -> dict[str, Any]:

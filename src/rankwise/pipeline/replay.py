@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -165,7 +165,7 @@ class Passage:
 
     def _sift(self, call: int, tensors: Sequence[Tensor | Blank]) -> list[Tensor | Blank]:
         return [
-            tensor if isinstance(tensor, Blank) or (call, number) in self._wanted else Blank.of(tensor)
+            Blank.of(tensor) if _can_be_blank(tensor) and (call, number) not in self._wanted else tensor
             for number, tensor in enumerate(tensors)
         ]
 
@@ -173,10 +173,15 @@ class Passage:
         raise _StageEnd
 
 
+def _can_be_blank(tensor: Tensor | Blank) -> TypeGuard[Tensor]:
+    """Integers have no NaN that would show a blank's use, so they are always sent."""
+    return isinstance(tensor, Tensor) and tensor.is_floating_point()
+
+
 def _fingerprint(argument: Any) -> Any:
     """Something that differs once a tensor, list or dict has been changed in place."""
     if isinstance(argument, Tensor):
-        return argument._version
+        return None if argument.is_inference() else argument._version
     if isinstance(argument, MutableMapping):
         return [(key, id(value), _fingerprint(value)) for key, value in argument.items()]
     return [(id(value), _fingerprint(value)) for value in argument] if isinstance(argument, list) else None
