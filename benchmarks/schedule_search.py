@@ -1,7 +1,7 @@
 """How close `auto` comes to the lower bound, and how long it searches.
 
-    python benchmarks/schedule_search.py              # seeded cases, against the best named schedule that fits
-    python benchmarks/schedule_search.py CASES.json   # against published schedules; exits 1 if a target is missed
+    python -m benchmarks.schedule_search              # seeded cases, against the best named schedule that fits
+    python -m benchmarks.schedule_search CASES.json   # against published schedules; exits 1 if a target is missed
 
 A cases file is {"cases": [{"ranks", "microbatches", "F", "B", "W", "latency", "w_memory", "makespan"}, ...]}, where
 "makespan" maps names from Qi et al., arXiv 2401.10241 (1F1B, ZB-H1, ZB-H2, ZB-1p, ZB-2p, ZB-V) to step times.
@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from rankwise.schedules import KINDS, Costs, Timeline, named, search, simulate
 from rankwise.schedules.bounds import tight_bound
+from rankwise.schedules.costs import ROUNDING
 from rankwise.schedules.recipes import RECIPES
 
 HEADING = "ranks  micro  stages  limit  rival       idle/rival  gap closed  most possible  seconds"
@@ -27,6 +28,7 @@ HEADING = "ranks  micro  stages  limit  rival       idle/rival  gap closed  most
 class Result(NamedTuple):
     idle_ratio: float  # auto's idle time over the rival's
     closed: float  # the share of the rival's distance to the lower bound that auto removes
+    optimal: bool  # whether it meets a bound that no order of its stages can beat within the limit
     seconds: float
 
 
@@ -35,13 +37,13 @@ def contest(p: int, m: int, costs: Costs, limit: float, laps: int, rival: str, r
     schedule = search(p, m, costs, limit, laps)
     seconds = time.process_time() - start
     auto = simulate(schedule, costs)
-    assert not auto.first_excess([limit] * p)
+    assert not auto.first_excess(limit)
     attainable = tight_bound(schedule.stage_ranks, m, costs.per_stage(p, p * laps), [limit] * p)
     work, gap = max(auto.busy), rival_makespan - auto.lower_bound
     closed, possible = ((rival_makespan - end) / gap if gap > 1e-6 else 1.0 for end in (auto.makespan, attainable))
     ratio = (auto.makespan - work) / (rival_makespan - work)
     print(f"{p:5}{m:7}{laps:8}{limit:7g}  {rival:11}{ratio:11.3f}{closed:12.1%}{possible:15.1%}{seconds:9.2f}")
-    return Result(ratio, closed, seconds)
+    return Result(ratio, closed, auto.makespan <= attainable * ROUNDING, seconds)
 
 
 def published(path: Path) -> bool:
@@ -73,7 +75,7 @@ def report(name: str, value: float, most: float) -> bool:
 def best_named(p: int, m: int, costs: Costs, limit: float, laps: int) -> Timeline:
     schedules = (named(kind, p, m, count) for kind in KINDS for count in {1, laps} if RECIPES[kind].takes(count))
     timelines = (simulate(schedule, costs) for schedule in schedules)
-    return min((each for each in timelines if not each.first_excess([limit] * p)), key=lambda each: each.makespan)
+    return min((each for each in timelines if not each.first_excess(limit)), key=lambda each: each.makespan)
 
 
 def generated() -> bool:
@@ -86,6 +88,7 @@ def generated() -> bool:
             rival = best_named(p, m, costs, limit, laps)
             results.append(contest(p, m, costs, limit, laps, rival.schedule.name, rival.makespan))
     print(f"mean idle time over the best named schedule's: {mean(r.idle_ratio for r in results):.3f}")
+    print(f"provably optimal for its placement: {sum(r.optimal for r in results)} of {len(results)}")
     never_worse = report("worst", round(max(r.idle_ratio for r in results), 9), most=1)
     return report("longest search, seconds", max(r.seconds for r in results), most=10) and never_worse
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -6,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from rankwise.cli.app import run
-from rankwise.schedules import KINDS, Costs, named, simulate
+from rankwise.schedules import KINDS, Costs, Schedule, named, simulate
 from rankwise.schedules.drawing import draw
 from tests.schedules.oracle import SMALL, replay
 
@@ -37,11 +38,19 @@ def test_a_small_schedule_is_drawn_with_its_microbatches(command):
     ]
 
 
-def test_a_wrapped_drawing_shows_every_action_whole():
-    lines = draw(simulate(named("zb-v", 4, 8)), 80).plain.splitlines()
-    shown = "|".join(line for line in lines if line.startswith("rank 2"))
-    assert max(map(len, lines)) <= 80
-    assert all(f"{letter}{microbatch}" in shown for letter in "FBWfbw" for microbatch in range(8))
+@pytest.mark.parametrize("costs", [Costs(), Costs(1, 1.2, 0.8, latency=0.05)])
+@pytest.mark.parametrize("width", [79, 80, 81, 100])
+def test_a_wrapped_drawing_shows_every_action_whole_and_in_its_column(costs, width):
+    timeline = simulate(named("zb-v", 3, 11), costs)
+    lines = draw(timeline, width).plain.splitlines()
+    assert max(map(len, lines)) <= width
+    unwrapped = draw(timeline, 1000).plain.splitlines()
+    for rank in range(3):
+        bands = [line for line in lines if line.startswith(f"rank {rank}")]
+        assert len(bands) > 1
+        assert re.findall(r"[FBWfbw]\d+", "|".join(bands)) == re.findall(r"[FBWfbw]\d+", unwrapped[rank])
+    last_band = [line for line in lines if line.startswith("rank")][-3:]
+    assert len(set(map(len, last_band))) == 1
 
 
 def test_a_large_drawing_keeps_the_shares_of_short_passes_and_gaps():
@@ -68,12 +77,20 @@ def test_the_comparison_marks_what_does_not_fit(command):
     assert [kind for kind, line in rows.items() if "too much" in line] == ["gpipe", "interleaved", "zb-h2"]
 
 
+def test_a_comparison_takes_its_sizes_from_a_file(command, tmp_path):
+    (tmp_path / "own.json").write_text(json.dumps({"name": "[red]mine", "ranks": named("1f1b", 3, 5).ranks}))
+    lines = command("own.json ZB-H1 --json last.json").splitlines()
+    assert lines[0] == "3 ranks, 5 microbatches"
+    assert [line.split()[:3] for line in lines[3:]] == [["[red]mine", "3", "21"], ["zb-h1", "3", "17"]]
+    assert Schedule.load("last.json") == named("zb-h1", 3, 5)
+
+
 def test_pictures_keep_a_users_name_as_text(command, tmp_path):
     name = r"<b>$\x$ [red]&"
     (tmp_path / "own.json").write_text(json.dumps({"name": name, "ranks": [[["F", 0, 0], ["B", 0, 0]]]}))
     assert command("own.json --plot own.svg").startswith(name)
     assert name in "".join(ElementTree.parse(tmp_path / "own.svg").getroot().itertext())
-    command("--ranks 2 --microbatches 2 --plot all.PNG")
+    command("1f1b zb-v --ranks 2 --microbatches 2 --plot all.PNG")
     assert (tmp_path / "all.PNG").read_bytes().startswith(b"\x89PNG")
 
 
@@ -84,6 +101,7 @@ def test_pictures_keep_a_users_name_as_text(command, tmp_path):
         ("missing.json", "Cannot read the schedule missing.json"),
         ("stuck.json", "rank 0 stops at its action 0"),
         ("own.json --ranks 3", "--ranks is 3, but own.json has 2"),
+        ("1f1b zb-v --memory-limit -1", "memory limit must be a number, 0 or more"),
         ("1f1b --costs 1,2", "Give three numbers"),
         ("1f1b --costs 0,0,0", "nothing to time"),
         ("1f1b --ranks 0", "1 or more, not 0"),

@@ -33,15 +33,15 @@ def test_any_counts_give_a_schedule_that_the_oracle_times_alike(kind, stages_per
         assert timeline.lower_bound <= timeline.makespan + 1e-9
 
 
-@pytest.mark.parametrize("p", [3, 4, 7, 8])
-def test_idle_time_and_memory_follow_the_documented_formulas(p):
-    m, f, b, w = 3 * p, 10, 12, 8
+@pytest.mark.parametrize(("p", "f", "b", "w"), [(3, 10, 12, 8), (4, 10, 12, 4), (7, 12, 8, 6), (8, 10, 10, 10)])
+def test_idle_time_and_memory_follow_the_documented_formulas(p, f, b, w):
+    m = 3 * p
     formulas = {
         "gpipe": ((p - 1) * (f + b + w), m),
         "1f1b": ((p - 1) * (f + b + w), p),
         "interleaved": ((p - 1) * (f + b + w) / 2, p + (p - 1) / 2),
         "zb-h1": ((p - 1) * (f + b - w), p),
-        "zb-h2": ((p - 1) * f, 2 * p - 1),
+        "zb-h2": ((p - 1) * max(f, f + b - 2 * w), 2 * p - 1),
     }
     for kind, (idle, memory) in formulas.items():
         timeline = simulate(named(kind, p, m), Costs(f, b, w))

@@ -1,5 +1,8 @@
 import math
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -86,6 +89,17 @@ def test_a_heavy_head_is_scheduled_better_than_by_zb_v_and_alike_every_time():
 
 def test_high_latency_keeps_a_ranks_stages_together():
     assert search(3, 6, Costs(latency=4), stages_per_rank=2).stage_ranks == (0, 0, 1, 1, 2, 2)
+
+
+@pytest.mark.parametrize("costs", [Costs(latency=1e30), Costs(1e-30, 0, 0), Costs(0, 0, 0), Costs(1e30, 1, 1e-30)])
+def test_extreme_costs_still_give_a_schedule_that_fits(hasty, costs):
+    assert max(replay(search(3, 6, costs, 2).ranks, costs)[1]) <= 2
+
+
+def test_the_search_runs_where_its_kernel_cannot_be_cached():
+    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    script = "from rankwise.schedules import search, simulate; print(simulate(search(2, 4)).makespan)"
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | nowhere, text=True) == "12.5\n"
 
 
 def test_the_default_limit_is_the_peak_of_1f1b():

@@ -1,6 +1,7 @@
 """`rankwise schedule`: simulate, draw and compare pipeline schedules."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -8,17 +9,15 @@ from rich.text import Text
 
 from rankwise.errors import InputError
 from rankwise.schedules import KINDS, Costs, Schedule, Timeline, named, search, simulate
-from rankwise.schedules.auto import limits_by_rank
 from rankwise.schedules.drawing import draw
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _RANKS_LISTED = 16
+_NAMES = (*KINDS, "auto")
 
 
 def schedule(
-    kind: str | None = None,
-    /,
-    *,
+    *kind: str,
     ranks: int | None = None,
     microbatches: int | None = None,
     costs: str = "1,1,1",
@@ -29,33 +28,40 @@ def schedule(
     plot: Path | None = None,
     json: Path | None = None,
 ) -> None:
-    """Draw a pipeline schedule with its step time, bubble and memory, or compare them all. Starts no processes.
+    """Draw a pipeline schedule with its step time, bubble and memory, or compare several. Starts no processes.
 
     Args:
-        kind: gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, auto (search for the quickest), or a JSON file with
-            your own. Leave it out to compare them.
+        kind: gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, auto or a JSON file. Several or none: compare.
         ranks: Pipeline ranks; 4 if left out.
         microbatches: Microbatches in a step; twice the ranks if left out.
-        costs: F,B,W: the times of one microbatch's forward, input-gradient and weight-gradient passes over all of one
-            rank's layers, in any unit.
-        latency: Delay between ranks, in the same unit.
+        costs: F,B,W: one microbatch's forward, input-gradient and weight-gradient times over all of a rank's layers.
+        latency: Delay between ranks, in the unit of the costs.
         w_memory: Memory held from B until W, as a share of that held from F until B.
         memory_limit: Most activation memory on a rank, in microbatches. auto takes 1F1B's if left out.
         stages_per_rank: If left out, 2 for interleaved, zb-v and v-half, the better of 1 and 2 for auto, otherwise 1.
         plot: Write a picture to this .png, .svg or .pdf file.
-        json: Write the schedule to this file; in a comparison, auto's.
+        json: Write the schedule to this file; in a comparison, the last one.
     """
     prices = Costs(*_parse_costs(costs), latency=latency, w_memory=w_memory)
     _check_outputs(plot, json)
-    if kind is None:
-        timelines = [
-            simulate(each, prices) for each in _all(ranks, microbatches, prices, memory_limit, stages_per_rank)
-        ]
-        _print_comparison(timelines, memory_limit)
-    else:
-        timelines = [simulate(_one(kind, ranks, microbatches, prices, memory_limit, stages_per_rank), prices)]
+    words = [word.lower() if word.lower() in _NAMES else word for word in kind or _NAMES]
+    files = {word: _load(word) for word in words if word not in _NAMES}
+    sizes = _sizes(files, ranks, microbatches, stages_per_rank if len(words) == 1 else None)
+
+    def build(word: str) -> Schedule:
+        if word == "auto":
+            return search(*sizes, prices, memory_limit, stages_per_rank)
+        # A comparison shows the others in their usual form.
+        return files.get(word) or named(
+            word, *sizes, stages_per_rank if len(words) == 1 or word == "interleaved" else None
+        )
+
+    timelines = [simulate(build(word), prices) for word in words]
+    if len(timelines) == 1:
         _check_memory(timelines[0], memory_limit)
         _print_timeline(timelines[0])
+    else:
+        _print_comparison(timelines, memory_limit, searched="auto" in words)
     if json:
         _write(json, _to_json(timelines[-1]).encode())
     if plot:
@@ -82,43 +88,31 @@ def _check_outputs(plot: Path | None, json: Path | None) -> None:
             raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
 
 
-def _sizes(ranks: int | None, microbatches: int | None) -> tuple[int, int]:
+def _load(word: str) -> Schedule:
+    if not (word.lower().endswith(".json") or os.path.exists(word)):
+        raise InputError(f"There is no schedule or file named {word!r}. Use {', '.join(_NAMES)} or a JSON file.")
+    return Schedule.load(word)
+
+
+def _sizes(
+    files: Mapping[str, Schedule], ranks: int | None, microbatches: int | None, stages_per_rank: int | None
+) -> tuple[int, int]:
+    """Ranks and microbatches, on which the flags and all files must agree."""
+    for path, own in files.items():
+        for flag, given, actual in (
+            ("--ranks", ranks, len(own.ranks)),
+            ("--microbatches", microbatches, own.microbatches),
+            ("--stages-per-rank", stages_per_rank, len(own.stage_ranks) / len(own.ranks)),
+        ):
+            if given not in (None, actual):
+                raise InputError(f"{flag} is {given}, but {path} has {actual:g}. Flags and files must agree.")
+        ranks, microbatches = len(own.ranks), own.microbatches
     ranks = 4 if ranks is None else ranks
     return ranks, 2 * ranks if microbatches is None else microbatches
 
 
-def _one(
-    kind: str, ranks: int | None, microbatches: int | None, costs: Costs, limit: float | None, laps: int | None
-) -> Schedule:
-    name = kind.lower()
-    if name == "auto":
-        return search(*_sizes(ranks, microbatches), costs, limit, laps)
-    if name in KINDS:
-        return named(name, *_sizes(ranks, microbatches), laps)
-    if not (name.endswith(".json") or Path(kind).exists()):
-        raise InputError(f"There is no schedule or file named {kind!r}. Use {', '.join(KINDS)}, auto or a JSON file.")
-    own = Schedule.load(kind)
-    for flag, given, actual in (
-        ("--ranks", ranks, len(own.ranks)),
-        ("--microbatches", microbatches, own.microbatches),
-        ("--stages-per-rank", laps, len(own.stage_ranks) / len(own.ranks)),
-    ):
-        if given not in (None, actual):
-            raise InputError(f"{flag} is {given}, but {kind} has {actual:g}. Leave {flag} out.")
-    return own
-
-
-def _all(
-    ranks: int | None, microbatches: int | None, costs: Costs, limit: float | None, laps: int | None
-) -> list[Schedule]:
-    """Every named schedule in its usual form, but for interleaved's number of stages, and then auto."""
-    sizes = _sizes(ranks, microbatches)
-    auto = search(*sizes, costs, limit, laps)
-    return [*(named(kind, *sizes, laps if kind == "interleaved" else None) for kind in KINDS), auto]
-
-
 def _check_memory(timeline: Timeline, limit: float | None) -> None:
-    if limit is not None and (excess := timeline.first_excess(limits_by_rank(limit, len(timeline.spans)))):
+    if limit is not None and (excess := timeline.first_excess(limit)):
         rank, span = excess
         raise InputError(
             f"{timeline.schedule.name} does not fit --memory-limit {limit:g}: rank {rank} holds {span.memory:g} after "
@@ -148,30 +142,31 @@ def _print_timeline(timeline: Timeline) -> None:
     console.out("\n".join(lines))
 
 
-def _print_comparison(timelines: Sequence[Timeline], limit: float | None) -> None:
+def _print_comparison(timelines: Sequence[Timeline], limit: float | None, searched: bool) -> None:
     from rich.table import Table  # a single schedule should not wait for it
 
-    auto, console = timelines[-1].schedule, Console(highlight=False)
+    last, console = timelines[-1].schedule, Console(highlight=False)
     table = Table("schedule", box=None, pad_edge=False)
     for heading in ("stages", "step time", "bubble rate", "lower bound", "peak memory"):
         table.add_column(heading, justify="right", overflow="fold")
     for timeline in timelines:
         plan = timeline.schedule
-        over = limit is not None and timeline.first_excess([limit] * len(plan.ranks))
+        over = limit is not None and timeline.first_excess(limit)
         table.add_row(
-            plan.name,
+            Text(plan.name),
             str(len(plan.stage_ranks)),
             f"{timeline.makespan:.10g}",
             f"{timeline.bubble_rate:.2%}",
             f"{timeline.lower_bound:.10g}",
             f"{timeline.peak_memory:.4g}",
             *(["too much"] if over else []),
-            style="dim" if over else "bold" if plan is auto else None,
+            style="dim" if over else None,
         )
-    console.print(Text(f"{_count(len(auto.ranks), 'rank')}, {_count(auto.microbatches, 'microbatch')}\n", "bold"))
+    console.print(Text(f"{_count(len(last.ranks), 'rank')}, {_count(last.microbatches, 'microbatch')}\n", "bold"))
     console.print(table)
-    within = "1f1b's memory" if limit is None else f"a memory limit of {limit:g}"
-    console.out(f"\nauto searched within {within}. To draw one, name it: rankwise schedule auto")
+    if searched:
+        within = "1f1b's memory" if limit is None else f"a memory limit of {limit:g}"
+        console.out(f"\nauto searched within {within}. To draw a schedule, name it alone.")
 
 
 def _to_json(timeline: Timeline) -> str:

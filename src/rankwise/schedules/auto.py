@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, product
-from numbers import Real
 from operator import attrgetter
 
 from rankwise.errors import InputError
 from rankwise.schedules.actions import Action, check_size
 from rankwise.schedules.bounds import tight_bound
-from rankwise.schedules.costs import ROUNDING, Amount, Costs, StageCosts
+from rankwise.schedules.costs import ROUNDING, Amount, Costs, StageCosts, limits_by_rank
 from rankwise.schedules.placements import Placement, lap_counts, regular_placements, stages_by_rank, subdivided
 from rankwise.schedules.recipes import RECIPES
 from rankwise.schedules.schedule import Schedule
@@ -49,13 +48,6 @@ def search(
             rivals = (_if_it_fits(rows, actual, limits) for rows in _named_on(placement, microbatches, fused))
             best = min([best, *(simulate(rival, costs) for rival in rivals if rival)], key=attrgetter("makespan"))
     return best.schedule
-
-
-def limits_by_rank(memory_limit: Amount, ranks: int) -> list[float]:
-    limits = memory_limit if isinstance(memory_limit, Sequence) else [memory_limit] * ranks
-    if len(limits) != ranks or not all(isinstance(limit, Real) and float(limit) >= 0 for limit in limits):
-        raise InputError(f"The memory limit must be a number, 0 or more, or one for each rank, not {memory_limit!r}.")
-    return [float(limit) for limit in limits]
 
 
 def _placements(

@@ -99,3 +99,10 @@ class Costs:
         """How many stages the costs describe, or None if they suit any number."""
         amounts = (getattr(self, field.name) for field in fields(self))
         return next((len(amount) for amount in amounts if isinstance(amount, Sequence)), None)
+
+
+def limits_by_rank(memory_limit: Amount, ranks: int) -> list[float]:
+    limits = memory_limit if isinstance(memory_limit, Sequence) else [memory_limit] * ranks
+    if len(limits) != ranks or not all(isinstance(limit, Real) and float(limit) >= 0 for limit in limits):
+        raise InputError(f"The memory limit must be a number, 0 or more, or one for each rank, not {memory_limit!r}.")
+    return [float(limit) for limit in limits]

@@ -2,9 +2,10 @@
 
 A stream is one kind of pass on one stage, taken in microbatch order. A rank's streams lie together: F, B and W of each
 of its stages in turn. One more stream, last and already finished, feeds the first stage's F. Time is in periods, the
-busiest rank's work on one microbatch.
+busiest rank's work on one microbatch (or the latency, if that is longer).
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ _CRITICAL = -1e7  # below every ordinary priority
 _INSTANT = 1e-9  # times this close are the same time
 
 
-@njit(cache=True, nogil=True)
+@njit(nogil=True)
 def dispatch(streams: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np.ndarray) -> None:
     """Fill `order` with the stream of each action as it starts, and leave each rank's end in its clock."""
     wake = np.zeros(len(ranks))
@@ -74,6 +75,10 @@ def dispatch(streams: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np
                 fed = streams[affected]
                 fed.ready = ends[fed.feeder, fed.done] + fed.delay if streams[fed.feeder].done > fed.done else np.inf
                 wake[fed.rank] = min(wake[fed.rank], max(fed.ready, ranks[fed.rank].clock))
+
+
+with suppress(RuntimeError):  # with no folder to write to, each process spends a second compiling
+    dispatch.enable_caching()
 
 
 @njit(inline="always")

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from rich.text import Text
 
@@ -19,7 +19,7 @@ _STYLES = {letter: f"{'#ffffff' if letter.isupper() else '#000000'} on {fill}" f
 _MAX_LINES = 32  # for a drawing that wraps to keep its microbatch numbers
 _MAX_BANDS = 4
 
-Cell = tuple[str, str]  # a character and its style
+Cell = tuple[str, str]  # a column's text and its style; a label's first column has all of its text, and the rest none
 
 
 def letters(schedule: Schedule) -> dict[tuple[str, int], str]:
@@ -58,8 +58,10 @@ def draw(timeline: Timeline, width: int) -> Text:
     for first in range(0, columns, band):
         for rank, cells in enumerate(rows):
             text.append(f"rank {rank}".ljust(margin))
-            for style, run in groupby(cells[first : first + band], key=lambda cell: cell[1]):
-                text.append("".join(character for character, _ in run), style)
+            shown = list(dropwhile(lambda cell: not cell[0], cells[first : first + band]))
+            text.append(" " * (min(band, columns - first) - len(shown)))  # under a label that ended the last band
+            for style, run in groupby(shown, key=lambda cell: cell[1]):
+                text.append("".join(characters for characters, _ in run), style)
             text.append("\n")
         text.append("\n")
     return text + _legend(timeline.schedule, None if grid else step)
@@ -74,12 +76,13 @@ def _grid_for_labels(timeline: Timeline, room: int, bands: int) -> tuple[int, in
     durations = [span.end - span.start for row in timeline.spans for span in row if span.end > span.start]
     if not durations:
         return None
-    slots = min(timeline.makespan / min(durations), room * bands)
     tightest = 1 + len(str(timeline.schedule.microbatches - 1))
+    room -= tightest - 1  # a label may overhang its band
+    slots = min(timeline.makespan / min(durations), room * bands)
     cells = max(tightest, min(tightest + 1, int(room / slots)))
     whole_slots = math.ceil(round(slots, 6))
-    needed = math.ceil(whole_slots / (room // cells))
-    return (round(slots * cells), cells * math.ceil(whole_slots / needed)) if needed <= bands else None
+    needed = math.ceil(whole_slots / (max(1, room // cells)))
+    return (math.ceil(round(slots * cells, 6)), cells * math.ceil(whole_slots / needed)) if needed <= bands else None
 
 
 def _labelled(row: Sequence[Span], names: dict[tuple[str, int], str], step: float, columns: int) -> list[Cell]:
@@ -88,8 +91,9 @@ def _labelled(row: Sequence[Span], names: dict[tuple[str, int], str], step: floa
         # The nudge makes halves all round one way, so that equal actions get equal widths.
         left, right = (min(columns, math.floor(time / step + 0.5001)) for time in (start, end))
         label = _label(action, names)
-        shown = label.ljust(right - left) if len(label) <= right - left else label[0] * (right - left)
-        cells[left:right] = [(character, _STYLES[label[0]]) for character in shown]
+        spare = right - left - len(label)
+        shown = [label, *[""] * (len(label) - 1), *" " * spare] if spare >= 0 else [label[0]] * (right - left)
+        cells[left:right] = [(characters, _STYLES[label[0]]) for characters in shown]
     return cells
 
 
@@ -120,6 +124,6 @@ def _legend(schedule: Schedule, column_time: float | None) -> Text:
         text.append(letter, _STYLES[letter]).append(f" {meaning}   ")
     text.append(f"{_IDLE} idle\n")
     notes = ["Numbers are microbatches." if column_time is None else f"A column spans {column_time:.6g}."]
-    if meaning := second_lap(schedule):
-        notes.append(f"Lower case is {meaning}.")
+    if light := second_lap(schedule):
+        notes.append(f"Lower case is {light}.")
     return text.append(" ".join(notes), "dim")

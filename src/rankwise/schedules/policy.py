@@ -38,7 +38,7 @@ class Player:
         self._limits, self._fused = limits, fused
         self._costs = costs = costs.fused() if fused else costs
         self._local = stages_by_rank(placement)
-        self._period = max(costs.work(stages) for stages in self._local) or 1.0
+        self._period = max(costs.latency, *map(costs.work, self._local)) or 1.0
         self.bound = tight_bound(placement, microbatches, costs, limits)
         self._passes = [(kind, stage) for stages in self._local for stage in stages for kind in "FBW"]
         self._starts = {each: start / self._period for each, start in lone_starts(placement, costs).items()}
@@ -64,13 +64,11 @@ class Player:
         streams["ready"], streams["consumer"] = np.inf, -1
         streams["done"][-1] = self.microbatches
         durations, changes = self._costs.durations(), self._costs.memory_changes()
-        for index, (kind, stage) in enumerate(self._passes):
-            fields = ("FBW".index(kind), self.placement[stage], durations[kind][stage] / self._period)
-            streams[["kind", "rank", "duration", "change", "feeder"]][index] = (
-                *fields,
-                changes[kind][stage],
-                index - 1,
-            )
+        streams["kind"][:-1] = ["FBW".index(kind) for kind, _ in self._passes]
+        streams["rank"][:-1] = [self.placement[stage] for _, stage in self._passes]
+        streams["duration"][:-1] = [durations[kind][stage] / self._period for kind, stage in self._passes]
+        streams["change"][:-1] = [changes[kind][stage] for kind, stage in self._passes]
+        streams["feeder"] = np.arange(len(streams)) - 1  # right for W, which lies after its B
         indices = {each: index for index, each in enumerate(self._passes)}
         journey = np.array([indices[each] for each in self._starts])
         streams["feeder"][journey] = [len(self._passes), *journey[:-1]]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rankwise.schedules.actions import Action, prerequisite
 from rankwise.schedules.bounds import lower_bound
-from rankwise.schedules.costs import ROUNDING, Costs
+from rankwise.schedules.costs import ROUNDING, Amount, Costs, limits_by_rank
 from rankwise.schedules.schedule import Schedule
 
 
@@ -55,9 +55,9 @@ class Timeline:
     def _idle_share(self, period: float) -> float:
         return max(0.0, 1 - sum(self.busy) / len(self.busy) / period) if period else 0.0
 
-    def first_excess(self, limits: Sequence[float]) -> tuple[int, Span] | None:
+    def first_excess(self, memory_limit: Amount) -> tuple[int, Span] | None:
         """The lowest rank that goes over its memory limit and the action that takes it there, or None if all fit."""
-        for rank, limit in enumerate(limits):
+        for rank, limit in enumerate(limits_by_rank(memory_limit, len(self.spans))):
             if self.peaks[rank] > limit * ROUNDING:
                 return rank, next(span for span in self.spans[rank] if span.memory > limit * ROUNDING)
         return None
