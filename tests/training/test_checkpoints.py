@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
+from torch import nn
 from torch.optim.lr_scheduler import MultiStepLR
 
 import rankwise as rw
@@ -200,3 +201,26 @@ def test_state_that_is_not_elementwise_resumes(ranks, tmp_path, world):
     got = ranks.run(world, resume, tmp_path, dict(dp=world), settings)[0][1]
     matrices = [name for name, tensor in weights.items() if tensor.dim() == 2]
     assert_same_weights({name: got[name] for name in matrices}, {name: weights[name] for name in matrices})
+
+
+def small_updates(path, count):
+    model = nn.Sequential(nn.Linear(3, 1, bias=False), nn.Linear(1, 1, bias=False)).bfloat16()
+    for layer in model:
+        nn.init.ones_(layer.weight)
+    model[1].requires_grad_(False)
+    plan = rw.Plan(loss=lambda output, _: -output.mean())
+    mesh = rw.init(rw.Layout(dp=2), device="cpu")
+    trainer = rw.parallelize(model, mesh, partial(torch.optim.SGD, lr=1e-4), plan=plan, zero=2, precision="bf16")
+    if folder.saves_in(path):
+        trainer.load(path)
+    for _ in range(count):
+        trainer.step({"input": torch.ones(1, 3)})
+    trainer.save(path)
+    return trainer.full_state_dict()
+
+
+def test_updates_too_small_for_bf16_add_up_across_a_resume(ranks, tmp_path):
+    ranks.run(2, small_updates, tmp_path, 30)
+    weights = ranks.run(2, small_updates, tmp_path, 170)[0]
+    assert weights["0.weight"].tolist() == [pytest.approx([1.02] * 3, abs=1e-4)]
+    assert weights["1.weight"].item() == 1
