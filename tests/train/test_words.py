@@ -6,7 +6,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from rankwise.training.data import words
 from rankwise.training.data.words import WordCache, splits_at_words
 
-PARTS = [*"ab Z'\n\r\t.1é没\u0301\u212a\u00a0😀|<", "'s", "'LL", "  ", "123", "<|end|>", "x-y", " the"]
+PARTS = [
+    *"ab Z'\n\r\t.1é没\u0301\u212a\u00a0\u2003\u3000\x1f\x85٣я😀|<",
+    "'s",
+    "'LL",
+    "  ",
+    "123",
+    "<|end|>",
+    "x-y",
+    " the",
+]
 LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -1,6 +1,7 @@
 """Tokenises each distinct word once. Text repeats its words, and a look-up costs far less than the tokenizer does.
 
-A word ends where an ASCII letter is followed by any other ASCII character.
+A word ends before a space that follows anything but white space, and where ASCII letters or digits give way to another
+kind of ASCII character.
 """
 
 import json
@@ -8,7 +9,7 @@ import unicodedata
 from array import array
 from collections.abc import Callable
 from itertools import pairwise
-from string import ascii_letters
+from string import ascii_letters, digits
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ import pyarrow
 
 # The patterns of Qwen 2 and Llama 3. Like GPT-2's, they end a match with every word, and look no further.
 _PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _SPLITS_AT_WORDS = [
-    {"type": "Split", "pattern": {"Regex": _PATTERN.replace("DIGITS", digits)}, "behavior": "Isolated", "invert": False}
-    for digits in (r"\p{N}", r"\p{N}{1,3}")
+    {"type": "Split", "pattern": {"Regex": _PATTERN.replace("NUMBER", number)}, "behavior": "Isolated", "invert": False}
+    for number in (r"\p{N}", r"\p{N}{1,3}")
 ]
+_WHITE_SPACE = [*filter(str.isspace, map(chr, range(0x3001))), "\u180e"]
 _MOST_CHARACTERS_KEPT = 1 << 22
 
 
@@ -48,14 +50,7 @@ class WordCache:
         self._encode = encode
         self._known: dict[str, bytes] = {}
         self._characters = 0
-        ends_word = np.zeros((256, 256), bool)
-        letters = list(ascii_letters.encode())
-        ends_word[letters, :128] = True
-        ends_word[:, letters] = False
-        for token in engine.get_added_tokens_decoder().values():  # Never cut one such as <|endoftext|>.
-            for pair in pairwise(unicodedata.normalize("NFC", token.content).encode()):
-                ends_word[pair] = False
-        self._ends_word = ends_word.T.flatten()  # by two bytes, read as one little-endian number
+        self._ends_word = _word_ends(engine).T.flatten()  # by two bytes, read as one little-endian number
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         data, text_bounds = _joined([text.encode() for text in texts])
@@ -79,6 +74,20 @@ class WordCache:
         known.update(zip(new, [array("I", ids).tobytes() for ids in self._encode(new)], strict=True))
         self._characters += sum(map(len, new))
         return list(map(known.__getitem__, words))
+
+
+def _word_ends(engine: Any) -> np.ndarray:
+    """For each two bytes of UTF-8, whether a word ends between them."""
+    ends = np.zeros((256, 256), bool)
+    ends[:, ord(" ")] = True
+    ends[[space.encode()[-1] for space in _WHITE_SPACE]] = False
+    for kind in (list(ascii_letters.encode()), list(digits.encode())):
+        ends[kind, :128] = True
+        ends[np.ix_(kind, kind)] = False
+    for token in engine.get_added_tokens_decoder().values():  # Never cut one such as <|endoftext|>.
+        for pair in pairwise(unicodedata.normalize("NFC", token.content).encode()):
+            ends[pair] = False
+    return ends
 
 
 def _joined(parts: list[bytes]) -> tuple[bytes, np.ndarray]:
