@@ -46,6 +46,7 @@ def test_a_meta_model_reads_its_slices_and_exports(ranks, tmp_path, family, tied
     assert_same_weights(exported.state_dict(), reference.state_dict())
     assert (exported.lm_head.weight is exported.get_input_embeddings().weight) == tied
     assert len(list((tmp_path / "out").glob("*.safetensors"))) >= 4
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
 
 
 def with_lora(model):
@@ -93,6 +94,11 @@ def test_weights_that_only_transformers_can_place_are_loaded_whole(tmp_path):
 
 def test_bad_folders_get_one_clear_message(tmp_path):
     with pytest.raises(rw.InputError, match="Cannot open the config"):
+        open_model(tmp_path)
+    with pytest.raises(rw.InputError, match="not a folder"):
+        open_model(tmp_path / "absent")
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(rw.InputError, match="Use a causal language model"):
         open_model(tmp_path)
     model = tiny_model()
     model.config.save_pretrained(tmp_path)

@@ -56,7 +56,10 @@ def begin_save(folder: Path) -> Path:
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
     with writing(file):
+        file.touch()
+        usual_mode = file.stat().st_mode  # safetensors would ignore the umask, and hide the file from a team
         save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, file, {"format": "pt"})
+        file.chmod(usual_mode)
         _sync(file)
 
 

@@ -1,6 +1,7 @@
 """Opens transformers models and tokenizers without reading their weights, and never unpickles a file."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from rankwise.training.hf.stored_keys import under_own_keys
 from rankwise.training.tensor_files import Stored, TensorFiles
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_LONGEST_REASON = 240
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -54,11 +56,16 @@ def open_model(name: str | Path, random_weights: bool = False) -> tuple[nn.Modul
 
 def build_model(name: str | Path, device: str = "meta") -> nn.Module:
     """The model that `name`'s config describes. No weights are fetched."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
     with _explained(name, "config"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    # transformers gives BERT and its kin a causal head too, but their attention would see the answers.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not any(
+        getattr(config, flag, False) for flag in ("is_decoder", "causal")
+    )
+    if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name} is a {config.model_type} model. Use a causal language model, such as GPT-2 or Llama.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantized. Use the model's floating-point weights.")
@@ -149,8 +156,9 @@ def _explained(name: str | Path, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers and the hub client raise many unrelated types
-        reason = str(error).strip().partition("\n")[0]
+        reason = textwrap.shorten(str(error), _LONGEST_REASON)
+        place = "" if Path(name).is_dir() else ": it is not a folder, and huggingface.co did not give it"
         raise InputError(
-            f"Cannot open the {what} of the model {str(name)!r}: {reason}\n"
-            "Give a folder written by save_pretrained(), or a model's name on huggingface.co."
+            f"Cannot open the {what} of the model {str(name)!r}{place}. ({reason})\n"
+            "Give a folder written by save_pretrained(), or check the model's name."
         ) from None
