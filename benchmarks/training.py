@@ -28,6 +28,7 @@ from benchmarks.contenders import all_contenders
 from benchmarks.teams import SAME_MATMUL, Team
 from benchmarks.workloads import LLAMAS, Workload
 from rankwise.backend.kernels.compiled import load_kernels
+from rankwise.split_backward.gemm import load_kernel
 
 DEFAULT_CONTENDERS = ["ddp", "fsdp2", "zero1", "zero3", "trainer3"]
 
@@ -92,6 +93,7 @@ def preload(names, workloads):
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]
     torch.optim.SGD([torch.zeros(1)])
     load_kernels()
+    load_kernel()
     gc.freeze()
 
 

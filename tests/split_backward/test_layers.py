@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import rankwise as rw
-from rankwise.split_backward import convert, matmul
+from rankwise.split_backward import convert
 from tests.models import batches, tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -163,13 +163,8 @@ def test_autograd_grad_and_second_derivatives_leave_nothing_behind():
     assert split.weight.grad is None
 
 
-@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_converted_model_writes_equal_gradients_to_its_sinks(family, onednn, monkeypatch):
-    if onednn and not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: onednn)
-    monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 1)
+def test_a_converted_model_writes_equal_gradients_to_its_sinks(family, engine):
     plain = tiny_model(family)
     plain.get_input_embeddings().padding_idx = 3
     model = copy.deepcopy(plain)

@@ -26,7 +26,7 @@ def _destination(weight: Tensor) -> tuple[Tensor, bool]:
 def add_product(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False) -> None:
     """Add `left @ right` to the weight's gradient; with `exact`, rounded just as autograd would."""
     buffer, fresh = _destination(weight)
-    with torch.autocast(left.device.type, enabled=False):
+    with torch._C._DisableAutocast():  # a tenth of the cost of torch.autocast(enabled=False)
         if exact:
             (buffer.copy_ if fresh else buffer.add_)(left.mm(right))
         else:

@@ -1,7 +1,7 @@
-"""Matrix products on the faster of torch's two CPU engines.
+"""Matrix products outside autograd, on the fastest engine for the processor.
 
-torch multiplies fp32 with MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside torch, uses it, and
-is twice as fast there. `torch.backends.mkldnn.enabled = False` turns this off.
+torch multiplies fp32 with MKL, which is not tuned for AMD. There a rank with one thread uses our own kernel, and one
+with several uses oneDNN, which is also inside torch. `torch.backends.mkldnn.enabled = False` turns both off.
 """
 
 from functools import cache
@@ -9,44 +9,91 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_LEAST_MULTIPLICATIONS = 1 << 21  # below this, oneDNN's set-up costs more than it saves
-_LEAST_DEPTH = 32  # a shallower product is bound by memory, and copying it out is a loss
+from rankwise.split_backward.gemm import multiply_into
+
+_LEAST_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
+_LEAST_SIDE = 16  # a thinner product is bound by memory, and copying its operands is a loss
 _BLOCK_ELEMENTS = 1 << 19  # oneDNN has no `out=`; a block this size is copied out while still in cache
 
 
 @cache
-def _onednn_is_faster() -> bool:
+def _is_amd_with(feature: str) -> bool:
     processor = torch.cpu.get_capabilities()
-    is_amd = processor.get("sse4a", False)
-    return bool(is_amd and processor.get("avx512_f") and torch.backends.mkldnn.is_available())
+    return bool(processor.get("sse4a") and processor.get(feature) and torch.backends.mkldnn.is_available())
 
 
-def suits_onednn(inputs: Tensor, matrix: Tensor) -> bool:
-    """Whether to give oneDNN the product of `inputs` (a matrix, or a batch of rows) with the 2-D `matrix`."""
+@cache
+def _has_fast_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _may_leave_torch(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
     return (
-        inputs.numel() * matrix.shape[1] >= _LEAST_MULTIPLICATIONS
-        and inputs.is_cpu
-        and inputs.dtype == matrix.dtype == torch.float32
-        and _onednn_is_faster()
+        left.is_cpu
+        and left.dtype == right.dtype == dtype
+        and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
         and torch.backends.mkldnn.enabled
+        and not torch._C._len_torch_dispatch_stack()  # such as a FLOP counter
     )
 
 
+def _is_thick(left: Tensor, right: Tensor) -> bool:
+    return min(left.numel() // left.shape[-1], *right.shape) >= _LEAST_SIDE
+
+
+def _suits_our_kernel(left: Tensor, right: Tensor) -> bool:
+    """It reads raw memory, so whatever is not plain, or not valid, is left to torch."""
+    return (
+        _may_leave_torch(left, right, torch.float32)
+        and _is_amd_with("avx2")
+        and torch.get_num_threads() == 1
+        and _is_thick(left, right)
+        and left.shape[-1] == right.shape[0]
+        and _is_plain_memory(left)
+        and _is_plain_memory(right)
+    )
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_neg()
+    return is_ordinary and torch._C._has_storage(tensor) and tensor.data_ptr() != 0
+
+
+def _is_dense(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    is_alike = tensor.shape == shape and tensor.dtype == torch.float32
+    return is_alike and tensor.is_contiguous() and _is_plain_memory(tensor)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return _may_leave_torch(left, right, torch.float32) and _is_amd_with("avx512_f")
+
+
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, outside autograd."""
-    if not suits_onednn(left, right):
-        return torch.nn.functional.linear(left, right.t(), bias)
-    if not (right.is_contiguous() or right.t().is_contiguous()):
-        right = right.contiguous()  # oneDNN takes a very slow path for any other strides
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
+    """`left @ right + bias`, where `left` is a matrix or a batch of rows."""
+    if _suits_our_kernel(left, right) and (bias is None or _is_dense(bias, right.shape[1:])):
+        out = left.new_empty(*left.shape[:-1], right.shape[1])
+        multiply_into(out.view(-1, right.shape[1]), left.reshape(-1, right.shape[0]), right, bias)
+        return out
+    if _suits_onednn(left, right):
+        if not (right.is_contiguous() or right.t().is_contiguous()):
+            right = right.contiguous()  # oneDNN takes a very slow path for any other strides
+        return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
+    if _may_leave_torch(left, right, torch.bfloat16) and _is_thick(left, right) and not _has_fast_bf16():
+        # torch would fall back to plain loops, many times slower than this.
+        return product(left.float(), right.float(), None if bias is None else bias.float()).bfloat16()
+    return torch.nn.functional.linear(left, right.t(), bias)
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """Write `left @ right` to `out`, or add it, with no temporary of that size where the dtypes agree."""
     write = Tensor.add_ if add else Tensor.copy_
-    if out.dtype != left.dtype:
+    if out.dtype != left.dtype and left.is_cpu and not _has_fast_bf16():
+        left, right = left.to(out.dtype), right.to(out.dtype)
+    if _suits_our_kernel(left, right) and _is_dense(out, (left.shape[0], right.shape[1])):
+        multiply_into(out, left, right, out if add else None)
+    elif out.dtype != left.dtype:
         write(out, product(left, right))
-    elif left.shape[1] >= _LEAST_DEPTH and suits_onednn(left, right):
+    elif _suits_onednn(left, right) and _is_thick(left, right):
         rows = max(_BLOCK_ELEMENTS // out.shape[1], 256)
         for out_block, left_block in zip(out.split(rows), left.split(rows), strict=True):
             write(out_block, product(left_block, right))

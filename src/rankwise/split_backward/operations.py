@@ -40,9 +40,9 @@ def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Te
 
 
 def is_plain(x: Tensor, weight: Tensor) -> bool:
-    """False under torch.compile and torch.func, and for tensor subclasses, which all need torch's own operators."""
+    """False under torch.compile, torch.func and tracing, and for tensor subclasses: all need torch's own operators."""
     return (
-        not torch.compiler.is_compiling()
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and type(x) is Tensor
         and type(weight) in (torch.nn.Parameter, Tensor)
         and x.layout == weight.layout == torch.strided
