@@ -42,7 +42,7 @@ def contest(p: int, m: int, costs: Costs, limit: float, laps: int, rival: str, r
     work, gap = max(auto.busy), rival_makespan - auto.lower_bound
     closed, possible = ((rival_makespan - end) / gap if gap > 1e-6 else 1.0 for end in (auto.makespan, attainable))
     ratio = (auto.makespan - work) / (rival_makespan - work)
-    print(f"{p:5}{m:7}{laps:8}{limit:7g}  {rival:11}{ratio:11.3f}{closed:12.1%}{possible:15.1%}{seconds:9.2f}")
+    print(f"{p:5}{m:7}{laps:8}{limit:7g}  {rival:11}{ratio:11.3f}{closed:z12.1%}{possible:z15.1%}{seconds:9.2f}")
     return Result(ratio, closed, auto.makespan <= attainable * ROUNDING, seconds)
 
 
