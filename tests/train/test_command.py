@@ -182,6 +182,7 @@ def test_dry_run_needs_neither_weights_nor_data(folder, capsys):
         ("--dp 3 --batch 8", "such as 9"),
         ("--dp 2 --batch 8 --microbatches 3", "multiple of 6"),
         ("--dp 0", "positive whole number"),
+        ("--dp 1.5", "whole number"),
         ("--seq 65", "Use 64 or less"),
         ("--lr nan", "finite"),
         ("--steps 0", "at least 1"),

@@ -1,12 +1,14 @@
 """The `rankwise` command. Only the chosen command's module is imported, and errors become one message."""
 
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, Token, convert
 
 from rankwise.errors import InputError, RankwiseError
 
@@ -23,6 +25,7 @@ _FIRST_RANK_HEAD_START_SECONDS = 5
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))
 
 
@@ -49,7 +52,7 @@ def _app() -> App:
         name="rankwise",
         help="Run one PyTorch model on many processes.",
         help_format="plaintext",
-        default_parameter=Parameter(negative=(), show_default=_default_text),
+        default_parameter=Parameter(negative=(), converter=_converted, show_default=_default_text),
         result_action="return_value",
         print_error=False,
         exit_on_error=False,
@@ -58,6 +61,14 @@ def _app() -> App:
     for position, (name, summary) in enumerate(_COMMANDS.items()):
         app.command(f"rankwise.cli.{name}:{name}", name=name, help=summary, sort_key=position)
     return app
+
+
+def _converted(hint: Any, tokens: Sequence[Token]) -> Any:
+    """Cyclopts would round 1.5 ranks to 2."""
+    value = convert(hint, tokens)
+    if type(value) is int and re.search(r"\.|e-", tokens[0].value) and float(tokens[0].value) != value:
+        raise ValueError(f"{tokens[0].value} is not a whole number.")
+    return value
 
 
 def _default_text(default: object) -> str | None:

@@ -17,12 +17,10 @@ def layout(
 ) -> None:
     """Show where each rank of a layout sits, and which groups cross hosts.
 
-    The first-named node is closest together. For example: rankwise layout model.h=2 model.w=2 data=2
-
     Parameters
     ----------
     tree
-        name=size words, with dots for nesting, or one .toml, .json or .yaml file. One size may be -1.
+        Words such as model.h=2 model.w=2 data=-1, closest together first, or one .toml, .json or .yaml file.
     ranks
         The world size, to infer a -1 from or to check the sizes against.
     ranks_per_host

@@ -72,7 +72,8 @@ class Display:
 
     def _settings(self) -> Iterator[tuple[str, str]]:
         run, setup, options, sizes = self._run, self._setup, self._options, self._setup.sizes
-        yield "transport", "; ".join(f"{name}: {transport(run.mesh.group(name))}" for name in sizes.layout.names)
+        transports = (f"{name}: {transport(run.mesh.group(name))}" for name in sizes.layout.names)
+        yield "transport", "; ".join(transports) if run.mesh.size() > 1 else "none: there is one rank"
         threads = f", {counted(torch.get_num_threads(), 'thread')} a rank" if setup.device == "cpu" else ""
         yield "device", f"{setup.device}{threads}, {options.precision}"
         yield "model", options.model + (", with random weights" if options.random_weights else "")

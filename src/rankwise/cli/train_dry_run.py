@@ -13,7 +13,8 @@ from rankwise.training.run.options import Options
 from rankwise.training.run.setup import read_schedule, sequence_length, settings_of
 from rankwise.training.run.sizes import Sizes
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "total")
+_PARTS = ("weights", "gradients", "optimizer", "activations", "overhead", "total")
+_WIDEST_TABLE = 200
 
 
 def show_dry_run(options: Options, job: Job | None) -> None:
@@ -30,7 +31,7 @@ def show_dry_run(options: Options, job: Job | None) -> None:
         optimizer_states=2 if options.optimizer == "adamw" else 0,
         shares_host=sizes.shares_host,
     )
-    table = Table("ranks", "layers", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table("ranks", "layers", box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     for part in _PARTS:
         table.add_column(part, justify="right")
     width = options.tp * sizes.dp
@@ -44,4 +45,5 @@ def show_dry_run(options: Options, job: Job | None) -> None:
     console.print(f"{counted(sizes.batch, 'sequence')} of {seq} tokens a step, in {microbatches}\n")
     shared = ", which share one copy of the weights" if sizes.shares_host and sizes.zero == 3 else ""
     console.print(f"Memory of each of the ranks{shared}, beside what Python and torch take:")
+    console.width = _WIDEST_TABLE  # A narrow terminal wraps lines, which is better than figures cut short.
     console.print(table)

@@ -28,11 +28,11 @@ def parse(arguments: Sequence[str]) -> Layout:
 def read(path: Path) -> Layout:
     """A layout from a .toml, .json, .yaml or .yml file that maps names to sizes or to further mappings."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
             raise InputError(f"A layout file may have at most {MAX_FILE_BYTES >> 10} KiB.")
-        tree = _READERS[path.suffix.lower()](content.decode("utf-8-sig"))
+        tree = _tree(text, path.suffix.lower()) if text.strip() else {}
         if not isinstance(tree, _Pairs | dict):
             raise InputError(f"Expected names with sizes, such as data = 2, but found {reprlib.repr(tree)}.")
         return _layout(_flattened(tree, prefix=""))
@@ -44,6 +44,17 @@ def read(path: Path) -> Layout:
         raise InputError(f"{path} is nested too deeply, or refers to itself.") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _tree(text: str, suffix: str) -> Any:
+    try:
+        return _READERS[suffix](text)
+    except ValueError as error:
+        # Quoting the line shows what the eye misses, such as a tab or a no-break space.
+        place = re.search(r"line (\d+)", str(error))
+        lines = text.split("\n")[int(place[1]) - 1 :] if place else []
+        line = f" That line is {lines[0][:80]!r}." if lines else ""
+        raise InputError(f"not valid {suffix[1:].upper()}: {error}.{line}") from None
 
 
 def _assignment(word: str) -> tuple[str, Any]:
@@ -107,8 +118,10 @@ def _read_yaml(text: str) -> Any:
     Loader.add_constructor("tag:yaml.org,2002:map", pairs)
     try:
         return yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"{error.problem} at line {error.problem_mark.line + 1}") from None  # type: ignore[union-attr]
     except yaml.YAMLError as error:
-        raise InputError(str(error).replace(' in "<unicode string>",', "")) from None
+        raise ValueError(str(error).partition("\n")[0]) from None
 
 
 _READERS = {".toml": _read_toml, ".json": _read_json, ".yaml": _read_yaml, ".yml": _read_yaml}

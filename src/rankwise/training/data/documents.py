@@ -71,7 +71,7 @@ def _text_of_line(line: str, field: str) -> str | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"not JSON ({getattr(error, 'msg', error)}). {rule}") from None
+        raise InputError(f"not JSON ({getattr(error, 'msg', error)}): {reprlib.repr(line.rstrip())}. {rule}") from None
     if not isinstance(row, dict):
         raise InputError(f"found {reprlib.repr(row)}. {rule}")
     if field not in row:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rankwise.errors import RankwiseError
 from rankwise.training.run.paths import is_stored
 
 
@@ -17,12 +18,15 @@ class StepLog:
         path.parent.mkdir(parents=True, exist_ok=True)
         if is_stored(path):
             os.truncate(path, _bytes_up_to(path, steps_done))
-        self._file = path.open("a", buffering=1)
+        self._file = path.open("ab", buffering=0)
 
     def write(self, record: Mapping[str, Any]) -> None:
         # JSON has no NaN.
         fields = {key: value if math.isfinite(value) else None for key, value in record.items() if value is not None}
-        self._file.write(json.dumps(fields) + "\n")
+        try:
+            self._file.write(f"{json.dumps(fields)}\n".encode())
+        except OSError as error:
+            raise RankwiseError(f"Cannot write --log {self._file.name}: {error.strerror}.") from None
 
     def close(self) -> None:
         self._file.close()
