@@ -1,4 +1,4 @@
-"""Runs a Pipeline alone, with no optimizer, beside the whole model in one process."""
+"""Runs a Pipeline, alone or through `parallelize`, beside the whole model in one process."""
 
 import copy
 from functools import partial
@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import rankwise as rw
 from rankwise.pipeline import Pipeline
 from rankwise.plan import Plan
 from rankwise.split_backward import convert
 from rankwise.training.hf.blocks import collected_outputs, find_blocks, find_places
+from tests.models import assert_same_weights
 
 WIDTH = 6
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -67,3 +69,22 @@ def assert_matches(model, steps, loss=squared, plan=None, schedule="zb-v"):
         for name in pipeline.buffers:
             torch.testing.assert_close(model.get_buffer(name), whole.get_buffer(name))
     return pipeline
+
+
+def assert_trains_alike(model, steps, loss=own_loss, **options):
+    """Losses and weights through `parallelize`, with bit-equal ties."""
+    whole = copy.deepcopy(model)
+    trainer = rw.parallelize(model, rw.init(rw.Layout(pp=dist.get_world_size())), optimizer=SGD, **options)
+    losses = [trainer.step(batch).loss for batch in steps]
+    trainer.audit()
+    weights = trainer.full_state_dict()
+    if dist.get_rank() == 0:
+        optimizer = SGD(whole.parameters())
+        for got, batch in zip(losses, steps, strict=True):
+            wanted = loss(whole, batch)
+            wanted.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert abs(got - wanted.item()) < 1e-5
+        assert_same_weights(weights, whole.state_dict())
+    return trainer

@@ -71,6 +71,7 @@ def test_preview_counts_live_microbatches():
     shares = preview(stack(), Plan(), 4, "1f1b", 8)
     assert [(share.live_microbatches, share.live_heads) for share in shares] == [(4, 0), (3, 0), (2, 0), (1, 1)]
     assert [share.live_microbatches for share in preview(stack(), Plan(), 2, "gpipe", 8)] == [8, 8]
+    assert preview(stack(), Plan(), 2, "zb-h1", 8, w_memory=10)[1].live_microbatches == 20
     assert preview(nn.Linear(2, 2), Plan(), 1, "auto", 8)[0].parameters == ["weight", "bias"]
 
 

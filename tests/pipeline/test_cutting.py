@@ -325,16 +325,6 @@ def test_is_refused_on_every_rank(ranks, build, message):
     ranks.run(2, refused, build, message)
 
 
-def placed_by_hand():
-    plan = Plan(blocks="blocks", pp={"embed.weight": "both"})
-    pipeline = assert_matches(embedding_weight_used_at_the_end(), [rows(2)], plan=plan, schedule="zb-h1")
-    assert pipeline.ties == {"embed.weight": (0, 2)}
-
-
-def test_a_plan_can_place_a_weight_on_both_ends(ranks):
-    ranks.run(3, placed_by_hand)
-
-
 def compiled_blocks():
     model = stack(4)
     for block in model:

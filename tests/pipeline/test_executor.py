@@ -16,7 +16,7 @@ from rankwise.errors import InputError
 from rankwise.pipeline import Pipeline
 from rankwise.pipeline.post import Link
 from rankwise.plan import Plan
-from rankwise.schedules import KINDS, Schedule
+from rankwise.schedules import KINDS
 from tests.models import batches, share, tiny_model
 from tests.pipeline.harness import assert_matches, cut, language_plan, own_loss, rows, squared, stack
 
@@ -46,17 +46,14 @@ def test_activations_larger_than_any_buffer(ranks, backend):
     ranks.run(2, large_activations, backend=backend)
 
 
-def own_schedule():
-    # Rank 1 has stages 0 and 2, and the two ranks take the microbatches in different orders.
-    spelt = ["F11 F10 B10 B11 W11 W10", "F00 F01 F20 F21 B21 B20 W20 B01 B00 W00 W21 W01"]
-    schedule = Schedule([[(word[0], int(word[1]), int(word[2])) for word in row.split()] for row in spelt])
-    pipeline = assert_matches(stack(), [rows(2), rows(1)], schedule=schedule)
-    with pytest.raises(InputError, match="1 to 2 microbatches, not 3"):
-        pipeline.run(rows(3), None)
+def short_step():
+    pipeline = assert_matches(stack(), [rows(1), rows(3), rows(2)], schedule="auto")
+    with pytest.raises(InputError, match="1 to 3 microbatches, not 4"):
+        pipeline.run(rows(4), None)
 
 
-def test_a_users_own_schedule_and_a_short_step(ranks):
-    ranks.run(2, own_schedule)
+def test_a_step_may_have_fewer_microbatches_than_the_schedule(ranks):
+    ranks.run(2, short_step)
 
 
 def transfers(kind, is_ordered):

@@ -1,7 +1,5 @@
 """Unmodified transformers models through `parallelize`, against plain training in one process."""
 
-import copy
-
 import peft
 import pytest
 import torch
@@ -10,22 +8,10 @@ import transformers
 
 import rankwise as rw
 from rankwise.schedules import KINDS
-from tests.models import FAMILIES, VOCABULARY, assert_same_weights, batches, tiny_model, train_in_one_process
-from tests.pipeline.harness import SGD, assert_matches, language_plan, own_loss
+from tests.models import FAMILIES, VOCABULARY, batches, tiny_model
+from tests.pipeline.harness import SGD, assert_matches, assert_trains_alike, language_plan, own_loss
 
 SCHEDULES = ("auto", *KINDS)
-
-
-def assert_trains_alike(model, steps, **options):
-    whole = copy.deepcopy(model)
-    trainer = rw.parallelize(model, rw.init(rw.Layout(pp=dist.get_world_size())), optimizer=SGD, **options)
-    losses = [trainer.step(batch).loss for batch in steps]
-    trainer.audit()
-    weights = trainer.full_state_dict()
-    if dist.get_rank() == 0:
-        assert losses == pytest.approx([loss for loss, _ in train_in_one_process(whole, steps, SGD)], abs=1e-5)
-        assert_same_weights(weights, whole.state_dict())
-    return trainer
 
 
 def every_schedule():
@@ -75,6 +61,18 @@ def lora_with_checkpointing():
 
 def test_lora_with_a_frozen_rank_and_the_models_own_checkpointing(ranks):
     ranks.run(2, lora_with_checkpointing)
+
+
+def frozen_ends():
+    for kind, trained in (("auto", "layers.3"), ("zb-v", "embed_tokens")):
+        model = tiny_model(tied=False)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(trained in name)
+        assert_trains_alike(model, batches(2), schedule=kind, microbatches=3, recompute=True)
+
+
+def test_frozen_stages_with_recompute(ranks):
+    ranks.run(2, frozen_ends)
 
 
 _SIZES = dict(vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=4, num_attention_heads=2, num_key_value_heads=2)

@@ -137,15 +137,20 @@ def preview(
     schedule: str | Schedule = "auto",
     microbatches: int = 1,
     memory_limit: float | None = None,
+    w_memory: float = 1,
 ) -> list[RankShare]:
-    """What `Pipeline` would give each rank. The model is left as it is, and may be on the meta device."""
+    """What `Pipeline` would give each rank. The model is left as it is, and may be on the meta device.
+
+    `w_memory` is what a block holds while its W waits, as a multiple of what it holds after F.
+    """
     arrangement = arrange(model, plan, ranks, schedule, microbatches, memory_limit)
     stages, holders = arrangement.stages, arrangement.holders()
 
-    def peaks(memory: list[float]) -> Sequence[float]:
-        return simulate(arrangement.schedule, Costs(memory=memory, w_memory=1)).peaks
+    def peaks(memory: list[float], kept: float) -> Sequence[float]:
+        return simulate(arrangement.schedule, Costs(memory=memory, w_memory=kept)).peaks
 
-    in_blocks, in_heads = peaks([len(stage.blocks) for stage in stages]), peaks([stage.is_last for stage in stages])
+    in_blocks = peaks([len(stage.blocks) for stage in stages], w_memory)
+    in_heads = peaks([stage.is_last for stage in stages], 1)
     shares = []
     for rank in range(ranks):
         blocks = [stage.blocks for stage in stages if stage.rank == rank]

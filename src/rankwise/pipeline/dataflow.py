@@ -177,7 +177,8 @@ def find_wanted(
                 post.put(Action("F", stage.index, 0), result)
         post.finish()
     needs, failure = _share(link, needs, failure)
-    _refuse_misplaced(units, stages, needs)  # first, since a blank in place of a weight may be why the forward failed
+    if not isinstance(failure, UnsupportedError):  # a blank in place of a weight may be why the forward failed
+        _refuse_misplaced(units, stages, needs)
     if failure is not None:
         raise failure
     return [{slot for later in stages[stage.index + 1 :] for slot in needs[later.index]} for stage in stages]
