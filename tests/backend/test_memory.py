@@ -1,6 +1,7 @@
 """`rw.empty` and `empty_shared`, under any default group."""
 
 import errno
+import gc
 import io
 import os
 from pathlib import Path
@@ -20,6 +21,7 @@ def mapped_regions():
 
 
 def own_and_shared():
+    gc.collect()  # the groups of earlier tests
     rank, before = dist.get_rank(), (mapped_regions(), len(os.listdir("/proc/self/fd")))
     own = rw.empty((rank + 1, 5000), dtype=torch.bfloat16).fill_(rank)
     shared = empty_shared((2, 3), dtype=torch.int64)
@@ -38,6 +40,21 @@ def own_and_shared():
 @pytest.mark.parametrize("backend", ["rankwise", "gloo"])
 def test_memory_is_mapped_while_it_is_used(ranks, backend):
     ranks.run(2, own_and_shared, backend=backend)
+
+
+def large_tensors():
+    before, rank = mapped_regions(), dist.get_rank()
+    own, shared = rw.empty(3_000_001).fill_(rank + 1), empty_shared((2, 2_000_001))
+    shared[rank] += own[:2_000_001]
+    dist.all_reduce(own)
+    assert own.eq(3).all() and shared[0].eq(1).all() and shared[1].eq(2).all()
+    assert empty_shared(1 << 44) is None
+    del own, shared
+    assert mapped_regions() <= before
+
+
+def test_large_tensors_are_shared_and_given_back(ranks):
+    ranks.run(2, large_tensors)
 
 
 def subgroup_of_gloo():

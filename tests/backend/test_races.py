@@ -75,9 +75,9 @@ def test_random_operations_over_overlapping_subgroups_are_exact(ranks):
 
 def large_counters():
     shared_memory = dist.group.WORLD.routes.host
-    segment, control = shared_memory._health.segment, dist.new_group()
+    segment, control = shared_memory.health.segment, dist.new_group()
     for start in (2**31 - 50, 2**32 - 50):
-        shared_memory._lanes[0]._record["step"] = start
+        shared_memory._lanes[0]._record[["step", "turn"]] = (start, start)
         for slot in range(2):
             segment.view(segment.desk(segment.rank, 0) + slot * LINE, HEADER)["step"] = start
         segment.view(segment.lane_bell(0), HEADER)["step"] = start + 45  # the first word of the bell

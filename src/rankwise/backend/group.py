@@ -15,6 +15,7 @@ from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.registration import NAME
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.routes import Routes
+from rankwise.backend.shortcut import make_shortcut
 from rankwise.backend.work import Work
 from rankwise.errors import InputError, UnsupportedError
 
@@ -36,33 +37,46 @@ class Group(dist.ProcessGroup):
         self._store, self._rank, self._size = store, rank, len(ranks)
         self.routes = Routes(Rendezvous(store, rank, ranks, timeout))
         # torch keeps a group's name and device types on a C++ backend, and DDP asks for one.
-        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self.routes.gloo.backend)
+        for device in ("cpu", "cuda"):
+            self._register_backend(torch.device(device), self.BackendType.GLOO, self.routes.gloo.backend)
         self._set_default_backend(self.BackendType.GLOO)
+        self.crowded = getattr(self.routes.host, "crowded", False)
+        self._shortcut, self._finished = make_shortcut(self.routes.host, self.routes.sequencer), Work([])
         self._close = weakref.finalize(self, _close, self.routes)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors
+        if not opts.asyncOp and self._shortcut(ALL_REDUCE, hash(opts.reduceOp), 0, tensor, tensor, 1, 1):
+            return self._finished
         call = make_call(ALL_REDUCE, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _COPYING) -> dist.Work:
+        if not opts.asyncOp and self._shortcut(ALL_GATHER, 0, 0, output, input, self._size, 1):
+            return self._finished
         self._check_flat("all_gather", output, input)
         call = make_call(ALL_GATHER, input.dtype, 0, 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _REDUCING) -> dist.Work:
+        if not opts.asyncOp and self._shortcut(REDUCE_SCATTER, hash(opts.reduceOp), 0, output, input, 1, self._size):
+            return self._finished
         self._check_flat("reduce_scatter", input, output)
         call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
     def broadcast(self, tensors: list[Tensor], opts: Any = _COPYING) -> dist.Work:
-        (tensor,) = tensors
-        call = make_call(BROADCAST, tensor.dtype, 0, self._checked(opts.rootRank), _place(tensor))
+        (tensor,), root = tensors, self._checked(opts.rootRank)
+        if not opts.asyncOp and self._shortcut(BROADCAST, 0, root, tensor, tensor, 1, 1):
+            return self._finished
+        call = make_call(BROADCAST, tensor.dtype, 0, root, _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
-        (tensor,) = tensors
-        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), self._checked(opts.rootRank), _place(tensor))
+        (tensor,), root = tensors, self._checked(opts.rootRank)
+        if not opts.asyncOp and self._shortcut(REDUCE, hash(opts.reduceOp), root, tensor, tensor, 1, 1):
+            return self._finished
+        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), root, _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
@@ -95,6 +109,10 @@ class Group(dist.ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = _COPYING
     ) -> dist.Work:
+        shape = input.shape
+        even = not (output_rows or input_rows) and shape and shape == output.shape and shape[0] % self._size == 0
+        if even and not opts.asyncOp and self._shortcut(ALL_TO_ALL, 0, 0, output, input, 1, 1):
+            return self._finished
         _check_alike("all_to_all", output, input)
         call = make_call(ALL_TO_ALL, input.dtype, 0, 0, _place(input))
         sides = self._split_rows(output, output_rows), self._split_rows(input, input_rows)

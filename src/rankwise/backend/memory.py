@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +16,8 @@ from rankwise.backend.shm.files import SharedFile
 from rankwise.errors import InputError
 
 Shape = int | Sequence[int]
+
+_HUGE_BYTES = 4 << 20
 
 
 def empty(
@@ -30,7 +33,8 @@ def empty(
     """
     like = torch.empty(shape, dtype=dtype, device="meta")
     if torch.device(device).type == "cpu" and dist.is_initialized():
-        sizes = _gather(round_up(like.nbytes, PAGE), group)
+        # The spare page keeps the ranks' tensors from lying a power of two apart, where they fight for the L1 cache.
+        sizes = _gather(round_up(like.nbytes, PAGE) + PAGE, group)
         starts = list(accumulate(sizes, initial=PAGE))  # the first page describes the region
         start, stop = starts[dist.get_rank(group)], starts[dist.get_rank(group) + 1]
         region = _map_jointly(starts[-1], range(start, stop), group)
@@ -62,7 +66,8 @@ def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> to
     first = dist.get_rank(group) == 0
     with ExitStack() as cleanup:
         try:
-            file = cleanup.enter_context(SharedFile.create()) if first else None
+            fits = nbytes < psutil.virtual_memory().available  # reserving more would wake the OOM killer
+            file = cleanup.enter_context(SharedFile.create()) if first and fits else None
         except OSError:
             file = None
         offer = _gather(file and file.offer, group)[0]
@@ -71,7 +76,7 @@ def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> to
             if offer and not first and (file := SharedFile.open(offer)):
                 cleanup.enter_context(file)
             if file:
-                region = file.map(nbytes, own)
+                region = file.map(nbytes, own, huge=nbytes >= _HUGE_BYTES)
         except OSError:
             pass
         if first and region is not None:

@@ -21,8 +21,8 @@ Job = Callable[[Call, Parts, Parts], None]
 class Sequencer:
     def __init__(self, waiting_for: Callable[[], list[int]]) -> None:
         self.waiting_for = waiting_for
-        self._queue: deque[_Queued] = deque()
-        self._turn = threading.RLock()
+        self.queue: deque[_Queued] = deque()
+        self.turn = threading.RLock()
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
         # A future's callback may call collectives (DDP's PowerSGD hook does). Those run at once, ahead of the queue:
@@ -30,9 +30,9 @@ class Sequencer:
         self._in_callbacks: int | None = None
 
     def run(self, job: Job, call: Call, output: Parts, input: Parts) -> None:
-        with self._turn:
-            while self._queue and not self._in_callbacks:
-                self._run_queued(self._queue.popleft())
+        with self.turn:
+            while self.queue and not self._in_callbacks:
+                self._run_queued(self.queue.popleft())
             job(call, output, input)
 
     def submit(self, job: Job, call: Call, output: Parts, input: Parts, result: list[Tensor]) -> Work:
@@ -40,7 +40,7 @@ class Sequencer:
         if self._in_callbacks == threading.get_ident():
             self._run_queued(work)
             return work
-        self._queue.append(work)
+        self.queue.append(work)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="rankwise-collectives", daemon=True)
             self._thread.start()
@@ -49,12 +49,12 @@ class Sequencer:
 
     def help_with(self, work: Work) -> None:
         """Run the queue as far as `work`, unless another thread is doing so."""
-        if self._turn.acquire(blocking=False):
+        if self.turn.acquire(blocking=False):
             try:
-                while self._queue and not work.done:
-                    self._run_queued(self._queue.popleft())
+                while self.queue and not work.done:
+                    self._run_queued(self.queue.popleft())
             finally:
-                self._turn.release()
+                self.turn.release()
 
     def close(self) -> None:
         """Finish the queue. After the transport has failed or been aborted, that takes no time."""
@@ -66,10 +66,10 @@ class Sequencer:
 
     def _serve(self) -> None:
         while self._wake.get():
-            if self._queue:
-                with self._turn:
-                    if self._queue:
-                        self._run_queued(self._queue.popleft())
+            if self.queue:
+                with self.turn:
+                    if self.queue:
+                        self._run_queued(self.queue.popleft())
 
     def _run_queued(self, work: "_Queued") -> None:
         error = None

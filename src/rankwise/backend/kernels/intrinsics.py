@@ -43,7 +43,6 @@ region_at = _record_caster(records.REGION)
 mail_at = _record_caster(records.MAIL)
 envelope_at = _record_caster(records.ENVELOPE)
 
-copy = types.ExternalFunction("memcpy", _INT(_INT, _INT, _INT))
 this_thread = types.ExternalFunction("pthread_self", _INT())
 syscall = types.ExternalFunction("syscall", _INT(*[_INT] * 7))
 _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, _INT))
@@ -70,13 +69,24 @@ store = _read_modify_write("xchg")
 add = _read_modify_write("add")
 
 
-@intrinsic
-def pause(_typing: Any) -> Any:
-    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, _args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+def _instruction(name: str) -> Any:
+    @intrinsic
+    def run(_typing: Any) -> Any:
+        def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, _args: Any) -> None:
+            builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.VoidType(), []), name), [])
 
-    return types.void(), emit
+        return types.void(), emit
+
+    return run
+
+
+pause = _instruction("llvm.x86.sse2.pause")
+finish_streaming = _instruction("llvm.x86.sse.sfence")  # streamed stores keep no order with a flag without it
+
+
+def store_streaming(builder: ir.IRBuilder, value: ir.Value, place: ir.Value) -> None:
+    """Write whole cache lines straight to memory."""
+    builder.store(value, place, align=64).set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
 @intrinsic

@@ -31,8 +31,8 @@ TABLES = 2 * LINE  # where a desk's spans start: one received from each rank, th
 REGION = _record("identity", "nbytes")  # at the start of every `rw.empty` mapping
 
 LANE = _record(
-    *("rank", "size", "index", "step", "number"),
-    *("desks", "desk_stride", "buffers_offset", "buffer_bytes", "chunk", "bell", "failed"),
+    *("rank", "size", "index", "lanes", "step", "turn", "number"),
+    *("desks", "desk_stride", "buffers_offset", "buffer_bytes", "tray_bytes", "bell", "failed"),
     "spin_ns",
     "thread",  # the only one that may spin for that long; 0 for any
     "watch",  # a Python callable
@@ -43,7 +43,7 @@ LANE = _record(
 
 LISTED = -1  # in place of an address: the spans are already in the table
 HEADERS_ONLY = -1  # in place of a region: compare headers, and move no data
-FINISHED, MISMATCHED, OVERLAPPING = range(3)
+FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS = range(4)
 
 MAIL = _record("rank", "bells", "rings", "rank_stride", "capacity")
 ENVELOPE = _record("tag", "word", "nbytes")

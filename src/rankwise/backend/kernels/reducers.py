@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rankwise.backend.kernels.intrinsics import I8, I32, I64, pointer
+from rankwise.backend.kernels.intrinsics import I8, I32, I64, finish_streaming, pointer, store_streaming
 from rankwise.backend.kernels.words import COMPLEX, DTYPES, FLOATS, Op, arithmetic_of, can_reduce, encode
 
 _FLOAT_TYPES = {"float32": ir.FloatType(), "float64": ir.DoubleType(), "float16": ir.HalfType()}
@@ -28,14 +28,20 @@ _INTEGER_INSTRUCTIONS = {
 _FOR_BOOL = {Op.SUM: Op.BOR, Op.MAX: Op.BOR, Op.PRODUCT: Op.BAND, Op.MIN: Op.BAND}
 
 
-def reduce(arithmetic: int, sources: int, source_count: int, targets: int, target_count: int, nbytes: int) -> None:
-    """`sources` and `targets` are arrays of addresses. A target may be one of the sources."""
-    _run_loop(arithmetic, sources, source_count, targets, target_count, nbytes)
+def reduce(arithmetic: int, sources: int, count: int, targets: int, copies: int, streams: int, nbytes: int) -> None:
+    """`sources` and `targets` are arrays of addresses. A target may be one of the sources.
+
+    The first `streams` targets may be written past the caches, and must start on a cache line.
+    """
+    _run_loop(arithmetic, (sources, count, targets, copies, streams, nbytes))
+    if streams:
+        finish_streaming()
 
 
 @intrinsic
-def _run_loop(_typing: Any, arithmetic: Any, sources: Any, count: Any, targets: Any, copies: Any, nbytes: Any) -> Any:
+def _run_loop(_typing: Any, arithmetic: Any, operands: Any) -> Any:
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
         builder.function.attributes.add("optsize")  # the loops are as wide as they should be; unrolling only costs time
         end = builder.append_basic_block()
         switch = builder.switch(args[0], end)
@@ -46,11 +52,11 @@ def _run_loop(_typing: Any, arithmetic: Any, sources: Any, count: Any, targets: 
             builder.position_at_end(block)
             done = I64(0)
             for width in _widths(dtype, op):
-                done = _Loop(builder, dtype, op, width).emit(*args[1:], done)
+                done = _Loop(builder, dtype, op, width).emit(*values, done)
             builder.branch(end)
         builder.position_at_end(end)
 
-    return types.void(*[types.int64] * 6), emit
+    return types.void(arithmetic, operands), emit
 
 
 def _distinct_loops() -> dict[tuple[str, Op], list[int]]:
@@ -91,7 +97,7 @@ class _Loop:
     op: Op
     width: int
 
-    def emit(self, sources: Any, count: Any, targets: Any, copies: Any, nbytes: Any, start: Any) -> Any:
+    def emit(self, sources: Any, count: Any, targets: Any, copies: Any, streams: Any, nbytes: Any, start: Any) -> Any:
         """Reduce as many whole vectors as fit from `start` on, and return where they end."""
         builder, step = self.builder, I64(self.width * _bits(self.dtype) // 8)
         stop = builder.and_(nbytes, builder.neg(step))
@@ -102,7 +108,10 @@ class _Loop:
             with cgutils.for_range(builder, count, start=I64(1)) as source:
                 builder.store(self._combine(builder.load(total), self._load(sources, source.index, offset)), total)
             result = self._narrow(self._average(builder.load(total), count))
-            with cgutils.for_range(builder, copies) as target:
+            if step.constant > 64:
+                with cgutils.for_range(builder, streams) as target:
+                    store_streaming(builder, result, self._place(targets, target.index, offset))
+            with cgutils.for_range(builder, copies, start=streams if step.constant > 64 else None) as target:
                 builder.store(result, self._place(targets, target.index, offset), align=1)
         return stop
 

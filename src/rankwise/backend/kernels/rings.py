@@ -1,12 +1,13 @@
 """A stream of messages from one rank to another: an envelope, then the bytes, each padded to a cache line.
 
-None of these waits. Each moves what it can and returns how far it has got, and the next call goes on from there.
+None of these sleeps. Each moves what it can and returns how far it has got, and the next call goes on from there.
 """
 
 from typing import Any
 
-from rankwise.backend.kernels.bells import ring
-from rankwise.backend.kernels.intrinsics import copy, envelope_at, helper, load, mail_at, store
+from rankwise.backend.kernels.bells import ring, spin_until
+from rankwise.backend.kernels.copies import STREAMED_BYTES, copy
+from rankwise.backend.kernels.intrinsics import envelope_at, helper, load, mail_at, store
 from rankwise.backend.kernels.records import LINE, RING_DATA, UNSTARTED
 
 _WRITTEN, _READ = 0, LINE
@@ -22,9 +23,10 @@ def _ring_between(mail: Any, sender: int, receiver: int) -> int:
 def push(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes: int, moved: int) -> int:
     mail = mail_at(mail_address)
     base = _ring_between(mail, mail.rank, peer)
-    written = load(base + _WRITTEN)
+    written, room = load(base + _WRITTEN), 0
     while moved < nbytes:
-        room = mail.capacity - (written - load(base + _READ))
+        if room == 0:
+            room = mail.capacity - (written - load(base + _READ))
         if room == 0:
             break
         if moved == UNSTARTED:
@@ -33,9 +35,10 @@ def push(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes
             written, room, moved = written + _ENVELOPE_BYTES, room - _ENVELOPE_BYTES, 0
         position = written & mail.capacity - 1
         length = min(nbytes - moved, room, mail.capacity - position, _PIECE)
-        copy(base + RING_DATA + position, address + moved, length)
+        copy(base + RING_DATA + position, address + moved, length, True)  # the reader holds these cache lines
         moved += length
         written += length + 63 & -64
+        room -= length + 63 & -64
         store(base + _WRITTEN, written)
         ring(mail.bells + peer * mail.rank_stride)
     return moved
@@ -52,22 +55,29 @@ def peek(mail_address: int, peer: int) -> tuple[int, int, int]:
     return envelope.tag, envelope.word, envelope.nbytes
 
 
-def pull(mail_address: int, peer: int, address: int, nbytes: int, moved: int) -> int:
-    """Take bytes of the message that `peek` has shown."""
+def pull(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes: int, moved: int, spin_ns: int) -> int:
+    """Take bytes of the peer's next message, if it is the one described. Spins that long for each piece."""
     mail = mail_at(mail_address)
     base = _ring_between(mail, peer, mail.rank)
-    read = load(base + _READ)
+    read, ready = load(base + _READ), 0
     while moved < nbytes:
-        ready = load(base + _WRITTEN) - read
+        if ready == 0:
+            if spin_ns:
+                spin_until(base + _WRITTEN, read + 1, spin_ns)
+            ready = load(base + _WRITTEN) - read
         if ready == 0:
             break
         if moved == UNSTARTED:
+            envelope = envelope_at(base + RING_DATA + (read & mail.capacity - 1))
+            if envelope.tag != tag or envelope.word != word or envelope.nbytes != nbytes:
+                break
             read, ready, moved = read + _ENVELOPE_BYTES, ready - _ENVELOPE_BYTES, 0
         position = read & mail.capacity - 1
-        length = min(nbytes - moved, ready, mail.capacity - position, _PIECE)
-        copy(address + moved, base + RING_DATA + position, length)
+        length = min(nbytes - moved, ready, mail.capacity - position, 4 * _PIECE)
+        copy(address + moved, base + RING_DATA + position, length, nbytes >= STREAMED_BYTES)
         moved += length
         read += length + 63 & -64
+        ready -= length + 63 & -64
         store(base + _READ, read)
         ring(mail.bells + peer * mail.rank_stride)
     return moved

@@ -1,8 +1,8 @@
 """The one way in which ranks synchronise: a step, which no rank passes until all have reached it.
 
-A rank has two headers and two staging buffers, and uses them in turn, by the parity of the step. What it writes for
-step s, its peers read between steps s and s + 1. It writes there again for step s + 2, having passed s + 1, by when
-they have finished. So nothing is overwritten early, and calls need no barrier between them. Counters never reset.
+A rank has two headers, and uses them in turn, by the parity of the step. What it writes for step s, its peers read
+between steps s and s + 1. It writes there again for step s + 2, having passed s + 1, by when they have finished.
+Counters never reset.
 """
 
 from typing import Any
@@ -28,6 +28,7 @@ Lane = Any  # a records.LANE
 DISAGREED, NONE_SHARED, SOME_SHARED, ALL_SHARED = range(4)
 
 _BACKGROUND_SPIN_NS = 10_000  # a background thread that spins takes the core from its own rank's computation
+_THREADED_BYTES = 4 << 20
 _ALL_REDUCE = Kind.ALL_REDUCE.value
 
 
@@ -40,11 +41,6 @@ def desk(lane: Lane, peer: int) -> int:
 def flag(lane: Lane, peer: int, step: int) -> int:
     """The address of the peer's header for that step."""
     return lane.desks + peer * lane.desk_stride + (step & 1) * LINE
-
-
-@helper
-def staging(lane: Lane, peer: int, step: int) -> int:
-    return lane.desks + peer * lane.desk_stride + lane.buffers_offset + (step & 1) * lane.buffer_bytes
 
 
 @helper
@@ -110,6 +106,12 @@ def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, region:
     if not any_region:
         return NONE_SHARED
     return ALL_SHARED if same_region else SOME_SHARED
+
+
+@helper
+def wants_threads(lane: Lane, lanes: int) -> bool:
+    """Whether the call just agreed on is to start again on every lane. All ranks give the same answer."""
+    return lanes < lane.lanes and lane.longest * lane.size >= _THREADED_BYTES
 
 
 @helper

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from rankwise.backend.kernels.compiled import load_kernels
 from rankwise.backend.rendezvous import Rendezvous
@@ -39,18 +40,19 @@ def _connect(rendezvous: Rendezvous, files: ExitStack) -> Neighbours:
     with _Jointly(rendezvous, "offer") as offers:
         _check_machine()
         own = files.enter_context(SharedFile.create())
-        offers.share([own.offer, sorted(os.sched_getaffinity(0)), torch.get_num_threads()])
+        offers.share([own.offer, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), _world_is_crowded()])
 
     with _Jointly(rendezvous, "leader") as leaders:
-        leader, file = _first_in_sight([offer for offer, _, _ in offers.values[: rendezvous.rank]], own)
+        leader, file = _first_in_sight([offer for offer, *_ in offers.values[: rendezvous.rank]], own)
         files.enter_context(file)
         leaders.share(leader)
     hosts = [[rank for rank, its in enumerate(leaders.values) if its == first] for first in sorted(set(leaders.values))]
     members = next(host for host in hosts if rendezvous.rank in host)
 
     with _Jointly(rendezvous, "ready", _COMPILE_ALLOWANCE):
-        cores_each = len({core for rank in members for core in offers.values[rank][1]}) // len(members)
-        lanes = max(1, min(MAX_LANES, cores_each, *(offers.values[rank][2] for rank in members)))
+        _, cores, threads, crowded = zip(*(offers.values[rank] for rank in members), strict=True)
+        cores_each = len(set().union(*cores)) // len(members)
+        lanes = max(1, min(MAX_LANES, cores_each, *threads))
         segment = Segment(file, members.index(rendezvous.rank), len(members), lanes)
         kernels = load_kernels()
     files.pop_all()
@@ -58,7 +60,12 @@ def _connect(rendezvous: Rendezvous, files: ExitStack) -> Neighbours:
         own.close()
     ranks = [rendezvous.ranks[rank] for rank in members]
     timeout = rendezvous.timeout.total_seconds()
-    return Neighbours(hosts, SharedMemoryTransport(segment, kernels, ranks, timeout, crowded=cores_each == 0))
+    return Neighbours(hosts, SharedMemoryTransport(segment, kernels, ranks, timeout, any(crowded) or not cores_each))
+
+
+def _world_is_crowded() -> bool:
+    """A subgroup that seems to have a core for each rank still shares them with the ranks outside it."""
+    return getattr(dist.group.WORLD, "crowded", False)
 
 
 def _check_machine() -> None:

@@ -11,6 +11,8 @@ from typing import Self
 
 import torch
 
+from rankwise.backend.shm import pages
+
 Offer = tuple[str, str]  # a path under /proc, and the random name that it must lead to
 
 
@@ -40,15 +42,20 @@ class SharedFile:
             return None
         return cls(os.open(path, os.O_RDWR), name)
 
-    def map(self, nbytes: int, own: range) -> torch.UntypedStorage:
+    def map(self, nbytes: int, own: range, huge: bool = False) -> torch.UntypedStorage:
         """Map the whole file, reserving the bytes in `own` now so that a lack of memory is no bus error later."""
-        os.ftruncate(self.descriptor, nbytes)
-        if own:
-            os.posix_fallocate(self.descriptor, own.start, len(own))
+        length = nbytes + huge * pages.HUGE_PAGE
+        os.ftruncate(self.descriptor, length)
         try:  # unlike Python's mmap, this keeps no descriptor open
-            return torch.UntypedStorage.from_file(f"/proc/self/fd/{self.descriptor}", True, nbytes)
+            storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{self.descriptor}", True, length)
         except RuntimeError as error:
             raise OSError(errno.ENOMEM, str(error)) from None
+        if huge:
+            storage = pages.align(storage, self.descriptor, nbytes)
+            pages.populate(storage, self.descriptor, own)
+        if own:
+            os.posix_fallocate(self.descriptor, own.start, len(own))
+        return storage
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1

@@ -5,7 +5,7 @@ exits because of another's death is never blamed for it.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import numpy as np
@@ -24,16 +24,20 @@ class Health:
     def __init__(self, segment: Segment, ranks: list[int], timeout: float) -> None:
         self.segment, self.ranks, self.timeout = segment, ranks, timeout
         self.failure: CollectiveError | None = None
-        self._failed = segment.view(segment.failed, np.dtype("i8"))
+        self.current_call: Callable[[], str] | None = None
+        self._failed = segment.view(segment.failed, np.dtype("i8")).data
         self._notices = [segment.view(segment.notice(rank), _NOTICE)[0] for rank in range(segment.size)]
 
-    def check(self) -> None:
-        """Raise if the group has failed, here or on any other rank."""
+    def verdict(self) -> CollectiveError | None:
+        """Why the group has failed, here or on any other rank."""
         if not self.failure and self._failed[0]:
             kind, message, ranks = json.loads(next(notice for notice in self._notices if notice["posted"])["verdict"])
             self.failure = _VERDICTS[kind](message, ranks)
-        if self.failure:
-            raise type(self.failure)(str(self.failure), self.failure.ranks)  # a new one, so no traceback is kept
+        return self.failure
+
+    def check(self) -> None:
+        if failure := self.verdict():
+            raise type(failure)(str(failure), failure.ranks)  # a new one, so no traceback is kept
 
     def condemn(self, error: CollectiveError) -> None:
         """Fail the group on every rank, unless it has already failed."""
@@ -57,6 +61,12 @@ class Health:
 
     def is_leaving(self, peer: int) -> bool:
         return bool(self._notices[peer]["leaving"])
+
+    def killed(self) -> list[int]:
+        """The world ranks that are gone without a word."""
+        return [
+            rank for peer, rank in enumerate(self.ranks) if self.segment.is_gone(peer) and not self.is_leaving(peer)
+        ]
 
     def dead(self, peers: Iterable[int], during: str) -> DeadRankError:
         """Where some ranks were killed and others merely left, the killed ones are the cause."""
@@ -100,6 +110,7 @@ class Health:
         gone = [peer for peer in range(self.segment.size) if self.segment.is_gone(peer)]
         behind = self.behind(lane)
         if behind and gone:
-            self.fail(self.dead(gone, f"{self.last_call(self.segment.rank)},"))
+            during = self.current_call() if self.current_call else f"{self.last_call(self.segment.rank)},"
+            self.fail(self.dead(gone, during))
         if behind and waited_ns > self.timeout * 1e9:
             self.fail(self.stalled(behind, self.last_call(self.segment.rank), self.timeout))

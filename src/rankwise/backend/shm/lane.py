@@ -13,8 +13,9 @@ from rankwise.backend.shm.health import Health
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
 _SPIN_NS = 200_000
 _CROWDED_SPIN_NS = 1_000
-# Chunks that stay in the L2 cache are fastest, unless every step costs a context switch.
-_CHUNK_BYTES = 256 << 10
+# Trays that stay in the L2 cache are fastest, unless every step costs a context switch.
+_ALL_TRAYS_BYTES = 128 << 10
+_LEAST_TRAY_BYTES = 16 << 10
 
 
 def spin_ns(crowded: bool) -> int:
@@ -30,15 +31,19 @@ class Lane:
         self._table = struct.Struct(f"{2 * segment.size}q")
         self._tables = segment.view(segment.desk(segment.rank, index) + TABLES, SPAN, 2 * segment.size).data
         self.address = self._record.ctypes.data
+        peers = max(1, segment.size - 1)
+        largest = segment.buffer_bytes // peers
         fields = {
             "rank": segment.rank,
             "size": segment.size,
             "index": index,
+            "lanes": segment.lanes,
             "desks": segment.desk(0, index),
             "desk_stride": segment.rank_bytes,
             "buffers_offset": segment.buffers_offset,
             "buffer_bytes": segment.buffer_bytes,
-            "chunk": segment.buffer_bytes if crowded else min(_CHUNK_BYTES, segment.buffer_bytes),
+            "tray_bytes": (largest if crowded else min(largest, max(_LEAST_TRAY_BYTES, _ALL_TRAYS_BYTES // peers)))
+            & -64,
             "bell": segment.lane_bell(index),
             "failed": segment.failed,
             "spin_ns": spin_ns(crowded),

@@ -94,12 +94,15 @@ class Mailbox:
         self._attend_soon()
         return transfer
 
-    def advance(self) -> None:
-        """Move whatever can be moved without waiting."""
+    def advance(self, awaited: Transfer | None = None) -> None:
+        """Move whatever can be moved without waiting. An awaited receive that is alone waits briefly in the kernel."""
         with self._lock:
             try:
                 if self._health.failure:
                     self._health.check()
+                alone = awaited and self._posted == [awaited] and not (self._sends or self._reading)
+                if alone and awaited and awaited.peer is not None and self._pull(awaited, awaited.peer, self._spin_ns):
+                    return
                 for peer in list(self._sends):
                     self._write(peer)
                 for peer in self._senders():
@@ -114,7 +117,8 @@ class Mailbox:
         self._drivers.append(transfer)
         try:
             since, moved, limit = time.monotonic(), transfer.moved, seconds or self._health.timeout
-            while not self._step(transfer, self._spin_ns):
+            self.advance(transfer)
+            while not transfer.done and not self._step(transfer, self._spin_ns):
                 if transfer.moved != moved:
                     since, moved = time.monotonic(), transfer.moved
                 elif time.monotonic() - since > limit:
@@ -165,11 +169,23 @@ class Mailbox:
 
     def _read(self, peer: int) -> None:
         while receive := self._reading.get(peer) or self._match_next(peer):
-            receive.moved = self._kernels.pull(self._mail, peer, receive.address, receive.nbytes, receive.moved)
-            if receive.moved != receive.nbytes:
+            if not self._pull(receive, peer, 0):
                 return
-            del self._reading[peer]
-            self._deliver(receive)
+
+    def _pull(self, receive: Transfer, peer: int, spin_ns: int) -> bool:
+        """Take what has come for the receive. Returns whether that was all of it."""
+        matched = receive.source >= 0
+        receive.moved = self._kernels.pull(
+            self._mail, peer, receive.tag, receive.word, receive.address, receive.nbytes, receive.moved, spin_ns
+        )
+        if not matched and receive.moved != UNSTARTED:
+            self._posted.remove(receive)
+            receive.source, self._reading[peer] = peer, receive
+        if receive.moved != receive.nbytes:
+            return False
+        del self._reading[peer]
+        self._deliver(receive)
+        return True
 
     def _match_next(self, peer: int) -> Transfer | None:
         """Find where the next message in the peer's ring goes. It stays there unless some receive wants that peer."""

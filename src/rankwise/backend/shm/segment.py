@@ -2,7 +2,7 @@
 
     first page    the `failed` flag, and a bell for each lane
     each rank     its notice, its mail bell, a ring from each rank, and a desk for each lane
-    a desk        two headers, the table of what the rank receives and sends, and two staging buffers
+    a desk        two headers, the table of what the rank receives and sends, and two buffers of trays
 
 A lane is an independent copy of the protocol, for one thread. All calls use lane 0, and large ones use the rest too.
 """
@@ -60,7 +60,7 @@ class Segment:
         return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
 
     def is_gone(self, rank: int) -> bool:
-        if rank == self.rank:
+        if rank == self.rank or self._file.descriptor < 0:
             return False
         try:
             fcntl.lockf(self._file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
