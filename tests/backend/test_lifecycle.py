@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise import kernel_cache
 from rankwise.backend import registration
-from rankwise.backend.kernels import compiled
 from tests.backend.oracle import Case
 
 SOURCE = str(Path(rw.__file__).parents[1])
@@ -148,7 +149,7 @@ def test_all_ranks_fall_back_together_and_say_why_once(ranks):
 def test_the_kernel_cache_avoids_folders_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    choose = compiled._cache_folder.__wrapped__
+    choose = partial(kernel_cache._cache_folder.__wrapped__, tmp_path)
     assert choose().parent == tmp_path / "home" / "rankwise"
     choose().parent.chmod(0o777)
     assert choose().parent == tmp_path / f"rankwise-{os.getuid()}"

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rankwise.split_backward.gemm import multiply_into
+from rankwise.split_backward.gemm import load_kernel, multiply_into
 
 _LEAST_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
 _LEAST_SIDE = 16  # a thinner product is bound by memory, and copying its operands is a loss
@@ -20,6 +20,15 @@ _BLOCK_ELEMENTS = 1 << 19  # oneDNN has no `out=`; a block this size is copied o
 def _is_amd_with(feature: str) -> bool:
     processor = torch.cpu.get_capabilities()
     return bool(processor.get("sse4a") and processor.get(feature) and torch.backends.mkldnn.is_available())
+
+
+@cache
+def _kernel_loads() -> bool:
+    try:
+        load_kernel()
+    except Exception:  # Numba is broken or switched off, which the backend survives too
+        return False
+    return True
 
 
 @cache
@@ -51,6 +60,7 @@ def _suits_our_kernel(left: Tensor, right: Tensor) -> bool:
         and left.shape[-1] == right.shape[0]
         and _is_plain_memory(left)
         and _is_plain_memory(right)
+        and _kernel_loads()
     )
 
 

@@ -11,8 +11,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from rankwise.backend.kernels import records
+from rankwise.kernel_cache import OPTIONS
 
-OPTIONS = {"_nrt": False, "error_model": "numpy"}  # kernels allocate nothing
 helper: Callable[[Callable], Any] = register_jitable(**OPTIONS)
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from functools import cache
-from inspect import signature
 
 from torch import Tensor
+
+from rankwise.kernel_cache import compile_kernel
 
 
 @cache
 def load_kernel() -> Callable[..., None]:
-    import numba
-
     from rankwise.split_backward.gemm.blocks import multiply
 
-    kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")(multiply)
-    return kernel.compile((numba.int64,) * len(signature(multiply).parameters))
+    return compile_kernel(multiply)
 
 
 def multiply_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:

@@ -7,6 +7,7 @@ Addresses and strides are in bytes.
 
 from numba.extending import register_jitable
 
+from rankwise.kernel_cache import OPTIONS
 from rankwise.split_backward.gemm.vectors import (
     LANES,
     ROWS,
@@ -29,7 +30,7 @@ _BLOCK_BYTES = _PANELS * _PANEL_BYTES
 _LINES = _TURNS * _PANELS * WIDTH // ROWS  # that can be fetched during one panel
 _LIST_BYTES = 8 * _LINES
 
-_helper = register_jitable(_nrt=False, error_model="numpy")
+_helper = register_jitable(**OPTIONS)
 
 
 def multiply(
