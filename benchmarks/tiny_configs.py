@@ -24,22 +24,28 @@ _NAMES_BY_SIZE = {
     "linear_value_head_dim index_head_dim hidden_size_per_layer_input linear_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size mamba_chunk_size "
     "chunk_size laurel_rank",
-    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads num_heads "
-    "attention_heads decoder_attention_heads encoder_attention_heads num_local_experts num_experts n_routed_experts "
-    "moe_num_experts linear_num_value_heads index_n_heads swa_num_attention_heads linear_num_heads",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head n_heads "
+    "num_heads attention_heads decoder_attention_heads encoder_attention_heads num_local_experts num_experts "
+    "n_routed_experts moe_num_experts linear_num_value_heads index_n_heads swa_num_attention_heads linear_num_heads",
     2: "num_key_value_heads num_kv_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k moe_top_k "
-    "num_experts_per_token encoder_layers depth swa_num_key_value_heads top_k_experts",
-    1: "n_group topk_group first_k_dense_replace n_groups num_expert_group",
+    "num_experts_per_token layer_group_size attn_layer_period depth swa_num_key_value_heads top_k_experts",
+    1: "n_group topk_group first_k_dense_replace n_groups num_expert_group attn_layer_offset",
     0: "num_kv_shared_layers num_nextn_predict_layers",
 }
 _SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 _NEEDED_WHERE_NONE = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts", "vocab_size")
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _OVERRIDES = {
+    "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 64, "patch_in_forward": False},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "dots3_note_text": {"layer_types": ["indexed_attention"] * 4, "head_dim": 16},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": _HYBRID,
+    "kimi_linear": _HYBRID,
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
@@ -53,7 +59,7 @@ _OVERRIDES = {
     },
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4, "local_attn_chunk_length": 4},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_hidden_layers": 6},
+    "zamba": {"num_hidden_layers": 6},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }

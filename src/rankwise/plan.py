@@ -27,7 +27,8 @@ class Heads:
     query: int
     key_value: int
     attributes: Mapping[str, Literal["q", "kv", "group"]] = field(default_factory=dict)
-    """The module's integers that shrink with its query heads, its key/value heads, or the ratio of the two."""
+    """The module's integers, such as "n_heads" or "config.n_heads", that shrink with its query heads, its key/value
+    heads, or the ratio of the two."""
 
     def __post_init__(self) -> None:
         if not 0 < self.key_value <= self.query or self.query % self.key_value:

@@ -1,15 +1,19 @@
 """Compare a split model's loss and gradients with the same model's, whole."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+import rankwise as rw
 from rankwise.tensor_parallel import split_model
 from rankwise.training.hf.blocks import find_blocks
 from rankwise.training.hf.tensor_plan import plan_for
-from tests.models import batches
+from tests.models import assert_same_weights, batches, train_in_one_process
+
+SGD = partial(torch.optim.SGD, lr=0.1)
 
 
 def shifted(labels):
@@ -56,3 +60,29 @@ def assert_matches_whole(model, plan=None):
     torch.testing.assert_close(loss, wanted)
     assert_same_gradients(model, split, whole)
     return split
+
+
+def assert_trains_as_one_process(model, **settings):
+    """Through `parallelize`, with every rank on the tp axis and clipping active. Returns the share of weights held."""
+    whole, steps = copy.deepcopy(perturb(model)), batches(2, size=4)
+    wanted = train_in_one_process(whole, steps, SGD, clip=0.01)
+    trainer = rw.parallelize(model, rw.init(rw.Layout(tp=-1)), SGD, clip=0.01, audit_every=1, **settings)
+    results = [trainer.step(batch) for batch in steps]
+    torch.testing.assert_close([(result.loss, result.grad_norm) for result in results], wanted, rtol=1e-5, atol=0)
+    if weights := trainer.full_state_dict():
+        assert_same_weights(weights, whole.state_dict(), tolerance=1e-7)
+    return sum(map(torch.numel, model.parameters())) / sum(map(torch.numel, whole.parameters()))
+
+
+def replicas_after_training(build):
+    """The weights that every rank holds whole, after 20 steps between which each rank draws its own random numbers."""
+    model = build()
+    shapes = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
+    trainer = rw.parallelize(model, rw.init(rw.Layout(tp=-1)), SGD)
+    replicas = {name: weight for name, weight in model.named_parameters() if weight.shape == shapes.get(name)}
+    before = {name: weight.detach().clone() for name, weight in replicas.items()}
+    for batch in batches(20, size=2):
+        torch.manual_seed(dist.get_rank())
+        trainer.step(batch)
+    assert sum(not weight.equal(before[name]) for name, weight in replicas.items()) > 5
+    return {name: weight.detach().clone() for name, weight in replicas.items()}

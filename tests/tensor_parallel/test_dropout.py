@@ -8,7 +8,7 @@ from torch import nn
 
 from rankwise import Plan
 from tests.models import batches, tiny_model
-from tests.tensor_parallel.oracle import shifted, split_here
+from tests.tensor_parallel.oracle import replicas_after_training, shifted, split_here
 
 CPU = torch.device("cpu")
 DROPOUT = dict(resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
@@ -35,34 +35,16 @@ def test_dropout_is_independent_on_split_activations_and_equal_on_replicated_one
 
 
 def _gpt2():
-    return tiny_model("gpt2", layers=1, **DROPOUT)
+    return tiny_model("gpt2", layers=1, seed=dist.get_rank(), **DROPOUT)
 
 
-def _lora_with_one_key_head():
-    import peft
-
-    config = peft.LoraConfig(r=2, lora_dropout=0.3, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(tiny_model("qwen3", layers=1, num_key_value_heads=1, attention_dropout=0.2), config)
+def _qwen3_with_one_key_head():
+    return tiny_model("qwen3", layers=1, seed=dist.get_rank(), num_key_value_heads=1, attention_dropout=0.2)
 
 
-def _train(build):
-    model = build()
-    split, optimizer = split_here(model), torch.optim.SGD(model.parameters(), lr=1e-3)
-    torch.manual_seed(dist.get_rank())
-    split.share_random_state(CPU)
-    for batch in batches(20, size=2):
-        split.token_loss(partial(model, batch["input_ids"]), shifted(batch["labels"])).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return {name: weight for name, weight in model.named_parameters() if weight.shape == split.shards[name].shape}
-
-
-@pytest.mark.parametrize("build", [_gpt2, _lora_with_one_key_head])
+@pytest.mark.parametrize("build", [_gpt2, _qwen3_with_one_key_head])
 def test_replicated_weights_never_drift(ranks, build):
-    first, second = ranks.run(2, _train, build)
-    start = build().state_dict()
-    assert sum(not weight.equal(start[name]) for name, weight in first.items()) > 5
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(*ranks.run(2, replicas_after_training, build), rtol=0, atol=0)
 
 
 def _compare_with_checkpointing(use_reentrant):

@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import MambaConfig, PreTrainedTokenizerFast
 
 from rankwise.cli.app import run
 from rankwise.training.hf.generation import Request, generate_ids, load_slice
@@ -15,6 +17,7 @@ PROMPT = torch.tensor([[5, 40, 7]])
 def _save(folder, family="llama", **overrides):
     model = tiny_model(family, layers=2, tied=False, **overrides).eval()
     model.generation_config.eos_token_id = None
+    model.generation_config.update(cache_implementation="static", prefill_chunk_size=2, max_length=99)
     model.save_pretrained(folder)
     return model
 
@@ -44,6 +47,7 @@ def test_ranks_agree_under_sampling_and_a_seed_repeats_it(ranks, tmp_path):
 def folder_and_model(tmp_path):
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_tokens(["extra"])
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     return str(tmp_path), _save(tmp_path, max_position_embeddings=10)
 
@@ -65,8 +69,19 @@ def test_the_command_prints_once_and_stops_at_the_context(folder_and_model, capf
         (["--prompt", "w1", "--chat"], "no chat template"),
         (["--prompt", ""], "has no tokens"),
         (["--prompt", "w1 " * 10], "context holds 10"),
+        (["--prompt", "w1 \udcff"], "not UTF-8"),
+        (["--prompt", "w1 extra"], "ids up to 61, but the model has only 61"),
+        (["--prompt", "w1", "--tp", "300"], "it has 4 attention heads"),
     ],
 )
 def test_bad_input_is_explained(folder_and_model, capfd, arguments, message):
     assert run(["generate", "--model", folder_and_model[0], *arguments]) == 2
     assert message in capfd.readouterr().err
+
+
+def test_a_model_that_cannot_be_split_is_refused_before_its_weights_are_looked_for(folder_and_model, capfd):
+    folder = folder_and_model[0]
+    Path(folder, "model.safetensors").unlink()
+    MambaConfig(vocab_size=VOCABULARY, hidden_size=8, num_hidden_layers=1).save_pretrained(folder)
+    assert run(["generate", "--model", folder, "--tp", "2", "--prompt", "w1"]) == 2
+    assert "no tp_plan for its layers. Use a smaller --tp" in capfd.readouterr().err

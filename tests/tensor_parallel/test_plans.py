@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rankwise import InputError, Plan, UnsupportedError
-from rankwise.plan import Heads, Split
+import rankwise as rw
+from rankwise import Heads, InputError, Plan, Split, UnsupportedError
 from rankwise.tensor_parallel import split_model
 from rankwise.tensor_parallel.partition import cut_heads
-from tests.tensor_parallel.oracle import assert_same_gradients, perturb, plain_loss, split_here
+from tests.models import assert_same_weights
+from tests.tensor_parallel.oracle import SGD, assert_same_gradients, perturb, plain_loss, split_here
 
 
 class Attention(nn.Module):
@@ -82,6 +83,22 @@ def _match(plan):
 @pytest.mark.parametrize(("world", "blocks"), [(1, None), (2, ""), (3, None)])
 def test_vocabulary_11_with_fused_grouped_heads_matches(ranks, world, blocks):
     ranks.run(world, _match, replace(PLAN, blocks=blocks))
+
+
+def _train(layout):
+    trainer = rw.parallelize(network(), rw.init(rw.Layout(**layout)), SGD, plan=PLAN, microbatches=2)
+    return trainer.step({"input_ids": IDS, "labels": IDS}).loss, trainer.full_state_dict()
+
+
+@pytest.mark.parametrize(("world", "layout"), [(3, {"tp": 3}), (4, {"tp": 2, "pp": 2})])
+def test_a_plan_trains_through_parallelize(ranks, world, layout):
+    whole = network()
+    wanted = F.cross_entropy(whole(IDS)[:, :-1].flatten(0, 1), IDS[:, 1:].flatten())
+    wanted.backward()
+    SGD(whole.parameters()).step()
+    loss, weights = ranks.run(world, _train, layout)[0]
+    assert loss == pytest.approx(wanted.item(), rel=1e-5)
+    assert_same_weights(weights, whole.state_dict())
 
 
 @pytest.mark.parametrize(

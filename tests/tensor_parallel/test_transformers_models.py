@@ -1,6 +1,5 @@
 from unittest import mock
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,17 +54,12 @@ def test_experts_latent_attention_sinks_and_fused_projections(ranks):
     ranks.run(3, _match_architectures, ["gpt_oss", "deepseek_v3", "gpt_bigcode", "opt", "phi3", "olmo2"])
 
 
-def _match_lora(family, targets):
-    config = peft.LoraConfig(r=2, target_modules=targets, fan_in_fan_out=family == "gpt2")
-    assert_matches_whole(peft.get_peft_model(tiny_model(family, layers=1, tied=False), config))
-
-
-@pytest.mark.parametrize("world", [1, 3])
-@pytest.mark.parametrize(
-    ("family", "targets"), [("llama", ["q_proj", "v_proj", "o_proj", "lm_head"]), ("gpt2", ["c_attn", "c_proj"])]
-)
-def test_lora_adapters_are_split_with_their_layers(ranks, world, family, targets):
-    ranks.run(world, _match_lora, family, targets)
+def test_phi3s_fused_attention_is_split_by_heads_and_still_follows_its_config():
+    model = tiny_configs.tiny_model("phi3")
+    split_model(model, plan_for(model, "model.layers", 2), None, rank=0, size=2)
+    model.set_attn_implementation("eager")
+    output = model(batches(1)[0]["input_ids"], output_attentions=True)
+    assert (output.attentions[0].shape[1], model.config.num_attention_heads) == (2, 4)
 
 
 def _count_all_reduces():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import reduce
 from typing import Any, TypeVar
 
 from torch import nn
@@ -70,7 +71,7 @@ def output_dim(module: nn.Module) -> int | None:
 
 def base_layer(module: nn.Module) -> nn.Module:
     """The layer under a LoRA adapter, or the module itself."""
-    return module.get_submodule("base_layer") if "lora_A" in module._modules else module
+    return module.get_submodule("base_layer") if isinstance(module._modules.get("lora_A"), nn.ModuleDict) else module
 
 
 def output_width(module: nn.Module) -> int:
@@ -146,6 +147,8 @@ class _Reader:
             self._cut(join(name, "weight"), 0, split)
         elif output_dim(base_layer(module)) is not None and split.style != "region":
             self._read_linear(name, module, split)
+        elif "base_layer" in module._modules and split.style != "region":
+            raise self._refusal(name, f"its adapter, from {type(module).__module__}, is not plain LoRA")
         elif split.style != "region" and not (split.style == "colwise" and name in self.reading.heads):
             raise self._refusal(name, f"{split.style!r} is for linear layers, and this is a {type(module).__name__}")
 
@@ -223,7 +226,7 @@ class _Reader:
         for name, heads in self.reading.heads.items():
             module = self.model.get_submodule(name)
             for attribute in heads.attributes:
-                if not isinstance(getattr(module, attribute, None), int):
+                if not isinstance(reduce(lambda at, part: getattr(at, part, None), attribute.split("."), module), int):
                     raise self._refusal(name, f"it has no integer {attribute!r}", "its own attributes in Heads")
             for inner, _ in module.named_parameters(name):
                 if not self.reading.names(inner):

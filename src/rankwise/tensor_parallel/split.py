@@ -137,10 +137,25 @@ def _shrink_attributes(model: nn.Module, reading: Reading, peers: Peers) -> None
     for module, heads in {model.get_submodule(name): heads for name, heads in reading.heads.items()}.items():
         share = share_heads(heads, peers.rank, peers.size)
         query, key_value = share.query[1] - share.query[0], share.key_value[1] - share.key_value[0]
-        for attribute, kind in heads.attributes.items():
-            whole = getattr(module, attribute)
+        for path, kind in heads.attributes.items():
+            *outer, attribute = path.split(".")
+            holder: Any = module
+            for name in outer:  # such as a config, which other modules share
+                setattr(holder, name, _Overlay(getattr(holder, name)))
+                holder = getattr(holder, name)
+            whole = getattr(holder, attribute)
             sizes = {"q": whole * query // heads.query, "kv": whole * key_value // heads.key_value}
-            setattr(module, attribute, query // key_value if kind == "group" else sizes[kind])
+            setattr(holder, attribute, query // key_value if kind == "group" else sizes[kind])
+
+
+class _Overlay:
+    """Reads as the object beneath it, except for what is set on it."""
+
+    def __init__(self, beneath: object) -> None:
+        self._beneath = beneath
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_beneath"), name)
 
 
 def _shrink_layer(layer: Any, peers: Peers) -> None:

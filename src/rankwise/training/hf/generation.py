@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from transformers import TextStreamer
 
-from rankwise.errors import InputError
+from rankwise.errors import InputError, UnsupportedError
 from rankwise.tensor_parallel import SplitModel, decoding, split_model
 from rankwise.tensor_parallel.reading import read_plan
 from rankwise.training.hf.blocks import find_blocks
@@ -64,7 +64,7 @@ class Generation:
         """Check all that can be checked before there are ranks, and before any weights are fetched."""
         outline, tokenizer = build_model(name), open_tokenizer(name)
         if tp > 1:
-            read_plan(outline, plan_for(outline, find_blocks(outline), tp), 0, tp)
+            _require_splittable(outline, tp)
         ids = _encode(tokenizer, request)
         _require_fit(outline, ids)
         return cls(*open_model(name), tokenizer, ids, request)
@@ -128,6 +128,14 @@ def generate_ids(model: Any, split: SplitModel, ids: torch.Tensor, request: Requ
             **request.sampling(),
         )
     return sequences[0, ids.shape[1] :].tolist()
+
+
+def _require_splittable(model: Any, tp: int) -> None:
+    try:
+        read_plan(model, plan_for(model, find_blocks(model), tp), 0, tp)
+    except UnsupportedError as error:
+        fault, _, _remedies_for_training = str(error).partition(" Use ")
+        raise UnsupportedError(f"{fault} Use a smaller --tp; 1 runs any model.") from None
 
 
 def _encode(tokenizer: Any, request: Request) -> list[int]:

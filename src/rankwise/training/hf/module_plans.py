@@ -6,6 +6,7 @@ gathers its output or scatters its input.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import nn
@@ -32,6 +33,8 @@ _SHRINKING: dict[str, Literal["q", "kv", "group"]] = {
 }
 # These see all heads at once: through ALiBi slopes made outside the module, a fused layout of their own, or pairs.
 _INDIVISIBLE_ATTENTION = ("BloomAttention", "MptAttention", "CodeGenAttention", "DiffLlamaAttention")
+# These find the end of their queries from the config, so transformers' plan gathers all of the heads.
+_FUSED_BY_CONFIG = ("Phi3Attention", "Phi4MultimodalAttention")
 
 
 def is_linear(child: Any) -> bool:
@@ -43,6 +46,8 @@ def plan_module(module: Any, styles: dict[str, str], is_block: bool) -> tuple[En
     linear = {child: style for child, style in styles.items() if is_linear(getattr(module, child))}
     if linear == {"gate_up_proj": "colwise_gather_output", "down_proj": "rowwise_split_input"}:
         linear = {"gate_up_proj": "packed_colwise", "down_proj": "rowwise"}
+    if type(module).__name__ in _FUSED_BY_CONFIG and len(linear) == 2:
+        styles = linear = {"qkv_proj": "colwise", "o_proj": "rowwise"}
     rows = [getattr(module, child) for child, style in linear.items() if style == "rowwise"]
     if len(rows) == 1 and {"colwise", "packed_colwise"} & set(linear.values()):
         width = base_layer(rows[0]).get_parameter("weight").numel() // output_width(rows[0])
@@ -76,6 +81,8 @@ def _count_heads(module: Any, width: int) -> Heads | None:
     if not head_width or width % (head_width * group):
         return None
     attributes = {name: kind for name, kind in _SHRINKING.items() if isinstance(vars(module).get(name), int)}
+    if type(module).__name__ in _FUSED_BY_CONFIG:
+        attributes["config.num_attention_heads"] = "q"
     return Heads(width // head_width, width // head_width // group, attributes)
 
 
@@ -103,17 +110,32 @@ def _fused_parts(module: Any, child: str) -> tuple[Literal["q", "kv"], ...]:
     if child in ("k_proj", "v_proj"):
         return ("kv",)
     # Other fused projections keep each head's query, key and value together.
-    side_by_side = getattr(module, "multi_query", type(module).__name__ == "GPT2Attention")
-    return ("q", "kv", "kv") if child in ("c_attn", "query_key_value") and side_by_side else ("q",)
+    side_by_side = getattr(module, "multi_query", type(module).__name__ in ("GPT2Attention", *_FUSED_BY_CONFIG))
+    return ("q", "kv", "kv") if child in ("c_attn", "query_key_value", "qkv_proj") and side_by_side else ("q",)
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether a module holds a mixture's experts as stacked tensors."""
+def is_experts(module: Any) -> bool:
+    """Whether a module holds a mixture's experts as stacked tensors, perhaps under LoRA adapters."""
+    if isinstance(module, nn.Module) and base_layer(module) is not module:
+        return is_experts(base_layer(module))
     return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
 
 
-def plan_experts(experts: nn.Module, tp_size: int) -> Entries:
+def plan_experts(module: Any, tp_size: int) -> Entries:
     """Split every expert as one would an MLP. Experts of any other make stay whole."""
+    if base_layer(module) is module:
+        return _plan_stacked(module, tp_size)
+    # An adapter adds a product to one stacked tensor, so the factor that runs along the cut is cut too.
+    inner = plan_experts(base_layer(module), tp_size)
+    split = next((entry for name, entry in inner.items() if name.rpartition(".")[2] == module.parameter_name), None)
+    if not isinstance(split, Split) or module.get_param().dim() != 3:
+        return {}
+    is_output = (split.dim == 1) == getattr(module, "_did_swap_in_out_features", False)
+    factor = {"lora_B.*.weight": replace(split, dim=0)} if is_output else {"lora_A.*.weight": replace(split, dim=1)}
+    return {"": "region", **{f"base_layer.{name}": entry for name, entry in inner.items() if name}, **factor}
+
+
+def _plan_stacked(experts: nn.Module, tp_size: int) -> Entries:
     parameters = dict(experts.named_parameters())
     up, fused = ("gate_up_proj", 2) if "gate_up_proj" in parameters else ("up_proj", 1)
     if not {up, "down_proj"} <= set(parameters) <= {up, "down_proj", f"{up}_bias", "down_proj_bias"}:

@@ -15,13 +15,16 @@ from rankwise.training.hf.module_plans import KNOWN_STYLES, Entries, is_experts,
 # Families for whose blocks transformers has no plan. Add one only once benchmarks/architectures.py matches it.
 _FAMILIES_WITH_USUAL_NAMES = frozenset(
     """bart bigbird_pegasus biogpt bitnet blenderbot blenderbot-small bloom diffllama ergo falcon falcon_h1 gpt2 gpt-sw3
-    gpt_bigcode gpt_neo gpt_oss hunyuan_v1_dense inkling_text inkling2_text inkling2_loop_text jamba marian mbart
-    mllama_text_model moshi mpt mvp opt pegasus persimmon plbart recurrent_gemma stablelm whisper xglm""".split()  # noqa: SIM905
+    gpt_bigcode gpt_neo gpt_oss granitemoehybrid hunyuan_v1_dense inkling_text inkling2_text inkling2_loop_text jamba
+    marian mbart mllama_text_model moshi mpt mvp opt pegasus persimmon plbart recurrent_gemma stablelm trocr whisper
+    xglm""".split()  # noqa: SIM905
 )
 _USUAL_STYLES = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "c_attn", "query_key_value", "Wqkv"), "colwise"),
     **dict.fromkeys(("gate_proj", "up_proj", "c_fc", "fc1", "dense_h_to_4h"), "colwise"),
     **dict.fromkeys(("o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_to_h"), "rowwise"),
+    "input_linear": "packed_colwise",
+    "output_linear": "rowwise",
 }
 _SYNONYMS = {
     "unit_colwise": "colwise",
@@ -47,10 +50,18 @@ def plan_for(model: nn.Module, blocks: str | None, tp_size: int) -> Plan:
             entries, counts = plan_module(module, styles, is_block=names[module].rpartition(".")[0] == blocks)
             tp |= _under(names[module], entries)
             heads |= {names[module]: counts} if counts else {}
-        for experts in filter(is_experts, names):
-            tp |= _under(names[experts], plan_experts(experts, tp_size))
+        for module, name in names.items():
+            if is_experts(module) and not name.endswith(".base_layer"):
+                tp |= _under(name, plan_experts(module, tp_size))
+            elif type(module).__name__ == "PrefixEncoder":
+                raise _refusal(tp_size, name, "prefix tuning makes keys and values for all of the heads")
         tp |= _plan_vocabulary(model, core)
     return Plan(blocks=blocks, tp=tp, heads=heads, head=head, auxiliary_loss=_auxiliary_loss(core))
+
+
+def _refusal(tp_size: int, name: str, reason: str) -> UnsupportedError:
+    remedy = f"Use --pp {tp_size} or --dp {tp_size} --zero 3 instead, or pass a Plan."
+    return UnsupportedError(f"tp={tp_size} cannot split {name}: {reason}. {remedy}")
 
 
 def _under(parent: str, entries: Entries) -> Entries:
@@ -59,7 +70,6 @@ def _under(parent: str, entries: Entries) -> Entries:
 
 def _styles_by_module(core: Any, tp_size: int) -> dict[nn.Module, dict[str, str]]:
     """transformers' style for each child of each attention or MLP module."""
-    remedy = f"Use --pp {tp_size} or --dp {tp_size} --zero 3 instead, or pass a Plan."
     by_module: dict[nn.Module, dict[str, str]] = defaultdict(dict)
     for pattern, given in (_plan_from_names(core) | (core.tp_plan or {})).items():
         style = _SYNONYMS.get(given, given)
@@ -69,15 +79,11 @@ def _styles_by_module(core: Any, tp_size: int) -> dict[nn.Module, dict[str, str]
             if style in _PASSED_OVER or is_experts(module) or is_experts(getattr(module, child)):
                 continue
             if style not in KNOWN_STYLES:
-                raise UnsupportedError(
-                    f"tp={tp_size} cannot split {name}: its tp_plan style, {style!r}, is not supported. {remedy}"
-                )
+                raise _refusal(tp_size, name, f"its tp_plan style, {style!r}, is not supported")
             if getattr(module, child) is not core.get_output_embeddings():
                 by_module[module][child] = style
     if not by_module:
-        raise UnsupportedError(
-            f"tp={tp_size} cannot split {type(core).__name__}: transformers has no tp_plan for its layers. {remedy}"
-        )
+        raise _refusal(tp_size, type(core).__name__, "transformers has no tp_plan for its layers")
     return by_module
 
 
@@ -87,7 +93,7 @@ def _plan_from_names(core: Any) -> dict[str, str]:
     plan = {}
     for name, module in core.named_modules():
         styles = {join(name, child): _USUAL_STYLES[child] for child in module._modules if child in _USUAL_STYLES}
-        if set(styles.values()) == {"colwise", "rowwise"}:
+        if set(styles.values()) > {"rowwise"}:
             plan |= styles
     return plan
 
