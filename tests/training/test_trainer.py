@@ -13,7 +13,9 @@ SGD = partial(torch.optim.SGD, lr=0.1)
 
 
 def make(model, layout, optimizer=SGD, **settings):
-    return rw.parallelize(model, rw.init(rw.Layout(**{"dp": 1, **layout}), device="cpu"), optimizer, **settings)
+    return rw.parallelize(
+        model, rw.init(rw.Layout(**layout | {"dp": layout.get("dp", 1)}), device="cpu"), optimizer, **settings
+    )
 
 
 def own(trainer, batch):
@@ -37,6 +39,21 @@ def test_the_loss_is_the_global_token_mean(ranks):
     assert [(result.loss, result.grad_norm)] == [pytest.approx(train_in_one_process(reference, [three_rows()], SGD)[0])]
     assert result.tokens == 7 + 1 + 0
     assert_same_weights(weights, reference.state_dict())
+
+
+def step_on_other_rows(layout):
+    trainer = make(tiny_model(), layout, schedule="1f1b")
+    before, batch = trainer.full_state_dict(), own(trainer, batches()[0])
+    if dist.get_rank() == 3:
+        batch = {key: rows.flip(0) for key, rows in batch.items()}
+    with pytest.raises(rw.InputError, match=r"rank 2 and rank 3 .* different batches"):
+        trainer.step(batch)
+    assert_same_weights(trainer.full_state_dict(), before, tolerance=0)
+
+
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+def test_peers_with_different_batches_are_named(ranks, axis):
+    ranks.run(4, step_on_other_rows, {axis: 2, "dp": 2})
 
 
 def evaluate(layout, zero):

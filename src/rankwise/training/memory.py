@@ -20,6 +20,7 @@ from rankwise.training.planning import complete_plan
 from rankwise.training.settings import BUCKET_MB, Settings
 
 _PROBE_LENGTHS = (2, 4, 6)
+_KEPT_FOR_W = 0.7  # of a recomputed block's activations, while its weight gradients wait
 # Both as measured on CPU ranks by benchmarks/dry_run.py.
 _WORKSPACE_BYTES = 30 << 20
 _ALLOCATOR_SLACK = 0.2
@@ -61,7 +62,6 @@ def estimate(
     tp, dp, pp = axis_sizes(layout).values()
     plan = complete_plan(model, None, tp, pp, settings.recompute)
     split_model(model, plan, None, rank=0, size=tp)
-    shares = preview(model, plan, pp, schedule, settings.microbatches)
     blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
 
     dtype = settings.compute_dtype or torch.float32
@@ -69,6 +69,9 @@ def estimate(
     block, boundary = (rows * size for size in _bytes_a_sequence(model, blocks, length, dtype))
     vocabulary, width = model.get_output_embeddings().weight.shape
     logits = chunks_of(rows * length, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
+
+    w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
+    shares = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
 
     found = []
     for share in shares:

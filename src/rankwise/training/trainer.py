@@ -20,7 +20,7 @@ from rankwise.errors import TrainingError
 from rankwise.mesh import Mesh
 from rankwise.pipeline import Pipeline
 from rankwise.tensor_parallel import SplitModel
-from rankwise.training import audit, verification
+from rankwise.training import audit, same_batch, verification
 from rankwise.training.axes import Axes
 from rankwise.training.checkpoint import protocol
 from rankwise.training.hf.export import export
@@ -100,14 +100,19 @@ class Trainer:
         self._replica.finish()
         with self._waiting():
             self._ties.sum_gradients()
-        return self._totals(loss, sum_of_squares(self._holdings.owned_gradients(), self.mesh.device), tokens)
+        return self._totals(batch, loss, sum_of_squares(self._holdings.owned_gradients(), self.mesh.device), tokens)
 
-    def _totals(self, loss: Tensor, squares: Tensor, tokens: Tensor) -> StepResult:
+    def _totals(self, batch: Batch, loss: Tensor, squares: Tensor, tokens: Tensor) -> StepResult:
         totals = torch.stack([loss.detach().double() * (self._axes.tp.rank == 0), squares])
+        has_peers = self._axes.tp.size * self._axes.pp.size > 1
+        if has_peers:
+            totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
         if self.mesh.size() > 1:
             with self._waiting():
                 dist.all_reduce(totals)
-        mean, square, count = torch.cat([totals, tokens.view(1)]).tolist()  # the step's one host synchronisation
+        count, mean, square, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()  # the one wait for a GPU
+        if has_peers:
+            same_batch.require_same_batch(fingerprints, self.mesh)
         return StepResult(mean, math.sqrt(square), int(count))
 
     def _update(self, norm: float) -> None:
@@ -138,7 +143,7 @@ class Trainer:
         with self._evaluation_mode():
             loss = self.pipeline.evaluate(microbatches, self._objective.loss)
         self._replica.rest()
-        return self._totals(loss, sum_of_squares([], self.mesh.device), tokens)
+        return self._totals(batch, loss, sum_of_squares([], self.mesh.device), tokens)
 
     def verify(self, batch: Batch, reference: Callable[[], nn.Module] | None = None) -> float:
         """Compare one batch's gradients, without dropout, with those of one process, and change nothing.
