@@ -12,6 +12,7 @@ import gc
 import json
 import statistics
 import tempfile
+import timeit
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -55,14 +56,26 @@ def measure_memory(name, workload, folder, options):
         return {"megabytes": [(max([*samples, team.pss()]) - bare) / 1e6], "loss": team.loss}
 
 
+def one_core_rate():
+    """The FLOP/s of torch's own fp32 product on a large square matrix."""
+    matrix = torch.ones(1536, 1536)
+    out = torch.empty_like(matrix)
+    return 2 * len(matrix) ** 3 / min(timeit.repeat(lambda: torch.mm(matrix, matrix, out=out), number=1, repeat=3))
+
+
 def show(workload, results, unit):
-    ratio = "of the first's" if unit == "megabytes" else "speed-up"
+    is_timing = unit == "seconds"
+    ratio = "speed-up" if is_timing else "of the first's"
     table = Table("contender", f"{unit} (median)", "least", "most", ratio, "last loss", title=str(workload), box=None)
     first = statistics.median(next(iter(results.values()))[unit])
     for name, result in results.items():
         values, median = result[unit], statistics.median(result[unit])
-        figures = median, min(values), max(values), median / first if unit == "megabytes" else first / median
+        figures = median, min(values), max(values), first / median if is_timing else median / first
         table.add_row(name, *(f"{figure:.4g}" for figure in (*figures, result["loss"])))
+    if is_timing and workload.device == "cpu":
+        rate = one_core_rate()
+        least = workload.matmul_flops() / workload.ranks / rate
+        table.caption = f"At torch.mm's {rate / 1e9:.0f} GFLOP/s a core, the matmuls alone take {least:.4g} s."
     Console(width=120).print(table)
 
 

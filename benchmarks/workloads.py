@@ -6,6 +6,8 @@ from functools import cache, lru_cache, partial
 import torch
 import transformers
 
+from rankwise.split_backward import is_conv1d
+
 ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 LLAMAS = {
     "llama-42m": dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8),
@@ -30,6 +32,11 @@ class Workload:
     def new_model(self):
         """The same random fp32 weights on every rank: their values do not change the time."""
         return _model(self.model, self.device)
+
+    def matmul_flops(self):
+        """Of one step's linear layers: a product forward and two backward. Attention's are left out."""
+        layers = [each for each in self.new_model().modules() if isinstance(each, torch.nn.Linear) or is_conv1d(each)]
+        return 6 * self.batch * self.seq * sum(layer.weight.numel() for layer in layers)
 
     def batches(self):
         """Global batches, the same for every contender."""

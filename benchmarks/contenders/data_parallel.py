@@ -24,12 +24,12 @@ def ddp(workload):
     return plain_loop(model, ADAMW(model.parameters()))
 
 
-def fsdp2(workload):
-    from torch.distributed.fsdp import fully_shard
+def fsdp2(workload, dtype=None, **options):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model, mesh = workload.new_model(), dist.init_device_mesh(workload.device, (workload.ranks,))
     for module in (*find_blocks(model), model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32), **options)
     return plain_loop(model, ADAMW(model.parameters()))
 
 
@@ -59,6 +59,10 @@ def data_parallel(workload, **options):
     return plain_loop(model, model.optimizer(ADAMW))
 
 
+def stock_fsdp2(**options):
+    return Contender(partial(fsdp2, **options), imports=("torch.distributed.fsdp",))
+
+
 def ours(ranks=None, **options):
     return Contender(partial(data_parallel, **options), ours=True, ranks=ranks)
 
@@ -67,11 +71,14 @@ CONTENDERS = {
     "one": Contender(one_process, ranks=1),
     "one-threaded": Contender(one_process, ranks=1, threads=os.cpu_count()),
     "ddp": Contender(ddp),
-    "fsdp2": Contender(fsdp2, imports=("torch.distributed.fsdp",)),
+    "fsdp2": stock_fsdp2(),
+    "fsdp2-kept": stock_fsdp2(reshard_after_forward=False),
+    "fsdp2-bf16": stock_fsdp2(dtype=torch.bfloat16),
     "deepspeed": Contender(deepspeed_zero3, imports=("deepspeed",)),
     "wrapped-one": ours(ranks=1),
     **{f"zero{zero}": ours(zero=zero) for zero in range(4)},
     "zero3-gathered": ours(zero=3, share_weights=False),
+    "zero3-bf16": ours(zero=3, compute_dtype=torch.bfloat16),
     "trainer-one": parallelized({"dp": 1}, ranks=1),
     **{f"trainer{zero}": parallelized({"dp": -1}, zero=zero) for zero in range(4)},
     "trainer3-bf16": parallelized({"dp": -1}, zero=3, precision="bf16"),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rankwise as rw
-from tests.data_parallel.oracle import SGD, STAGES, Net, assert_matches, inputs, plain_loss, seeded, train, wrap
+from tests.data_parallel.oracle import SGD, STAGES, Net, assert_matches, inputs, layers, plain_loss, seeded, train, wrap
 from tests.models import batches, share, tiny_model
 
 
@@ -141,6 +141,69 @@ def weights_used_outside_their_block():
     assert_matches(loss=routed(route))
 
 
+def a_penalty_on_all_weights_inside_forward():
+    def route(net, x, *_):
+        return net.straight(x) + 0.01 * sum(parameter.square().sum() for parameter in net.parameters())
+
+    assert_matches(loss=routed(route))
+
+
+def parametrized_and_stock_transformer_layers():
+    def build():
+        net = Net()
+        nn.utils.parametrizations.weight_norm(net.blocks[0][0])
+        nn.utils.parametrizations.spectral_norm(net.head)
+        net.blocks[1] = nn.TransformerEncoderLayer(13, 1, 8, dropout=0)
+        return net.eval()  # or the spectral norm would iterate once for each forward
+
+    assert_matches(build)
+
+
+def clearing_between_forward_and_backward_with_evaluations():
+    def loss(model, rank, *call):
+        with torch.no_grad():
+            model(inputs(9))
+        value = plain_loss(model, rank, *call)
+        if rank == 0 or isinstance(model, rw.DataParallel):
+            model.zero_grad()
+        return value
+
+    assert_matches(loss=loss, after_step=lambda *_: None)
+
+
+def freezing_and_thawing_after_wrapping():
+    def toggle(model, stepper):
+        stepper.zero_grad()
+        block = getattr(model, "module", model).blocks[1]
+        block.requires_grad_(not block[0].weight.requires_grad)
+
+    assert_matches(after_step=toggle)
+
+
+def two_models_in_one_backward():
+    def run(make, data):
+        maker, critic = make(seeded(lambda: nn.Sequential(*layers()))), make(seeded(Net))
+        steppers = [SGD(each.parameters()) if len(data) > 1 else each.optimizer(SGD) for each in (maker, critic)]
+        for step in range(4):
+            steppers[step % 2].zero_grad()
+            for x in (inputs(rank, step) for rank in data):
+                ((critic(maker(x)) - critic(x)).square().mean() / len(data)).backward()
+            steppers[step % 2].step()
+        return maker.state_dict(), critic.state_dict()
+
+    wanted = run(lambda module: module, range(dist.get_world_size()))
+    for stage in STAGES:
+        torch.testing.assert_close(run(partial(wrap, stage=stage), [dist.get_rank()]), wanted, atol=1e-5, rtol=0)
+
+
+def under_autocast():
+    def loss(model, *call):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(inputs(*call)).float().square().mean()
+
+    assert_matches(loss=loss, backwards=(1,))
+
+
 def gradient_penalty():
     def loss(model, *call):
         x = inputs(*call).requires_grad_()
@@ -232,6 +295,12 @@ def lora_with_checkpointing():
         one_checkpoint_around_frozen_blocks,
         dataclasses_side_results_and_changes_in_place,
         weights_used_outside_their_block,
+        a_penalty_on_all_weights_inside_forward,
+        parametrized_and_stock_transformer_layers,
+        clearing_between_forward_and_backward_with_evaluations,
+        freezing_and_thawing_after_wrapping,
+        two_models_in_one_backward,
+        under_autocast,
         gradient_penalty,
         assorted_layers_and_dtypes,
         edits_between_steps_take_effect_once,
@@ -257,6 +326,24 @@ def plain_optimizer_and_clipping():
 
 def test_zero_0_takes_a_plain_optimizer(ranks):
     ranks.run(2, plain_optimizer_and_clipping)
+
+
+def compiled(outside):
+    def loss(model, *call):
+        return plain_loss(torch.compile(model, backend="aot_eager") if outside else model, *call)
+
+    def build():
+        net = Net()
+        for block in () if outside else net.blocks:
+            block.compile(backend="aot_eager")
+        return net
+
+    assert_matches(build, loss, stages=[0, 3, "gathered"], backwards=(1, 1))
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["blocks", "wrapper"])
+def test_torch_compile(ranks, outside):
+    ranks.run(2, compiled, outside)
 
 
 def weights_by_bucket_size():

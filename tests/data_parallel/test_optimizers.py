@@ -1,3 +1,4 @@
+import copy
 import io
 from functools import partial
 
@@ -157,6 +158,37 @@ def another_ranks_state_is_refused():
         stepper.load_state_dict(states[1 - dist.get_rank()])
 
 
+def one_ranks_infinity_makes_all_skip():
+    def poisoned(model, rank, *call):
+        return plain_loss(model, rank, *call) + model(inputs(0), lambda net, x: net.head.bias[0]) * [0, torch.inf][rank]
+
+    for stage in STAGES:
+        model = wrap(seeded(Net), stage)
+        stepper = model.optimizer(partial(torch.optim.AdamW, fused=True))
+        train(model, stepper, plain_loss, [0], backwards=(1,))
+        before = copy.deepcopy((model.state_dict(), stepper.state_dict()["state"]))
+        with pytest.warns(RuntimeWarning, match="Step 2 was skipped"), pytest.raises(rw.TrainingError, match="5 steps"):
+            train(model, stepper, poisoned, [dist.get_rank()], backwards=[1] * 5)
+        torch.testing.assert_close((model.state_dict(), stepper.state_dict()["state"]), before, atol=0, rtol=0)
+        stepper.zero_grad()
+        train(model, stepper, plain_loss, [0], backwards=(1,))
+        assert (model.state_dict()["head.bias"] - before[0]["head.bias"]).abs().min() > 0
+
+
+def steps_with_a_closure():
+    def trained(model, stepper, data):
+        def closure():
+            stepper.zero_grad()
+            (sum(plain_loss(model, rank, 0, 0) for rank in data) / len(data)).backward()
+
+        stepper.step(closure), stepper.step(closure=closure)
+        return model.state_dict()
+
+    wanted = trained(reference := seeded(Net), SGD(reference.parameters()), range(2))
+    for model in (wrap(seeded(Net), stage) for stage in STAGES):
+        torch.testing.assert_close(trained(model, model.optimizer(SGD), [dist.get_rank()]), wanted)
+
+
 def deferred_weight_gradients():
     def loss(model, *call):
         with store:
@@ -190,6 +222,8 @@ def deferred_weight_gradients():
         edits_reach_the_masters,
         a_bf16_model_takes_a_plain_optimizer,
         another_ranks_state_is_refused,
+        one_ranks_infinity_makes_all_skip,
+        steps_with_a_closure,
         deferred_weight_gradients,
     ],
 )

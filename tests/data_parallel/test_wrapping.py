@@ -89,6 +89,8 @@ def test_a_wrapped_model_saves_like_a_plain_one(tmp_path):
     model, wanted = rw.DataParallel(seeded(Net)), seeded(Net).state_dict()
     safetensors.torch.save_model(model.module, tmp_path / "model")
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "model"), wanted)
+    with pytest.raises(rw.UnsupportedError, match=r"Copy its \.module"):
+        pickle.dumps(model)
     clone = pickle.loads(pickle.dumps(model.module))
     clone(inputs(0)).sum().backward()
     assert clone.head.weight.grad is not None and model.module.head.weight.grad is None

@@ -5,6 +5,7 @@ from rankwise.data_parallel.module import DataParallel
 from rankwise.data_parallel.norms import sum_of_squares
 from rankwise.data_parallel.optimizers import require_elementwise
 from rankwise.data_parallel.replica import Replica
+from rankwise.data_parallel.skips import Skips
 from rankwise.data_parallel.weights import Slice
 
-__all__ = ["DataParallel", "Replica", "Slice", "footprint", "require_elementwise", "sum_of_squares"]
+__all__ = ["DataParallel", "Replica", "Skips", "Slice", "footprint", "require_elementwise", "sum_of_squares"]

@@ -16,6 +16,7 @@ from rankwise.data_parallel.autograd import in_backward
 from rankwise.data_parallel.lockstep import Lockstep, Wish
 from rankwise.data_parallel.peers import Peers
 from rankwise.data_parallel.weights import FlatWeights
+from rankwise.errors import UnsupportedError
 
 
 @dataclass(eq=False)
@@ -46,6 +47,8 @@ class Gatherer:
         self._latest: tuple[Unit, bool] | None = None
         self._places: dict[int, tuple[Unit, int]] = {}
         self._depth = 0
+        self._members = [member for flat in flats for member in flat.members]
+        self._versions: list[int] = []
         self.is_open = False
         # Set by an owner that cannot say when a step ends. Weights then rest after each forward, and it is told
         # when a backward needs them again.
@@ -105,14 +108,22 @@ class Gatherer:
             self._lockstep.meet(Wish.FORWARD)  # every rank has finished changing its slices
         if not self.is_open:
             self.is_open = True
+            self._versions = [member.parameter._version for member in self._members]
             for flat, views in self._shared:
                 flat.point(views)
             self._use(self.units[0])
 
     def close(self) -> None:
         """Collective. No rank goes on to change its slices while another still needs them."""
+        versions = zip(self._members, self._versions if self.is_open else (), strict=False)
+        changed = [member.slice.name for member, version in versions if member.parameter._version != version]
         self.drop()
         self._lockstep.meet(Wish.REST)
+        if changed:  # on one shared copy every rank's change would count, and on a gathered one none
+            raise UnsupportedError(
+                f"The model changes {changed[0]} in place while it runs, which zero=3 cannot keep. "
+                "Change it between steps, make it a buffer, or use zero=2."
+            )
 
     def drop(self) -> None:
         if self.is_open:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from rankwise.data_parallel.autograd import in_backward
 from rankwise.data_parallel.gatherer import Gatherer, Unit
 from rankwise.errors import UnsupportedError
 
@@ -48,7 +49,15 @@ class WatchedParameters(dict[str, nn.Parameter | None]):
         self._gatherer, self._unit_of = gatherer, unit_of
 
     def __getitem__(self, name: str) -> nn.Parameter | None:
-        parameter = super().__getitem__(name)
+        return self._touched(super().__getitem__(name))
+
+    def items(self) -> Any:
+        """Behind `parameters()`, as when a forward adds a penalty on all weights."""
+        for parameter in () if in_backward() else self.values():
+            self._touched(parameter)
+        return super().items()
+
+    def _touched(self, parameter: nn.Parameter | None) -> nn.Parameter | None:
         if (unit := self._unit_of.get(id(parameter))) is not None:
             self._gatherer.touch(unit)
         return parameter

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from rankwise.data_parallel.buckets import Buckets
 from rankwise.data_parallel.driver import Driver
 from rankwise.data_parallel.norms import sum_of_squares
 from rankwise.data_parallel.replica import Replica
+from rankwise.data_parallel.skips import FiniteGuard
 from rankwise.data_parallel.survey import find_blocks
 from rankwise.errors import InputError, UnsupportedError
 
@@ -96,6 +97,7 @@ class DataParallel(nn.Module):
         optimizer = self._replica.optimizer(factory)
         self._replica.reducer.visible.rounded = False
         optimizer.register_step_pre_hook(lambda *_: self._absorb_edits())
+        FiniteGuard(optimizer, self._squared_norm)
         return optimizer
 
     def _absorb_edits(self) -> None:
@@ -111,16 +113,25 @@ class DataParallel(nn.Module):
         replica = self._replica
         replica.settle()
         gradients = [each.tensor.grad for each in replica.slices if each.tensor.grad is not None]
-        total = sum_of_squares(gradients, replica.peers.device)
-        if replica.zero:
-            dist.all_reduce(total, group=replica.peers.group)
-        norm = total.sqrt().float()
+        norm = self._squared_norm(gradients).sqrt().float()
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         # On an accelerator, looking at the scale would cost more than a needless multiplication.
         if gradients and not (scale.is_cpu and scale == 1):
             torch._foreach_mul_(gradients, scale)
             replica.reducer.visible.show()
         return norm
+
+    def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        total = sum_of_squares(gradients, self._replica.peers.device)
+        if self._replica.zero:
+            dist.all_reduce(total, group=self._replica.peers.group)
+        return total
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A DataParallel cannot be copied or pickled, since it is tied to the other ranks. "
+            "Copy its .module, or save its state_dict()."
+        )
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own, with no "module." prefix. At zero=3 every rank must call it."""

@@ -21,8 +21,10 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device | str = "cpu"
 
 def _row_norms(tensor: Tensor) -> list[Tensor]:
     """Short rows keep fp32 accurate, and are the same rows however buckets slice the tensor."""
-    flat = tensor.reshape(-1)
-    body, tail = flat.tensor_split([len(flat) - len(flat) % ALIGNMENT])
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    parts = [part.view(-1, min(len(part), ALIGNMENT)) for part in (body, tail) if len(part)]
+    if tail := tensor.numel() % ALIGNMENT:
+        flat = tensor.reshape(-1)
+        parts = [flat[:-tail].view(-1, ALIGNMENT), flat[None, -tail:]]
+    else:
+        parts = [tensor.reshape(-1, ALIGNMENT)]
+    dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
     return [torch.linalg.vector_norm(rows, dim=1, dtype=dtype) for rows in parts]

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,8 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankwise.data_parallel import Replica, sum_of_squares
-from rankwise.errors import TrainingError
+from rankwise.data_parallel import Replica, Skips, sum_of_squares
 from rankwise.mesh import Mesh
 from rankwise.pipeline import Pipeline
 from rankwise.tensor_parallel import SplitModel
@@ -30,8 +28,6 @@ from rankwise.training.objective import Batch, Objective
 from rankwise.training.randomness import Randomness
 from rankwise.training.settings import Settings
 from rankwise.training.ties import Ties
-
-MOST_SKIPS_IN_A_ROW = 5
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,7 @@ class Trainer:
         self._axes = axes = Axes.of(mesh)
         self._ties = Ties(pipeline.ties, holdings.parameters, mesh)
         self._randomness = Randomness((axes.dp.rank, axes.pp.rank), mesh.device, alone=mesh.size() == 1)
-        self._skips_in_a_row = 0
+        self._skips = Skips()
         self._own_wait = 0.0
         if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
             self._refuse_a_wrong_cut()
@@ -124,17 +120,11 @@ class Trainer:
         self._replica.zero_grad()
         if self.scheduler is not None:
             self.scheduler.step()
-        self._skips_in_a_row = 0
+        self._skips.in_a_row = 0
 
     def _skip(self, result: StepResult) -> StepResult:
         self._replica.zero_grad()
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            raise TrainingError(
-                f"The gradient was not finite for {self._skips_in_a_row} steps in a row, up to step {self.steps}. "
-                "The weights are those from before them. Lower the learning rate, or check the data."
-            )
-        warnings.warn(f"Step {self.steps} was skipped: its gradient is not finite.", RuntimeWarning, stacklevel=3)
+        self._skips.add(self.steps, stacklevel=3)
         return replace(result, skipped=True)
 
     def evaluate(self, batch: Batch) -> StepResult:
@@ -180,7 +170,7 @@ class Trainer:
     def load(self, path: str | Path) -> Any:
         """Resume from the newest save in `path`, written at any layout, and return its `extra`."""
         progress = protocol.load(Path(path), self._state())
-        self.steps, self._skips_in_a_row = progress["steps"], 0
+        self.steps, self._skips.in_a_row = progress["steps"], 0
         self.pipeline.restore(progress["schedule"])
         return progress["extra"]
 

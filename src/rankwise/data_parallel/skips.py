@@ -1,0 +1,57 @@
+"""Steps whose gradient is not finite are skipped, but not silently, and not for ever."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rankwise.errors import TrainingError
+
+MOST_SKIPS_IN_A_ROW = 5
+
+
+class Skips:
+    def __init__(self) -> None:
+        self.in_a_row = 0
+
+    def add(self, step: int, stacklevel: int) -> None:
+        """`stacklevel` is what the caller would pass to `warnings.warn`."""
+        self.in_a_row += 1
+        if self.in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient was not finite for {self.in_a_row} steps in a row, up to step {step}. "
+                "The weights are those from before them. Lower the learning rate, or check the data."
+            )
+        warnings.warn(f"Step {step} was skipped: its gradient is not finite.", RuntimeWarning, stacklevel + 1)
+
+
+class FiniteGuard:
+    """Hides such a gradient from an optimizer for the length of its step, which then changes nothing."""
+
+    def __init__(self, optimizer: Optimizer, squared_norm: Callable[[list[Tensor]], Tensor]) -> None:
+        self._squared_norm, self._skips, self._steps = squared_norm, Skips(), 0
+        self._hidden: dict[Tensor, Tensor] = {}
+        optimizer.register_step_pre_hook(self._hide)
+        optimizer.register_step_post_hook(self._restore)
+
+    def _hide(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._steps += 1
+        # A closure has yet to compute its gradient, and a GradScaler, which sets `found_inf`, does its own skipping.
+        if any(map(callable, (*args, *kwargs.values()))) or hasattr(optimizer, "found_inf"):
+            return
+        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        gradients = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
+        if self._squared_norm(list(gradients.values())).isfinite():
+            self._skips.in_a_row = 0
+            return
+        self._skips.add(self._steps, stacklevel=3)
+        self._hidden = gradients
+        for tensor in gradients:
+            tensor.grad = None
+
+    def _restore(self, *_: Any) -> None:
+        while self._hidden:
+            tensor, gradient = self._hidden.popitem()
+            tensor.grad = gradient
