@@ -54,22 +54,22 @@ def use_groups(count):
     time.sleep(0.1)  # long enough to be sampled
 
 
-def megabytes():
+def megabytes(kind="pss"):
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
+            total += getattr(process.memory_full_info(), kind)
     return total / 1e6
 
 
 def measure(job):
-    """The job's seconds, and samples of (steps done, megabytes)."""
+    """The job's seconds, and samples of (steps done, megabytes, resident megabytes)."""
     log, process = Path("log"), multiprocessing.get_context("fork").Process(target=job)
     log.write_bytes(b"")
     bare, samples, began = megabytes(), [], time.perf_counter()
     process.start()
     while process.is_alive():
-        samples.append((log.read_bytes().count(b"\n"), megabytes() - bare))
+        samples.append((log.read_bytes().count(b"\n"), megabytes() - bare, megabytes("rss")))
         process.join(min(0.5, 0.05 + (time.perf_counter() - began) / 20))
     if process.exitcode:
         raise SystemExit("A job failed; its error is above.")
@@ -107,12 +107,15 @@ def main():
         gc.freeze()
         for name, pair in jobs.items():
             times, samples = zip(*map(measure, pair), strict=True)
-            peaks = [max(size for _, size in each) for each in samples]
+            peaks = [max(size for _, size, _ in each) for each in samples]
             table.add_row(name, *(c for a, b in (times, peaks) for c in (f"{a:.1f}, {b:.1f}", f"{b / a:.1f}")))
     Console(width=120).print(table)
     if along := [sample for sample in samples[1] if STEPS // 20 <= sample[0] < STEPS]:
-        shown = [*along[: -1 : len(along) // 4 + 1], along[-1]]
-        print("\nMemory along the run:", ", ".join(f"{size:.1f} MB at step {step}" for step, size in shown))
+        # PSS also rises as a rank writes to pages that it inherited. RSS rises only with new memory.
+        table = Table("step", "megabytes", "RSS over all processes", box=None)
+        for step, size, resident in [*along[: -1 : len(along) // 4 + 1], along[-1]]:
+            table.add_row(str(step), f"{size:.1f}", f"{resident:.1f}")
+        Console().print(table)
 
 
 if __name__ == "__main__":
