@@ -5,6 +5,7 @@ which saves two thread switches.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -17,6 +18,8 @@ from rankwise.backend.work import Work
 
 Job = Callable[[Call, Parts, Parts], None]
 
+_LOOKS, _SECONDS_BETWEEN_LOOKS = 20, 0.001
+
 
 class Sequencer:
     def __init__(self, waiting_for: Callable[[], list[int]]) -> None:
@@ -24,6 +27,7 @@ class Sequencer:
         self.queue: deque[_Queued] = deque()
         self.turn = threading.RLock()
         self._wake: SimpleQueue[bool] = SimpleQueue()
+        self._asleep = True
         self._thread: threading.Thread | None = None
         # A future's callback may call collectives (DDP's PowerSGD hook does). Those run at once, ahead of the queue:
         # that is the one order that does not depend on timing.
@@ -44,7 +48,9 @@ class Sequencer:
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="rankwise-collectives", daemon=True)
             self._thread.start()
-        self._wake.put(True)
+        if self._asleep:
+            self._asleep = False
+            self._wake.put(True)
         return work
 
     def help_with(self, work: Work) -> None:
@@ -66,10 +72,26 @@ class Sequencer:
 
     def _serve(self) -> None:
         while self._wake.get():
-            if self.queue:
-                with self.turn:
-                    if self.queue:
-                        self._run_queued(self.queue.popleft())
+            if not self._drain():
+                self._look_now_and_then()
+            self._asleep = True
+            self._drain()  # what was queued just before that
+
+    def _look_now_and_then(self) -> None:
+        """The caller ran its call itself, and may well do so again. Being woken for that would cost it 20 µs."""
+        for _ in range(_LOOKS):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if self._drain() or self._thread is None:
+                return
+
+    def _drain(self) -> bool:
+        """Whether there was anything to run."""
+        found = bool(self.queue)
+        while self.queue:
+            with self.turn:
+                if self.queue:
+                    self._run_queued(self.queue.popleft())
+        return found
 
     def _run_queued(self, work: "_Queued") -> None:
         error = None
