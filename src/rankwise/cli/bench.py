@@ -37,15 +37,16 @@ def bench(
 
     For example: rankwise bench --ranks 2 -b 8K -e 128M -f 4 --against gloo,mpi
 
+    Collectives: all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, scatter, all_to_all and barrier.
+    Between two ranks: send (rank 0 to 1) and sendrecv (round a ring).
+
     Args:
-        collective: all, or any of all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, scatter,
-            all_to_all, send (rank 0 to 1), sendrecv (round a ring) and barrier, joined by commas.
+        collective: all, or any of those above, joined by commas.
         ranks: Ranks to start on this host; 2 if left out. Under torchrun, srun or mpirun, their ranks are joined.
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
         device: cpu or cuda; the GPU where there is one.
         communicator: Measure this instead of the backend: deepspeed, mpi, vllm, pynccl or module:factory.
-        against: Backends and communicators to interleave in the same processes, such as gloo,mpi,deepspeed.
-            The name nothing is a backend that does nothing: the cost of torch.distributed itself.
+        against: Peers to interleave, such as gloo,mpi,deepspeed. The peer `nothing` times torch.distributed alone.
         minbytes: The first size, such as 8K; 1K if left out.
         maxbytes: The last size, such as 128M; 16M if left out.
         stepfactor: From each size to the next. 3 or 1.5 gives sizes that are not powers of two.
@@ -62,10 +63,11 @@ def bench(
         json: Write the results to this file.
         plot: Draw them to this .png, .svg or .pdf file.
     """
-    from rankwise.probe import names, starting
-    from rankwise.probe.bench import command
-    from rankwise.probe.bench.settings import Settings, size_range
-    from rankwise.probe.collectives import COLLECTIVES
+    with launch.importing():
+        from rankwise.probe import names, starting
+        from rankwise.probe.bench import command
+        from rankwise.probe.bench.settings import Settings, size_range
+        from rankwise.probe.collectives import COLLECTIVES
 
     if sizes and (minbytes or maxbytes):
         raise InputError("--sizes and -b or -e both give the sizes. Use one or the other.")

@@ -22,7 +22,7 @@ def check(
     duration: float | None = None,
     data: Literal["both", "int", "float"] = "both",
     dtype: str | None = None,
-    max_size: str = "4M",
+    max_size: str = "16M",
     model: str | None = None,
     hidden: int | None = None,
     vocab: int | None = None,
@@ -39,17 +39,16 @@ def check(
 
     The verdict is CLEAN (exit 0), CORRUPT or HUNG (exit 1). For example: rankwise check --ranks 4 --workload decode
 
+    On several hosts, start it with torchrun, srun or mpirun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+
     Args:
-        ranks: Ranks to start on this host; the layout's, or 2, if left out. Under torchrun, srun or mpirun, or with
-            RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set, those ranks are joined.
+        ranks: Ranks to start on this host; the layout's, or 2, if left out. A launcher's ranks are joined instead.
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
         device: cpu or cuda; the GPU where there is one.
-        communicator: Test this instead of the backend: deepspeed, mpi, vllm, pynccl, or module:factory, where
-            factory(group) returns an object with all_reduce(x) and all_gather(x, dim).
+        communicator: Test this instead of the backend: deepspeed, mpi, vllm, pynccl or your own module:factory.
         layout: Test every group of this tree, such as tp=2 dp=2, as well as the world.
-        workload: sweep is every collective over dtypes and sizes, and every pair's send. decode is a tensor-parallel
-            decode step. zero3 is asynchronous all-gather and reduce-scatter.
-        steps: Steps for each group; 2 of sweep, 24 of decode or 6 of zero3 if left out.
+        workload: sweep is every collective, dtype, size and pair; decode and zero3 make the calls of such steps.
+        steps: Steps for each group; 3 of sweep, 24 of decode or 6 of zero3 if left out.
         duration: Run for this many seconds instead.
         data: Whole numbers, whose sums must be exact, or floats, whose sums must be within a bound and repeatable.
         dtype: Only these, joined by commas, such as bf16,fp32.
@@ -66,9 +65,10 @@ def check(
         replay: Repeat one call until it fails. A failure's report gives the whole command.
         json: Write the report to this file.
     """
-    from rankwise.probe import names, starting
-    from rankwise.probe.check import command
-    from rankwise.probe.check.settings import Replay, Settings, read_decode
+    with launch.importing():
+        from rankwise.probe import names, starting
+        from rankwise.probe.check import command
+        from rankwise.probe.check.settings import Replay, Settings, read_decode
 
     for flag, value, least in (("--steps", steps, 1), ("--duration", duration, 1e-3), ("--timeout", timeout, 0.1)):
         names.require_at_least(flag, value, least)
@@ -76,6 +76,9 @@ def check(
         raise InputError(f"--seed is {seed}, and must be 0 or more.")
     figures = {"hidden": hidden, "vocab": vocab, "all_reduces": all_reduces, "prefill": prefill}
     decode, model_dtypes = read_decode(workload, model, tokens, figures | {"prefill_every": prefill_every})
+    dtypes = names.parse_dtypes("--dtype", dtype) if dtype else model_dtypes
+    if data == "float" and dtypes and not any(chosen.is_floating_point for chosen in dtypes):
+        raise InputError(f"--dtype {dtype} cannot hold --data float. Use a float dtype, or --data int.")
     tree = Layout.parse(layout) if layout else None
     if tree and ranks is None and launch.find_job() is None and tree.resolved:
         ranks = tree.world_size
@@ -89,7 +92,7 @@ def check(
         steps=steps,
         duration=duration,
         data=data,
-        dtypes=names.parse_dtypes("--dtype", dtype) if dtype else model_dtypes,
+        dtypes=dtypes,
         max_size=names.parse_size("--max-size", max_size),
         decode=decode,
         seed=seed,

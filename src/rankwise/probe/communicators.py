@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from rankwise.backend.group import transport
 from rankwise.errors import InputError
 from rankwise.probe.buffers import Buffers
-from rankwise.probe.collectives import COLLECTIVES, Case
+from rankwise.probe.collectives import BETWEEN_TWO, COLLECTIVES, Case
 from rankwise.probe.names import DTYPES, OPS, dtype_name
 
 FLOOR = "nothing"
@@ -44,8 +45,8 @@ class Communicator:
     ops: Collection[str] = OPS
     dtypes: Collection[torch.dtype] = tuple(DTYPES.values())
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
         self.rank, self.world = dist.get_rank(group), dist.get_world_size(group)
 
     def supports(self, case: Case) -> bool:
@@ -68,6 +69,11 @@ class Communicator:
 
 class Torch(Communicator):
     """Any torch.distributed backend, through the public functions."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        if device.type == "cuda" and dist.get_backend(group) == "gloo":  # It would take the address for the host's.
+            self.collectives = [name for name in COLLECTIVES if name not in BETWEEN_TWO]
 
     def transport(self, case: Case) -> str:
         return transport(self.group)
@@ -124,8 +130,8 @@ class Plugin(Communicator):
 
     ops = ("sum",)
 
-    def __init__(self, group: dist.ProcessGroup, target: Any) -> None:
-        super().__init__(group)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, target: Any) -> None:
+        super().__init__(group, device)
         self._target = target
         self.dtypes = getattr(target, "dtypes", self.dtypes)
         methods = {name: (name, "recv") if name == "send" else (name,) for name in COLLECTIVES if name != "sendrecv"}
@@ -171,24 +177,11 @@ def names_a_communicator(name: str) -> bool:
     return name in ADAPTERS or ":" in name
 
 
-def load_factory(name: str) -> Callable[[dist.ProcessGroup], Communicator]:
-    """Import an adapter or a `module:factory`. Do it in the ranks: a library may not survive a fork."""
-    module, _, attribute = ADAPTERS.get(name, name).partition(":")
-    if not (module and attribute):
-        raise InputError(f"The communicator {name!r} is unknown. Use module:factory, or one of {', '.join(ADAPTERS)}.")
-    if name not in ADAPTERS and os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+def make_communicator(name: str, group: dist.ProcessGroup, device: torch.device) -> Communicator:
+    """Import and build an adapter or a `module:factory`. Do it in the ranks: a library may not survive a fork."""
+    factory = _import_factory(name)
     try:
-        factory = getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        remedy = "Install its package on every host" if name in ADAPTERS else "It must be installed or in this folder"
-        raise InputError(f"The communicator {name} does not import: {summary(error)}. {remedy}.") from error
-    return partial(_build, name, factory)
-
-
-def _build(name: str, factory: Callable[[dist.ProcessGroup], Any], group: dist.ProcessGroup) -> Communicator:
-    try:
-        made = factory(group)
+        made = factory(group, device) if name in ADAPTERS else factory(group)
     except InputError:
         raise
     except Exception as error:
@@ -196,13 +189,26 @@ def _build(name: str, factory: Callable[[dist.ProcessGroup], Any], group: dist.P
     if isinstance(made, Communicator):
         return made
     if isinstance(made, dist.ProcessGroup):
-        return Torch(made)
+        return Torch(made, device)
     if not (hasattr(made, "all_reduce") and hasattr(made, "all_gather")):
         raise InputError(
             f"The factory {name} returned a {type(made).__name__}. "
             "It must return an object with all_reduce(x) and all_gather(x, dim)."
         )
-    return Plugin(group, made)
+    return Plugin(group, device, made)
+
+
+def _import_factory(name: str) -> Callable[..., Any]:
+    module, _, attribute = ADAPTERS.get(name, name).partition(":")
+    if not (module and attribute):
+        raise InputError(f"The communicator {name!r} is unknown. Use module:factory, or one of {', '.join(ADAPTERS)}.")
+    if name not in ADAPTERS and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return attrgetter(attribute)(importlib.import_module(module))
+    except Exception as error:
+        remedy = "Install its package on every host" if name in ADAPTERS else "It must be installed or in this folder"
+        raise InputError(f"The communicator {name} does not import: {summary(error)}. {remedy}.") from error
 
 
 def summary(error: BaseException) -> str:

@@ -8,7 +8,7 @@ work does not grow with the world size, and data in a wrong place can be traced 
 import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -56,6 +56,10 @@ class Table:
     values: torch.Tensor
     low: torch.Tensor | None = None
     high: torch.Tensor | None = None
+
+    @cached_property
+    def as_float32(self) -> np.ndarray:
+        return self.values.float().numpy()
 
     def windows(self, start: int, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, slice]]:
         """Cut `flat`, which should hold the table from `start` on, into pieces, each with its part of the table."""

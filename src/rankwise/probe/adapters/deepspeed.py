@@ -23,21 +23,21 @@ class DeepSpeed(Communicator):
     ops = ("sum",)
     dtypes = (torch.bfloat16, torch.float16, torch.float32)  # Its kernel silently leaves any other unreduced.
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(group)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
         control = dist.new_group(backend="gloo")
         notes: list = [None] * dist.get_world_size()
         dist.all_gather_object(notes, (socket.gethostname(), secrets.token_hex(8)), control)
         self._one_host = len({host for host, _ in notes}) == 1
         if not deepspeed.comm.is_initialized():
-            _initialize(control, self._one_host, job=notes[0][1])
+            _initialize(control, self._one_host and device.type == "cpu", job=notes[0][1])
 
     def transport(self, case: Case) -> str:
         return "DeepSpeed shm" if self._takes_shared_memory(case) else f"DeepSpeed on {dist.get_backend(self.group)}"
 
     def bind(self, buffers: Buffers) -> Call:
         case, source, target = buffers.case, buffers.input, buffers.output
-        if source.is_cpu and self._takes_shared_memory(case):
+        if self._takes_shared_memory(case):
             return partial(torch.ops.deepspeed.inference_all_reduce_.default, source)
         if case.collective == "all_reduce":
             # On a CPU the inference form assumes one host, and crashes on several.
@@ -50,13 +50,13 @@ class DeepSpeed(Communicator):
     def _takes_shared_memory(self, case: Case) -> bool:
         """DeepSpeed's own conditions: the whole world, on one host, with AVX2 for float32 and AVX-512 for the rest."""
         level = getattr(deepspeed.comm.comm.cdb, "shm_vector_kernel_level", 0)
-        fits = self._one_host and 1 < self.world == dist.get_world_size()
+        fits = self.device.type == "cpu" and self._one_host and 1 < self.world == dist.get_world_size()
         return case.collective == "all_reduce" and fits and level >= (1 if case.dtype == torch.float32 else 2)
 
 
-def _initialize(control: dist.ProcessGroup, one_host: bool, job: str) -> None:
+def _initialize(control: dist.ProcessGroup, shares_memory: bool, job: str) -> None:
     """DeepSpeed names its segments after MASTER_PORT and never removes them: use a new name, and remove ours."""
-    if one_host and not torch.cuda.is_available():
+    if shares_memory:
         os.environ.update(LOCAL_SIZE=str(dist.get_world_size()), MASTER_PORT=job)
     warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)  # DeepSpeed calls torch's old names.
     with redirect_stdout(io.StringIO()):

@@ -30,21 +30,24 @@ _TYPES = {
 class Mpi(Communicator):
     ops = tuple(_OPS)
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(group)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        if device.type != "cpu":
+            raise InputError("The mpi communicator takes CPU tensors only, as MPI knows no streams. Use --device cpu.")
         if MPI.COMM_WORLD.size != dist.get_world_size():
             raise InputError(
                 f"MPI sees {MPI.COMM_WORLD.size} of the {dist.get_world_size()} ranks. "
                 "Start them with mpirun or srun, or with --ranks and no other launcher."
             )
+        vendor, version = MPI.get_vendor()
+        self._library = f"{vendor} {'.'.join(map(str, version))}"
         self._comm = MPI.COMM_WORLD.Split(dist.get_global_rank(group, 0), self.rank)
 
     def supports(self, case: Case) -> bool:
         return super().supports(case) and (case.dtype in _TYPES or not case.entry.reduces)
 
     def transport(self, case: Case) -> str:
-        vendor, version = MPI.get_vendor()
-        return f"{vendor} {'.'.join(map(str, version))}"
+        return self._library
 
     def close(self) -> None:
         if not MPI.Is_finalized():
@@ -82,6 +85,4 @@ class Mpi(Communicator):
 
 def _message(tensor: torch.Tensor) -> list[Any]:
     """MPI has no 16-bit floats, but copies them as well as any other 16 bits."""
-    if not tensor.is_cpu:
-        raise InputError("The mpi communicator takes CPU tensors only, as MPI knows no streams. Use --device cpu.")
     return [MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), _TYPES.get(tensor.dtype, MPI.INT16_T)]

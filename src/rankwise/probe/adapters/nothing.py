@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankwise.probe.collectives import Case
@@ -29,9 +30,9 @@ class _IdleGroup(dist.ProcessGroup):
 class Nothing(Torch):
     collectives = ("all_reduce", "all_gather", "reduce_scatter")
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         dist.Backend.register_backend("nothing", _IdleGroup, devices=["cpu", "cuda"])
-        super().__init__(dist.new_group(backend="nothing"))
+        super().__init__(dist.new_group(backend="nothing"), device)
 
     def transport(self, case: Case) -> str:
         return "none"

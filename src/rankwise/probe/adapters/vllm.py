@@ -8,6 +8,7 @@ import torch.distributed as dist
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+from vllm.platforms import current_platform
 
 from rankwise.errors import InputError
 from rankwise.probe.buffers import Buffers
@@ -22,10 +23,14 @@ def _sibling_groups(group: dist.ProcessGroup) -> list[list[int]]:
     return [list(ranks) for ranks in sorted(set(members))]
 
 
-def tensor_parallel_group(group: dist.ProcessGroup) -> Any:
+def tensor_parallel_group(group: dist.ProcessGroup, device: torch.device) -> Any:
     """Build the group as vLLM's `initialize_model_parallel` does. Only one named "tp" gets its custom all-reduce."""
-    on_gpu = torch.cuda.is_available()
-    backend, local_rank = ("nccl", torch.cuda.current_device()) if on_gpu else ("gloo", 0)
+    if current_platform.device_type != device.type:
+        raise InputError(
+            f"vLLM runs on {current_platform.device_type or 'no device'} here, and --device is {device.type}. "
+            "Make the two equal; VLLM_TARGET_DEVICE=cpu puts vLLM on the CPU."
+        )
+    backend, local_rank = current_platform.dist_backend, device.index or 0
     with set_current_vllm_config(VllmConfig()):
         parallel_state.init_distributed_environment(
             dist.get_world_size(), dist.get_rank(), local_rank=local_rank, backend=backend
@@ -40,12 +45,12 @@ def tensor_parallel_group(group: dist.ProcessGroup) -> Any:
 class PyNccl(Communicator):
     collectives = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "send")
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(group)
-        if not torch.cuda.is_available() or self.world == 1:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        if device.type != "cuda" or self.world == 1:
             raise InputError("The pynccl communicator needs --device cuda and groups of 2 ranks or more, a GPU each.")
         host_group, _ = dist.new_subgroups_by_enumeration(_sibling_groups(group), backend="gloo")
-        self._nccl = PyNcclCommunicator(host_group, torch.cuda.current_device())
+        self._nccl = PyNcclCommunicator(host_group, device)
         if self._nccl.disabled:  # It would return from every call having done nothing.
             raise InputError("vLLM has disabled pynccl. Unset VLLM_DISABLE_PYNCCL, and see that it can load NCCL.")
 

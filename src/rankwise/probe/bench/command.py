@@ -25,7 +25,7 @@ def start(settings: Settings, ranks: int, json: Path | None, plot: Path | None) 
 
         picture.require_format(plot)
     _require_backends(settings)
-    if starting.needs_mpirun([settings.communicator, *settings.against], ranks):
+    if "mpi" in (settings.communicator, *settings.against):
         starting.rerun_under_mpirun(ranks)
     results = launch.run(
         measure, settings, ranks=ranks, backend=settings.backend, device=settings.device, timeout=TIMEOUT_SECONDS

@@ -1,8 +1,10 @@
 """Measures each case on every contender in turn, in short rounds, so that all meet the same machine."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,7 +23,7 @@ from rankwise.probe.communicators import (
     Communicator,
     MalformedResult,
     Torch,
-    load_factory,
+    make_communicator,
     names_a_communicator,
     summary,
 )
@@ -103,19 +105,30 @@ class Bench:
         self.control.require_memory(copies * largest, f"A size of {size_name(largest)}", "Use a smaller -e.")
 
     def _make_contenders(self) -> list[tuple[str, Communicator]]:
-        world, own = dist.group.WORLD, self.settings.communicator
+        world, own, device = dist.group.WORLD, self.settings.communicator, self.control.device
         assert world is not None
-        first = (own, load_factory(own)(world)) if own else (self.settings.backend, Torch(world))
+        first = (own, make_communicator(own, world, device)) if own else (self.settings.backend, Torch(world, device))
         for case in self._cases:
             if not first[1].supports(case):
                 raise InputError(f"{first[0]} has no {_describe(case)}. Choose another --collective, -d or -o.")
-        return [first, *((name, self._make_peer(name)) for name in self.settings.against)]
+        peers = [(name, self._make_peer(name)) for name in self.settings.against]
+        if self.settings.overlap and device.type == "cuda" and first[0] == "rankwise":
+            peers.append(("copy engine", self._make_copy_engine()))
+        return [first, *peers]
+
+    def _make_copy_engine(self) -> Communicator:
+        """A group reads the variable at its first CUDA collective."""
+        group = dist.new_group(backend="rankwise")
+        with patch.dict(os.environ, RANKWISE_COPY_ENGINE="1"):
+            dist.all_reduce(torch.zeros(1, device=self.control.device), group=group)
+        return Torch(group, self.control.device)
 
     def _make_peer(self, name: str) -> Communicator:
         if not names_a_communicator(name):
-            return Torch(dist.new_group(backend=name))
+            return Torch(dist.new_group(backend=name), self.control.device)
         # What a peer hands to torch.distributed must not be served by the backend that it is compared with.
-        return load_factory(name)(dist.new_group(backend="nccl" if self.settings.device == "cuda" else "gloo"))
+        group = dist.new_group(backend="nccl" if self.settings.device == "cuda" else "gloo")
+        return make_communicator(name, group, self.control.device)
 
     def _enter(self, case: Case) -> list[_Entrant]:
         """Contenders use the very same tensors where they can, so that none has luckier pages."""

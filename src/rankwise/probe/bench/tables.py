@@ -19,10 +19,12 @@ class Table:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._collective = ""
+        self._compares = bool(settings.against)
 
     def show(self, rows: list[Row]) -> None:
         if self._settings.pairs:
             return
+        self._compares |= len(rows) > 1
         if rows[0].collective != self._collective:
             self._collective = rows[0].collective
             print(f"\n{self._collective}: times in us, bandwidths in GB/s")
@@ -35,11 +37,11 @@ class Table:
         cells = {"size": str(row.size), "count": str(row.count), "dtype": row.dtype, "op": row.op or "-"}
         cells |= {heading: f"{time:.{2 if time < 100 else 1 if time < 1e4 else 0}f}" for heading, time in times.items()}
         cells |= {"algbw": f"{row.algbw:.3f}", "busbw": f"{row.busbw:.3f}", "wrong": str(row.wrong)}
-        if self._settings.against:
+        if self._compares:
             cells["ratio"] = f"{row.ratio:.2f}x" if row.ratio else ""
         if row.overlap:
             cells["matmul"] = f"{row.overlap.slowdown - 1:+.0%}"
-        return cells | {"transport": f"{row.contender}: {row.transport}" if self._settings.against else row.transport}
+        return cells | {"transport": f"{row.contender}: {row.transport}" if self._compares else row.transport}
 
     @staticmethod
     def _line(cells: dict[str, str]) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -16,7 +16,8 @@ from rankwise.probe.communicators import Communicator
 from rankwise.probe.control import Control
 
 BATCH_BYTES = 64 << 20
-_BATCH_CALLS = 512
+_FIRST_BATCH, _LARGEST_BATCH = 8, 512
+_BATCH_SECONDS = 0.5  # beyond which batches stop growing, so that progress and --duration stay prompt
 
 
 class Checker:
@@ -30,14 +31,18 @@ class Checker:
         self.caller = Caller(communicator, self._inspector.data, beat)
         self._outcomes: dict[Call, Outcome] = {}  # of the batch under way
 
-    def check(self, calls: Iterable[Call], seconds: float, enough: Callable[[], bool], batch_size: int) -> None:
-        """Stop with the calls, after `seconds`, or once `enough` says so. Batches start at `batch_size`, and grow."""
-        deadline = time.monotonic() + seconds
-        for batch in _batches(calls, self.communicator.world, batch_size):
+    def check(self, calls: Iterator[Call], seconds: float, enough: Callable[[], bool]) -> None:
+        """Stop with the calls, after `seconds`, or once `enough` says so."""
+        deadline, size = time.monotonic() + seconds, _FIRST_BATCH
+        while batch := _take(calls, size, self.communicator.world):
+            started = time.monotonic()
             for call, blocks in self.caller.results(batch):
                 self._outcomes[call] = Outcome() if blocks is None else self._inspector.inspect(call.case, blocks)
-            if self._compare_notes(time_is_up=time.monotonic() > deadline) or enough():
+            now = time.monotonic()
+            late, slow = self._compare_notes(now > deadline, now > started + _BATCH_SECONDS)
+            if late or enough():
                 return
+            size = size if slow else min(4 * size, _LARGEST_BATCH)
 
     def unshared(self) -> dict[int, Finding | None]:
         """The findings on finished calls that the other ranks have not seen yet. Another thread may ask."""
@@ -57,19 +62,19 @@ class Checker:
                 if all(call.number in theirs for theirs in alive.values()):
                     self._ledger.record(call, group, {place: theirs[call.number] for place, theirs in alive.items()})
 
-    def _compare_notes(self, time_is_up: bool) -> bool:
-        """A sound batch takes one small collective. Returns whether any rank's time is up."""
+    def _compare_notes(self, *flags: bool) -> list[bool]:
+        """A sound batch takes one small collective. Returns, for each flag, whether any rank raised it."""
         digests = {call.number: outcome.digest for call, outcome in self._outcomes.items() if _is_shared_sum(call)}
         failed = any(outcome.finding for outcome in self._outcomes.values())
-        rows = self._control.gather_numbers(failed, hash(tuple(digests.values())), self.made(), time_is_up)
-        failures, summaries, made, late = zip(*rows, strict=True)
+        rows = self._control.gather_numbers(failed, hash(tuple(digests.values())), self.made(), *flags)
+        failures, summaries, made, *raised = zip(*rows, strict=True)
         if any(failures) or any(len({summaries[rank] for rank in group}) > 1 for group in self._groups):
             self._find_disagreements(digests)
             self.salvage(dict(enumerate(self._control.gather(self.unshared()))))
         self._outcomes = {}
         for rank, count in enumerate(made):
             self._ledger.collectives[rank] += count
-        return any(late)
+        return [any(column) for column in raised]
 
     def _find_disagreements(self, digests: dict[int, int]) -> None:
         """Among ranks whose float sum is within the bound, those that differ from most get a finding."""
@@ -116,14 +121,10 @@ def _odd_ones(digests: dict[int, int]) -> list[int]:
     return [rank for rank, digest in digests.items() if digest != usual or 2 * holders <= len(digests)]
 
 
-def _batches(calls: Iterable[Call], world: int, size: int) -> Iterator[list[Call]]:
+def _take(calls: Iterator[Call], most: int, world: int) -> list[Call]:
     batch: list[Call] = []
     nbytes = 0
-    for call in calls:
+    while len(batch) < most and nbytes < BATCH_BYTES and (call := next(calls, None)):
         batch.append(call)
         nbytes += call.case.nbytes(world)
-        if len(batch) >= size or nbytes >= BATCH_BYTES:
-            yield batch
-            batch, nbytes, size = [], 0, min(2 * size, _BATCH_CALLS)
-    if batch:
-        yield batch
+    return batch

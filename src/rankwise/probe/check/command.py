@@ -21,7 +21,7 @@ class _Unfinished(RankwiseError):
 def start(settings: Settings, ranks: int, json: Path | None) -> int:
     """Return the exit status."""
     starting.require_writable("--json", json)
-    if starting.needs_mpirun([settings.communicator], ranks):
+    if settings.communicator == "mpi":
         starting.rerun_under_mpirun(ranks)
     play = partial(_play, settings, json, joined=launch.find_job() is not None)
     try:

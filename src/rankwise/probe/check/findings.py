@@ -28,6 +28,7 @@ class Trace:
     origins: frozenset[int]  # those that would each explain it; empty if none does
     chance: float = 0.0  # that an innocent sender would explain it as well; 0 where the origin is certain
     whole: bool = False  # all of the block is wrong
+    samples: tuple[tuple[float, ...], ...] = ()  # of a sum's wrong elements: each sender's value, and then the error
 
 
 @dataclass(frozen=True)

@@ -24,28 +24,27 @@ class Status:
 
     call: Call | None  # the one that it is stuck in; None in set-up, or between calls
     group: tuple[int, ...]
-    function: str  # where it stands, or raised: the innermost frame outside the libraries
-    line: int | None
+    where: str  # it stands, or raised: the innermost frame outside the libraries
     in_library: bool
     error: str | None = None
+    accuses: tuple[int, ...] = ()  # the ranks that the error names, if it is one of our backend's
     refusal: bool = False  # the error is one of bad input
     timed_out: bool = False
     made: int = 0
     findings: dict[int, Finding | None] = field(default_factory=dict)
 
     def describe(self) -> str:
-        where = f"{self.function}, line {self.line}"
         during = f"in call {self.call.number} ({self.call.case.collective})" if self.call else "outside any call"
         if self.error:
-            return f"raised {self.error} {during}, at {where}"
-        return f"waits for the others {during}" if self.in_library else f"stands {during}, at {where}"
+            return f"raised {self.error} {during}, at {self.where}"
+        return f"{'waits for the others' if self.in_library else 'stands'} {during}, at {self.where}"
 
 
-def locate(stack: StackSummary) -> tuple[str, int | None, bool]:
-    """The `function`, `line` and `in_library` of a stack, outermost frame first."""
+def locate(stack: StackSummary) -> tuple[str, bool]:
+    """The `where` and `in_library` of a stack, outermost frame first."""
     inside = [any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES) for frame in stack]
     own = stack[inside.index(True) - 1] if any(inside) else stack[-1]
-    return f"{own.name} in {own.filename}", own.lineno, any(inside)
+    return f"{Path(own.filename).name}:{own.lineno} ({own.name})", any(inside)
 
 
 def conclude(statuses: dict[int, Status], world: int) -> Conclusion:
@@ -53,7 +52,10 @@ def conclude(statuses: dict[int, Status], world: int) -> Conclusion:
         return _accuse(silent, "died, froze or was cut off, and no longer answers")
     raised = {rank: status for rank, status in statuses.items() if status.error}
     # An error from within the library may be the mere echo of a peer's fault.
-    causes = [rank for rank, status in raised.items() if not status.in_library] or list(raised)
+    causes = [rank for rank, status in raised.items() if not status.in_library]
+    if not causes and (accuser := next((status for status in raised.values() if status.accuses), None)):
+        return Conclusion(f"The backend raised {accuser.error}.", accuser.accuses)
+    causes = causes or list(raised)
     if causes and (len(causes) < len(statuses[causes[0]].group) or world == 1):
         return _accuse(causes, f"raised {raised[causes[0]].error}")
     if causes:
@@ -68,7 +70,7 @@ def _conclude_stall(statuses: dict[int, Status]) -> Conclusion:
     candidates = stuck or statuses
     idle = [rank for rank, status in candidates.items() if not status.in_library]
     first = next(iter(candidates.values()))
-    if len(idle) > 0 and (len(idle) < len(first.group) or len(statuses) == 1) and not _is_lone_pair(stuck, idle):
+    if idle and (len(idle) < len(first.group) or len(statuses) == 1) and not _is_lone_pair(stuck, idle):
         return _accuse(idle, f"{statuses[idle[0]].describe()}, and the others wait")
     if first.call and first.call.case.collective == "send":
         sender, receiver = link = (first.group[first.call.case.root], first.group[first.call.case.peer])
@@ -76,9 +78,9 @@ def _conclude_stall(statuses: dict[int, Status]) -> Conclusion:
         return Conclusion(text, link, link)
     if stuck and 2 * len(stuck) <= len(first.group) and not (first.call and first.call.case.entry.rooted):
         return _accuse(list(stuck), "never finished a call that the others did: suspect it and the links to it")
-    usual, sharers = Counter(status.function for status in candidates.values()).most_common(1)[0]
-    if sharers == len(candidates) - 1 > 1:
-        odd = next(rank for rank, status in candidates.items() if status.function != usual)
+    usual, sharers = Counter(status.where for status in candidates.values()).most_common(1)[0]
+    if sharers == len(candidates) - 1 > 1 and not (first.call and first.call.case.entry.rooted):
+        odd = next(rank for rank, status in candidates.items() if status.where != usual)
         return _accuse([odd], f"{statuses[odd].describe()}, unlike all the others")
     return Conclusion(
         f"{ranks_name(candidates).capitalize()} wait alike, so the evidence cannot tell which is at fault."

@@ -1,9 +1,9 @@
 """Checks one rank's results. A right one costs a single comparison, whatever the world size."""
 
-import zlib
 from dataclasses import dataclass
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from rankwise.probe.check.findings import MALFORMED, RESULT, Finding, Trace, difference
 from rankwise.probe.check.patterns import diagnose
@@ -43,7 +43,7 @@ class Inspector:
             return Outcome(diagnose(case, self.rank, self._host_data, blocks.cpu(), wrong.cpu()))
         else:
             kept = blocks.to("cpu", copy=True)
-            outcome = Outcome(None, 1 + zlib.crc32(kept.view(torch.uint8).numpy().data), kept)
+            outcome = Outcome(None, 1 + xxh3_64_intdigest(kept.view(torch.uint8).numpy().data), kept)
         return self._against_first_run(case, outcome) if case.kind == "float" and case.entry.reduces else outcome
 
     def values(self, case: Case, outcome: Outcome) -> torch.Tensor:

@@ -60,23 +60,27 @@ class Ledger:
         for rank, finding in wrong.items():
             for trace in finding.traces:
                 spoiled[trace.route].add(rank)
-        clues = {  # Ranks that share a wrong sum give one clue between them.
-            _clue(group, rank, trace, receivers[trace.route], spoiled[trace.route]): (trace, finding)
-            for rank, finding in wrong.items()
+        clues = {  # Ranks that have the same block wrong give one clue between them.
+            _clue(group, trace, receivers[trace.route], spoiled[trace.route]): (trace, finding)
+            for finding in wrong.values()
             for trace in finding.traces
         }
         for clue, (trace, finding) in clues.items():
-            index = finding.index or 0
-            # Where the output is one block its place says nothing, and each failure counts as new evidence.
-            place = (index, finding.elements - index) if call.case.entry.gathers else (-call.number - 1,) * 2
-            self.blame.add(clue, trace.chance, trace.whole, (place[0], place[1]))
+            if trace.chance:
+                self.blame.add_doubtful(clue, trace, sort=(call.case.dtype, call.case.kind))
+            elif trace.whole:
+                self.blame.add(clue, None)
+            elif call.case.entry.gathers and finding.index is not None:
+                self.blame.add(clue, (finding.index, finding.elements - finding.index))
+            else:  # Where the output is one block its place says nothing, and each failure is new evidence.
+                self.blame.add(clue, (-call.number - 1, -call.number - 1))
 
 
-def _clue(group: tuple[int, ...], rank: int, trace: Trace, receivers: set[int], spoiled: set[int]) -> Clue:
+def _clue(group: tuple[int, ...], trace: Trace, receivers: set[int], spoiled: set[int]) -> Clue:
     """`receivers` were all to get the block that `trace` concerns, and `spoiled` have it wrong."""
     spared, origins = receivers - spoiled, trace.origins
     # A sender's own copy may well be right.
     everywhere = len(spoiled) > 1 and (not spared or (len(spared) == 1 and spared <= origins and RESULT not in origins))
-    witnesses = receivers - {rank, trace.route.sender}
+    victims = frozenset(() if everywhere else (group[rank] for rank in spoiled))
     in_world = frozenset(origin if origin == RESULT else group[origin] for origin in origins)
-    return Clue(group, None if everywhere else group[rank], not everywhere and not witnesses, in_world)
+    return Clue(group, victims, len(receivers) == 1, in_world)

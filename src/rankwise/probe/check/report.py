@@ -54,7 +54,7 @@ def build(session: Session, seconds: float, stop: Stop | None) -> dict[str, Any]
         "communicator": settings.communicator or settings.backend,
         "device": settings.device,
         "seed": settings.seed,
-        "transports": session.transports,
+        "transports": session.transports(),
         "skipped": sorted(session.skipped),
         "environment": facts,
         "differing": [name for name, holders in facts.items() if len(holders) > 1],

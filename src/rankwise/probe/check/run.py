@@ -15,6 +15,8 @@ from rankwise.probe.check.session import Session
 from rankwise.probe.check.settings import Settings
 from rankwise.probe.check.watchdog import Watchdog
 
+_QUIET_SECONDS = 5
+
 
 def run(settings: Settings, deliver: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     """Return the report. The lowest surviving rank first hands it to `deliver`.
@@ -64,15 +66,16 @@ class _Progress:
 
     def show(self) -> None:
         session, now = self._session, time.monotonic()
-        if not self._shown or now < self._due:
+        call = session.latest
+        if not self._shown or now < self._due or (call is None and now < self._started + _QUIET_SECONDS):
             return
         line = "setting up"
-        if call := session.latest:
+        if call:
             steps = f" of {session.steps}" if session.steps and call.step < session.steps else ""
             counts = f"{session.ledger.collectives[0]} collectives, {session.ledger.failed_calls.total()} wrong"
             line = f"{call.node}: step {call.step + 1}{steps}, {counts}, {now - self._started:.0f} s"
         print(f"\r{line}\x1b[K" if self._on_terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
-        self._due = now + (0 if self._on_terminal else 5 if call else 1)
+        self._due = now + (0 if self._on_terminal else _QUIET_SECONDS)
 
     def clear(self) -> None:
         if self._shown and self._on_terminal:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -19,13 +20,14 @@ from rankwise.probe.check.ledger import Call, Ledger
 from rankwise.probe.check.settings import Settings
 from rankwise.probe.check.workloads import DEFAULT_STEPS, Workload
 from rankwise.probe.collectives import Case
-from rankwise.probe.communicators import Torch, load_factory
+from rankwise.probe.communicators import Torch, make_communicator
 from rankwise.probe.control import Control
 from rankwise.probe.names import dtype_name, size_name
 
-_SET_UP_PATIENCE = 4  # timeouts: a library may compile kernels
+_SET_UP_SECONDS = 120  # beyond the timeout: a library may compile kernels
 _REPLAY_SECONDS = 10
 _FOLLOW_UP_CALLS, _FOLLOW_UP_SECONDS = 1000, 10
+_AMPLE_FAILURES = 100  # of a follow-up, after which more would say no more
 
 
 class Session:
@@ -37,11 +39,11 @@ class Session:
         self.ledger = Ledger(dist.get_world_size())
         self.hosts: list[str] = []
         self.environments: list[dict[str, str]] = []
-        self.transports: dict[str, str] = {}
+        self.checkers: dict[str, Checker] = {}  # by node
         self.skipped: set[str] = set()
         self.checker: Checker | None = None
         self.latest: Call | None = None
-        self.deadline = time.monotonic() + _SET_UP_PATIENCE * settings.timeout
+        self.deadline = time.monotonic() + _SET_UP_SECONDS + settings.timeout
         self._numbers = itertools.count()
         by_time = settings.duration is not None and settings.steps is None
         self.steps = (
@@ -51,16 +53,20 @@ class Session:
     def run(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        checkers = self._set_up()
+        self.checkers = checkers = self._set_up()
         seconds = self.settings.duration or (_REPLAY_SECONDS if self.settings.replay else math.inf)
         for node, self.checker in checkers.items():
             workload = Workload(self.settings, len(self.checker.group))
             steps = itertools.count() if self.steps is None else range(self.steps)
             calls = self._calls(node, ((step, workload.step(step)) for step in steps), self.checker)
-            self.checker.check(calls, seconds / len(checkers), self._replayed, 2 if self.settings.replay else 64)
+            self.checker.check(calls, seconds / len(checkers), self._replayed)
             self._follow_up(node, self.checker)
         for checker in checkers.values():
             checker.communicator.close()
+
+    def transports(self) -> dict[str, str]:
+        typical = Case("all_reduce", torch.float32, (1,))
+        return {node: checker.communicator.transport(typical) for node, checker in self.checkers.items()}
 
     def _beat(self) -> None:
         self.deadline = time.monotonic() + self.settings.timeout
@@ -75,9 +81,9 @@ class Session:
         largest = max(Workload(settings, dist.get_world_size(group)).largest() for group in groups.values())
         remedy = "Use smaller sizes, or fewer ranks on a host."
         control.require_memory(8 * largest + 2 * BATCH_BYTES, f"A call of {size_name(largest)}", remedy)
-        make = load_factory(settings.communicator) if settings.communicator else Torch
+        make = partial(make_communicator, settings.communicator) if settings.communicator else Torch
         return {
-            node: Checker(make(group), control, self.ledger, settings.seed, self._beat)
+            node: Checker(make(group, self.device), control, self.ledger, settings.seed, self._beat)
             for node, group in groups.items()
         }
 
@@ -99,7 +105,6 @@ class Session:
         return {replay.group: groups[replay.group]}
 
     def _calls(self, node: str, steps: Iterable[tuple[int, Iterable[Case]]], checker: Checker) -> Iterator[Call]:
-        communicator = checker.communicator
         for step, cases in steps:
             runnable = [case for case in cases if self._note_support(case, checker)]
             if not runnable:
@@ -107,7 +112,6 @@ class Session:
                     f"{self.settings.communicator or self.settings.backend} can make none of this workload's calls. "
                     "Choose another --workload, --dtype or --data."
                 )
-            self.transports.setdefault(node, communicator.transport(runnable[0]))
             for case in runnable:
                 self.latest = Call(next(self._numbers), step, node, case)
                 yield self.latest
@@ -133,4 +137,9 @@ class Session:
         workload = Workload(self.settings, len(checker.group), first_draw=self.latest.case.draw + 8)
         again = itertools.chain.from_iterable(map(workload.with_data, itertools.cycle(dict.fromkeys(failed))))
         step = (self.latest.step + 1, itertools.islice(again, _FOLLOW_UP_CALLS))
-        checker.check(self._calls(node, [step], checker), _FOLLOW_UP_SECONDS, self._is_settled, 16)
+        ample = self.ledger.failed_calls.total() + _AMPLE_FAILURES
+        checker.check(
+            self._calls(node, [step], checker),
+            _FOLLOW_UP_SECONDS,
+            enough=lambda: self.ledger.failed_calls.total() >= ample or self._is_settled(),
+        )

@@ -77,7 +77,7 @@ class Settings:
     duration: float | None = None
     data: str = "both"
     dtypes: tuple[torch.dtype, ...] | None = None
-    max_size: int = 4 << 20
+    max_size: int = 16 << 20
     decode: Decode = Decode()
     seed: int = 0
     timeout: float = 30

@@ -17,6 +17,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from rankwise.backend.errors import CollectiveError
 from rankwise.errors import InputError
 from rankwise.probe.check.hangs import Status, locate
 from rankwise.probe.check.session import Session
@@ -81,7 +82,8 @@ class Watchdog:
     def _roll_call(self, worker: threading.Thread, work: Future[None]) -> dict[int, Status]:
         timed_out = self._is_late()
         self._ask(lambda: self._store.set("alarm", ""))
-        time.sleep(_SETTLE_SECONDS)
+        if not work.done():
+            time.sleep(_SETTLE_SECONDS)
         mine = self._status(worker, work, timed_out)
         return self._ask(lambda: self._exchange(mine)) or {self._rank: mine}
 
@@ -113,6 +115,7 @@ class Watchdog:
             checker.group if checker else tuple(range(self._world)),
             *locate(stack),
             error=(error and (str(error) if refusal else summary(error))) or None,
+            accuses=tuple(error.ranks) if isinstance(error, CollectiveError) else (),
             refusal=refusal,
             timed_out=timed_out,
             made=checker.made() if checker else 0,

@@ -10,8 +10,9 @@ from rankwise.probe.check.settings import Settings
 from rankwise.probe.collectives import BETWEEN_TWO, COLLECTIVES, Case, Kind
 from rankwise.probe.names import DTYPES
 
-DEFAULT_STEPS = {"sweep": 2, "decode": 24, "zero3": 6, "replay": 500}
+DEFAULT_STEPS = {"sweep": 3, "decode": 24, "zero3": 6, "replay": 500}
 _MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_LARGE_BYTES = 4 << 20  # Larger calls take most of the time, so the dtypes take turns at them.
 _ZERO3_UNITS = (49_984, 789_760, 3_152_384)  # the parameters of a transformer block 64, 256 and 512 wide
 
 
@@ -80,26 +81,36 @@ class Workload:
 
     def _sweep(self, step: int) -> Iterator[Case]:
         dtypes = self._dtypes(DTYPES.values())
+        main = [dtype for dtype in dtypes if dtype in _MODEL_DTYPES] or dtypes
+        featured = main[step % len(main)]
         names = [name for name in COLLECTIVES if name not in ("send", "barrier")]
-        roots = itertools.count(step)
-        for name, dtype in itertools.product(names, dtypes):
+        roots = itertools.cycle(range(self._world))
+        for name, (turn, dtype) in itertools.product(names, enumerate(dtypes, start=step)):
             if self._world > 1 or name not in BETWEEN_TWO:
-                for case in self._sizes(name, dtype, step, every=1 if dtype in _MODEL_DTYPES else 3):
-                    root = next(roots) % self._world if case.entry.rooted else 0
+                cases = self._sizes(name, dtype, turn, self._settings.max_size if dtype is featured else _LARGE_BYTES)
+                for case in cases if dtype in main else _every(3, cases, step):
+                    root = (next(roots) + step) % self._world if case.entry.rooted else 0
                     yield from self.with_data(replace(case, root=root))
         for root, peer in itertools.permutations(range(self._world), 2):
-            for case in self._sizes("send", dtypes[step % min(3, len(dtypes))], step, every=4):
+            for case in _every(3, self._sizes("send", featured, root + peer, _LARGE_BYTES), step):
                 yield from self.with_data(replace(case, root=root, peer=peer))
-        yield Case("barrier", dtypes[0], (1,))
+        yield Case("barrier", featured, (1,))
 
-    def _sizes(self, name: str, dtype: torch.dtype, step: int, every: int) -> list[Case]:
-        """Powers of four up to the limit. In turn they are kept, or made odd and misaligned."""
-        most = max(1, self._settings.max_size // (dtype.itemsize * COLLECTIVES[name].blocks(self._world)))
-        counts = sorted({min(most, 4**power) for power in range(most.bit_length() // 2 + 1)})
-        cases = [
-            Case(name, dtype, ((count - 1) | 1,), misalign=1 + place % 3)
-            if (place + step) % 2
-            else Case(name, dtype, (count,))
-            for place, count in enumerate(counts)
-        ]
-        return cases[step % min(every, len(cases)) :: every]
+    def _sizes(self, name: str, dtype: torch.dtype, turn: int, limit: int) -> list[Case]:
+        """A size for each power of four. In three turns they reach every power of two, and an odd size between."""
+        most = max(1, min(limit, self._settings.max_size) // (dtype.itemsize * COLLECTIVES[name].blocks(self._world)))
+        cases = []
+        for power in range(most.bit_length() // 2 + 1):
+            variant = (power + turn) % 3
+            count = min(most, (variant + 1) * 4**power)
+            if variant == 2:
+                cases.append(Case(name, dtype, ((count - 2) | 1 if count > 1 else 1,), misalign=1 + power % 3))
+            elif name == "all_gather" and count % 4 == 0:
+                cases.append(Case(name, dtype, (4, count // 4), dim=-variant))
+            else:
+                cases.append(Case(name, dtype, (count,)))
+        return list(dict.fromkeys(cases))
+
+
+def _every(stride: int, cases: list[Case], step: int) -> list[Case]:
+    return cases[step % min(stride, len(cases)) :: stride]
