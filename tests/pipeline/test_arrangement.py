@@ -38,10 +38,13 @@ def test_balance_is_the_best_possible_for_equal_blocks(homes):
         assert busiest(work, homes, shares) == min(busiest(work, homes, way) for way in every_way)
 
 
-def test_distilgpt2s_head_gets_a_rank_to_itself():
+def test_distilgpt2s_head_counts_for_five_of_its_blocks():
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
-    ends, middle = preview(model, language_plan(model), 2, "auto", 4)
+    plan = Plan(blocks="transformer.h")
+    # With all six blocks, a rank could not hold two microbatches in 1F1B's memory.
+    assert [sum(map(len, share.blocks)) for share in preview(model, plan, 2, "auto", 4)] == [1, 5]
+    ends, middle = preview(model, plan, 2, "zb-v", 4)
     assert [len(blocks) for blocks in ends.blocks + middle.blocks] == [0, 0, 3, 3]
     assert {name.split(".")[1] for name in ends.parameters} == {"wte", "wpe", "ln_f"}
 

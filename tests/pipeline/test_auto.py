@@ -99,5 +99,5 @@ def test_the_default_limit_is_the_peak_of_1f1b_on_its_own_cut():
     tuner = Tuner([1, *[10] * 6, 48], shares, (0, 1, 1, 0), 4, None)
     times, memory = [1, 30, 30, 48], [0, 3, 3, 2]
     costs = Costs(times, times, times, memory=memory)
-    timeline = simulate(tuner.best(costs, tuner.opening(times)), costs)
+    timeline = simulate(tuner.best(costs, tuner.opening()), costs)
     assert 9 <= timeline.peak_memory <= 10 and timeline.bubble_rate < 0.25

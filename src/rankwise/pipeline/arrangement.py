@@ -7,7 +7,7 @@ from torch import nn
 
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.pipeline.anatomy import Anatomy
-from rankwise.pipeline.balance import balance, stage_totals
+from rankwise.pipeline.balance import balance
 from rankwise.pipeline.tuning import Tuner
 from rankwise.plan import Plan
 from rankwise.schedules import KINDS, Costs, Schedule, named, simulate
@@ -57,15 +57,14 @@ def arrange(
     anatomy = Anatomy(model, plan)
     work = anatomy.work()
     homes = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_homes(work, ranks)
-    shares = balance(work, homes)
-    stages = [_make_stage(anatomy, index, homes, blocks) for index, blocks in enumerate(shares)]
+    tuner = Tuner(work, balance(work, homes), tuple(homes), microbatches, memory_limit)
+    if not isinstance(schedule, Schedule):
+        tuner = tuner.recut()
+    stages = [_make_stage(anatomy, index, homes, blocks) for index, blocks in enumerate(tuner.shares)]
     _refuse_idle_ranks(anatomy, stages, ranks)
-    sizes = [load * ranks / max(sum(work), 1) for load in stage_totals(work, shares)]
-    estimate = Costs(sizes, sizes, sizes, memory=sizes)
     if isinstance(schedule, Schedule):
-        return Arrangement(stages, schedule, estimate)
-    tuner = Tuner(work, shares, homes, microbatches, memory_limit)
-    return Arrangement(stages, tuner.opening(sizes), estimate, tuner)
+        return Arrangement(stages, schedule, tuner.estimate)
+    return Arrangement(stages, tuner.opening(), tuner.estimate, tuner)
 
 
 def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None) -> None:

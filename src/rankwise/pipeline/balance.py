@@ -36,6 +36,18 @@ def stage_totals(amounts: Sequence[float], shares: Sequence[range]) -> list[floa
     return totals
 
 
+def neighbours(shares: Sequence[range]) -> list[list[range]]:
+    """The cuts of a V that are one move away. Its two middle stages share a rank, so they just halve their blocks."""
+    cuts, end, middle = [blocks.start for blocks in shares[1:]], shares[-1].stop, len(shares) // 2
+    del cuts[middle - 1]
+    found = []
+    for moved in _moves(cuts, end):
+        edges = [0, *moved, end]
+        edges.insert(middle, (edges[middle - 1] + edges[middle]) // 2)
+        found.append([range(start, stop) for start, stop in pairwise(edges)])
+    return found
+
+
 def _moves(cuts: list[int], end: int) -> list[list[int]]:
     """Every way to give one stage a block more and another a block fewer."""
     moved = (
