@@ -105,6 +105,7 @@ def main():
         os.environ.update(RANKWISE_TOKENS=folder, TOKENIZERS_PARALLELISM="true")
         load_kernels()
         gc.freeze()
+        measure(partial(train, options.flags))  # tokenises the small text
         for name, pair in jobs.items():
             times, samples = zip(*map(measure, pair), strict=True)
             peaks = [max(size for _, size, _ in each) for each in samples]

@@ -54,6 +54,13 @@ def test_one_rank(layout):
     assert shown["crosses_hosts"] == {"world": True, "model": False, "data": True}
 
 
+def test_help_imports_nothing_heavy():
+    commands = "[[], ['--help'], ['train', '--help'], ['schedule', '1f1b']]"
+    script = f"import sys; from rankwise.cli.app import run; assert not any(map(run, {commands}))"
+    script += "; assert not {'torch', 'numpy', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
 def test_large_worlds_print_compactly_without_torch():
     arguments = ["layout", "tp=8", "pp=16", "dp=1024", "--ranks-per-host", "8"]
     script = f"import sys; from rankwise.cli.app import run; run({arguments}); assert 'torch' not in sys.modules"

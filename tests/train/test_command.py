@@ -164,6 +164,12 @@ def test_spawned_ranks_get_their_own_copy_of_a_random_model(folder, monkeypatch)
     assert_same_weights(weights("spawned"), weights("forked"))
 
 
+def test_a_model_that_cannot_be_split_is_refused_from_its_config(folder, capfd):
+    (folder / "model/model.safetensors").unlink()
+    assert train("--tp 8") == 2
+    assert "4 attention heads" in capfd.readouterr().err
+
+
 def test_dry_run_needs_neither_weights_nor_data(folder, capsys):
     (folder / "model/model.safetensors").unlink()
     assert run(["train", "--model", "model", "--tp", "2", "--dp", "128", "--pp", "2", "--dry-run"]) == 0

@@ -21,6 +21,7 @@ TORCHRUN = Job("torchrun", rank=0, world_size=12, local_rank=0, address="127.0.0
         ("cpu", 8, None, {"pp": 2, "batch": 6}, ("pp=2", 0, 6, 3)),
         ("cuda", 6, None, {}, ("dp=6", 1, 12, 1)),
         ("cuda", 6, None, {"batch": 8}, ("dp=4", 1, 8, 1)),
+        ("cpu", 2, TORCHRUN, {"tp": 12}, ("tp=12", 0, 8, 1)),
         ("cpu", 2, TORCHRUN, {"tp": 2, "pp": 2}, ("tp=2 dp=3 pp=2", 1, 12, 4)),
     ],
 )

@@ -62,7 +62,7 @@ class Run:
         on_first_rank(partial(check_outputs, self._options))
         dp = Axes.of(self.mesh).dp
         self._training = Sequences(setup.corpus, setup.seq, dp.rank, dp.size)
-        self._held_out = setup.held_out and Sequences(setup.held_out, setup.seq, dp.rank, dp.size)
+        self._held_out = Sequences(setup.held_out, setup.seq, dp.rank, dp.size) if setup.held_out else None
         torch.manual_seed(self._options.seed)
         self.trainer = parallelize(
             setup.model,

@@ -10,8 +10,10 @@ from torch import nn
 from rankwise.errors import InputError
 from rankwise.launch import Job, choose_device
 from rankwise.schedules import KINDS, Schedule
+from rankwise.tensor_parallel.reading import read_plan
 from rankwise.training.data.corpus import Corpus, open_corpus
-from rankwise.training.hf.loading import open_model, open_tokenizer
+from rankwise.training.hf.loading import build_model, open_model, open_tokenizer
+from rankwise.training.planning import complete_plan
 from rankwise.training.run.options import Options
 from rankwise.training.run.sizes import LearningRate, Sizes
 from rankwise.training.settings import Settings
@@ -43,6 +45,7 @@ def prepare(options: Options, job: Job | None, tokenized: Callable[[int], None])
     """`tokenized` is told of each part of the data as it is done, in tokens."""
     device, schedule = choose_device(options.device), read_schedule(options)
     sizes = Sizes.of(options, job, device)
+    _refuse_before_downloading(options)
     model, weights = open_model(options.model, options.random_weights)
     seq = sequence_length(options, model)
     tokenizer = open_tokenizer(options.model)
@@ -56,6 +59,13 @@ def prepare(options: Options, job: Job | None, tokenized: Callable[[int], None])
     corpus = corpus_of(options.data, sizes.batch)
     learning_rate = LearningRate.of(options, options.steps or corpus.tokens // seq // sizes.batch)
     return Setup(options, sizes, seq, learning_rate, schedule, device, model, weights, tokenizer, corpus, held_out)
+
+
+def _refuse_before_downloading(options: Options) -> None:
+    """The config alone shows whether tp can split the model."""
+    if options.tp > 1:
+        outline = build_model(options.model)
+        read_plan(outline, complete_plan(outline, None, options.tp, options.pp, options.recompute), 0, options.tp)
 
 
 def settings_of(options: Options, sizes: Sizes) -> Settings:

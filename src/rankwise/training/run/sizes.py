@@ -54,11 +54,14 @@ def _layout(options: Options, job: Job | None, device: str) -> Layout:
     dp = options.dp
     if dp is None:
         dp = -1 if job else 1 if options.tp * options.pp > 1 else _ranks_that_fill_host(options, device)
-    sizes = {name: size for name, size in dict(tp=options.tp, dp=dp, pp=options.pp).items() if size != 1}
-    layout = Layout(**sizes or {"dp": 1})
+    layout = _without_ones({"tp": options.tp, "dp": dp, "pp": options.pp})
     if job is None and not layout.resolved:
         raise InputError("--dp -1 takes the number of ranks from a launcher, and there is none. Give --dp a number.")
-    return layout.resolve(job.world_size) if job else layout
+    return _without_ones(layout.resolve(job.world_size).to_dict()) if job else layout
+
+
+def _without_ones(sizes: dict[str, int]) -> Layout:
+    return Layout(**{name: size for name, size in sizes.items() if size != 1} or {"dp": 1})
 
 
 def _ranks_that_fill_host(options: Options, device: str) -> int:
