@@ -201,7 +201,7 @@ def under_autocast():
         with torch.autocast("cpu", torch.bfloat16):
             return model(inputs(*call)).float().square().mean()
 
-    assert_matches(loss=loss, backwards=(1,))
+    assert_matches(loss=loss, backwards=(1,), tolerance=5e-4)  # the reference divides before bf16 rounds
 
 
 def gradient_penalty():
@@ -329,16 +329,25 @@ def test_zero_0_takes_a_plain_optimizer(ranks):
 
 
 def compiled(outside):
+    graphs = []
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
     def loss(model, *call):
-        return plain_loss(torch.compile(model, backend="aot_eager") if outside else model, *call)
+        return plain_loss(torch.compile(model, backend=backend) if outside else model, *call)
 
     def build():
         net = Net()
         for block in () if outside else net.blocks:
-            block.compile(backend="aot_eager")
+            block.compile(backend=backend)
         return net
 
     assert_matches(build, loss, stages=[0, 3, "gathered"], backwards=(1, 1))
+    torch.compiler.reset(), graphs.clear()
+    loss(wrap(build(), "gathered"), 0, 0, 0)
+    assert any("linear" in graph.code for graph in graphs)
 
 
 @pytest.mark.parametrize("outside", [False, True], ids=["blocks", "wrapper"])

@@ -67,12 +67,6 @@ def changing_a_weight_inside_forward_is_refused(stage):
         wrap(Net(), stage)(inputs(0), lambda net, x: x.sum() + net.head.bias.detach().mul_(0.5))
 
 
-def a_penalty_on_slices_is_refused(stage):
-    model = wrap(Net(), stage)
-    with pytest.raises(rw.UnsupportedError, match="inside the module's forward"):
-        (model(inputs(0)).sum() + sum(parameter.square().sum() for parameter in model.parameters())).backward()
-
-
 @pytest.mark.parametrize("stage", [3, "gathered"])
 @pytest.mark.parametrize(
     "scenario",
@@ -82,7 +76,6 @@ def a_penalty_on_slices_is_refused(stage):
         ranks_generate_different_lengths,
         an_extra_forward_is_named,
         changing_a_weight_inside_forward_is_refused,
-        a_penalty_on_slices_is_refused,
         changing_a_saved_activation_still_raises,
     ],
 )

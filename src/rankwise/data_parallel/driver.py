@@ -23,6 +23,7 @@ class Driver:
         if replica.gatherer:
             replica.gatherer.on_backward = self._on_backward
 
+    @torch._disable_dynamo
     def watch(self, outputs: Sequence[Tensor]) -> None:
         """After a forward. A rank whose backward reaches no parameter must still take part in the reduction."""
         if (store := active_store()) is not None:

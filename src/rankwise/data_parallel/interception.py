@@ -33,12 +33,27 @@ def surround(module: nn.Module, name: str, context: Callable[[], AbstractContext
     if not callable(method := getattr(module, name, None)) or isinstance(method, nn.Module):
         return
 
-    @wraps(method)
     def surrounded(*args: Any, **kwargs: Any) -> Any:
-        with context():
+        with _Uncompiled(context):
             return method(*args, **kwargs)
 
-    setattr(module, name, surrounded)
+    setattr(module, name, wraps(method)(torch._disable_dynamo(surrounded, recursive=False)))
+
+
+class _Uncompiled:
+    """Keeps torch.compile out of a context's own code, which reshapes parameters and waits for peers."""
+
+    def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        self._make = context
+
+    @torch._disable_dynamo
+    def __enter__(self) -> None:
+        self._context = self._make()
+        self._context.__enter__()
+
+    @torch._disable_dynamo
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._context.__exit__(*exception)
 
 
 class WatchedParameters(dict[str, nn.Parameter | None]):
@@ -78,7 +93,7 @@ def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
 def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[object]:
     if gatherer.outlives_forward or not torch.is_grad_enabled():
         return nullcontext()
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if outer and isinstance(outer[0], _Packer) and outer[0].gatherer is gatherer:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_Packer(gatherer, outer), lambda unpack: unpack())

@@ -34,7 +34,9 @@ class Peers:
 
     def _gloo_beside(self) -> Any:
         """Decisions travel between hosts, since reading one back from NCCL would stall the host on its GPU."""
-        return dist.ProcessGroupGloo(dist.PrefixStore("host", self._store), self.rank, self.size)
+        return dist.ProcessGroupGloo(
+            dist.PrefixStore("host", self._store), self.rank, self.size, dist.default_pg_timeout
+        )
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Collective: memory that peers can read in place."""

@@ -45,7 +45,7 @@ def convert(model: nn.Module) -> None:
         if is_conv1d(module) or type(module).forward is nn.Linear.forward:
             module.forward = partial(_linear_forward, module, is_conv1d(module))
         elif isinstance(module, nn.Embedding) and _is_simple_lookup(module):
-            module.forward = partial(_embedding_forward, module)
+            module.forward = partial(_embedding_forward, module)  # type: ignore[method-assign]
 
 
 def _is_simple_lookup(module: nn.Embedding) -> bool:

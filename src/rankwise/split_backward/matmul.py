@@ -41,7 +41,7 @@ def _may_leave_torch(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
         left.is_cpu
         and left.dtype == right.dtype == dtype
         and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch._C._len_torch_dispatch_stack()  # such as a FLOP counter
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 
 from rankwise.errors import TrainingError
@@ -55,13 +56,17 @@ def deliver(
     store: WeightGradStore | None,
     write: Callable[[], object],
     compute: Callable[[], Tensor],
+    accumulator: Any = None,
 ) -> Tensor | None:
-    """From inside a backward: defer `write`, or run it now, or return `compute()` where autograd must see it."""
+    """From inside a backward: defer `write`, or run it now, or return `compute()` where autograd must see it.
+
+    A caller that has the weight's `accumulator` node at hand saves looking it up.
+    """
     wants_tensor = not weight.is_leaf or weight._backward_hooks or torch.is_grad_enabled()
     if wants_tensor or (store is None and not has_own_destination(weight)):
         return compute()
     try:
-        accumulates = torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
+        accumulates = torch._C._will_engine_execute_node(accumulator or get_gradient_edge(weight).node)
     except RuntimeError:  # torch.autograd.grad() asked for this very gradient
         return compute()
     if accumulates and store is None:
@@ -110,7 +115,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             x_grad = _input_gradient(ctx, rows, weight.to(grad.dtype)).view(ctx.x_shape)
         if ctx.needs_input_grad[1]:
-            weight_grad = _weight_gradient(ctx, rows, x.reshape(len(rows), x.shape[-1]))
+            weight_grad = _weight_gradient(ctx, rows, x.reshape(rows.shape[0], x.shape[-1]))
         if ctx.needs_input_grad[2]:
             bias_grad = rows.sum(0)
         return x_grad, weight_grad, bias_grad, None, None, None
@@ -136,7 +141,7 @@ def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
         add_product(weight, left, right, exact)
 
     multiply = torch.mm if exact or torch.is_grad_enabled() else product
-    return deliver(weight, ctx.store, write, partial(multiply, left, right))
+    return deliver(weight, ctx.store, write, partial(multiply, left, right), ctx.next_functions[1][0])
 
 
 class _Embedding(torch.autograd.Function):

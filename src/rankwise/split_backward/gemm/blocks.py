@@ -53,16 +53,18 @@ def multiply(
     tile_lines, panel_lines = on_stack(_LIST_BYTES), on_stack(_LIST_BYTES)
     for index in range(WIDTH):
         floats_at(zeros)[index] = 0
+    panels_deep = -(-depth // _DEPTH)
+    most = -(-depth // (panels_deep * 16)) * 16  # equal panels, of whole cache lines
     _list_lines(tile_lines, ROWS, out_stride, WIDTH, out)
     if right_column == 4:
-        _list_lines(panel_lines, min(depth, _DEPTH), right_step, WIDTH, right)
+        _list_lines(panel_lines, min(depth, most), right_step, WIDTH, right)
     else:
-        _list_lines(panel_lines, WIDTH, right_column, min(depth, _DEPTH), right)
+        _list_lines(panel_lines, WIDTH, right_column, min(depth, most), right)
 
     for top in range(0, rows, _PANELS * WIDTH):
         height = min(_PANELS * WIDTH, rows - top)
-        for front in range(0, depth, _DEPTH):
-            steps = min(_DEPTH, depth - front)
+        for front in range(0, depth, most):
+            steps = min(most, depth - front)
             for row in range(0, height, WIDTH):
                 source = left + (top + row) * left_row + front * left_step
                 _pack(block + row // WIDTH * _PANEL_BYTES, source, steps, left_step, height - row, left_row)
