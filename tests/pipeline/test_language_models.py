@@ -9,7 +9,7 @@ import transformers
 import rankwise as rw
 from rankwise.schedules import KINDS
 from tests.models import FAMILIES, VOCABULARY, batches, tiny_model
-from tests.pipeline.harness import SGD, assert_matches, assert_trains_alike, language_plan, own_loss
+from tests.pipeline.harness import SGD, assert_trains_alike
 
 SCHEDULES = ("auto", *KINDS)
 
@@ -94,7 +94,8 @@ def shared_keys_and_per_layer_inputs():
 def carried(build):
     torch.manual_seed(0)
     model = build()
-    assert_matches(model, [batches(2, size=3)], own_loss, language_plan(model), "zb-h1")
+    # A router's loss is a microbatch's own, so only one microbatch equals the whole batch.
+    assert_trains_alike(model, batches(2, size=3), schedule="zb-h1", recompute=True)
 
 
 @pytest.mark.parametrize("build", [router_loss, shared_keys_and_per_layer_inputs])

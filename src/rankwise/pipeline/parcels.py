@@ -10,18 +10,26 @@ from torch import Tensor
 
 
 class Blank(NamedTuple):
-    """A tensor whose values nobody needs."""
+    """A tensor without its values."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_cpu: bool = False
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Blank":
-        return cls(tuple(tensor.shape), tensor.dtype)
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
+
+    def home(self, device: torch.device) -> torch.device:
+        """What a model on an accelerator keeps on the host, such as sequence lengths, stays there."""
+        return torch.device("cpu") if self.is_cpu else device
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.home(device))
 
     def fill(self, device: torch.device) -> Tensor:
         """NaN where the dtype has one, so that a value that is used after all cannot pass for a result."""
-        return torch.full(self.shape, torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype, device=device)
+        return self.empty(device).fill_(torch.nan if self.dtype.is_floating_point else 0)
 
 
 class _Packer(pickle.Pickler):

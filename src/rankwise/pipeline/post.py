@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.pipeline.parcels import pack, unpack
+from rankwise.pipeline.parcels import Blank, pack, unpack
 from rankwise.schedules import Action
 
 _HEADER_BYTES = 2048
@@ -43,6 +43,7 @@ class Link:
 class _Parcel(NamedTuple):
     skeleton: bytes
     tensors: list[Tensor]
+    shapes: list[Blank]
     needs_grad: list[bool]
     works: list[Any]
     receipts: list[Action]
@@ -73,17 +74,17 @@ class Post:
         """Start sending any object with tensors in it to the stage that follows `action`."""
         skeleton, tensors = pack(contents)
         needs_grad, tensors = [tensor.requires_grad for tensor in tensors], [tensor.detach() for tensor in tensors]
-        peer = self._addressee(action)
+        shapes, peer = list(map(Blank.of, tensors)), self._addressee(action)
         if peer is None or peer == self._link.rank:
-            self._arrived[action] = _Parcel(skeleton, tensors, needs_grad, [], [])
+            self._arrived[action] = _Parcel(skeleton, tensors, shapes, needs_grad, [], [])
             return
         while self._link.is_ordered and self._expected and self._turns[self._expected[0]] < self._turns[action]:
             self._start_receiving(self._expected[0])
         # Gloo cannot say whether a send is over. A receipt lets the sender free its buffer without risking a wait.
         receipts, self._taken[peer] = self._taken[peer], []
-        shapes = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
         pieces = _frame(pickle.dumps((skeleton, shapes, needs_grad, receipts)))
-        pieces += [tensor.to(self._link.wire_device).contiguous() for tensor in tensors if tensor.numel()]
+        wire = self._link.wire_device
+        pieces += [each.to(Blank.of(each).home(wire)).contiguous() for each in tensors if each.numel()]
         self._unconfirmed[action] = [(self._link.send(piece, peer), piece) for piece in pieces]
 
     def take(self, action: Action) -> Any:
@@ -97,8 +98,11 @@ class Post:
             work.wait()
         self._taken[peer].append(action)
         self._release(parcel.receipts)
-        pairs = zip(parcel.tensors, parcel.needs_grad, strict=True)
-        return unpack(parcel.skeleton, [tensor.to(self._link.device).requires_grad_(flag) for tensor, flag in pairs])
+        tensors = [
+            tensor.to(shape.home(self._link.device)).requires_grad_(needs_grad)
+            for tensor, shape, needs_grad in zip(parcel.tensors, parcel.shapes, parcel.needs_grad, strict=True)
+        ]
+        return unpack(parcel.skeleton, tensors)
 
     def finish(self) -> None:
         self._release(list(self._unconfirmed))
@@ -115,9 +119,9 @@ class Post:
         if (rest := _LENGTH.size + _LENGTH.unpack_from(header)[0] - _HEADER_BYTES) > 0:
             header += self._read(rest, peer)
         skeleton, shapes, needs_grad, receipts = pickle.loads(header[_LENGTH.size :])
-        tensors = [torch.empty(shape, dtype=dtype, device=self._link.wire_device) for shape, dtype in shapes]
+        tensors = [shape.empty(self._link.wire_device) for shape in shapes]
         works = [self._link.receive(tensor, peer) for tensor in tensors if tensor.numel()]
-        self._arrived[action] = _Parcel(skeleton, tensors, needs_grad, works, receipts)
+        self._arrived[action] = _Parcel(skeleton, tensors, shapes, needs_grad, works, receipts)
 
     def _read(self, count: int, peer: int) -> bytearray:
         data = bytearray(count)
