@@ -1,6 +1,8 @@
 """What a collective raises when the fault is another rank's. Ranks are always named by their world rank."""
 
+import json
 from collections.abc import Iterable
+from typing import Self
 
 from torch.distributed import DistBackendError
 
@@ -14,6 +16,23 @@ class CollectiveError(DistBackendError, RankwiseError):
         super().__init__(message)
         self.ranks = sorted(ranks)
 
+    def renewed(self) -> Self:
+        """A copy to raise, so that the one that is kept holds no traceback, and no tensors through it."""
+        return type(self)(str(self), self.ranks)
+
+    def to_json(self, limit: int) -> str:
+        """At most `limit` characters, for another rank to raise."""
+        message, ranks = str(self), self.ranks[: limit // 32]
+        while len(text := json.dumps([type(self).__name__, message, ranks])) > limit:
+            message = message[: len(message) * 9 // 10]
+        return text
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "CollectiveError":
+        name, message, ranks = json.loads(text)
+        kinds = {kind.__name__: kind for kind in (MismatchError, DeadRankError, StalledRankError)}
+        return kinds.get(name, CollectiveError)(message, ranks)
+
 
 class MismatchError(CollectiveError):
     """Ranks made calls that do not fit together."""
@@ -22,9 +41,20 @@ class MismatchError(CollectiveError):
 class DeadRankError(CollectiveError):
     """A rank died or left while others needed it."""
 
+    @classmethod
+    def of(cls, ranks: list[int], killed: bool, during: str) -> Self:
+        fate = "died" if killed else "exited or destroyed the group"
+        return cls(f"{name_ranks(ranks)} {fate}, so {during} cannot finish.", ranks)
+
 
 class StalledRankError(CollectiveError):
     """A rank is alive, but did not make its call within the timeout."""
+
+    @classmethod
+    def of(cls, states: dict[int, str], during: str, seconds: float) -> Self:
+        """`states` has what is known of each rank at fault."""
+        lines = [f"Timed out after {seconds:g} s in {during}, waiting for {name_ranks(sorted(states))}."]
+        return cls("\n".join(lines + [f"  rank {rank} {states[rank]}" for rank in sorted(states)]), states)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,190 +1,82 @@
-"""The transport that works anywhere: pairwise Gloo messages, with sums done here.
+"""Messages between two ranks over Gloo, which is all that rankwise asks of the network.
 
-Gloo's own collectives lack dtypes, lose NaNs, round at every hop and cannot say which peer failed.
+Gloo's own collectives lack dtypes, lose NaNs, round at every hop and cannot say which peer failed. Its waits cannot be
+interrupted, miss a peer that dies in mid-message, and close every connection when they time out. So they run on other
+threads with no time limit, and `hosts.watch` decides when to give up.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from datetime import timedelta
-from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Kind, Op, Parts, split_by_peer
-from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError
-from rankwise.backend.headers import Header, find_mismatch, make_header
-from rankwise.backend.packing import unpack
+from rankwise.backend.errors import CollectiveError
+from rankwise.backend.moves import as_bytes
 from rankwise.backend.rendezvous import Rendezvous
-from rankwise.backend.work import Work
 
-_COLLECTIVE_TAG = 2**31 - 1
-_COMBINE = {
-    Op.SUM: torch.add,
-    Op.AVG: torch.add,
-    Op.PRODUCT: torch.mul,
-    Op.MIN: torch.minimum,
-    Op.MAX: torch.maximum,
-    Op.BAND: torch.bitwise_and,
-    Op.BOR: torch.bitwise_or,
-    Op.BXOR: torch.bitwise_xor,
-}
+COLLECTIVE_TAG, BULLETIN_TAG, _UNANSWERED_TAG = range(3)
+PAYLOAD_TAGS = range(3, 1 << 20)
+ENVELOPE_TAGS = range(1 << 20, 1 << 31)
+_FOR_EVER = timedelta(days=3650)
+
+Gloo = Any  # a ProcessGroupGloo, most of whose methods torch's type stubs leave out
 
 
-class GlooTransport:
-    name = "gloo"
+def connect_gloo(rendezvous: Rendezvous) -> Gloo:
+    store = dist.PrefixStore("gloo", rendezvous.store)
+    try:
+        return dist.ProcessGroupGloo(store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout)
+    except RuntimeError as error:
+        raise CollectiveError(
+            f"rank {rendezvous.ranks[rendezvous.rank]} could not connect to its peers. On every host, set "
+            f"GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0. Gloo said: {error}"
+        ) from None
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
-        self.rank, self.ranks, self.size = rendezvous.rank, rendezvous.ranks, len(rendezvous.ranks)
-        self.timeout = rendezvous.timeout.total_seconds()
-        store = dist.PrefixStore("gloo", rendezvous.store)
-        self.backend = dist.ProcessGroupGloo(store, self.rank, self.size, rendezvous.timeout)
-        self._failure: CollectiveError | None = None
-        self._awaited: list[int] = []
-        self._sending: list[_Transfer] = []
 
-    def collective(self, call: Call, output: Parts, input: Parts) -> None:
-        self.agree(call, output, input)
-        receives, sends = split_by_peer(call, output, input, self.rank, self.size)
-        if call.kind == Kind.ALL_REDUCE:
-            parts = list(sends[0].tensor_split(self.size))
-            self._reduce(call.op, parts[self.rank], parts)
-            self._exchange(parts, [parts[self.rank]] * self.size)
-        elif call.reduces:
-            self._reduce(call.op, receives[0], sends)
-        else:
-            self._exchange(receives, sends if call.kind == Kind.BROADCAST else _apart_from(receives, sends))
+class ConnectionLost(Exception):
+    def __init__(self, peer: int | None) -> None:
+        self.peer = peer
 
-    def agree(self, call: Call, output: Parts, input: Parts) -> None:
-        own = make_header(call, output, input, self.rank, self.size)
-        rows = torch.empty(self.size, 2 + 2 * self.size, dtype=torch.int64)
-        self._exchange(list(rows), [torch.tensor([own.word, own.nbytes, *own.receives, *own.sends])] * self.size)
-        headers = [Header(row[0], row[1], row[2 : 2 + self.size], row[2 + self.size :]) for row in rows.tolist()]
-        if mismatch := find_mismatch(headers, self.ranks):
-            self._failure = mismatch
-            raise mismatch
 
-    def all_reduce_sparse(self, call: Call, tensor: Tensor) -> None:
-        options = dist.AllreduceOptions()
-        options.reduceOp = getattr(dist.ReduceOp, call.op.name)
-        self.backend.allreduce([tensor], options).wait()
+class Posted(NamedTuple):
+    """A send or receive that has begun. It must be kept until it is over, or its connection jams."""
 
-    def waiting_for(self) -> list[int]:
-        return self._awaited
+    peer: int | None
+    work: dist.Work
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        with self.blaming(peer):
-            transfer = _Transfer(self, self.backend.send([_as_bytes(tensor)], peer, tag), tensor, peer, None)
-        self._sending = [*(earlier for earlier in self._sending if not earlier.done), transfer]
-        return transfer
-
-    def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> Work:
-        buffers = [_as_bytes(tensor)]
-        with self.blaming(peer):
-            work = self.backend.recv_anysource(buffers, tag) if peer is None else self.backend.recv(buffers, peer, tag)
-        return _Transfer(self, work, tensor, peer, view)
-
-    def abort(self) -> None:
-        self._failure = self._failure or CollectiveError("The group was aborted.")
-
-    def close(self) -> None:
-        while self._sending and not self._failure:
-            self._sending.pop().thread.join()
-        self.abort()
-
-    @contextmanager
-    def blaming(self, peer: int | None) -> Iterator[None]:
-        """Turn an error of Gloo's into one that names the peer, and fail from then on."""
-        if self._failure:
-            raise self._failure
+    def wait(self) -> int:
+        """Returns the peer, which a receive from any rank learns only now."""
         try:
-            yield
+            self.work.wait(_FOR_EVER)
         except RuntimeError as error:
-            blamed = [] if peer is None else [self.ranks[peer]]
-            who = f"rank {blamed[0]}" if blamed else "every other rank"
-            if "Timed out" in str(error):
-                failure: CollectiveError = StalledRankError(f"{who} was silent for {self.timeout:g} s.", blamed)
-            else:
-                failure = DeadRankError(f"The connection to {who} was lost.", blamed)
-            self._failure = self._failure or failure
-            raise self._failure from error
-
-    def _reduce(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
-        terms = list(output.new_empty(self.size, output.numel()))
-        self._exchange(terms, sends)
-        output.detach().copy_(reduce_in_order(op, terms))
-
-    def _exchange(self, receives: list[Tensor], sends: list[Tensor]) -> None:
-        works = []
-        for peer in range(self.size):
-            with self.blaming(peer):
-                for start, part in ((self.backend.recv, receives[peer]), (self.backend.send, sends[peer])):
-                    if peer != self.rank and part.numel():
-                        works.append((peer, start([_as_bytes(part)], peer, _COLLECTIVE_TAG)))
-        if receives[self.rank].data_ptr() != sends[self.rank].data_ptr():
-            _as_bytes(receives[self.rank]).copy_(_as_bytes(sends[self.rank]))
-        for peer, work in works:
-            self._awaited = [self.ranks[peer]]
-            with self.blaming(peer):
-                work.wait(timedelta(seconds=self.timeout))
+            raise ConnectionLost(self.peer) from error
+        return self.work._source_rank() if self.peer is None else self.peer
 
 
-def reduce_in_order(op: Op, terms: list[Tensor]) -> Tensor:
-    """Combine the terms first to last in at least 32 bits, as the shared-memory kernels do. The caller rounds."""
-    dtype = terms[0].dtype
-    if dtype.is_complex:
-        return torch.view_as_complex(reduce_in_order(op, [torch.view_as_real(term) for term in terms]))
-    if dtype.is_floating_point:
-        wide = torch.promote_types(dtype, torch.float32)
-    else:
-        wide = torch.int64 if op == Op.AVG or dtype in (torch.uint16, torch.uint32, torch.uint64) else dtype
-    # torch has no arithmetic on uint64. Flipping the top bit gives int64 the same order.
-    flip = -(2**63) if dtype == torch.uint64 and op in (Op.MIN, Op.MAX) else 0
-    total = reduce(_COMBINE[op], (term.detach().to(wide) ^ flip if flip else term.detach().to(wide) for term in terms))
-    if op == Op.AVG:
-        return total.div(len(terms), rounding_mode=None if dtype.is_floating_point else "trunc")
-    return total ^ flip if flip else total
+class Wires:
+    def __init__(self, gloo: Gloo) -> None:
+        self._gloo = gloo
+        self.peers = [peer for peer in range(gloo.size()) if peer != gloo.rank()]
 
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _apart_from(receives: list[Tensor], sends: list[Tensor]) -> list[Tensor]:
-    """Copies of the sends that share storage with a receive, and so might be overwritten before they leave."""
-    written = {part.untyped_storage().data_ptr() for part in receives}
-    copies = {id(part): part.clone() for part in set(sends) if part.untyped_storage().data_ptr() in written}
-    return [copies.get(id(part), part) for part in sends]
-
-
-class _Transfer(Work):
-    """Gloo's sends and receives cannot be polled and give no future, so a thread waits for each."""
-
-    done = False
-
-    def __init__(
-        self, transport: GlooTransport, work: dist.Work, tensor: Tensor, peer: int | None, view: Tensor | None
-    ) -> None:
-        super().__init__([tensor if view is None else view])
-        self.thread = threading.Thread(target=self._await, args=(transport, work, tensor, peer), daemon=True)
-        self._blamed = [] if peer is None else [transport.ranks[peer]]
-        self.thread.start()
-
-    def block(self, seconds: float | None) -> None:
-        self.thread.join(seconds)
-        if not self.done:
-            who = f"rank {self._blamed[0]}" if self._blamed else "every other rank"
-            raise StalledRankError(f"{who} was silent for {seconds:g} s.", self._blamed)
-
-    def _await(self, transport: GlooTransport, work: dist.Work, tensor: Tensor, peer: int | None) -> None:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Posted:
         try:
-            with transport.blaming(peer):
-                work.wait(timedelta(seconds=transport.timeout))
-            self.source = work._source_rank() if peer is None else peer
-            unpack(self.tensors[0], tensor)
-        except Exception as error:
-            self.finish(error)
-        else:
-            self.finish()
+            return Posted(peer, self._gloo.send([as_bytes(tensor)], peer, tag))
+        except RuntimeError as error:
+            raise ConnectionLost(peer) from error
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Posted:
+        into = [as_bytes(tensor)]
+        try:
+            work = self._gloo.recv_anysource(into, tag) if peer is None else self._gloo.recv(into, peer, tag)
+        except RuntimeError as error:
+            raise ConnectionLost(peer) from error
+        return Posted(peer, work)
+
+    def sever(self) -> None:
+        """Close every connection, which ends the waits on them. A timeout is Gloo's only way to do that."""
+        for peer in self.peers:
+            with suppress(ConnectionLost, RuntimeError):
+                self.recv(torch.empty(1, device="cpu"), peer, _UNANSWERED_TAG).work.wait(timedelta(milliseconds=1))

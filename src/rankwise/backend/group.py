@@ -38,7 +38,7 @@ class Group(dist.ProcessGroup):
         self.routes = Routes(Rendezvous(store, rank, ranks, timeout))
         # torch keeps a group's name and device types on a C++ backend, and DDP asks for one.
         for device in ("cpu", "cuda"):
-            self._register_backend(torch.device(device), self.BackendType.GLOO, self.routes.gloo.backend)
+            self._register_backend(torch.device(device), self.BackendType.GLOO, self.routes.gloo)
         self._set_default_backend(self.BackendType.GLOO)
         self.crowded = getattr(self.routes.host, "crowded", False)
         self._shortcut, self._finished = make_shortcut(self.routes.host, self.routes.sequencer), Work([])

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, split_by_peer
+from torch import Tensor
+
+from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, make_call, split_by_peer
 from rankwise.backend.errors import MismatchError, name_ranks
 
 _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
@@ -57,6 +59,26 @@ def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchEr
     listing = "".join(f"\n  rank {rank}: {text}" for rank, text in zip(ranks, calls, strict=True))
     rule = "Every rank of a group must make the same calls in the same order."
     return MismatchError(f"Mismatched collective on {name_ranks(blamed)}. {rule}{listing}{detail}", blamed)
+
+
+def message_header(tensor: Tensor) -> Header:
+    """What a send and its receive must agree on."""
+    return Header(make_call(Kind.BROADCAST, tensor.dtype).word, tensor.nbytes)
+
+
+def describe_message(header: Header) -> str:
+    dtype = Call.from_word(header.word).dtype
+    return f"count={header.nbytes // dtype.itemsize}, dtype={dtype}"
+
+
+def mismatched_message(tag: int, sender: int, sent: Header, receiver: int, wanted: Header) -> MismatchError:
+    """`sender` and `receiver` are world ranks."""
+    message = (
+        f"Mismatched message with tag {tag}. A receive must have its send's count and dtype."
+        f"\n  rank {sender}: send({describe_message(sent)})"
+        f"\n  rank {receiver}: recv({describe_message(wanted)})"
+    )
+    return MismatchError(message, [sender, receiver])
 
 
 def _minority(calls: list[str]) -> list[int]:

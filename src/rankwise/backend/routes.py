@@ -1,64 +1,87 @@
 """Sets up a group's transports, and chooses one for each call."""
 
-import logging
 import os
-from functools import cache
+import threading
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Parts, Place
-from rankwise.backend.gloo import GlooTransport
+from rankwise.backend.calls import Call, Kind, Parts, Place, as_list
+from rankwise.backend.cuda.device import Device
+from rankwise.backend.cuda.meeting import Meeting
+from rankwise.backend.cuda.route import CudaRoute
+from rankwise.backend.gloo import connect_gloo
+from rankwise.backend.hosts.transport import HostsTransport
+from rankwise.backend.notices import say_once
 from rankwise.backend.packing import is_packed, pack, run_packed
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.shm.connect import connect
 from rankwise.backend.transport import Transport
 from rankwise.backend.work import Work
-from rankwise.errors import UnsupportedError
-
-_log = logging.getLogger("rankwise")
+from rankwise.errors import InputError, UnsupportedError
 
 
 class Routes:
     def __init__(self, rendezvous: Rendezvous) -> None:
         neighbours = connect(rendezvous)
-        self.gloo = GlooTransport(rendezvous)
-        self.host: Transport = self.gloo
+        self.gloo = connect_gloo(rendezvous)
+        self.host: Transport
         if neighbours.transport and len(neighbours.hosts) == 1:
             self.host = neighbours.transport
-        elif neighbours.transport:
-            neighbours.transport.close()
-        elif rendezvous.rank == 0:
-            _say_once(f"rankwise is using Gloo, since shared memory cannot be had. {neighbours.obstacle}")
+        else:
+            self.host = HostsTransport(self.gloo, rendezvous, neighbours)
+        if neighbours.obstacle and rendezvous.rank == 0:
+            say_once(f"rankwise is using Gloo, since shared memory cannot be had. {neighbours.obstacle}")
         self.sequencer = Sequencer(self.host.waiting_for)
+        self._rendezvous, self._hosts = rendezvous, neighbours.hosts
+        self._cuda: CudaRoute | None = None
+        self._making_cuda = threading.Lock()
         self._finished = Work([])
         self._process = os.getpid()
 
     @property
     def name(self) -> str:
-        return self.host.name
+        choice = self._cuda and self._cuda.choice
+        return f"{self.host.name}; CUDA tensors: {choice.name}" if choice else self.host.name
 
     def start(self, call: Call, output: Parts, input: Parts, asynchronous: bool, result: list[Tensor]) -> dist.Work:
         if not call.place and is_packed(output) and (input is output or is_packed(input)):
             job = self.host.collective
+        elif call.place == Place.CUDA:
+            return self.cuda(*as_list(output), *as_list(input)).start(call, output, input, asynchronous, result)
         else:
-            job = self._unusual
+            job = self._sparse if call.place == Place.SPARSE else self._strided
         if asynchronous:
             return self.sequencer.submit(job, call, output, input, result)
         self.sequencer.run(job, call, output, input)
         return self._finished
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> dist.Work:
-        return self._between_two(tensor).send(pack(tensor), peer, tag)
+        if not tensor.is_cpu:
+            return self.cuda(tensor).channels.send(tensor, peer, tag)
+        return self.host.send(pack(tensor), peer, tag)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> dist.Work:
+        if not tensor.is_cpu:
+            return self.cuda(tensor).channels.recv(tensor, peer, tag)
         packed = pack(tensor)
-        return self._between_two(tensor).recv(packed, peer, tag, None if packed is tensor else tensor)
+        return self.host.recv(packed, peer, tag, None if packed is tensor else tensor)
+
+    def cuda(self, *tensors: Tensor) -> CudaRoute:
+        with self._making_cuda:
+            self._cuda = self._cuda or CudaRoute(Device(tensors[0].device), self._meeting(), self.sequencer)
+        for tensor in tensors:
+            if tensor.device != self._cuda.device.place:
+                raise InputError(
+                    f"This rank has used the group with {self._cuda.device.place}, and now gives it a tensor on "
+                    f"{tensor.device}. A rank has one GPU in a group: move the tensor, or make another group."
+                )
+        return self._cuda
 
     def set_timeout(self, seconds: float) -> None:
-        self.host.timeout = self.gloo.timeout = seconds
+        self.host.timeout = seconds
 
     def close(self, abort: bool) -> None:
         if os.getpid() != self._process:  # a forked child must not speak for its parent
@@ -66,25 +89,25 @@ class Routes:
         if abort:
             self.host.abort()
         self.sequencer.close()
+        if self._cuda:
+            self._cuda.finish()
         self.host.close()
-        self.gloo.close()
+        if self._cuda:
+            self._cuda.channels.close()
 
-    def _unusual(self, call: Call, output: Parts, input: Parts) -> None:
-        if call.place == Place.CPU:
-            run_packed(self.host.collective, self.gloo.rank, call, output, input)
-        elif call.place == Place.SPARSE and isinstance(output, Tensor):
-            shape_only = torch.empty(output.shape, dtype=output.dtype, device="meta")
-            self.host.agree(call, shape_only, shape_only)
-            self.gloo.all_reduce_sparse(call, output)
-        else:
-            raise UnsupportedError("This group carries only CPU tensors.")
+    def _meeting(self) -> Meeting:
+        rendezvous, homes = self._rendezvous, {rank: host[0] for host in self._hosts for rank in host}
+        in_order = [homes[rank] for rank in sorted(homes)]
+        return Meeting(self.host, self.host.collective, rendezvous.store, rendezvous.rank, rendezvous.ranks, in_order)
 
-    def _between_two(self, tensor: Tensor) -> Transport:
-        if not tensor.is_cpu:
-            raise UnsupportedError("This group carries only CPU tensors.")
-        return self.host
+    def _strided(self, call: Call, output: Parts, input: Parts) -> None:
+        run_packed(self.host.collective, self._rendezvous.rank, call, output, input)
 
-
-@cache
-def _say_once(message: str) -> None:
-    _log.warning(message)
+    def _sparse(self, call: Call, output: Parts, input: Parts) -> None:
+        if call.kind != Kind.ALL_REDUCE or not isinstance(output, Tensor):
+            raise UnsupportedError(f"{call.kind.name.lower()} cannot take sparse tensors. Use to_dense() first.")
+        shape_only = torch.empty(output.shape, dtype=output.dtype, device="meta")
+        self.host.agree(call, shape_only, shape_only)
+        options = dist.AllreduceOptions()
+        options.reduceOp = getattr(dist.ReduceOp, call.op.name)
+        self.gloo.allreduce([output], options).wait()

@@ -6,11 +6,22 @@ from torch import Tensor
 from torch.distributed import Work
 
 from rankwise.backend.calls import Call, Parts
+from rankwise.backend.errors import CollectiveError
 
 
 class Transport(Protocol):
     name: str
     timeout: float  # seconds; the group may change it between calls
+
+    @property
+    def failure(self) -> CollectiveError | None:
+        """Why the group has failed, on this rank or another."""
+
+    def condemn(self, error: CollectiveError) -> None:
+        """Fail the group on every rank, unless it has already failed. Callable from any thread."""
+
+    def killed(self) -> list[int]:
+        """World ranks that are gone without a word. Callable from any thread."""
 
     def collective(self, call: Call, output: Parts, input: Parts) -> None:
         """Compare headers with the other ranks, then run the call. Blocks; one call at a time."""

@@ -4,20 +4,17 @@ The first rank to find a fault posts its verdict in the segment, and the others 
 exits because of another's death is never blamed for it.
 """
 
-import json
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import numpy as np
 
-from rankwise.backend.errors import CollectiveError, DeadRankError, MismatchError, StalledRankError, name_ranks
+from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError
 from rankwise.backend.headers import Header
 from rankwise.backend.kernels.records import HEADER, LINE
 from rankwise.backend.shm.segment import NOTICE_BYTES, Segment
 
 _NOTICE = np.dtype([("leaving", "i8"), ("posted", "i8"), ("verdict", f"S{NOTICE_BYTES - 16}")])
-_VERDICTS = {kind.__name__: kind for kind in (CollectiveError, DeadRankError, MismatchError, StalledRankError)}
-_LONGEST_MESSAGE = NOTICE_BYTES // 2
 
 
 class Health:
@@ -31,20 +28,20 @@ class Health:
     def verdict(self) -> CollectiveError | None:
         """Why the group has failed, here or on any other rank."""
         if not self.failure and self._failed[0]:
-            kind, message, ranks = json.loads(next(notice for notice in self._notices if notice["posted"])["verdict"])
-            self.failure = _VERDICTS[kind](message, ranks)
+            posted = next(notice for notice in self._notices if notice["posted"])
+            self.failure = CollectiveError.from_json(posted["verdict"])
         return self.failure
 
     def check(self) -> None:
         if failure := self.verdict():
-            raise type(failure)(str(failure), failure.ranks)  # a new one, so no traceback is kept
+            raise failure.renewed()
 
     def condemn(self, error: CollectiveError) -> None:
         """Fail the group on every rank, unless it has already failed."""
         if not self.failure and not self._failed[0]:
             self.failure = error
             notice = self._notices[self.segment.rank]
-            notice["verdict"] = json.dumps([type(error).__name__, str(error)[:_LONGEST_MESSAGE], error.ranks]).encode()
+            notice["verdict"] = error.to_json(_NOTICE["verdict"].itemsize).encode()
             notice["posted"] = self._failed[0] = 1
 
     def fail(self, error: CollectiveError) -> NoReturn:
@@ -72,16 +69,11 @@ class Health:
         """Where some ranks were killed and others merely left, the killed ones are the cause."""
         peers = list(peers)
         killed = [peer for peer in peers if not self.is_leaving(peer)]
-        blamed = [self.ranks[peer] for peer in killed or peers]
-        fate = "died" if killed else "exited or destroyed the group"
-        return DeadRankError(f"{name_ranks(blamed)} {fate}, so {during} cannot finish.", blamed)
+        return DeadRankError.of([self.ranks[peer] for peer in killed or peers], bool(killed), during)
 
     def stalled(self, peers: Iterable[int], during: str, seconds: float) -> StalledRankError:
-        peers = list(peers)
-        blamed = [self.ranks[peer] for peer in peers]
-        lines = [f"Timed out after {seconds:g} s in {during}, waiting for {name_ranks(blamed)}."]
-        lines += [f"  rank {self.ranks[peer]} is alive. Its last collective: {self.last_call(peer)}" for peer in peers]
-        return StalledRankError("\n".join(lines), blamed)
+        states = {self.ranks[peer]: f"is alive. Its last collective: {self.last_call(peer)}" for peer in peers}
+        return StalledRankError.of(states, during, seconds)
 
     def headers(self, peer: int, lane: int = 0) -> list[np.void]:
         desk = self.segment.desk(peer, lane)

@@ -1,0 +1,113 @@
+"""Collectives on NCCL, for ranks that each have a GPU of their own.
+
+What NCCL lacks, or gets wrong (its MIN and MAX drop a NaN), travels as bytes and is reduced here.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from rankwise.backend.arithmetic import reduce_in_order
+from rankwise.backend.calls import Call, Kind, Op, Parts, make_call
+from rankwise.backend.cuda.carriers import Carrier
+from rankwise.backend.cuda.device import Device
+from rankwise.backend.cuda.meeting import Meeting
+from rankwise.backend.moves import as_bytes, copy_unless_in_place, run_as_moves
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
+_NATIVE = {
+    Op.SUM: _FLOATS + _INTEGERS,
+    Op.PRODUCT: _FLOATS + _INTEGERS,
+    Op.AVG: _FLOATS,
+    Op.MIN: _INTEGERS,
+    Op.MAX: _INTEGERS,
+}
+
+
+class Nccl(Carrier):
+    """Which NCCL call is made depends only on what the headers cover, never on a rank's choice of list or tensor."""
+
+    name = "NCCL"
+    waits_for_peers = False
+
+    def __init__(self, device: Device, meeting: Meeting) -> None:
+        self._rank, self._size = meeting.rank, meeting.size
+        store = dist.PrefixStore("nccl", meeting.store)
+        self._backend = device.new_nccl(store, meeting.rank, meeting.ranks, meeting.host.timeout)
+        first = torch.zeros(1, device=device.place)  # the first call makes the communicator, and waits for every rank
+        self.collective(make_call(Kind.ALL_REDUCE, first.dtype), first, first)
+
+    def collective(self, call: Call, output: Parts, input: Parts) -> None:
+        native = call.dtype in _NATIVE.get(call.op, ())
+        if not isinstance(output, Tensor) or not output.numel():
+            run_as_moves(self, call, output, input, self._rank, self._size)
+        elif call.kind == Kind.ALL_REDUCE and native:
+            self._backend.allreduce([output.data], _reducing(c10d.AllreduceOptions(), call.op)).wait()
+        elif call.kind == Kind.REDUCE and native:
+            self._backend.reduce([output.data], _rooted(_reducing(c10d.ReduceOptions(), call.op), call.root)).wait()
+        elif call.kind == Kind.BROADCAST:
+            self._backend.broadcast([as_bytes(output)], _rooted(c10d.BroadcastOptions(), call.root)).wait()
+        else:
+            run_as_moves(self, call, output, input, self._rank, self._size)
+
+    def reduce(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+        if not any(map(len, sends)):
+            return
+        if output.dtype in _NATIVE.get(op, ()) and _are_equally_long(sends):
+            whole = _joined(sends)
+            options = _reducing(c10d.ReduceScatterOptions(), op)
+            self._backend._reduce_scatter_base(output, torch.cat(sends) if whole is None else whole, options).wait()
+            return
+        terms = list(output.new_empty(self._size, len(output)))
+        self.exchange([as_bytes(term) for term in terms], [as_bytes(part) for part in sends])
+        reduce_in_order(op, output, terms, self._size)
+
+    def spread(self, receives: list[Tensor], own: Tensor) -> None:
+        if not _are_equally_long(receives):
+            self.exchange(receives, [own] * self._size)
+        elif len(own):
+            whole = _joined(receives)
+            whole = own.new_empty(self._size * len(own)) if whole is None else whole
+            self._backend._allgather_base(whole, own).wait()
+            for part, gathered in zip(receives, whole.view(self._size, -1), strict=True):
+                copy_unless_in_place(part, gathered)
+
+    def exchange(self, receives: list[Tensor], sends: list[Tensor]) -> None:
+        copy_unless_in_place(receives[self._rank], sends[self._rank])
+        receives, sends = list(receives), list(sends)
+        receives[self._rank] = sends[self._rank] = sends[self._rank][:0]
+        self._backend.alltoall(receives, sends).wait()
+
+    def abort(self) -> None:
+        self._backend.abort()
+
+    def close(self) -> None:
+        self._backend.shutdown()
+
+
+def _reducing(options: Any, op: Op) -> Any:
+    options.reduceOp = getattr(dist.ReduceOp, op.name)
+    return options
+
+
+def _rooted(options: Any, root: int) -> Any:
+    options.rootRank = root
+    return options
+
+
+def _are_equally_long(parts: list[Tensor]) -> bool:
+    return len(set(map(len, parts))) == 1
+
+
+def _joined(parts: list[Tensor]) -> Tensor | None:
+    """One view of equally long parts, if they lie end to end in one storage."""
+    first = parts[0]
+    for index, part in enumerate(parts):
+        same_storage = part.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        if not same_storage or part.data_ptr() != first.data_ptr() + index * first.nbytes:
+            return None
+    return first.as_strided((len(parts) * len(first),), (1,))

@@ -1,0 +1,73 @@
+"""A group's CUDA tensors: the way from a call to a side stream. Read this file of the package first."""
+
+from functools import partial
+
+from torch import Tensor
+
+from rankwise.backend.calls import Call, Parts
+from rankwise.backend.cuda.channels import Channels
+from rankwise.backend.cuda.choice import Choice, choose
+from rankwise.backend.cuda.device import Device
+from rankwise.backend.cuda.flights import FlightWork
+from rankwise.backend.cuda.meeting import Meeting
+from rankwise.backend.cuda.sentry import Sentry
+from rankwise.backend.packing import run_packed
+from rankwise.backend.sequencer import Sequencer
+from rankwise.backend.work import Work
+
+SLOT_BYTES = 16 << 20  # large, since on a shared GPU every step costs a context switch
+
+
+class CudaRoute:
+    """Made at a rank's first CUDA tensor, which shows its GPU. The path is chosen at the first collective."""
+
+    def __init__(self, device: Device, meeting: Meeting, sequencer: Sequencer) -> None:
+        self.device, self._meeting, self._sequencer, self._host = device, meeting, sequencer, meeting.host
+        self._stream = device.new_stream()
+        self._sentry = Sentry(device, meeting.host, meeting.ranks[meeting.rank])
+        self.channels = Channels(device, meeting, self._sentry)
+        self.choice: Choice | None = None
+        self._last_copy: Work | None = None
+        self._finished = Work([])
+
+    def start(self, call: Call, output: Parts, input: Parts, asynchronous: bool, result: list[Tensor]) -> Work:
+        if not self.choice:
+            self._sequencer.run(self._choose, call, output, input)
+        assert self.choice
+        carrier, flight = self.choice.carrier_of(call), self._sentry.begin((output, input))
+
+        def launch() -> None:
+            with self._sentry.telling_peers(call.kind.name.lower()):
+                job = partial(run_packed, carrier.collective, self._meeting.rank, call, output, input)
+                flight.launch(self._stream, job)
+
+        def agree_and_launch(call: Call, output: Parts, input: Parts) -> None:
+            self._host.agree(call, output, input)
+            launch()
+
+        if not asynchronous:
+            self._sequencer.run(agree_and_launch, call, output, input)
+            flight.join()
+            return self._finished
+        if carrier.waits_for_peers:
+            on_host = self._sequencer.submit(agree_and_launch, call, output, input, [])
+            self._last_copy = None if carrier is self.choice.usual else on_host
+        else:
+            # NCCL can deadlock unless all ranks launch in one order across groups, so this thread launches it.
+            # The headers follow. If they differ, the wait raises and the sentry stops the kernel.
+            if self._last_copy:
+                self._last_copy.wait()  # it must reach the stream first
+            on_host, self._last_copy = self._sequencer.submit(self._host.agree, call, output, input, []), None
+            launch()
+        return FlightWork(flight, on_host, result)
+
+    def finish(self) -> None:
+        """Complete what has been started, while the host's transport is still open."""
+        self.channels.flush()
+        self._sentry.close()
+
+    def _choose(self, call: Call, output: Parts, input: Parts) -> None:
+        self._host.agree(call, output, input)
+        with self._sentry.telling_peers("the choice of a CUDA path"), self.device.on(self._stream):
+            self.choice = choose(self.device, self._meeting, SLOT_BYTES)
+        self._sentry.carriers.update(self.choice)
