@@ -106,7 +106,8 @@ def _outcomes(architecture, layouts, folder):
             model = model or tiny_model(architecture)
             references[kind] = references.get(kind) or kind(model, folder)
         except Exception as error:
-            yield layout, "no reference", f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            status = "refused" if isinstance(error, rw.InputError) else "no reference"
+            yield layout, status, f"{type(error).__name__}: {error}".strip().splitlines()[0]
             continue
         gc.freeze()  # or each rank's first collection copies every page
         try:

@@ -1,9 +1,10 @@
 """Time greedy decoding with `rankwise generate`'s model beside one process and transformers' tensor parallel.
 
-    python benchmarks/decoding.py one transformers-tp tp
-    python benchmarks/decoding.py one one-threaded tp1 tp --model HuggingFaceTB/SmolLM2-135M
+    python -m benchmarks.decoding
+    python -m benchmarks.decoding one one-threaded tp --model HuggingFaceTB/SmolLM2-135M
 
-Each contender has its own ranks, and they take turns on the same prompts. Ratios are to the first contender.
+Each contender has its own ranks, with one thread each, and they take turns on the same prompts. Ratios are to the first
+contender. `tp-stock` is ours with torch's matrix-vector product, which the peers use, and `tp1` is ours on one rank.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from rich.table import Table
 from benchmarks.teams import Team
 from benchmarks.workloads import Workload
 
+_CONTENDERS = ["one", "one-threaded", "transformers-tp", "tp1", "tp-stock", "tp"]
 # Head counts that transformers can split.
 _DEFAULT = dict(hidden_size=768, intermediate_size=2048, num_attention_heads=12, num_key_value_heads=4)
 
@@ -42,13 +44,13 @@ def save_model(name, folder):
 def time_turns(names, workload, folder, turns):
     with ExitStack() as stack:
         teams = [stack.enter_context(closing(Team(f"decode-{name}", workload, folder, True))) for name in names]
-        rounds = [[team.advance() for team in teams] for _ in range(2 + turns)]
+        rounds = [[team.advance() for team in teams] for _ in range(2 + turns)]  # load, warm up, then time
     return list(zip(*rounds[2:], strict=True)), [team.loss for team in teams]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("contenders", nargs="+", help="one, one-threaded, transformers-tp, tp1, tp")
+    parser.add_argument("contenders", nargs="*", default=_CONTENDERS, help=", ".join(_CONTENDERS))
     parser.add_argument("--model", help="a hub name; by default a 125M-parameter Llama")
     for name, default in dict(tokens=32, ranks=2, turns=3).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")

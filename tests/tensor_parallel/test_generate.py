@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -6,10 +7,11 @@ import torch.distributed as dist
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import MambaConfig, PreTrainedTokenizerFast
 
+import rankwise as rw
 from rankwise.cli.app import run
 from rankwise.training.hf.generation import Request, generate_ids, load_slice
 from rankwise.training.hf.loading import open_model
-from tests.models import VOCABULARY, tiny_model
+from tests.models import VOCABULARY, batches, tiny_model
 
 PROMPT = torch.tensor([[5, 40, 7]])
 
@@ -41,6 +43,17 @@ def test_ranks_agree_under_sampling_and_a_seed_repeats_it(ranks, tmp_path):
     runs = [ranks.run(2, _generate, tmp_path, Request("", 12, temperature=2.0, seed=seed)) for seed in (None, 1, 1)]
     assert all(first == second for first, second in runs)
     assert runs[0] != runs[1] == runs[2]
+
+
+def _generate_between_steps():
+    model = tiny_model(layers=1, tied=False)
+    wanted = model.generate(PROMPT, max_new_tokens=5)
+    rw.parallelize(model, rw.init(rw.Layout(tp=2)), partial(torch.optim.SGD, lr=0)).step(batches(1)[0])
+    assert model.generate(PROMPT, max_new_tokens=5).equal(wanted)
+
+
+def test_a_model_in_training_can_generate(ranks):
+    ranks.run(2, _generate_between_steps)
 
 
 @pytest.fixture

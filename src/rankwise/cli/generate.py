@@ -52,7 +52,8 @@ def generate(
 
     request = Request(prompt, max_new_tokens, chat, temperature, top_k, top_p, seed)
     kind = launch.choose_device(device)
-    generation = Generation.prepare(model, request, tp or 1)
+    job = launch.find_job()
+    generation = Generation.prepare(model, request, tp or (job.world_size if job else 1))
     launch.run(generation.stream, kind, precision, ranks=tp, backend=backend, device=kind)
 
 

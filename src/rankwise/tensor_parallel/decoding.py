@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankwise.kernel_cache import compile_kernel
 from rankwise.split_backward import is_conv1d, linear
 
 _CACHE_LINE = 64
@@ -24,17 +25,15 @@ def suits_kernel(device: torch.device) -> bool:
 
 @cache
 def load_kernel() -> Callable[..., None]:
-    import numba
-
     from rankwise.tensor_parallel.matvec import multiply
 
-    return numba.njit(nogil=True, _nrt=False)(multiply).compile((numba.int64,) * 6)
+    return compile_kernel(multiply)
 
 
 def use_kernel(model: nn.Module) -> None:
     """For a model that will never need a gradient. Call this before it is split."""
     for module in model.modules():
-        if is_conv1d(module) or type(module).forward is nn.Linear.forward:
+        if (is_conv1d(module) or type(module).forward is nn.Linear.forward) and "weight" in module._parameters:
             module.forward = partial(_forward, load_kernel(), module._parameters, is_conv1d(module))
 
 

@@ -1,22 +1,20 @@
 """The kernel behind `decoding.py`: a row-major matrix times a vector, summed in fp32."""
 
+from typing import Any
+
 import numpy as np
 from numba import types
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
-from rankwise.backend.kernels.intrinsics import OPTIONS, helper
-from rankwise.backend.kernels.intrinsics import _caster as caster
-
-_floats_at = caster(types.CPointer(types.float32))
-_halves_at = caster(types.CPointer(types.uint16))
+from rankwise.kernel_cache import OPTIONS
 
 
 def multiply(matrix: int, itemsize: int, rows: int, width: int, vector: int, out: int) -> None:
     """The matrix is fp32 or bf16, by `itemsize`, and the vectors are fp32."""
     if itemsize == 4:
-        _multiply(_floats_at(matrix), rows, width, _floats_at(vector), _floats_at(out))
+        _multiply(_at(matrix, np.float32), rows, width, _at(vector, np.float32), _at(out, np.float32))
     else:
-        _multiply(_halves_at(matrix), rows, width, _floats_at(vector), _floats_at(out))
+        _multiply(_at(matrix, np.uint16), rows, width, _at(vector, np.float32), _at(out, np.float32))
 
 
 @register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
@@ -36,8 +34,18 @@ def _multiply(matrix: np.ndarray, rows: int, width: int, vector: np.ndarray, out
         out[first], out[second], out[third], out[fourth] = a, b, c, d
 
 
-@helper
+@register_jitable(**OPTIONS)
 def _widened(value: np.float32 | np.uint16) -> np.float32:
     if isinstance(value, np.float32):
         return value
     return np.uint32(np.uint32(value) << 16).view(np.float32)
+
+
+@intrinsic
+def _at(_typing: Any, address: Any, element: Any) -> Any:
+    pointer = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(address, element), emit

@@ -54,7 +54,8 @@ class Peers:
     def sum(self, partial_result: Tensor) -> Tensor:
         """Add up the ranks' partial results, which the caller gives up."""
         if _needs_gradient(partial_result):
-            return _Conjugates.apply(partial_result, self._sum_of_copy, _unchanged)
+            # detach(): were the input itself returned, the caller could not change it in place.
+            return _Conjugates.apply(partial_result, lambda part: self.sum(part.detach()), _unchanged)
         return self._sum_in_place(partial_result.contiguous())
 
     def sum_gradient(self, replicated: Tensor) -> Tensor:

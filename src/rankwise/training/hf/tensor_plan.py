@@ -16,7 +16,7 @@ from rankwise.training.hf.module_plans import KNOWN_STYLES, Entries, is_experts,
 _FAMILIES_WITH_USUAL_NAMES = frozenset(
     """bart bigbird_pegasus biogpt bitnet blenderbot blenderbot-small bloom diffllama ergo falcon falcon_h1 gpt2 gpt-sw3
     gpt_bigcode gpt_neo gpt_oss granitemoehybrid hunyuan_v1_dense inkling_text inkling2_text inkling2_loop_text jamba
-    marian mbart mllama_text_model moshi mpt mvp opt pegasus persimmon plbart recurrent_gemma stablelm trocr whisper
+    marian mbart mllama_text_model moshi mpt mvp opt pegasus persimmon plbart recurrent_gemma stablelm whisper
     xglm""".split()  # noqa: SIM905
 )
 _USUAL_STYLES = {
