@@ -54,7 +54,7 @@ def rerun_under_mpirun(ranks: int) -> None:
         raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {MAX_LOCAL_RANKS}.")
     os.environ["OMP_NUM_THREADS"] = str(threads_per_rank(ranks, usable_cores()))
     # Unbound like our own ranks, since other contenders have threads. If we run as root, so may they.
-    options = f"-n {ranks} --oversubscribe --bind-to none --allow-run-as-root --stdin none --quiet".split()
+    options = f"-n {ranks} --oversubscribe --bind-to none --allow-run-as-root --stdin none".split()
     command = [*_private_network(), mpirun, *options, sys.executable, "-m", "rankwise", *sys.argv[1:]]
     os.execvp(command[0], command)
 

@@ -1,5 +1,8 @@
 """vLLM's tensor-parallel group, with whichever all-reduce kernels it picks, and its NCCL wrapper alone."""
 
+import os
+import secrets
+import socket
 from functools import partial
 from typing import Any
 
@@ -31,6 +34,10 @@ def tensor_parallel_group(group: dist.ProcessGroup, device: torch.device) -> Any
             "Make the two equal; VLLM_TARGET_DEVICE=cpu puts vLLM on the CPU."
         )
     backend, local_rank = current_platform.dist_backend, device.index or 0
+    # Its CPU build shares memory among ranks that have the same identifier, and fails without one.
+    job = [secrets.token_hex(8)]
+    dist.broadcast_object_list(job, 0, dist.new_group(backend="gloo"))
+    os.environ["VLLM_DIST_IDENT"] = f"{job[0]}-{socket.gethostname()}"
     with set_current_vllm_config(VllmConfig()):
         parallel_state.init_distributed_environment(
             dist.get_world_size(), dist.get_rank(), local_rank=local_rank, backend=backend
