@@ -194,6 +194,25 @@ class MockGpu:
             file.close()
 
 
+class _PromptStream(Stream):
+    def enqueue(self, operation):
+        if operation:
+            operation()
+        else:
+            super().enqueue(operation)
+
+
+class PromptGpu(MockGpu):
+    """Runs each operation at once, so that a model's own code can compute beside it."""
+
+    def new_stream(self):
+        self.streams.append(stream := _PromptStream(self))
+        return stream
+
+    def on(self, stream):
+        return _disable_current_modes()
+
+
 def _map(file, nbytes):
     with _disable_current_modes():
         return torch.empty(0, dtype=torch.uint8).set_(file.map(nbytes, range(0)))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.backend import routes
-from rankwise.backend.calls import Kind, Place, make_call
+from rankwise.backend.calls import Kind, Place, as_list, make_call
 from rankwise.backend.cuda import channels, route, self_test
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.meeting import Meeting
@@ -115,7 +115,7 @@ def mock_rig(path, gpu=None, new_group=dist.new_group):
             (oracle, "bits", lambda tensor: bits(rig.read(tensor))),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))
-        _pass_off_as_cuda(group)
+        pass_off_as_cuda(group, lambda tensor: True)
         yield rig
         dist.destroy_process_group(group)
 
@@ -131,16 +131,23 @@ def _at_once(function):
     return run
 
 
-def _pass_off_as_cuda(group):
-    chooser, start = group.routes, group.routes.start
+def pass_off_as_cuda(group, is_on_gpu):
+    """Send the CPU tensors that `is_on_gpu` picks the way of CUDA tensors."""
+    chooser = group.routes
+    start, send, recv = chooser.start, chooser.send, chooser.recv
 
-    def start_on_cuda(call, *arguments):
-        place = Place.CPU if call.kind == Kind.BARRIER else Place.CUDA
-        return start(make_call(call.kind, call.dtype, call.op, call.root, place, call.following), *arguments)
+    def start_either(call, output, input, *rest):
+        if call.kind != Kind.BARRIER and is_on_gpu([*as_list(output), *as_list(input)][0]):
+            call = make_call(call.kind, call.dtype, call.op, call.root, Place.CUDA, call.following)
+        return start(call, output, input, *rest)
+
+    def send_either(tensor, peer, tag):
+        return (chooser.cuda(tensor).channels.send if is_on_gpu(tensor) else send)(tensor, peer, tag)
+
+    def recv_either(tensor, peer, tag):
+        return (chooser.cuda(tensor).channels.recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
 
     group._shortcut = lambda *_: False
-    chooser.start = start_on_cuda
-    chooser.send = lambda tensor, peer, tag: chooser.cuda(tensor).channels.send(tensor, peer, tag)
-    chooser.recv = lambda tensor, peer, tag: chooser.cuda(tensor).channels.recv(tensor, peer, tag)
+    chooser.start, chooser.send, chooser.recv = start_either, send_either, recv_either
     for name in ("collective", "send", "recv"):
         setattr(chooser.host, name, _at_once(getattr(chooser.host, name)))

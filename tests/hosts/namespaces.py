@@ -1,6 +1,7 @@
 """Two hosts on one machine: each has its own network and process namespaces, and one virtual cable joins them."""
 
 import ctypes
+import gc
 import os
 import pickle
 import subprocess
@@ -94,6 +95,7 @@ def _play(rank, world, address, keepers, timeout, function, args):
         return result
 
     load_kernels()
+    gc.collect()  # a child that collected an earlier test's Gloo would try to join threads that it does not have
     return _in_child(enter)
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import rankwise as rw
 from tests.backend.oracle import Case, group_on
 from tests.backend.test_faults import MISMATCHES, die_after, failure_of, ones
+from tests.backend.test_lifecycle import python
 from tests.hosts.namespaces import cut_the_cable
 from tests.hosts.pretence import group_across
 
@@ -148,6 +149,15 @@ def test_a_rank_that_leaves_is_not_called_dead(ranks, hosts):
     assert hosts.run(ranks, (0, 1, 0), leaves_early) == [message, None, message]
 
 
+def wrong_interface():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    return str(failure_of(dist.new_group, within=PATIENCE))
+
+
+def test_ranks_that_cannot_reach_each_other_all_say_what_to_set(ranks, hosts):
+    assert all("set GLOO_SOCKET_IFNAME" in message for message in hosts.run(ranks, (0, 1), wrong_interface))
+
+
 def cycles():
     counts = []
     for _ in range(4):
@@ -164,3 +174,21 @@ def cycles():
 
 def test_destroying_a_group_leaves_no_descriptor_or_thread(ranks):
     ranks.run(2, cycles)
+
+
+EXIT_WITHOUT_DESTROY = """
+import sys, torch, torch.distributed as dist, rankwise
+rank = int(sys.argv[1])
+dist.init_process_group("rankwise", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+tensor = torch.full((1 << 21,), rank + 1.0)
+dist.irecv(torch.empty(1), tag=1)
+dist.all_reduce(tensor)
+dist.recv(tensor, 0) if rank else dist.isend(tensor + 1, 1)
+print(tensor.mean().item())
+"""
+
+
+def test_exit_without_destroy_is_clean_and_delivers_a_last_send(tmp_path):
+    jobs = [python(EXIT_WITHOUT_DESTROY, rank, tmp_path / "store", RANKWISE_SHARED_MEMORY="0") for rank in (0, 1)]
+    assert [job.communicate()[0].splitlines()[-1] for job in jobs] == ["3.0", "4.0"]
+    assert [job.returncode for job in jobs] == [0, 0]

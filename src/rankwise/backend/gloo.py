@@ -5,8 +5,10 @@ interrupted, miss a peer that dies in mid-message, and close every connection wh
 threads with no time limit, and `hosts.watch` decides when to give up.
 """
 
+import threading
 from contextlib import suppress
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
@@ -21,19 +23,39 @@ COLLECTIVE_TAG, BULLETIN_TAG, _UNANSWERED_TAG = range(3)
 PAYLOAD_TAGS = range(3, 1 << 20)
 ENVELOPE_TAGS = range(1 << 20, 1 << 31)
 _FOR_EVER = timedelta(days=3650)
+_POLL_SECONDS = 0.25
+_LONGEST_FAILURE = 2000
 
 Gloo = Any  # a ProcessGroupGloo, most of whose methods torch's type stubs leave out
 
 
 def connect_gloo(rendezvous: Rendezvous) -> Gloo:
-    store = dist.PrefixStore("gloo", rendezvous.store)
-    try:
-        return dist.ProcessGroupGloo(store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout)
-    except RuntimeError as error:
-        raise CollectiveError(
-            f"rank {rendezvous.ranks[rendezvous.rank]} could not connect to its peers. On every host, set "
-            f"GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0. Gloo said: {error}"
-        ) from None
+    """Where one rank cannot reach another, Gloo keeps that other waiting for hours. Here both raise."""
+    store, own = dist.PrefixStore("gloo", rendezvous.store), rendezvous.ranks[rendezvous.rank]
+    outcome: SimpleQueue[Gloo | Exception] = SimpleQueue()
+
+    def connect() -> None:
+        try:
+            outcome.put(dist.ProcessGroupGloo(store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout))
+        except Exception as error:
+            outcome.put(error)
+
+    connecting = threading.Thread(target=connect, name="rankwise-connect", daemon=True)
+    connecting.start()
+    while outcome.empty():
+        connecting.join(_POLL_SECONDS)
+        if outcome.empty() and store.check(["failure"]):
+            raise CollectiveError.from_json(store.get("failure"))
+    connecting.join()
+    if not isinstance(gloo := outcome.get(), Exception):
+        return gloo
+    failure = CollectiveError(
+        f"rank {own} could not connect to its peers. On every host, set GLOO_SOCKET_IFNAME to the network interface "
+        f"that reaches the others, such as eth0. Gloo said: {gloo}",
+        [own],
+    )
+    store.set("failure", failure.to_json(_LONGEST_FAILURE))
+    raise failure
 
 
 class ConnectionLost(Exception):

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from rankwise.backend.calls import Kind, Place, make_call
 from rankwise.backend.crew import Awaited, Crew
-from rankwise.backend.cuda.carriers import Carrier
-from rankwise.backend.cuda.choice import choose
+from rankwise.backend.cuda.choice import Choice, choose
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.flights import Flight, FlightWork
 from rankwise.backend.cuda.meeting import Meeting
@@ -34,15 +33,15 @@ class _Channel:
         self.meeting, self.turn = meeting, threading.Lock()
         self.offers: dict[int, tuple[Tensor, Flight, Awaited]] = {}
         self._device, self._sentry, self._stream = device, sentry, device.new_stream()
-        self._carrier: Carrier | None = None
+        self._choice: Choice | None = None
 
     def carry(self, tensor: Tensor, flight: Flight) -> None:
-        if not self._carrier:
+        if not self._choice:
             with self._device.on(self._stream):
-                self._carrier = choose(self._device, self.meeting, SLOT_BYTES, copies_only=True).for_copies
-            self._sentry.carriers.add(self._carrier)
+                self._choice = choose(self._device, self.meeting, SLOT_BYTES, copies_only=True)
+            self._sentry.carriers.add(self._choice.for_copies)
         call = make_call(Kind.BROADCAST, tensor.dtype, place=Place.CUDA)
-        job = partial(run_packed, self._carrier.collective, self.meeting.rank, call, tensor, tensor)
+        job = partial(run_packed, self._choice.for_copies.collective, self.meeting.rank, call, tensor, tensor)
         flight.launch(self._stream, job)
 
 

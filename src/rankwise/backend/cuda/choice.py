@@ -6,15 +6,17 @@ from typing import NamedTuple
 from rankwise.backend.calls import Call, Kind
 from rankwise.backend.cuda.carriers import Alone, Carrier, ThroughHost
 from rankwise.backend.cuda.device import Device
+from rankwise.backend.cuda.ipc import Ipc
 from rankwise.backend.cuda.meeting import Meeting, Obstacle
 from rankwise.backend.cuda.nccl import Nccl
-from rankwise.backend.cuda.self_test import open_ipc
+from rankwise.backend.cuda.self_test import connect_and_prove
 from rankwise.backend.notices import say_once
 
 
 class Choice(NamedTuple):
     usual: Carrier
     for_copies: Carrier  # all-gather and broadcast, and so sends and receives
+    tried: Ipc | None = None  # kept even if it failed, since unmapping its buffers would wait for a stalled copy
 
     @property
     def name(self) -> str:
@@ -32,10 +34,12 @@ def choose(device: Device, meeting: Meeting, slot_bytes: int, copies_only: bool 
     nccl_works = all(has_nccl) and len(set(identities)) == meeting.size  # it refuses two ranks on one GPU
     one_host = len(set(meeting.homes)) == 1 or len(set(identities)) == 1
 
-    ipc = None
+    ipc = tried = None
     try:
         if one_host and (all(wants_copy_engine) or not nccl_works):
-            ipc = open_ipc(device, meeting, slot_bytes, reduces=not nccl_works and not copies_only)
+            tried = Ipc(device, meeting, slot_bytes)
+            connect_and_prove(tried, reduces=not nccl_works and not copies_only)
+            ipc = tried
         elif not nccl_works:
             cause = "some share a GPU" if all(has_nccl) else "some have a torch without NCCL"
             raise Obstacle(f"The ranks span hosts, and {cause}.")
@@ -49,4 +53,4 @@ def choose(device: Device, meeting: Meeting, slot_bytes: int, copies_only: bool 
     if ipc and (copies_only or not nccl_works):
         return Choice(ipc, ipc)
     usual = Nccl(device, meeting) if nccl_works else ThroughHost(device, meeting)
-    return Choice(usual, ipc or usual)
+    return Choice(usual, ipc or usual, tried)

@@ -70,4 +70,4 @@ class CudaRoute:
         self._host.agree(call, output, input)
         with self._sentry.telling_peers("the choice of a CUDA path"), self.device.on(self._stream):
             self.choice = choose(self.device, self._meeting, SLOT_BYTES)
-        self._sentry.carriers.update(self.choice)
+        self._sentry.carriers.update((self.choice.usual, self.choice.for_copies))

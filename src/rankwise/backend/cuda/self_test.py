@@ -6,25 +6,23 @@ import torch
 from torch import Tensor
 
 from rankwise.backend.calls import Kind, make_call
-from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.ipc import BROKEN, IDLE, Abandoned, Ipc
-from rankwise.backend.cuda.meeting import Meeting, Obstacle
+from rankwise.backend.cuda.meeting import Obstacle
 
 LIMIT_SECONDS = 20.0
 SMALL_ROUNDS = 34  # some ROCm releases lose an event's order after its 32nd use
 _SMALL_LENGTH = 61
 
 
-def open_ipc(device: Device, meeting: Meeting, slot_bytes: int, reduces: bool) -> Ipc:
-    """A path that every rank has proved, or the same `Obstacle` on all of them."""
-    ipc = Ipc(device, meeting, slot_bytes)
+def connect_and_prove(ipc: Ipc, reduces: bool) -> None:
+    """If it fails on any rank, all raise the same `Obstacle`."""
+    device, meeting = ipc.device, ipc.meeting
     with device.on(device.new_stream()):  # one that can be left behind if it stalls
         exports = meeting.jointly(ipc.export)
         meeting.jointly(lambda: ipc.attach(exports))
         trial = _Trial(ipc, reduces)
         for stage in (trial.queue, trial.name_stalled_link, trial.check_finished, trial.check_copies, trial.check_sum):
             meeting.jointly(stage)
-    return ipc
 
 
 class _Trial:

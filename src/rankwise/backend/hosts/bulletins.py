@@ -26,7 +26,7 @@ class Bulletins:
         self._receives: dict[int, deque[Posted]] = {peer: deque() for peer in wires.peers}
         self._unconfirmed: dict[int, deque[Posted]] = {peer: deque() for peer in wires.peers}
         self._heard = dict.fromkeys(wires.peers, 0)
-        self._told = dict.fromkeys(wires.peers, 0)
+        self.told = dict.fromkeys(wires.peers, 0)  # how many notes each peer has been sent
         self.lost: dict[int, float] = {}  # when each broken connection was noticed
         for peer in wires.peers:
             for slot in range(_SLOTS):
@@ -37,12 +37,13 @@ class Bulletins:
         note = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         try:
             self._unconfirmed[peer].append(self._wires.send(note, peer, BULLETIN_TAG))
-            self._told[peer] += 1
+            self.told[peer] += 1
         except ConnectionLost:
             self.lost.setdefault(peer, time.monotonic())
 
-    def has_read_all(self, peer: int) -> bool:
-        return not self._unconfirmed[peer]
+    def confirmed(self, peer: int) -> int:
+        """How many of them it is known to have read."""
+        return self.told[peer] - len(self._unconfirmed[peer])
 
     def read(self) -> list[tuple[int, News]]:
         arrived = []
@@ -53,7 +54,7 @@ class Bulletins:
                 arrived.append((peer, news))
                 self._heard[peer] += 1
                 self._listen(peer, slot)
-                while len(self._unconfirmed[peer]) > self._told[peer] - confirmed:
+                while self.confirmed(peer) < confirmed:
                     self._unconfirmed[peer].popleft()
         return arrived
 

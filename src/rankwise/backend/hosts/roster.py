@@ -43,10 +43,14 @@ class Roster:
     def roll_call(self, peers: Iterable[int], seconds: float) -> list[int]:
         """The peers that neither answer in that time, nor are known to have finished with the group."""
         silent, deadline = [peer for peer in peers if not self._has_finished(peer)], time.monotonic() + seconds
-        self.ask(silent)
+        with self._lock:
+            self.ask(silent)
+            asked = dict(self._bulletins.told)
         while True:
-            self.listen()
-            silent = [peer for peer in silent if not (self._bulletins.has_read_all(peer) or self._has_finished(peer))]
+            with self._lock:
+                self.listen()
+                unanswered = [peer for peer in silent if self._bulletins.confirmed(peer) < asked[peer]]
+            silent = [peer for peer in unanswered if not self._has_finished(peer)]
             if not silent or time.monotonic() > deadline:
                 return silent
             time.sleep(_POLL_SECONDS)

@@ -89,7 +89,7 @@ class Watch:
 
     def condemn(self, error: CollectiveError) -> None:
         """Fail the group on every rank, unless it has already failed."""
-        if self._stop(error):
+        if self._stop(error := error.renewed()):
             self.roster.verdict = error
             self.roster.ask(self._wires.peers)
             if self._local:
