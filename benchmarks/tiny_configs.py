@@ -86,15 +86,15 @@ def _tiny_settings(config_class, default):
     return settings
 
 
-def _tiny_config(config_class):
-    overrides = _OVERRIDES.get(config_class.model_type, {})
+def _tiny_config(config_class, **changes):
+    overrides = _OVERRIDES.get(config_class.model_type, {}) | changes
     default = config_class() if config_class.sub_configs else None
     return config_class(**_tiny_settings(config_class, default) | overrides)
 
 
-def tiny_model(architecture):
+def tiny_model(architecture, **changes):
     """Seeded, in fp32, without dropout, and with no weight left at zero or one, where it could hide a fault."""
-    config = _tiny_config(transformers.CONFIG_MAPPING[architecture])
+    config = _tiny_config(transformers.CONFIG_MAPPING[architecture], **changes)
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if count > MOST_PARAMETERS:

@@ -54,6 +54,18 @@ def test_experts_latent_attention_sinks_and_fused_projections(ranks):
     ranks.run(3, _match_architectures, ["gpt_oss", "deepseek_v3", "gpt_bigcode", "opt", "phi3", "olmo2"])
 
 
+def _match_settings_that_transformers_plans_overlook():
+    assert_matches_whole(tiny_configs.tiny_model("stablelm", qk_layernorm=True))
+    sharing = dict(num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2)
+    model = tiny_configs.tiny_model("gemma3n_text", activation_sparsity_pattern=[0.9, 0.0] * 2, **sharing)
+    model.model.layers[0].self_attn.unplanned = torch.nn.Linear(1, 1)  # so this layer's heads stay whole
+    assert_matches_whole(model)
+
+
+def test_norms_for_each_head_sparse_activations_and_shared_keys(ranks):
+    ranks.run(2, _match_settings_that_transformers_plans_overlook)
+
+
 def test_phi3s_fused_attention_is_split_by_heads_and_still_follows_its_config():
     model = tiny_configs.tiny_model("phi3")
     split_model(model, plan_for(model, "model.layers", 2), None, rank=0, size=2)
@@ -99,9 +111,10 @@ def test_an_unknown_style_is_refused_by_name_but_not_at_tp_1():
         plan_for(model, "model.layers", 2)
 
 
-def test_a_family_with_no_plan_is_refused():
-    with pytest.raises(UnsupportedError, match=r"MambaForCausalLM.*--pp 2"):
-        plan_for(tiny_configs.tiny_model("mamba"), "backbone.layers", 2)
+@pytest.mark.parametrize(("family", "changes"), [("mamba", {}), ("bloom", dict(slow_but_exact=True, pretraining_tp=2))])
+def test_a_family_with_no_plan_is_refused(family, changes):
+    with pytest.raises(UnsupportedError, match=r"ForCausalLM.*--pp 2"):
+        plan_for(tiny_configs.tiny_model(family, **changes), None, 2)
 
 
 def test_more_ranks_than_heads_is_refused_before_anything_is_cut():

@@ -72,7 +72,7 @@ def _find_head(model: nn.Module, plan: Plan, peers: Peers) -> _Head | None:
     if output_dim(base_layer(module)) is None:
         return None
     # ZeRO-3 frees a block's weights as soon as the block returns, which is before the loss runs.
-    return _Head(module, peers, weight_stays=plan.blocks not in ancestors(plan.head))
+    return _Head(module, peers, weight_stays=plan.blocks not in set(ancestors(plan.head)))
 
 
 class TokenLoss:
@@ -97,7 +97,7 @@ class TokenLoss:
         if isinstance(logits, PendingLogits):
             if not logits.is_computed:
                 return logits.description
-            logits = logits.real()
+            logits = logits.whole()
         return Logits(logits, Vocabulary(logits.shape[-1], Peers()))
 
     def _auxiliary(self, output: Any) -> Tensor | None:

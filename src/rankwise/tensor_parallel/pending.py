@@ -29,7 +29,7 @@ class PendingLogits(Tensor):
         pending.description, pending.compute, pending.is_computed = description, cache(compute), False
         return pending
 
-    def real(self) -> Tensor:
+    def whole(self) -> Tensor:
         self.is_computed = True
         return self.compute()
 
@@ -44,7 +44,7 @@ class PendingLogits(Tensor):
             constants = args[1:]
             if not (args[0].is_computed or any(isinstance(value, Tensor) for value in (*constants, *kwargs.values()))):
                 return args[0]._then(lambda logits: func(logits, *constants, **kwargs))
-        args, kwargs = tree_map_only(cls, cls.real, (args, kwargs))
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
 
     def _then(self, step: Callable[[Tensor], Tensor]) -> "PendingLogits":

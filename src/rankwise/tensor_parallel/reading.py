@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import reduce
 from typing import Any, TypeVar
 
 from torch import nn
@@ -226,7 +225,10 @@ class _Reader:
         for name, heads in self.reading.heads.items():
             module = self.model.get_submodule(name)
             for attribute in heads.attributes:
-                if not isinstance(reduce(lambda at, part: getattr(at, part, None), attribute.split("."), module), int):
+                value: object = module
+                for part in attribute.split("."):
+                    value = getattr(value, part, None)
+                if not isinstance(value, int):
                     raise self._refusal(name, f"it has no integer {attribute!r}", "its own attributes in Heads")
             for inner, _ in module.named_parameters(name):
                 if not self.reading.names(inner):

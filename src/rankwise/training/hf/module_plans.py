@@ -56,10 +56,17 @@ def plan_module(module: Any, styles: dict[str, str], is_block: bool) -> tuple[En
                 return entries, None
         elif (heads := _count_heads(module, width)) and (entries := _plan_attention(module, styles, heads)):
             return entries, heads
-    return {child: _STANDALONE[style] for child, style in linear.items() if style in _STANDALONE}, None
+    return plan_standalone(module, linear), None
+
+
+def plan_standalone(module: Any, styles: dict[str, str]) -> Entries:
+    linear = {child: style for child, style in styles.items() if is_linear(getattr(module, child))}
+    return {child: _STANDALONE[style] for child, style in linear.items() if style in _STANDALONE}
 
 
 def _plan_mlp(module: Any, styles: dict[str, str], width: int, is_block: bool) -> Entries | None:
+    if getattr(module, "activation_sparsity", 0):  # Gemma 3n's threshold is a statistic of all of the features
+        return None
     entries: Entries = dict(styles)
     for child, style in styles.items():
         if style in ("colwise", "packed_colwise"):
@@ -96,7 +103,8 @@ def _plan_attention(module: Any, styles: dict[str, str], heads: Heads) -> Entrie
     entries: Entries = {child: Split(style, _fused_parts(module, child)) for child, style in paired.items()}
     for name, parameter in module.named_parameters():
         child = name.partition(".")[0]
-        is_norm = styles.get(child) == SUMMED or "norm" in child
+        is_listed = any(part.isdigit() for part in name.split("."))  # StableLM keeps a list of norms, one a head
+        is_norm = (styles.get(child) == SUMMED or "norm" in child) and not is_listed
         if is_norm and parameter.shape == (getattr(module, "head_dim", None),):
             entries[child] = SUMMED
         elif name == "sinks" and parameter.shape == (heads.query,):

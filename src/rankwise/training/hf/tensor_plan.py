@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from rankwise.errors import UnsupportedError
 from rankwise.plan import Heads, Plan
 from rankwise.tensor_parallel.reading import join, matches
-from rankwise.training.hf.module_plans import KNOWN_STYLES, Entries, is_experts, is_linear, plan_experts, plan_module
+from rankwise.training.hf.module_plans import (
+    KNOWN_STYLES,
+    Entries,
+    is_experts,
+    is_linear,
+    plan_experts,
+    plan_module,
+    plan_standalone,
+)
 
 # Families for whose blocks transformers has no plan. Add one only once benchmarks/architectures.py matches it.
 _FAMILIES_WITH_USUAL_NAMES = frozenset(
@@ -46,8 +54,7 @@ def plan_for(model: nn.Module, blocks: str | None, tp_size: int) -> Plan:
     tp: Entries = {}
     heads: dict[str, Heads] = {}
     if tp_size > 1:
-        for module, styles in _styles_by_module(core, tp_size).items():
-            entries, counts = plan_module(module, styles, is_block=names[module].rpartition(".")[0] == blocks)
+        for module, (entries, counts) in _plan_modules(_styles_by_module(core, tp_size), names, blocks).items():
             tp |= _under(names[module], entries)
             heads |= {names[module]: counts} if counts else {}
         for module, name in names.items():
@@ -57,6 +64,20 @@ def plan_for(model: nn.Module, blocks: str | None, tp_size: int) -> Plan:
                 raise _refusal(tp_size, name, "prefix tuning makes keys and values for all of the heads")
         tp |= _plan_vocabulary(model, core)
     return Plan(blocks=blocks, tp=tp, heads=heads, head=head, auxiliary_loss=_auxiliary_loss(core))
+
+
+def _plan_modules(
+    styles: dict[nn.Module, dict[str, str]], names: dict[nn.Module, str], blocks: str | None
+) -> dict[nn.Module, tuple[Entries, Heads | None]]:
+    plans = {
+        module: plan_module(module, own, is_block=names[module].rpartition(".")[0] == blocks)
+        for module, own in styles.items()
+    }
+    # Layers that pass keys and values to one another must all hold the same heads.
+    sharing = [module for module in styles if hasattr(module, "is_kv_shared_layer")]
+    if any(module.is_kv_shared_layer for module in sharing) and not all(plans[module][1] for module in sharing):
+        plans |= {module: (plan_standalone(module, styles[module]), None) for module in sharing}
+    return plans
 
 
 def _refusal(tp_size: int, name: str, reason: str) -> UnsupportedError:
@@ -90,7 +111,9 @@ def _styles_by_module(core: Any, tp_size: int) -> dict[nn.Module, dict[str, str]
 def _plan_from_names(core: Any) -> dict[str, str]:
     if core.config.get_text_config().model_type not in _FAMILIES_WITH_USUAL_NAMES:
         return {}
-    plan = {}
+    if getattr(core.config, "slow_but_exact", False) and core.config.pretraining_tp > 1:
+        return {}  # BLOOM then multiplies by its layers' weights without calling them
+    plan: dict[str, str] = {}
     for name, module in core.named_modules():
         styles = {join(name, child): _USUAL_STYLES[child] for child in module._modules if child in _USUAL_STYLES}
         if set(styles.values()) > {"rowwise"}:
