@@ -49,6 +49,8 @@ def large_tensors():
     dist.all_reduce(own)
     assert own.eq(3).all() and shared[0].eq(1).all() and shared[1].eq(2).all()
     assert empty_shared(1 << 44) is None
+    dist.all_reduce(own.share_memory_())  # which moves it
+    assert own.eq(6).all()
     del own, shared
     assert mapped_regions() <= before
 
@@ -88,3 +90,14 @@ def test_all_ranks_get_plain_memory_if_one_cannot_share(ranks):
 def test_one_process_needs_no_group():
     assert rw.empty((2, 3), dtype=torch.int8).shape == (2, 3)
     assert empty_shared(2).tolist() == [0, 0]
+
+
+def past_the_caches():
+    arena = Arena(60 << 20)
+    for place, length in ((torch.clone, 2_100_003), (arena, 2_100_000)):
+        for collective in ("reduce_scatter", "all_gather", "broadcast"):
+            Case(collective, (length,)).check(place=place)
+
+
+def test_outputs_that_are_streamed_past_the_caches_are_exact(ranks):
+    ranks.run(2, past_the_caches)

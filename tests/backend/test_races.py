@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rankwise.backend.calls import Kind, make_call
 from rankwise.backend.kernels.records import HEADER, LINE
 from tests.backend.oracle import COLLECTIVES, Arena, Case, values
 
@@ -92,14 +93,27 @@ def test_counters_pass_32_bits(ranks):
     ranks.run(3, large_counters)
 
 
+def sizes_past_32_bits():
+    """Only headers are compared, so the tensors need no memory."""
+    count = 2**33 + 2**32 * dist.get_rank()
+    whole, part = torch.empty(2 * count, device="meta"), torch.empty(count, device="meta")
+    for kind, output in ((Kind.ALL_REDUCE, part), (Kind.ALL_GATHER, whole)):
+        with pytest.raises(dist.DistBackendError, match=f"(?s)count={2**33}.*count={2**33 + 2**32}"):
+            dist.new_group().routes.host.agree(make_call(kind, torch.float32), output, part)
+
+
+def test_sizes_that_differ_only_above_32_bits_are_told_apart(ranks):
+    ranks.run(2, sizes_past_32_bits)
+
+
 def several_threads():
     with mock.patch("os.sched_getaffinity", return_value=range(64)), mock.patch("torch.get_num_threads", lambda: 3):
         group = dist.new_group()
     arena = Arena(40 << 20)
     for place in (torch.clone, arena, arena if dist.get_rank() else torch.clone):
-        for collective in ("all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather_list"):
-            Case(collective, (1_100_003,), root=1).check(group, place)
-    assert all(lane._record["number"] == 15 for lane in group.routes.host._lanes[1:3])
+        for collective in ("all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather_list", "all_to_all"):
+            Case(collective, (1_100_003,), root=1).check(group, place, async_op=collective == "broadcast")
+    assert all(lane._record["number"] == 18 for lane in group.routes.host._lanes[1:3])
 
     with pytest.raises(dist.DistBackendError, match="count=5"):
         dist.all_reduce(torch.ones(5 if dist.get_rank() else 1 << 21), group=group)

@@ -46,62 +46,72 @@ class Group(dist.ProcessGroup):
 
     def allreduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors
-        if not opts.asyncOp and self._shortcut(ALL_REDUCE, hash(opts.reduceOp), 0, tensor, tensor, 1, 1):
+        if self._shortcut(ALL_REDUCE, opts, tensor, tensor):
             return self._finished
         call = make_call(ALL_REDUCE, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _COPYING) -> dist.Work:
-        if not opts.asyncOp and self._shortcut(ALL_GATHER, 0, 0, output, input, self._size, 1):
+        if self._shortcut(ALL_GATHER, opts, output, input):
             return self._finished
         self._check_flat("all_gather", output, input)
         call = make_call(ALL_GATHER, input.dtype, 0, 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _REDUCING) -> dist.Work:
-        if not opts.asyncOp and self._shortcut(REDUCE_SCATTER, hash(opts.reduceOp), 0, output, input, 1, self._size):
+        if self._shortcut(REDUCE_SCATTER, opts, output, input):
             return self._finished
         self._check_flat("reduce_scatter", input, output)
         call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
     def broadcast(self, tensors: list[Tensor], opts: Any = _COPYING) -> dist.Work:
-        (tensor,), root = tensors, self._checked(opts.rootRank)
-        if not opts.asyncOp and self._shortcut(BROADCAST, 0, root, tensor, tensor, 1, 1):
+        (tensor,) = tensors
+        if self._shortcut(BROADCAST, opts, tensor, tensor):
             return self._finished
-        call = make_call(BROADCAST, tensor.dtype, 0, root, _place(tensor))
+        call = make_call(BROADCAST, tensor.dtype, 0, self._checked(opts.rootRank), _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
-        (tensor,), root = tensors, self._checked(opts.rootRank)
-        if not opts.asyncOp and self._shortcut(REDUCE, hash(opts.reduceOp), root, tensor, tensor, 1, 1):
+        (tensor,) = tensors
+        if self._shortcut(REDUCE, opts, tensor, tensor):
             return self._finished
-        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), root, _place(tensor))
+        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), self._checked(opts.rootRank), _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
         (parts,), (tensor,) = outputs, inputs
+        if self._shortcut(ALL_GATHER, opts, parts, tensor):
+            return self._finished
         call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
         return self.routes.start(call, self._one_each("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
         (tensor,), (parts,) = outputs, inputs
+        if self._shortcut(REDUCE_SCATTER, opts, tensor, parts):
+            return self._finished
         call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
         return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        if self._shortcut(GATHER, opts, outputs[0] if outputs else [], inputs[0]):
+            return self._finished
         (tensor,), root = inputs, self._checked(opts.rootRank)
         parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
         call = make_call(GATHER, tensor.dtype, 0, root, _place(tensor))
         return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
+        if self._shortcut(SCATTER, opts, outputs[0], inputs[0] if inputs else []):
+            return self._finished
         (tensor,), root = outputs, self._checked(opts.rootRank)
         parts = self._one_each("scatter", inputs[0], tensor) if root == self._rank else []
         call = make_call(SCATTER, tensor.dtype, 0, root, _place(tensor))
         return self.routes.start(call, tensor, parts, opts.asyncOp, outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+        if self._shortcut(ALL_TO_ALL, opts, outputs, inputs):
+            return self._finished
         outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
         call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
         return self.routes.start(call, outputs, inputs, opts.asyncOp, outputs)
@@ -111,7 +121,7 @@ class Group(dist.ProcessGroup):
     ) -> dist.Work:
         shape = input.shape
         even = not (output_rows or input_rows) and shape and shape == output.shape and shape[0] % self._size == 0
-        if even and not opts.asyncOp and self._shortcut(ALL_TO_ALL, 0, 0, output, input, 1, 1):
+        if even and self._shortcut(ALL_TO_ALL, opts, output, input):
             return self._finished
         _check_alike("all_to_all", output, input)
         call = make_call(ALL_TO_ALL, input.dtype, 0, 0, _place(input))

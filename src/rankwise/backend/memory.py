@@ -40,7 +40,8 @@ def empty(
         region = _map_jointly(starts[-1], range(start, stop), group)
         if region is not None:
             tensor = _view(region, start, like)
-            tensor.untyped_storage().rankwise_region = region.data_ptr()  # type: ignore[attr-defined]
+            # The mapping must outlive the mark, even if `share_memory_` moves the tensor out of it.
+            vars(tensor.untyped_storage()).update(rankwise_region=region.data_ptr(), rankwise_mapping=region)
             return tensor
     return torch.empty_like(like, device=device)
 

@@ -1,50 +1,115 @@
-"""The commonest calls: blocking, on plain contiguous CPU tensors, within one host.
+"""The commonest calls, made at once: blocking, on plain contiguous CPU tensors, within one host.
 
-Routes, the sequencer and the transport take a microsecond between them, which is as long as a small collective. This
-is their work for that one case in one function. It declines anything else, errors included, before it has any effect.
+Asking torch for a tensor's facts and a call's options costs Python 1.5 µs, three times as long as a small collective.
+So a kernel reads them, tensors through torch's C functions and options from their structs. What it declines, bad
+arguments included, takes the general path.
 """
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch._C import _distributed_c10d as c10d
 
-from rankwise.backend.calls import make_call
+from rankwise.backend.calls import Parts, as_list
+from rankwise.backend.kernels import records
+from rankwise.backend.kernels.compiled import load_kernels
+from rankwise.backend.kernels.records import DECLINED, UNKNOWN_REGION, WANTS_REGION
+from rankwise.backend.kernels.words import DTYPES, FLOATS, INTEGERS, Kind, Op, can_reduce
 from rankwise.backend.sequencer import Sequencer
-from rankwise.backend.shm.transport import IN_PLACE_BYTES, SharedMemoryTransport, region_of
+from rankwise.backend.shm.transport import SharedMemoryTransport, region_of
 from rankwise.backend.transport import Transport
 
-# (kind, operator, root, output, input, parts in the output, parts in the input) -> whether the call has been made
-Shortcut = Callable[[int, int, int, Tensor, Tensor, int, int], bool]
+Shortcut = Callable[[int, Any, Parts, Parts], bool]  # (kind, options, output, input) -> whether the call was made
+
+_OPTIONS = {
+    Kind.ALL_REDUCE: c10d.AllreduceOptions,
+    Kind.REDUCE: c10d.ReduceOptions,
+    Kind.REDUCE_SCATTER: c10d.ReduceScatterOptions,
+    Kind.ALL_GATHER: c10d.AllgatherOptions,
+    Kind.BROADCAST: c10d.BroadcastOptions,
+    Kind.GATHER: c10d.GatherOptions,
+    Kind.SCATTER: c10d.ScatterOptions,
+    Kind.ALL_TO_ALL: c10d.AllToAllOptions,
+}
+_GETTERS = ("get_device_type", "get_layout", "is_contiguous", "get_dtype", "get_data_ptr", "get_numel")
+_IS_NEG = "_ZN2at6native6is_negERKNS_6TensorE"  # at::native::is_neg, which the C interface lacks
 
 
 def make_shortcut(transport: Transport, sequencer: Sequencer) -> Shortcut:
-    if not isinstance(transport, SharedMemoryTransport):
+    if not isinstance(transport, SharedMemoryTransport) or not (tables := torch_tables()):
         return lambda *_: False
-    kernel, lane, health = transport.kernel, transport.first_lane, transport.health
-    turn, queue = sequencer.turn, sequencer.queue
+    kernel, facts, lane, health = load_kernels().direct, tables[0].ctypes.data, transport.first_lane, transport.health
+    queue, acquire, release = sequencer.queue, sequencer.turn.acquire, sequencer.turn.release
 
-    def run(kind: int, op: int, root: int, output: Tensor, input: Tensor, output_parts: int, input_parts: int) -> bool:
-        if type(input) is not Tensor or not input.is_cpu or not input.is_contiguous() or input.is_neg():
-            return False
-        dtype = input.dtype
-        target = source = input.data_ptr()
-        target_bytes = source_bytes = input.nbytes
-        if output is not input:
-            if type(output) is not Tensor or not output.is_cpu or not output.is_contiguous() or output.is_neg():
+    def run(kind: int, options: Any, output: Parts, input: Parts) -> bool:
+        try:
+            if not acquire(False) or queue or health.failure:
                 return False
-            target, target_bytes = output.data_ptr(), output.nbytes
-            if output.dtype is not dtype or target_bytes * input_parts != source_bytes * output_parts:
-                return False
-        call = make_call(kind, dtype, op, root)
-        region = region_of(input) if source_bytes >= IN_PLACE_BYTES else 0
-        with turn:
-            if queue or health.failure or not source or not target:
-                return False
-            try:
-                status = kernel(lane, 1, call.word, target, target_bytes, source, source_bytes, region)
-            except BaseException as error:
-                transport.give_up(call, error)
-                raise
-            return not status or transport.follow_up(status, call, (target, target_bytes, source, source_bytes, region))
+            status = kernel(facts, lane, kind, id(options), id(output), id(input), UNKNOWN_REGION)
+            if status == WANTS_REGION:
+                status = kernel(facts, lane, kind, id(options), id(output), id(input), region_of(as_list(input)[0]))
+            return not status or (status != DECLINED and transport.follow_up(status))
+        except BaseException as error:
+            transport.give_up(kind, error)
+            raise
+        finally:
+            try:  # noqa: SIM105 (`suppress` would take longer than all the rest)
+                release()
+            except RuntimeError:  # another thread has the turn
+                pass
 
     return run
+
+
+@cache
+def torch_tables() -> tuple[np.ndarray, ...]:
+    """What the kernel must know of this build of torch, found by trial. Empty if it is not laid out as expected."""
+    facts = np.zeros(1, records.TORCH)
+    options, dtypes = np.zeros(len(Kind), records.OPTIONS_FIELDS), np.zeros(128, records.DTYPE_FACTS)
+    library = ctypes.CDLL(torch._C.__file__)
+    try:
+        for name, symbol in [*((name, f"aoti_torch_{name}") for name in _GETTERS), ("is_neg", _IS_NEG)]:
+            facts[name] = ctypes.cast(library[symbol], ctypes.c_void_p).value
+        for kind, maker in _OPTIONS.items():
+            options[kind] = (
+                id(maker),
+                _find_field(maker(), "asyncOp", [False, True]),
+                _find_field(maker(), "reduceOp", [c10d.ReduceOp.MAX, c10d.ReduceOp.BXOR]),
+                _find_field(maker(), "rootRank", [77, 5]),
+            )
+        for name in (*FLOATS, *INTEGERS, "bool"):
+            tensor, code = torch.empty(0, dtype=getattr(torch, name), device="cpu"), ctypes.c_int32()
+            if _body(tensor).value != tensor._cdata:
+                return ()
+            library.aoti_torch_get_dtype(ctypes.byref(_body(tensor)), ctypes.byref(code))
+            dtypes[code.value] = (DTYPES.index(name), tensor.itemsize, sum(can_reduce(name, op) << op for op in Op))
+    except (AttributeError, LookupError):
+        return ()
+    facts["tensor_type"], facts["list_type"] = id(torch.Tensor), id(list)
+    facts["options"], facts["dtypes"] = options.ctypes.data, dtypes.ctypes.data
+    return facts, options, dtypes
+
+
+def _body(instance: object) -> ctypes.c_int64:
+    """The first word after Python's header, where torch keeps the address of the C++ object."""
+    return ctypes.c_int64.from_address(id(instance) + object.__basicsize__)
+
+
+def _find_field(options: Any, name: str, values: Sequence[Any]) -> int:
+    """The offset of the byte that follows the attribute through those values, or -1 if there is no such attribute."""
+    if not hasattr(options, name):
+        return -1
+
+    def follows(offset: int, value: Any) -> bool:
+        setattr(options, name, value)
+        return ctypes.c_uint8.from_address(_body(options).value + offset).value == int(value)
+
+    if type(options).__mro__[-2].__name__ == "pybind11_object":
+        for offset in range(128):
+            if all(follows(offset, value) for value in values):
+                return offset
+    raise LookupError(name)

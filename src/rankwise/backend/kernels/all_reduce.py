@@ -1,6 +1,6 @@
 """All-reduce, in three forms that give the same bits."""
 
-from rankwise.backend.kernels.copies import copy
+from rankwise.backend.kernels.copies import copy, copy_both
 from rankwise.backend.kernels.intrinsics import call_c, header_at, helper, words_at
 from rankwise.backend.kernels.records import FINISHED, HEADERS_ONLY, MISMATCHED, WANTS_THREADS
 from rankwise.backend.kernels.steps import (
@@ -15,7 +15,7 @@ from rankwise.backend.kernels.steps import (
     take_step,
     wants_threads,
 )
-from rankwise.backend.kernels.trays import common_tray, common_tray_bytes, hand_over, tray
+from rankwise.backend.kernels.trays import common_tray, common_tray_bytes, lent_tray
 from rankwise.backend.kernels.words import arithmetic_of
 
 _ONE_STEP_BYTES = 64 << 10  # read by each rank
@@ -51,14 +51,15 @@ def all_reduce(lane: Lane, lanes: int, word: int, address: int, total_bytes: int
     elif found == ALL_SHARED:
         _reduce_in_place(lane, word, region, nbytes)
     else:
+        filled = found == NONE_SHARED
         for offset in range(0, nbytes, chunk):
             length = min(chunk, nbytes - offset)
-            if offset == 0 and found == NONE_SHARED:
-                lane.turn += 1
-            else:
+            if not filled:
                 _fill_trays(lane, address + offset, length)
-                hand_over(lane)
-            _reduce_and_gather(lane, word, address + offset, length)
+            if offset or not filled:
+                take_step(lane)
+            filled = offset + 2 * chunk <= nbytes
+            _reduce_and_gather(lane, word, address + offset, length, filled)
     return FINISHED
 
 
@@ -74,7 +75,7 @@ def _fill_trays(lane: Lane, address: int, nbytes: int) -> None:
     for peer in range(lane.size):
         if peer != lane.rank:
             start, length = _share(lane, peer, nbytes)
-            copy(tray(lane, lane.rank, peer, lane.turn + 1), address + start, length, False)
+            copy(lent_tray(lane, lane.rank, peer), address + start, length, False)
 
 
 @helper
@@ -87,20 +88,23 @@ def _reduce_all(lane: Lane, word: int, address: int, nbytes: int) -> None:
 
 
 @helper
-def _reduce_and_gather(lane: Lane, word: int, address: int, nbytes: int) -> None:
-    """Each rank reduces its share of a chunk into its tensor and its trays, then copies the others' results."""
-    sources, targets = words_at(lane.sources), words_at(lane.targets)
+def _reduce_and_gather(lane: Lane, word: int, address: int, nbytes: int, refills: bool) -> None:
+    """Each rank reduces its share of a chunk into its tensor and the trays lent to it, then empties its own.
+
+    With `refills` the next chunk, which must be as long, goes into them in the same pass.
+    """
     start, length = _share(lane, lane.rank, nbytes)
     for peer in range(lane.size):
-        sources[peer] = tray(lane, peer, lane.rank, lane.turn)
-        targets[peer] = tray(lane, lane.rank, peer, lane.turn + 1)
-    sources[lane.rank] = targets[lane.rank] = address + start
-    call_c(lane.reducer, (arithmetic_of(word), lane.sources, lane.size, lane.targets, lane.size, 0, length))
-    hand_over(lane)
+        words_at(lane.sources)[peer] = address + start if peer == lane.rank else lent_tray(lane, peer, lane.rank)
+    _reduce_into_all(lane, word, length)
     for peer in range(lane.size):
         if peer != lane.rank:
             start, length = _share(lane, peer, nbytes)
-            copy(address + start, tray(lane, peer, lane.rank, lane.turn), length, False)
+            tray = lent_tray(lane, lane.rank, peer)
+            if refills:
+                copy_both(address + start, tray, tray, address + nbytes + start, length, False)
+            else:
+                copy(address + start, tray, length, False)
 
 
 @helper
@@ -109,5 +113,10 @@ def _reduce_in_place(lane: Lane, word: int, region: int, nbytes: int) -> None:
     start, length = _share(lane, lane.rank, nbytes)
     for peer in range(lane.size):
         words_at(lane.sources)[peer] = region + header_at(flag(lane, peer, lane.step)).location + start
-    call_c(lane.reducer, (arithmetic_of(word), lane.sources, lane.size, lane.sources, lane.size, 0, length))
+    _reduce_into_all(lane, word, length)
+
+
+@helper
+def _reduce_into_all(lane: Lane, word: int, nbytes: int) -> None:
+    call_c(lane.reducer, (arithmetic_of(word), lane.sources, lane.size, lane.sources, lane.size, 0, nbytes))
     take_step(lane)

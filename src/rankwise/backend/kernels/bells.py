@@ -1,6 +1,6 @@
 """Sleeping until another process has news. A bell is two words: how often it has rung, and how many sleep on it."""
 
-from rankwise.backend.kernels.intrinsics import add, helper, load, now_ns, pause, syscall, timespec, words_at
+from rankwise.backend.kernels.intrinsics import add, helper, load, now_ns, pause, scratch, syscall, words_at
 
 SLEEPERS = 8
 _FUTEX, _WAIT, _WAKE = 202, 0, 1
@@ -17,7 +17,7 @@ def ring(bell: int) -> None:
 @helper
 def nap(bell: int, seen: int) -> None:
     """Sleep until the bell rings after `seen`, a signal comes, or the nap ends. Count yourself a sleeper first."""
-    limit = timespec()
+    limit = scratch()
     words_at(limit)[0], words_at(limit)[1] = 0, _NAP_NS
     syscall(_FUTEX, bell, _WAIT, seen & 0xFFFFFFFF, limit, 0, 0)
 

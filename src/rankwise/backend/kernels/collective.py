@@ -4,21 +4,27 @@ from rankwise.backend.kernels import words
 from rankwise.backend.kernels.all_reduce import all_reduce
 from rankwise.backend.kernels.exchange import exchange
 from rankwise.backend.kernels.intrinsics import helper, lane_at
-from rankwise.backend.kernels.records import FINISHED, MISMATCHED
+from rankwise.backend.kernels.records import FINISHED, MISMATCHED, WANTS_THREADS
 from rankwise.backend.kernels.steps import DISAGREED, meet
 from rankwise.backend.kernels.words import Kind, kind_of
 
-for _function in (words.kind_of, words.arithmetic_of, words.root_of, words.patterns):
+for _function in (words.word_of, words.kind_of, words.arithmetic_of, words.root_of, words.patterns):
     helper(_function)  # Python uses them too, without Numba
 
 
+@helper
 def collective(
     lane_address: int, lanes: int, word: int, output: int, output_bytes: int, input: int, input_bytes: int, region: int
 ) -> int:
     """Run this lane's share of a call that is spread over `lanes`. `region` is the `rw.empty` mapping of the input."""
     lane = lane_at(lane_address)
-    if kind_of(word) == Kind.ALL_REDUCE.value:
-        return all_reduce(lane, lanes, word, output, output_bytes, region)
     if kind_of(word) == Kind.BARRIER.value:
         return MISMATCHED if meet(lane, word, 0, 0, 0, 0, 0) == DISAGREED else FINISHED
-    return exchange(lane, lanes, word, output, output_bytes, input, input_bytes, region)
+    if kind_of(word) == Kind.ALL_REDUCE.value:
+        status = all_reduce(lane, lanes, word, output, output_bytes, region)
+    else:
+        status = exchange(lane, lanes, word, output, output_bytes, input, input_bytes, region)
+    if status == WANTS_THREADS:
+        lane.word, lane.output, lane.output_bytes = word, output, output_bytes
+        lane.input, lane.input_bytes, lane.region = input, input_bytes, region
+    return status

@@ -10,6 +10,7 @@ from rankwise.kernel_cache import compile_kernel
 class Kernels(NamedTuple):
     reducer: Any  # a C function; the collective kernel calls it by address, so it is compiled only once
     collective: Callable[..., int]
+    direct: Callable[..., int]
     push: Callable[..., int]
     peek: Callable[..., tuple[int, int, int]]
     pull: Callable[..., int]
@@ -20,9 +21,9 @@ class Kernels(NamedTuple):
 def load_kernels() -> Kernels:
     from llvmlite.binding import get_host_cpu_features
 
-    from rankwise.backend.kernels import bells, collective, reducers, rings
+    from rankwise.backend.kernels import bells, collective, direct, reducers, rings
 
     if not get_host_cpu_features().get("f16c"):
         raise OSError("the kernels need a CPU with F16C")
-    entries = collective.collective, rings.push, rings.peek, rings.pull, bells.await_bell
+    entries = collective.collective, direct.direct, rings.push, rings.peek, rings.pull, bells.await_bell
     return Kernels(compile_kernel(reducers.reduce, for_c=True), *map(compile_kernel, entries))

@@ -6,10 +6,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from rankwise.backend.kernels.intrinsics import I64, finish_streaming, helper, pointer, store_streaming
+from rankwise.backend.kernels.intrinsics import I64, finish_streaming, helper, pointer, store_streaming, words_at
 
 # Calls that touch this much would only push each other out of the cache, and a streamed line is not read first.
-STREAMED_BYTES = 6 << 20
+STREAMED_BYTES = 12 << 20
 
 _SHORT = 2048
 _LINE = ir.VectorType(I64, 8)
@@ -24,7 +24,7 @@ def _line_mover(streams: bool) -> Any:
             if streams:
                 store_streaming(builder, line, place)
             else:
-                builder.store(line, place, align=64)
+                builder.store(line, place, align=1)
 
         return types.void(types.int64, types.int64), emit
 
@@ -32,6 +32,13 @@ def _line_mover(streams: bool) -> Any:
 
 
 _copy_line, _stream_line = _line_mover(False), _line_mover(True)
+
+
+@helper
+def release(address: int, nbytes: int) -> None:
+    """Spoil bytes that have been read. Their writer takes a written cache line back far sooner than a shared one."""
+    for offset in range(0, nbytes, 64):
+        words_at(address + offset)[0] = 0
 
 
 @helper
@@ -51,3 +58,20 @@ def copy(target: int, source: int, nbytes: int, streams: bool) -> None:
     else:
         for offset in range(start, stop, 64):
             _copy_line(target + offset, source + offset)
+
+
+@helper
+def copy_both(target: int, source: int, second_target: int, second_source: int, nbytes: int, streams: bool) -> None:
+    """Two copies in step, so that their waits overlap. Only the first may stream. The second may overwrite `source`."""
+    if (target | second_target | nbytes) & 63:
+        copy(target, source, nbytes, streams)
+        copy(second_target, second_source, nbytes, False)
+        return
+    for offset in range(0, 0 if streams else nbytes, 64):
+        _copy_line(target + offset, source + offset)
+        _copy_line(second_target + offset, second_source + offset)
+    for offset in range(0, nbytes if streams else 0, 64):
+        _stream_line(target + offset, source + offset)
+        _copy_line(second_target + offset, second_source + offset)
+    if streams:
+        finish_streaming()

@@ -3,27 +3,16 @@
 Spans may be empty or unequal. A reduction combines what it receives instead of copying it.
 """
 
-from typing import Any
-
-from rankwise.backend.kernels.copies import STREAMED_BYTES, copy
-from rankwise.backend.kernels.intrinsics import call_c, header_at, helper, span_at, words_at
-from rankwise.backend.kernels.records import (
-    FINISHED,
-    HEADERS_ONLY,
-    LISTED,
-    MISMATCHED,
-    OVERLAPPING,
-    TABLES,
-    WANTS_THREADS,
-)
+from rankwise.backend.kernels.copies import STREAMED_BYTES, copy, copy_both, release
+from rankwise.backend.kernels.intrinsics import call_c, header_at, helper, words_at
+from rankwise.backend.kernels.records import FINISHED, HEADERS_ONLY, MISMATCHED, OVERLAPPING, WANTS_THREADS
+from rankwise.backend.kernels.spans import RECEIVED, SENT, lay_out, overlapping, span_of, survey
 from rankwise.backend.kernels.steps import (
     ALL_SHARED,
     DISAGREED,
     NONE_SHARED,
     Lane,
-    desk,
     flag,
-    in_region,
     meet,
     share_start,
     take_step,
@@ -32,9 +21,9 @@ from rankwise.backend.kernels.steps import (
 from rankwise.backend.kernels.trays import common_tray, common_tray_bytes, hand_over, tray
 from rankwise.backend.kernels.words import Kind, Pattern, arithmetic_of, kind_of, patterns, root_of
 
-_RECEIVED, _SENT = 0, 1
-_SPLIT, _ROOT, _WHOLE_IF_ROOT = Pattern.SPLIT.value, Pattern.ROOT.value, Pattern.WHOLE_IF_ROOT.value
+_ROOT = Pattern.ROOT.value
 _REDUCE_SCATTER, _BROADCAST, _SCATTER = Kind.REDUCE_SCATTER.value, Kind.BROADCAST.value, Kind.SCATTER.value
+_IN_PLACE_PIECE = 256 << 10
 _FIRST_ONE_WAY_PIECE = 16 << 10  # receivers have nothing to do until it comes
 
 
@@ -44,21 +33,19 @@ def exchange(
 ) -> int:
     kind = kind_of(word)
     receiving, sending = patterns(kind)
-    _lay_out(lane, _RECEIVED, receiving, root_of(word), output, output_bytes)
-    _lay_out(lane, _SENT, sending, root_of(word), input, input_bytes)
-    moves_data, reduces = region != HEADERS_ONLY, kind <= _REDUCE_SCATTER
-    if moves_data and _overlapping(lane, reduces):
+    lay_out(lane, RECEIVED, receiving, root_of(word), output, output_bytes)
+    lay_out(lane, SENT, sending, root_of(word), input, input_bytes)
+    moves_data = region != HEADERS_ONLY
+    if moves_data and overlapping(lane, kind <= _REDUCE_SCATTER):
         return OVERLAPPING
-    balance, longest, shared = _survey(lane, region)
+    balance, longest, shared = survey(lane, region)
     region = region if shared else 0
 
-    common = _REDUCE_SCATTER < kind <= _BROADCAST  # all peers get the same bytes
-    one_way = receiving == _ROOT or sending == _ROOT
     streams = output_bytes + input_bytes >= STREAMED_BYTES
-    room = common_tray_bytes(lane) if common else lane.tray_bytes
-    piece = min(room, _FIRST_ONE_WAY_PIECE) if one_way else room
+    room = common_tray_bytes(lane) if _same_for_all(kind) else lane.tray_bytes
+    piece = min(room, _FIRST_ONE_WAY_PIECE) if _one_way(kind) else room
     if moves_data and not region:
-        _fill_trays(lane, lane.index * piece, piece, common, one_way)
+        _send(lane, kind, lane.index * piece, piece, streams)
     found = meet(lane, word, output_bytes if kind == _SCATTER else input_bytes, balance, longest, region, -region)
     if found == DISAGREED:
         return MISMATCHED
@@ -78,101 +65,95 @@ def exchange(
         if done == 0 and found == NONE_SHARED:
             lane.turn += 1
         else:
-            _fill_trays(lane, offset, piece, common, one_way)
+            _send(lane, kind, offset, piece, streams)
             hand_over(lane)
-        for peer in range(lane.size):
-            filled = common_tray(lane, peer, lane.turn) if common else tray(lane, peer, lane.rank, lane.turn)
-            words_at(lane.sources)[peer] = filled
-        _collect(lane, word, offset, piece, streams)
+        _receive(lane, word, offset, piece, streams)
         done += lanes * piece
-        piece = min(room, max(piece, done // 8 & -64))
+        piece = min(room, max(piece, done // 4 & -64))
     return FINISHED
 
 
 @helper
-def _span(lane: Lane, owner: int, side: int, peer: int) -> Any:
-    return span_at(desk(lane, owner) + TABLES + (side * lane.size + peer) * 16)
+def _same_for_all(kind: int) -> bool:
+    return _REDUCE_SCATTER < kind <= _BROADCAST
 
 
 @helper
-def _lay_out(lane: Lane, side: int, pattern: int, root: int, address: int, nbytes: int) -> None:
-    if address == LISTED:
+def _one_way(kind: int) -> bool:
+    """Then no rank writes to the trays that it reads, and swapping them does not help."""
+    receiving, sending = patterns(kind)
+    return receiving == _ROOT or sending == _ROOT
+
+
+@helper
+def _send(lane: Lane, kind: int, offset: int, piece: int, streams: bool) -> None:
+    """Put a piece of every sent span in its tray, or for this rank's own, in its place."""
+    turn = lane.turn + 1
+    if lane.size == 1 or not _same_for_all(kind):
+        if kind > _REDUCE_SCATTER:
+            _keep_own(lane, offset, piece, streams)
+        for peer in range(lane.size):
+            out = span_of(lane, lane.rank, SENT, peer)
+            if peer != lane.rank and offset < out.nbytes:
+                copy(tray(lane, lane.rank, peer, turn), out.address + offset, min(piece, out.nbytes - offset), False)
         return
-    part = nbytes // lane.size if pattern == _SPLIT else nbytes
+    into, out = span_of(lane, lane.rank, RECEIVED, lane.rank), span_of(lane, lane.rank, SENT, lane.rank)
+    empty, source, length = common_tray(lane, lane.rank, turn), out.address + offset, min(piece, out.nbytes - offset)
+    if length > 0 and into.address != out.address and into.nbytes == out.nbytes:
+        copy_both(into.address + offset, source, empty, source, length, streams)
+    elif length > 0:  # several readers cannot release a tray, so a broadcast to them goes past the caches
+        copy(empty, source, length, kind == _BROADCAST and lane.size > 2)
+
+
+@helper
+def _receive(lane: Lane, word: int, offset: int, piece: int, streams: bool) -> None:
+    kind, trays = kind_of(word), words_at(lane.sources)
+    common = _same_for_all(kind)
     for peer in range(lane.size):
-        span = _span(lane, lane.rank, side, peer)
-        idle = (pattern == _ROOT and peer != root) or (pattern == _WHOLE_IF_ROOT and lane.rank != root)
-        span.address = address + peer * part if pattern == _SPLIT else address
-        span.nbytes = 0 if idle else part
-
-
-@helper
-def _overlapping(lane: Lane, reduces: bool) -> bool:
-    """Whether a receive might overwrite bytes not yet sent. This rank's own part may stay where it is."""
-    stays = _span(lane, lane.rank, _RECEIVED, lane.rank).address == _span(lane, lane.rank, _SENT, lane.rank).address
-    for sender in range(1 if reduces else lane.size):
-        into = _span(lane, lane.rank, _RECEIVED, sender)
-        for receiver in range(lane.size):
-            out = _span(lane, lane.rank, _SENT, receiver)
-            harmless = stays and lane.rank == (receiver if reduces else sender)
-            start, stop = max(into.address, out.address), min(into.address + into.nbytes, out.address + out.nbytes)
-            if start < stop and not harmless:
-                return True
-    return False
-
-
-@helper
-def _survey(lane: Lane, region: int) -> tuple[int, int, bool]:
-    """This rank's balance, its longest span, and whether all that it sends lies in the region."""
-    balance, longest, shared = 0, 0, True
-    for peer in range(lane.size):
-        into, out = _span(lane, lane.rank, _RECEIVED, peer), _span(lane, lane.rank, _SENT, peer)
-        balance += _fingerprint(lane.rank, peer, out.nbytes) - _fingerprint(peer, lane.rank, into.nbytes)
-        longest = max(longest, out.nbytes)
-        shared &= out.nbytes == 0 or in_region(region, out.address, out.nbytes)
-    return balance, longest, shared
-
-
-@helper
-def _fingerprint(sender: int, receiver: int, nbytes: int) -> int:
-    mixed = (nbytes + ((sender << 20) + receiver) * 0x1E3779B97F4A7C15) * 0x3F58476D1CE4E5B9
-    return (mixed ^ (mixed >> 31 & 0x1FFFFFFFF)) * 0x14D049BB133111EB >> 12  # small enough that sums cannot overflow
-
-
-@helper
-def _fill_trays(lane: Lane, offset: int, piece: int, common: bool, one_way: bool) -> None:
-    """Where nothing comes back, the reader holds the tray's cache lines. Streaming is quicker than taking them."""
-    for distance in range(1, min(2, lane.size) if common else lane.size):
-        peer, turn = (lane.rank + distance) % lane.size, lane.turn + 1
-        out = _span(lane, lane.rank, _SENT, peer)
-        if offset < out.nbytes:
-            empty = common_tray(lane, lane.rank, turn) if common else tray(lane, lane.rank, peer, turn)
-            copy(empty, out.address + offset, min(piece, out.nbytes - offset), one_way)
+        trays[peer] = common_tray(lane, peer, lane.turn) if common else tray(lane, peer, lane.rank, lane.turn)
+    _collect(lane, word, offset, piece, streams)
+    if _one_way(kind) and (lane.size == 2 or not common):
+        for peer in range(lane.size):
+            if peer != lane.rank:
+                release(trays[peer], min(piece, span_of(lane, lane.rank, RECEIVED, peer).nbytes - offset))
 
 
 @helper
 def _collect(lane: Lane, word: int, offset: int, piece: int, streams: bool) -> None:
-    """Copy or reduce a piece of every received span, from the addresses in `lane.sources`."""
+    """Reduce a piece of every received span, or copy those of the peers, from the addresses in `lane.sources`."""
     sources = words_at(lane.sources)
-    sources[lane.rank] = _span(lane, lane.rank, _SENT, lane.rank).address + offset
+    sources[lane.rank] = span_of(lane, lane.rank, SENT, lane.rank).address + offset
     reduces = kind_of(word) <= _REDUCE_SCATTER
     for distance in range(1 if reduces else lane.size):
         peer = (lane.rank + distance) % lane.size
-        into = _span(lane, lane.rank, _RECEIVED, peer)
+        into = span_of(lane, lane.rank, RECEIVED, peer)
         target, length = into.address + offset, min(piece, into.nbytes - offset)
         if length > 0 and reduces:
             words_at(lane.targets)[0] = target
             streamed = int(streams and target & 63 == 0 and target != sources[peer])
             call_c(lane.reducer, (arithmetic_of(word), lane.sources, lane.size, lane.targets, 1, streamed, length))
-        elif length > 0 and target != sources[peer]:
+        elif length > 0 and peer != lane.rank:
             copy(target, sources[peer], length, streams)
 
 
 @helper
+def _keep_own(lane: Lane, offset: int, piece: int, streams: bool) -> None:
+    """Copy a piece of what this rank sends to itself. The sizes may not have been compared yet."""
+    into, out = span_of(lane, lane.rank, RECEIVED, lane.rank), span_of(lane, lane.rank, SENT, lane.rank)
+    if offset < out.nbytes and into.address != out.address and into.nbytes == out.nbytes:
+        copy(into.address + offset, out.address + offset, min(piece, out.nbytes - offset), streams)
+
+
+@helper
 def _read_in_place(lane: Lane, lanes: int, word: int, region: int, streams: bool) -> None:
-    start = share_start(lane.longest, lane.index, lanes)
-    for peer in range(lane.size):
-        shift = region + header_at(flag(lane, peer, lane.step)).location  # from the peer's addresses to ours
-        words_at(lane.sources)[peer] = _span(lane, peer, _SENT, lane.rank).address + shift + start
-    _collect(lane, word, start, share_start(lane.longest, lane.index + 1, lanes) - start, streams)
+    """Copies go a piece at a time, so that the ranks that read an input find it in a cache that they share."""
+    stop = share_start(lane.longest, lane.index + 1, lanes)
+    for offset in range(share_start(lane.longest, lane.index, lanes), stop, _IN_PLACE_PIECE):
+        piece = min(stop - offset, _IN_PLACE_PIECE)
+        for peer in range(lane.size):
+            shift = region + header_at(flag(lane, peer, lane.step)).location  # from the peer's addresses to ours
+            words_at(lane.sources)[peer] = span_of(lane, peer, SENT, lane.rank).address + shift + offset
+        if kind_of(word) > _REDUCE_SCATTER:
+            _keep_own(lane, offset, piece, streams)
+        _collect(lane, word, offset, piece, streams)
     take_step(lane)  # nobody may change an input that a peer is still reading

@@ -31,17 +31,17 @@ def _caster(target: types.Type) -> Any:
     return cast
 
 
-def _record_caster(dtype: np.dtype) -> Any:
+def record_caster(dtype: np.dtype) -> Any:
     return _caster(numba.from_dtype(dtype))
 
 
 words_at = _caster(types.CPointer(_INT))
-lane_at = _record_caster(records.LANE)
-header_at = _record_caster(records.HEADER)
-span_at = _record_caster(records.SPAN)
-region_at = _record_caster(records.REGION)
-mail_at = _record_caster(records.MAIL)
-envelope_at = _record_caster(records.ENVELOPE)
+lane_at = record_caster(records.LANE)
+header_at = record_caster(records.HEADER)
+span_at = record_caster(records.SPAN)
+region_at = record_caster(records.REGION)
+mail_at = record_caster(records.MAIL)
+envelope_at = record_caster(records.ENVELOPE)
 
 this_thread = types.ExternalFunction("pthread_self", _INT())
 syscall = types.ExternalFunction("syscall", _INT(*[_INT] * 7))
@@ -90,27 +90,27 @@ def store_streaming(builder: ir.IRBuilder, value: ir.Value, place: ir.Value) -> 
 
 
 @intrinsic
-def timespec(_typing: Any) -> Any:
+def scratch(_typing: Any) -> Any:
     """The address of two words on the caller's stack."""
     return _INT(), lambda _, builder, __, ___: builder.ptrtoint(cgutils.alloca_once(builder, I64, 2), I64)
 
 
 @helper
 def now_ns() -> int:
-    time = timespec()
+    time = scratch()
     _clock_gettime(1, time)  # CLOCK_MONOTONIC
     return words_at(time)[0] * 1_000_000_000 + words_at(time)[1]
 
 
 @intrinsic
 def call_c(_typing: Any, function: Any, arguments: Any) -> Any:
-    """Call the C function at an address with a tuple of integers."""
+    """Call the C function at an address with a tuple of integers. Returns the register that holds its result."""
 
-    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         values = cgutils.unpack_tuple(builder, args[1])
-        builder.call(pointer(builder, args[0], ir.FunctionType(ir.VoidType(), [I64] * len(values))), values)
+        return builder.call(pointer(builder, args[0], ir.FunctionType(I64, [I64] * len(values))), values)
 
-    return types.void(_INT, types.UniTuple(_INT, len(arguments))), emit
+    return _INT(_INT, types.UniTuple(_INT, len(arguments))), emit
 
 
 @intrinsic

@@ -30,20 +30,33 @@ SPAN = _record("address", "nbytes")
 TABLES = 2 * LINE  # where a desk's spans start: one received from each rank, then one sent to each
 REGION = _record("identity", "nbytes")  # at the start of every `rw.empty` mapping
 
+OPERANDS = ("word", "output", "output_bytes", "input", "input_bytes", "region")
 LANE = _record(
     *("rank", "size", "index", "lanes", "step", "turn", "number"),
     *("desks", "desk_stride", "buffers_offset", "buffer_bytes", "tray_bytes", "bell", "failed"),
     "spin_ns",
-    "thread",  # the only one that may spin for that long; 0 for any
+    "thread",  # the only one that may spin for that long at the start of a call; 0 for any
     "watch",  # a Python callable
     "reducer",  # a C function
     *("sources", "targets"),  # room for an address for each rank
     "longest",  # part on any rank, in the current call
+    *OPERANDS,  # of a call that wants threads
 )
 
 LISTED = -1  # in place of an address: the spans are already in the table
 HEADERS_ONLY = -1  # in place of a region: compare headers, and move no data
-FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS = range(4)
+UNKNOWN_REGION = -2  # in place of a region: ask for it if the input is as large as this:
+IN_PLACE_BYTES = 32 << 10  # below it, trays are quicker than the second step that reading in place needs
+FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS, WANTS_REGION, DECLINED = range(6)
+
+TORCH = _record(
+    *("tensor_type", "list_type"),
+    *("get_device_type", "get_layout", "is_contiguous", "get_dtype", "get_data_ptr", "get_numel", "is_neg"),  # in C
+    "options",  # an OPTIONS_FIELDS for each kind of call
+    "dtypes",  # a DTYPE_FACTS for each of torch's dtype codes
+)
+OPTIONS_FIELDS = _record("type", "asynchronous", "op", "root")  # offsets within the struct, or -1
+DTYPE_FACTS = _record("index", "itemsize", "ops")  # a bit for each operator that applies
 
 MAIL = _record("rank", "bells", "rings", "rank_stride", "capacity")
 ENVELOPE = _record("tag", "word", "nbytes")

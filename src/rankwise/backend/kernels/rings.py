@@ -6,7 +6,7 @@ None of these sleeps. Each moves what it can and returns how far it has got, and
 from typing import Any
 
 from rankwise.backend.kernels.bells import ring, spin_until
-from rankwise.backend.kernels.copies import STREAMED_BYTES, copy
+from rankwise.backend.kernels.copies import STREAMED_BYTES, copy, release
 from rankwise.backend.kernels.intrinsics import envelope_at, helper, load, mail_at, store
 from rankwise.backend.kernels.records import LINE, RING_DATA, UNSTARTED
 
@@ -34,8 +34,8 @@ def push(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes
             envelope.tag, envelope.word, envelope.nbytes = tag, word, nbytes
             written, room, moved = written + _ENVELOPE_BYTES, room - _ENVELOPE_BYTES, 0
         position = written & mail.capacity - 1
-        length = min(nbytes - moved, room, mail.capacity - position, _PIECE)
-        copy(base + RING_DATA + position, address + moved, length, True)  # the reader holds these cache lines
+        length = min(nbytes - moved, room, mail.capacity - position, _PIECE if moved else _PIECE // 4)
+        copy(base + RING_DATA + position, address + moved, length, False)
         moved += length
         written += length + 63 & -64
         room -= length + 63 & -64
@@ -73,8 +73,9 @@ def pull(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes
                 break
             read, ready, moved = read + _ENVELOPE_BYTES, ready - _ENVELOPE_BYTES, 0
         position = read & mail.capacity - 1
-        length = min(nbytes - moved, ready, mail.capacity - position, 4 * _PIECE)
+        length = min(nbytes - moved, ready, mail.capacity - position, _PIECE)
         copy(address + moved, base + RING_DATA + position, length, nbytes >= STREAMED_BYTES)
+        release(base + RING_DATA + position, length)
         moved += length
         read += length + 63 & -64
         ready -= length + 63 & -64

@@ -45,13 +45,16 @@ def flag(lane: Lane, peer: int, step: int) -> int:
 
 @helper
 def take_step(lane: Lane) -> None:
+    """A step within a call. The peers are known to be close, and one sleep would make them sleep in turn."""
+    _step(lane, lane.spin_ns)
+
+
+@helper
+def _step(lane: Lane, spin_ns: int) -> None:
     lane.step += 1
     store(flag(lane, lane.rank, lane.step), lane.step)
     if load(lane.bell + SLEEPERS) and _all_arrived(lane):
         ring(lane.bell)  # only the last to arrive rings, so a sleeper wakes once a step
-    spin_ns = (
-        lane.spin_ns if lane.thread == 0 or lane.thread == this_thread() else min(lane.spin_ns, _BACKGROUND_SPIN_NS)
-    )
     for peer in range(lane.size):
         if not spin_until(flag(lane, peer, lane.step), lane.step, spin_ns):
             _sleep_until_all_arrive(lane)
@@ -90,7 +93,8 @@ def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, region:
     identity = region_at(region).identity if region > 0 else 0
     own.number, own.word, own.nbytes, own.balance = lane.number, word, nbytes, balance
     own.longest, own.region, own.location = longest, identity, location
-    take_step(lane)
+    in_background = lane.thread != 0 and lane.thread != this_thread()
+    _step(lane, min(lane.spin_ns, _BACKGROUND_SPIN_NS) if in_background else lane.spin_ns)
 
     agreed, same_region, any_region, total = True, True, False, 0
     for peer in range(lane.size):

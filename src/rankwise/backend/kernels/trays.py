@@ -24,6 +24,13 @@ def tray(lane: Lane, sender: int, receiver: int, turn: int) -> int:
 
 
 @helper
+def lent_tray(lane: Lane, owner: int, borrower: int) -> int:
+    """A tray outside the turns. The borrower has it for one step, and returns it with other bytes in it."""
+    start = desk(lane, owner) + lane.buffers_offset + 2 * lane.buffer_bytes
+    return start + (borrower - owner - 1) % lane.size * lane.tray_bytes
+
+
+@helper
 def common_tray(lane: Lane, sender: int, turn: int) -> int:
     """Room for `common_tray_bytes` that all ranks read. In any one turn, all trays are of one kind."""
     return _buffer(lane, (sender + (turn >> 1 & 1)) % lane.size, turn)

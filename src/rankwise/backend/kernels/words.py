@@ -62,6 +62,11 @@ def decode(word: int) -> list[int]:
     return fields
 
 
+def word_of(kind: int, op: int, dtype: int, root: int) -> int:
+    """`encode` for kernels."""
+    return kind | op << 4 | dtype << 8 | root << 18
+
+
 def kind_of(word: int) -> int:
     return word & 0xF
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from rankwise.backend.kernels.records import LANE, SPAN, TABLES
+from rankwise.backend.kernels.records import LANE, OPERANDS, SPAN, TABLES
 from rankwise.backend.shm.health import Health
 
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
@@ -29,7 +29,7 @@ class Lane:
         self._operands = np.zeros((2, segment.size), np.int64)
         self._record = np.zeros(1, LANE)
         self._table = struct.Struct(f"{2 * segment.size}q")
-        self._tables = segment.view(segment.desk(segment.rank, index) + TABLES, SPAN, 2 * segment.size).data
+        self.tables = segment.view(segment.desk(segment.rank, index) + TABLES, SPAN, 2 * segment.size)
         self.address = self._record.ctypes.data
         peers = max(1, segment.size - 1)
         largest = segment.buffer_bytes // peers
@@ -56,7 +56,11 @@ class Lane:
         for name, value in fields.items():
             self._record[name] = value
 
+    def operands(self) -> list[int]:
+        """Those of the last call that asked for every lane."""
+        return [self._record[name].item() for name in OPERANDS]
+
     def list_parts(self, side: int, parts: list[Tensor]) -> None:
         """Write the table of receives (side 0) or of sends (side 1)."""
         spans = [number for part in parts for number in (part.data_ptr(), part.nbytes)]
-        self._table.pack_into(self._tables, side * self._table.size, *spans)
+        self._table.pack_into(self.tables, side * self._table.size, *spans)

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Kind, make_call
-from rankwise.backend.errors import CollectiveError, MismatchError
+from rankwise.backend.calls import Kind, make_call
+from rankwise.backend.errors import CollectiveError
+from rankwise.backend.headers import Header, describe_message, mismatched_message
 from rankwise.backend.kernels.compiled import Kernels
 from rankwise.backend.kernels.records import MAIL, UNSTARTED
 from rankwise.backend.packing import unpack
@@ -100,7 +101,7 @@ class Mailbox:
             try:
                 if self._health.failure:
                     self._health.check()
-                alone = awaited and self._posted == [awaited] and not (self._sends or self._reading)
+                alone = self._posted == [awaited] and not (self._sends or self._reading)
                 if alone and awaited and awaited.peer is not None and self._pull(awaited, awaited.peer, self._spin_ns):
                     return
                 for peer in list(self._sends):
@@ -230,12 +231,8 @@ class Mailbox:
     def _check_fit(self, receive: Transfer, peer: int, word: int, nbytes: int) -> None:
         if word != receive.word or nbytes != receive.nbytes:
             sender, own = self._health.ranks[peer], self._health.ranks[self._health.segment.rank]
-            message = (
-                f"Mismatched message with tag {receive.tag}. A receive must have its send's count and dtype."
-                f"\n  rank {sender}: send({_describe(word, nbytes)})"
-                f"\n  rank {own}: recv({_describe(receive.word, receive.nbytes)})"
-            )
-            self._health.fail(MismatchError(message, [sender, own]))
+            sent, wanted = Header(word, nbytes), Header(receive.word, receive.nbytes)
+            self._health.fail(mismatched_message(receive.tag, sender, sent, own, wanted))
 
     def _pending(self) -> list[Transfer]:
         with self._lock:
@@ -251,7 +248,7 @@ class Mailbox:
 
     def _name(self, transfer: Transfer) -> str:
         verb = "send" if self._is_send(transfer) else "recv"
-        return f"{verb}({_describe(transfer.word, transfer.nbytes)}, tag={transfer.tag})"
+        return f"{verb}({describe_message(Header(transfer.word, transfer.nbytes))}, tag={transfer.tag})"
 
     def _lost_partners(self, transfer: Transfer) -> list[int]:
         """The ranks whose absence dooms the transfer. A receive from any rank outlives those that left cleanly."""
@@ -297,8 +294,3 @@ class Mailbox:
                 while not self._drivers and (pending := self._pending()):
                     self._step(pending[0], 0)
         self._fail_all()
-
-
-def _describe(word: int, nbytes: int) -> str:
-    dtype = Call.from_word(word).dtype
-    return f"count={nbytes // dtype.itemsize}, dtype={dtype}"

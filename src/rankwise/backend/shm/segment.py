@@ -2,7 +2,7 @@
 
     first page    the `failed` flag, and a bell for each lane
     each rank     its notice, its mail bell, a ring from each rank, and a desk for each lane
-    a desk        two headers, the table of what the rank receives and sends, and two buffers of trays
+    a desk        two headers, the table of what the rank receives and sends, and three buffers of trays
 
 A lane is an independent copy of the protocol, for one thread. All calls use lane 0, and large ones use the rest too.
 """
@@ -17,7 +17,7 @@ from rankwise.backend.shm.files import SharedFile
 
 MAX_LANES = 8
 NOTICE_BYTES = 4 * PAGE
-_STAGING_BYTES = 4 << 20  # a rank
+_STAGING_BYTES = 9 << 19  # a rank
 _RINGS_BYTES = 2 << 20  # a rank
 _LARGEST_RING = 512 << 10
 
@@ -26,9 +26,9 @@ class Segment:
     def __init__(self, file: SharedFile, rank: int, size: int, lanes: int) -> None:
         self.rank, self.size, self.lanes = rank, size, lanes
         self.ring_capacity = min(_LARGEST_RING, 1 << (_RINGS_BYTES // size).bit_length() - 1)
-        self.buffer_bytes = _STAGING_BYTES // (2 * lanes) // PAGE * PAGE
+        self.buffer_bytes = _STAGING_BYTES // (3 * lanes) // PAGE * PAGE
         self.buffers_offset = round_up(TABLES + 2 * size * SPAN.itemsize, PAGE)
-        self._desk_bytes = self.buffers_offset + 2 * self.buffer_bytes
+        self._desk_bytes = self.buffers_offset + 3 * self.buffer_bytes
         self._desks_offset = round_up(NOTICE_BYTES + LINE + size * (RING_DATA + self.ring_capacity), PAGE)
         self.rank_bytes = self._desks_offset + lanes * self._desk_bytes
 

@@ -5,17 +5,25 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Parts, as_list
+from rankwise.backend.calls import Call, Kind, Parts, as_list
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header, find_mismatch
 from rankwise.backend.kernels.compiled import Kernels
-from rankwise.backend.kernels.records import HEADERS_ONLY, LISTED, MISMATCHED, OVERLAPPING, SPAN, TABLES, WANTS_THREADS
+from rankwise.backend.kernels.records import (
+    HEADERS_ONLY,
+    IN_PLACE_BYTES,
+    LISTED,
+    MISMATCHED,
+    OVERLAPPING,
+    SPAN,
+    TABLES,
+    WANTS_THREADS,
+)
+from rankwise.backend.kernels.words import kind_of
 from rankwise.backend.shm.health import Health
 from rankwise.backend.shm.lane import Lane, spin_ns
 from rankwise.backend.shm.mailbox import Mailbox
 from rankwise.backend.shm.segment import Segment
-
-IN_PLACE_BYTES = 32 << 10  # below this, trays are quicker than the second step that reading in place needs
 
 
 def region_of(tensor: Tensor) -> int:
@@ -33,7 +41,7 @@ class SharedMemoryTransport:
         self._lanes = [Lane(index, self.health, kernels.reducer.address, crowded) for index in range(segment.lanes)]
         self.first_lane = self._lanes[0].address
         self._helpers = ThreadPoolExecutor(segment.lanes - 1, "rankwise-lane") if segment.lanes > 1 else None
-        self.kernel = kernels.collective
+        self._kernel = kernels.collective
         self._mailbox = Mailbox(self.health, kernels, spin_ns(crowded))
         self.send, self.recv = self._mailbox.send, self._mailbox.recv
 
@@ -69,24 +77,25 @@ class SharedMemoryTransport:
         if source_bytes >= IN_PLACE_BYTES and not region:
             region = region_of(as_list(input)[0])
         try:
-            status = self.kernel(self.first_lane, 1, call.word, target, target_bytes, source, source_bytes, region)
+            status = self._kernel(self.first_lane, 1, call.word, target, target_bytes, source, source_bytes, region)
+            finished = not status or self.follow_up(status)
         except BaseException as error:
-            self.give_up(call, error)
+            self.give_up(call.kind, error)
             raise
-        if status and not self.follow_up(status, call, (target, target_bytes, source, source_bytes, region)):
+        if not finished:
             apart = [part.clone() for part in input] if isinstance(input, list) else input.clone()
             self.collective(call, output, apart)
 
-    def follow_up(self, status: int, call: Call, operands: tuple[int, ...]) -> bool:
+    def follow_up(self, status: int) -> bool:
         """Deal with a kernel that did not finish. False means that the input overlaps the output: copy it."""
         if status == MISMATCHED:
             self.health.fail(self._mismatch())
         if status == WANTS_THREADS:
-            self._on_all_lanes(call, operands)
+            self._on_all_lanes()
         return status != OVERLAPPING
 
-    def give_up(self, call: Call, error: BaseException) -> None:
-        self.health.give_up(f"was stopped by {type(error).__name__} in {call.kind.name.lower()}")
+    def give_up(self, kind: int, error: BaseException) -> None:
+        self.health.give_up(f"was stopped by {type(error).__name__} in {Kind(kind).name.lower()}")
 
     def agree(self, call: Call, output: Parts, input: Parts) -> None:
         self.collective(call, output, input, HEADERS_ONLY)
@@ -110,22 +119,23 @@ class SharedMemoryTransport:
     def _list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:
         if not parts:
             return 0, 0
-        for lane in self._lanes:
-            lane.list_parts(side, parts)
+        self._lanes[0].list_parts(side, parts)
         return LISTED, sum([part.nbytes for part in parts])
 
-    def _on_all_lanes(self, call: Call, operands: tuple[int, ...]) -> None:
+    def _on_all_lanes(self) -> None:
         assert self._helpers
-        arguments = (len(self._lanes), call.word, *operands)
+        word, *operands = self._lanes[0].operands()
+        arguments = (len(self._lanes), word, *operands)
         helping = []
         try:
             for lane in self._lanes[1:]:
-                helping.append(self._helpers.submit(self.kernel, lane.address, *arguments))
-            self.kernel(self.first_lane, *arguments)
+                lane.tables[:] = self._lanes[0].tables
+                helping.append(self._helpers.submit(self._kernel, lane.address, *arguments))
+            self._kernel(self.first_lane, *arguments)
             for helper in helping:
                 helper.result()
         except BaseException as error:
-            self.give_up(call, error)
+            self.give_up(kind_of(word), error)
             wait(helping)  # they must be off the tensors before the caller frees them
             raise
 

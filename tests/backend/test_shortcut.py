@@ -1,0 +1,56 @@
+"""The shortcut reads torch's own structures. It must work on this torch, and decline all that it cannot do rightly."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankwise as rw
+from rankwise.backend import shortcut
+from tests.backend.oracle import COLLECTIVES, Arena, Case
+
+
+def plain_calls():
+    arena = Arena(4 << 20)
+    with mock.patch.object(dist.group.WORLD.routes, "start", side_effect=AssertionError("took the general path")):
+        for collective in COLLECTIVES:
+            Case(collective, (5,), torch.int16, "MAX", root=1).check()
+            Case(collective, (20_000,), torch.bfloat16, "AVG").check(place=arena)
+
+
+def test_plain_blocking_calls_take_it(ranks):
+    ranks.run(2, plain_calls)
+
+
+def unusual_tensors():
+    one = torch.ones(3)
+    for tensor, total in [(torch._neg_view(one.clone()), -2), (torch.nn.Parameter(one.clone()), 2)]:
+        dist.all_reduce(tensor if dist.get_rank() else (plain := tensor.detach().resolve_neg().clone()))
+        assert (tensor if dist.get_rank() else plain).tolist() == [total] * 3
+    with pytest.raises(rw.InputError, match="one dtype"):
+        dist.group.WORLD.allgather([[one.clone(), one.int()]], [one], blocking(dist.distributed_c10d.AllgatherOptions))
+
+
+def blocking(make_options):
+    options = make_options()
+    options.asyncOp = False
+    return options
+
+
+def test_it_declines_unusual_tensors(ranks):
+    ranks.run(2, unusual_tensors)
+
+
+def unknown_torch():
+    with mock.patch.object(shortcut, "_IS_NEG", "no_such_function"):
+        tables = shortcut.torch_tables.__wrapped__()
+    assert tables == ()
+    with mock.patch.object(shortcut, "torch_tables", (lambda: tables) if dist.get_rank() else shortcut.torch_tables):
+        group = dist.new_group()
+    for collective in COLLECTIVES:
+        Case(collective, (20_000,)).check(group)
+
+
+def test_a_rank_without_it_works_with_one_that_has_it(ranks):
+    ranks.run(2, unknown_torch)
