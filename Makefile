@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+# Offline, from the source tree, in the Python at hand.
+HERE := PYTHONPATH=src:. HF_HUB_OFFLINE=1 $(PYTHON)
 
-.PHONY: test lint
+.PHONY: demo lint test bench gpu-check
 
-$(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
-	touch $@
+demo: $(VENV)/.ready
+	$(BIN)/python examples/write_demo_data.py runs/demo
+	$(BIN)/rankwise train --model distilbert/distilgpt2 --data runs/demo/train.txt --dp 2 --batch 4 --seq 128 \
+		--steps 30 --lr 1e-4 --eval-data runs/demo/held-out.txt --eval-batches 4 \
+		--out runs/demo/model --log runs/demo/steps.jsonl --overwrite
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -18,3 +21,24 @@ lint: $(VENV)/.ready
 
 test: lint
 	$(BIN)/pytest -q
+
+bench: $(VENV)/.peers
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ONLY)
+
+# Only the files that have GPU tests are imported, since others need optional packages.
+gpu-check:
+	$(HERE) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device.')"
+	$(HERE) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+	$(HERE) -m rankwise check --device cuda --ranks 2 --workload sweep --steps 1
+	$(HERE) -m rankwise check --device cuda --ranks 2 --workload decode
+	$(HERE) -m rankwise check --device cuda --ranks 4 --workload zero3
+	$(HERE) -m benchmarks.cuda
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.ready
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[peers]'
+	touch $@

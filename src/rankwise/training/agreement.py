@@ -10,6 +10,11 @@ from rankwise.errors import RankwiseError
 T = TypeVar("T")
 
 
+def wire_device() -> str:
+    """Where a tensor that the host reads should travel: the CPU, unless the backend is NCCL alone."""
+    return dist.distributed_c10d._get_object_coll_device()
+
+
 def gather_from_all(value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

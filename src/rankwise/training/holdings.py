@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rankwise.data_parallel import Replica
 from rankwise.pipeline import Pipeline
 from rankwise.shards import Box, Shard, extents, whole_box, within
-from rankwise.training.agreement import gather_from_all
+from rankwise.training.agreement import gather_from_all, wire_device
 from rankwise.training.axes import Axes
 from rankwise.training.catalog import Catalog
 
@@ -97,7 +97,7 @@ class Scattered:
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], values: Iterable[tuple[Piece, Tensor]]) -> None:
         self.shapes = shapes
-        self._wire = dist.distributed_c10d._get_object_coll_device()  # the CPU, unless the backend is NCCL alone
+        self._wire = wire_device()
         self._views: dict[str, list[tuple[Box, Tensor]]] = {}
         mine = []
         for piece, tensor in values:

@@ -70,7 +70,7 @@ class Objective:
     def _to_device(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.to(self._device, self.dtype if value.is_floating_point() else None, non_blocking=True)
+        return value.to(self._device, self.dtype if value.is_floating_point() else None, non_blocking=value.is_cpu)
 
     def _count_rows(self, batch: Batch) -> int:
         if not isinstance(batch, Mapping):

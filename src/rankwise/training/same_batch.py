@@ -17,7 +17,7 @@ def fingerprints(batch: Batch, mesh: Mesh) -> Tensor:
     row = torch.zeros(mesh.size(), dtype=torch.float64, device=mesh.device)
     for flat in (value.detach().flatten() for value in batch.values() if isinstance(value, Tensor)):
         sample = flat[:: len(flat) // _SAMPLES + 1].clone(memory_format=torch.contiguous_format)
-        sample_bytes = sample.to(mesh.device, non_blocking=True).view(torch.uint8)
+        sample_bytes = sample.to(mesh.device, non_blocking=sample.is_cpu).view(torch.uint8)
         row[mesh.rank()] += (sample_bytes * torch.arange(1, len(sample_bytes) + 1, device=mesh.device)).sum()
     return row
 

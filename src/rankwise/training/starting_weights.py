@@ -9,7 +9,7 @@ from torch import nn
 from rankwise.data_parallel import Replica
 from rankwise.errors import InputError
 from rankwise.shards import Shard
-from rankwise.training.agreement import together
+from rankwise.training.agreement import together, wire_device
 from rankwise.training.axes import Axes
 from rankwise.training.hf.loading import compute_buffers, find_weights
 from rankwise.training.holdings import Holdings
@@ -23,7 +23,7 @@ class StartingWeights:
         self._model, self._files = model, TensorFiles({})
         self._missing = {name for name, parameter in model.named_parameters() if parameter.is_meta}
         together(lambda: self._open(weights))
-        wire = dist.distributed_c10d._get_object_coll_device()
+        wire = wire_device()
         # The replica does the same over dp, once the model is smaller.
         for group in filter(None, (axes.tp.group, axes.pp.group)):
             for tensor in (tensor.detach() for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta):

@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 
 from rankwise.mesh import Mesh
+from rankwise.training.agreement import wire_device
 from rankwise.training.holdings import Piece
 
 
 class Ties:
     def __init__(self, holders: Mapping[str, tuple[int, ...]], pieces: Iterable[Piece], mesh: Mesh) -> None:
-        self._device = mesh.device
+        self._device = wire_device()
         trained = {piece.name: piece.tensor for piece in pieces if piece.tensor.requires_grad}
         self._sets = []
         for positions in sorted(set(holders.values())):
