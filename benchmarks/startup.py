@@ -33,8 +33,17 @@ def ours(model, data):
 def torchrun_ddp(model, data):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
-    script = Path(__file__).with_name("plain_ddp.py")
-    return ["-m", "torch.distributed.run", *flags.split(), script, model, data, str(BATCH), str(SEQ)]
+    return [
+        "-m",
+        "torch.distributed.run",
+        *flags.split(),
+        "-m",
+        "benchmarks.plain_ddp",
+        model,
+        data,
+        str(BATCH),
+        str(SEQ),
+    ]
 
 
 def first_step(arguments):
