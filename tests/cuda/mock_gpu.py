@@ -154,6 +154,9 @@ class MockGpu:
         finally:
             self._local.stream = outer
 
+    def is_capturing(self):
+        return False
+
     def future(self, tensors):
         future = Future()
         self.current_stream().enqueue(lambda: future.set_result(tensors))

@@ -145,6 +145,17 @@ def test_expandable_segments_work_or_fall_back(ranks):
     assert len(set(ranks.run(2, expandable_segments, fresh=True))) == 1
 
 
+def captured():
+    with mock_rig(IPC) as rig:
+        with mock.patch.object(rig.gpu, "is_capturing"), pytest.raises(rw.UnsupportedError, match="CUDA graph"):
+            dist.all_reduce(torch.ones(1), group=rig.group)
+        Case("all_reduce").check(rig.group, rig.place)
+
+
+def test_graph_capture_is_refused_and_leaves_the_group_usable(ranks):
+    ranks.run(2, captured)
+
+
 def mismatches(kind, path):
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     with open_rig(kind, path) as rig:

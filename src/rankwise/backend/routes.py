@@ -78,6 +78,11 @@ class Routes:
                     f"This rank has used the group with {self._cuda.device.place}, and now gives it a tensor on "
                     f"{tensor.device}. A rank has one GPU in a group: move the tensor, or make another group."
                 )
+        if self._cuda.device.is_capturing():
+            raise UnsupportedError(
+                "A rankwise call cannot be captured in a CUDA graph, since a replay would skip its part on the host. "
+                "Keep it outside the graph, or use the nccl backend for that group."
+            )
         return self._cuda
 
     def set_timeout(self, seconds: float) -> None:

@@ -42,6 +42,9 @@ class Device:
         with torch.cuda.device(self.place), torch.cuda.stream(stream), _disable_current_modes():
             yield
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def future(self, tensors: list[Tensor]) -> Future:
         """A finished future, whose users' streams wait for the current one."""
         future: Future = Future(devices=[self.place])
