@@ -4,7 +4,8 @@
 
 Both make the same calls in the same processes, in alternating rounds. The plain method regenerates every rank's input
 for each call and compares in fp32. It makes no other comparison, and its set-up is free; the checker's time includes
-its control group, its tables and its report. Rates are medians over the rounds.
+its control group, its tables and its report. Figures are medians over the rounds: collectives a second,
+and then one rank's CPU time for each.
 """
 
 import argparse
@@ -22,6 +23,11 @@ from rankwise.probe.check.workloads import Workload
 from rankwise.probe.collectives import Case
 
 
+def all_cases(settings: Settings) -> list[Case]:
+    workload = Workload(settings, dist.get_world_size())
+    return [case for step in range(settings.steps) for case in workload.step(step)]
+
+
 def regenerate(case: Case, rank: int, generator: torch.Generator) -> torch.Tensor:
     generator.manual_seed(case.draw * 1024 + rank)
     if case.kind == "int":
@@ -31,8 +37,7 @@ def regenerate(case: Case, rank: int, generator: torch.Generator) -> torch.Tenso
 
 def check_plainly(settings: Settings) -> int:
     rank, world, generator = dist.get_rank(), dist.get_world_size(), torch.Generator()
-    workload = Workload(settings, world)
-    cases = [case for step in range(settings.steps) for case in workload.step(step)]
+    cases = all_cases(settings)
     for case in cases:
         inputs = [regenerate(case, sender, generator) for sender in range(world)]
         if case.collective == "all_reduce":
@@ -46,6 +51,18 @@ def check_plainly(settings: Settings) -> int:
             outputs = [torch.empty_like(part) for part in inputs]
             dist.all_gather(outputs, inputs[rank])
             assert all(torch.equal(got.float(), part.float()) for got, part in zip(outputs, inputs, strict=True))
+    return len(cases)
+
+
+def call_unchecked(settings: Settings) -> int:
+    """The calls alone: no checker can be faster."""
+    world, cases = dist.get_world_size(), all_cases(settings)
+    for case in cases:
+        tensor = torch.zeros(case.shape, dtype=case.dtype)
+        if case.collective == "all_reduce":
+            dist.all_reduce(tensor)
+        else:
+            dist.all_gather([torch.empty_like(tensor) for _ in range(world)], tensor)
     return len(cases)
 
 
@@ -65,7 +82,7 @@ def measure(method: Callable[[Settings], int], settings: Settings) -> tuple[floa
 
 
 def race(settings: Settings, rounds: int) -> list[list[float]]:
-    results = [[measure(method, settings) for method in (check, check_plainly)] for _ in range(rounds)]
+    results = [[measure(method, settings) for method in (check, check_plainly, call_unchecked)] for _ in range(rounds)]
     return [[statistics.median(column) for column in zip(*runs, strict=True)] for runs in zip(*results, strict=True)]
 
 
@@ -76,16 +93,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(
-        "| backend | ranks | check, a second | plain, a second | ratio | check, CPU µs a call | plain, CPU µs a call |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    print("| backend | ranks | check | plain | ratio | unchecked | CPU µs: check | plain | unchecked |")
+    print("|---" * 9 + "|")
     for backend in options.backends:
         for ranks in options.ranks:
             settings = Settings(backend, workload="decode", steps=options.steps)
-            ours, plain = launch.run(race, settings, options.rounds, ranks=ranks, backend=backend)
-            rates = f"{ours[0]:.0f} | {plain[0]:.0f} | {ours[0] / plain[0]:.1f}x"
-            print(f"| {backend} | {ranks} | {rates} | {ours[1]:.0f} | {plain[1]:.0f} |", flush=True)
+            figures = launch.run(race, settings, options.rounds, ranks=ranks, backend=backend)
+            (ours, plain, bare), cpu = zip(*figures, strict=True)
+            rates = f"{ours:.0f} | {plain:.0f} | {ours / plain:.1f}x | {bare:.0f}"
+            print(f"| {backend} | {ranks} | {rates} | {' | '.join(f'{each:.0f}' for each in cpu)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def commonest_pattern(report):
 @pytest.mark.parametrize("site", SITES)
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_each_pattern_at_each_site(ranks, pattern, site, collective):
-    report = check_faulty(ranks, 3, {"pattern": pattern, "only": collective, **SITES[site]})
+    fault = {"pattern": pattern, "only": collective, **SITES[site]}
+    report = check_faulty(ranks, 3, fault, steps=3 if collective == "all_reduce" else 8)
     assert (report["verdict"], report["suspects"]) == ("CORRUPT", sorted(SITES[site].values()))
     assert report["links"] == ([[0, 2]] if site == "link" else [])
     assert commonest_pattern(report) == PATTERNS[pattern]
@@ -50,7 +51,7 @@ def test_one_failure_is_described_and_the_run_goes_on(ranks):
     report = check_faulty(ranks, 3, fault)
     (failure,) = report["failures"]
     assert failure["got"] == -failure["wanted"] != 0
-    described = {"step": 2, "shape": [4, 128], "dtype": "bfloat16", "index": 300, "position": [2, 44], "ranks": [1]}
+    described = {"step": 3, "shape": [4, 128], "dtype": "bfloat16", "index": 300, "position": [2, 44], "ranks": [1]}
     assert described.items() <= failure.items()
     assert [(rank["collectives"], rank["failures"]) for rank in report["ranks"]] == [(32, 0), (32, 1), (32, 0)]
 

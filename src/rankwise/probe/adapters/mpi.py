@@ -60,7 +60,9 @@ class Mpi(Communicator):
             case "all_reduce":
                 return partial(comm.Allreduce, MPI.IN_PLACE, target, op)
             case "reduce":
-                return partial(comm.Reduce, *((MPI.IN_PLACE, target) if at_root else (source, None)), op, case.root)
+                return partial(
+                    comm.Reduce, MPI.IN_PLACE if at_root else source, target if at_root else None, op, case.root
+                )
             case "broadcast":
                 return partial(comm.Bcast, source, case.root)
             case "reduce_scatter":

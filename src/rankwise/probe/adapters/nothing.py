@@ -17,14 +17,14 @@ class _Done(dist.Work):
 
 class _IdleGroup(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._done = _Done()
 
-    def allreduce(self, *arguments: Any) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, *arguments: Any) -> dist.Work:
         return self._done
 
     # With the names that torch used before 2.13.
-    all_gather_single = _allgather_base = reduce_scatter_single = _reduce_scatter_base = allreduce
+    all_gather_single = _allgather_base = reduce_scatter_single = _reduce_scatter_base = allreduce  # type: ignore[assignment]
 
 
 class Nothing(Torch):

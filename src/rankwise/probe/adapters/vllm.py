@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.platforms import current_platform
@@ -38,13 +37,10 @@ def tensor_parallel_group(group: dist.ProcessGroup, device: torch.device) -> Any
     job = [secrets.token_hex(8)]
     dist.broadcast_object_list(job, 0, dist.new_group(backend="gloo"))
     os.environ["VLLM_DIST_IDENT"] = f"{job[0]}-{socket.gethostname()}"
-    with set_current_vllm_config(VllmConfig()):
-        parallel_state.init_distributed_environment(
-            dist.get_world_size(), dist.get_rank(), local_rank=local_rank, backend=backend
-        )
-        coordinator = parallel_state.init_model_parallel_group(
-            _sibling_groups(group), local_rank, backend, group_name="tp"
-        )
+    parallel_state.init_distributed_environment(
+        dist.get_world_size(), dist.get_rank(), local_rank=local_rank, backend=backend
+    )
+    coordinator = parallel_state.init_model_parallel_group(_sibling_groups(group), local_rank, backend, group_name="tp")
     coordinator.dtypes = (torch.bfloat16, torch.float16, torch.float32)  # those of a model's activations
     return coordinator
 

@@ -58,6 +58,12 @@ class Row:
     overlap: Overlap | None = None
 
 
+@dataclass(frozen=True)
+class Results:
+    hosts: list[str]
+    cases: list[list[Row]]
+
+
 @dataclass
 class _Entrant:
     name: str
@@ -221,9 +227,3 @@ def _closest_case(case: Case, communicator: Communicator) -> Case | None:
 def _describe(case: Case) -> str:
     operator = f" with {case.op}" if case.entry.reduces else ""
     return f"{case.collective} of {dtype_name(case.dtype)}{operator}"
-
-
-@dataclass(frozen=True)
-class Results:
-    hosts: list[str]
-    cases: list[list[Row]]

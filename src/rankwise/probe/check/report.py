@@ -68,7 +68,7 @@ def _call(session: Session, call: Call | None, group: tuple[int, ...]) -> dict[s
         )
     case = call.case
     return {
-        "step": call.step,
+        "step": call.step + 1,
         "call": call.number,
         "collective": case.collective,
         "shape": list(case.input_shape(len(group))),

@@ -80,7 +80,7 @@ class Session:
         groups = self._groups()
         largest = max(Workload(settings, dist.get_world_size(group)).largest() for group in groups.values())
         remedy = "Use smaller sizes, or fewer ranks on a host."
-        control.require_memory(8 * largest + 2 * BATCH_BYTES, f"A call of {size_name(largest)}", remedy)
+        control.require_memory(6 * largest + BATCH_BYTES, f"A call of {size_name(largest)}", remedy)
         make = partial(make_communicator, settings.communicator) if settings.communicator else Torch
         return {
             node: Checker(make(group, self.device), control, self.ledger, settings.seed, self._beat)

@@ -62,7 +62,7 @@ class WrongSum:
             if flip_in_result
             else "a contribution"
         )
-        return Explanation(BIT_FLIP, f"in {where}", tuple(origins), chance)
+        return Explanation(BIT_FLIP, f"one flipped bit in {where} explains it", tuple(origins), chance)
 
     def from_many_values(self) -> Explanation | None:
         """Any other change to some contributions: the error then depends on their right values, and on no others'."""

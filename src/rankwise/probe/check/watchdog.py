@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -34,7 +34,8 @@ class Watchdog:
         self._session = session
         self._rank, self._world = dist.get_rank(), dist.get_world_size()
         # A connection of its own, since the worker may be blocked on torch's.
-        self._store = dist.PrefixStore("rankwise-check", dist.distributed_c10d._get_default_store().clone())
+        default: Any = dist.distributed_c10d._get_default_store()
+        self._store: Any = dist.PrefixStore("rankwise-check", default.clone())
         self.store_is_lost = False
         self._terminated = threading.Event()
         self._alarm = threading.Event()
