@@ -135,3 +135,14 @@ def trains_on_one_gpu(stage):
 @pytest.mark.parametrize("stage", range(4))
 def test_cuda_on_a_side_stream(ranks, world, stage):
     ranks.run(world, trains_on_one_gpu, stage)
+
+
+@pytest.mark.gpu
+def test_a_fused_optimizer_skips_on_the_gpu_and_says_so_a_step_later():
+    model = rw.DataParallel(seeded(Net).cuda())
+    stepper = model.optimizer(lambda parameters: torch.optim.AdamW(parameters, fused=True))
+    (model(inputs(0).cuda()).sum() * torch.inf).backward()
+    stepper.step()
+    torch.testing.assert_close(model.state_dict(), seeded(Net).cuda().state_dict(), atol=0, rtol=0)
+    with pytest.warns(RuntimeWarning, match="Step 1 was skipped"):
+        stepper.step()

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -33,25 +34,48 @@ class FiniteGuard:
     def __init__(self, optimizer: Optimizer, squared_norm: Callable[[list[Tensor]], Tensor]) -> None:
         self._squared_norm, self._skips, self._steps = squared_norm, Skips(), 0
         self._hidden: dict[Tensor, Tensor] = {}
+        self._unread: tuple[Tensor, torch.Event, int] | None = None
+        self._has_set_flag = False
         optimizer.register_step_pre_hook(self._hide)
         optimizer.register_step_post_hook(self._restore)
 
     def _hide(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._restore(optimizer)  # in case the last step raised
         self._steps += 1
         # A closure has yet to compute its gradient, and a GradScaler, which sets `found_inf`, does its own skipping.
         if any(map(callable, (*args, *kwargs.values()))) or hasattr(optimizer, "found_inf"):
             return
         tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
         gradients = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
-        if self._squared_norm(list(gradients.values())).isfinite():
-            self._skips.in_a_row = 0
-            return
-        self._skips.add(self._steps, stacklevel=3)
-        self._hidden = gradients
-        for tensor in gradients:
-            tensor.grad = None
+        is_bad = ~self._squared_norm(list(gradients.values())).isfinite()
+        if not is_bad.is_cpu and getattr(optimizer, "_step_supports_amp_scaling", False):
+            self._skip_on_device(optimizer, is_bad)
+        elif self._count(is_bad, self._steps):
+            self._hidden = gradients
+            for tensor in gradients:
+                tensor.grad = None
 
-    def _restore(self, *_: Any) -> None:
+    def _skip_on_device(self, optimizer: Any, is_bad: Tensor) -> None:
+        """A fused optimizer can do that itself. The host learns of it a step later, and so never waits."""
+        if self._unread is not None:
+            (was_bad, copied, step), self._unread = self._unread, None
+            copied.synchronize()
+            self._count(was_bad, step)
+        optimizer.found_inf, self._has_set_flag = is_bad.float(), True
+        self._unread = is_bad.to("cpu", non_blocking=True), torch.Event(is_bad.device), self._steps
+        self._unread[1].record()
+
+    def _count(self, is_bad: Tensor, step: int) -> bool:
+        if not is_bad:
+            self._skips.in_a_row = 0
+            return False
+        self._skips.add(step, stacklevel=4)
+        return True
+
+    def _restore(self, optimizer: Any, *_: Any) -> None:
+        if self._has_set_flag:
+            self._has_set_flag = False
+            del optimizer.found_inf
         while self._hidden:
             tensor, gradient = self._hidden.popitem()
             tensor.grad = gradient
