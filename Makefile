@@ -32,7 +32,7 @@ gpu-check:
 	$(HERE) -m rankwise check --device cuda --ranks 2 --workload sweep --steps 1
 	$(HERE) -m rankwise check --device cuda --ranks 2 --workload decode
 	$(HERE) -m rankwise check --device cuda --ranks 4 --workload zero3
-	$(HERE) -m benchmarks.cuda
+	$(HERE) -m benchmarks.gpu
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """The speed targets for ranks that share one GPU, each beside what this machine gives.
 
-    python -m benchmarks.cuda
-    python -m benchmarks.cuda --device cpu    # a rehearsal at toy sizes, whose figures mean nothing
+    python -m benchmarks.gpu
+    python -m benchmarks.gpu --device cpu    # a rehearsal at toy sizes, whose figures mean nothing
 
 It needs no network: the models have random weights. With several GPUs it uses the first.
 """
