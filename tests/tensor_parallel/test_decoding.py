@@ -21,7 +21,8 @@ def test_any_shape_of_layer_and_input_gives_torchs_result(dtype, tolerance):
     for rows, width in [(1, 1), (2, 3), (5, 17), (8, 64), (131, 203)]:
         linear, conv = _sped_up(nn.Linear(width, rows), dtype), _sped_up(SplitConv1D(rows, width), dtype)
         strided = torch.randn(1, 2 * width, dtype=dtype)[:, ::2]
-        for x in (torch.randn(1, 1, width, dtype=dtype), strided, strided[0], torch.randn(2, width, dtype=dtype)):
+        dense = [torch.randn(*shape, width, dtype=dtype) for shape in [(1, 1), (2, 3), (0,), (30,)]]
+        for x in (*dense, strided, strided[0]):
             wanted = [x @ linear.weight.t() + linear.bias, x @ conv.weight + conv.bias]
             torch.testing.assert_close([linear(x), conv(x)], wanted, atol=tolerance, rtol=tolerance)
 

@@ -1,4 +1,4 @@
-"""Linear layers for one token at a time on one CPU core, where the cost is reading each weight from memory once.
+"""Linear layers for a few tokens at a time on one CPU core, where the cost is reading each weight from memory once.
 
 A core reads fastest from several places at once, and from huge pages. torch's products do neither.
 """
@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from rankwise.kernel_cache import compile_kernel
 from rankwise.split_backward import is_conv1d, linear
 
+_DTYPES = (torch.float32, torch.bfloat16)
 _CACHE_LINE = 64
+_MOST_TOKENS = 24  # beyond this, arithmetic is the cost, and a matrix product does it better
 
 
 def suits_kernel(device: torch.device) -> bool:
@@ -53,12 +55,12 @@ def _forward(kernel: Callable[..., None], parameters: dict[str, Any], transposed
     weight, bias = parameters["weight"], parameters["bias"]
     matrix = weight.t() if transposed else weight
     rows, width = matrix.shape
-    is_one_token = input.numel() == input.shape[-1] == width and input.dtype == matrix.dtype
-    if not (is_one_token and matrix.is_contiguous() and matrix.dtype in (torch.float32, torch.bfloat16)):
+    is_few_tokens = input.shape[-1] == width and 0 < input.numel() <= _MOST_TOKENS * width
+    if not (is_few_tokens and input.dtype == matrix.dtype in _DTYPES and matrix.is_contiguous()):
         return linear(input, weight, bias, transposed)
-    vector = input.float().contiguous()
-    out = vector.new_empty((*input.shape[:-1], rows))
-    kernel(matrix.data_ptr(), matrix.itemsize, rows, width, vector.data_ptr(), out.data_ptr())
+    vectors, count = input.float().contiguous(), input.numel() // width
+    out = vectors.new_empty((*input.shape[:-1], rows))
+    kernel(matrix.data_ptr(), matrix.itemsize, rows, width, count, vectors.data_ptr(), out.data_ptr())
     if bias is not None:
         out += bias
-    return out if vector is input else out.to(input.dtype)
+    return out if vectors is input else out.to(input.dtype)
