@@ -36,7 +36,7 @@ for turn, backend in enumerate(["gloo", "gloo", "rankwise"]):  # the first bring
     took.append(seconds(lambda: dist.init_process_group(backend, **options)))
     dist.barrier()
     dist.destroy_process_group()
-print(f"Registering: {took[0] * 1e3:.1f} ms. First init: {took[3]:.2f} s, and Gloo's {took[2]:.2f} s.")
+print(f"Registering: {took[0] * 1e3:.1f} ms. First init: {took[3]:.2f} s, and Gloo's {took[2]:.3f} s.")
 """
 
 # By collective and then by size: each contender's name and time, ours first.

@@ -242,6 +242,18 @@ def test_object_forms(ranks):
     ]
 
 
+def short_forms():
+    group, tensors = dist.group.WORLD, [torch.full((2,), dist.get_rank() + 1.0) for _ in range(3)]
+    group.allreduce(tensors[0]).wait()
+    group.allreduce([tensors[1]], dist.ReduceOp.MIN).wait()
+    group.broadcast(tensors[2], 1).wait()
+    return [tensor.tolist() for tensor in tensors]
+
+
+def test_the_groups_own_short_forms(ranks):
+    assert ranks.run(2, short_forms) == [[[3, 3], [1, 1], [2, 2]]] * 2
+
+
 def sparse_sum():
     tensor = torch.eye(3)[dist.get_rank()].to_sparse()
     dist.all_reduce(tensor)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise import kernel_cache
 from rankwise.backend import registration
+from rankwise.backend.kernels.compiled import load_kernels
 from tests.backend.oracle import Case
 
 SOURCE = str(Path(rw.__file__).parents[1])
@@ -144,6 +146,19 @@ def obstructed():
 
 def test_all_ranks_fall_back_together_and_say_why_once(ranks):
     ranks.run(3, obstructed, fresh=True)
+
+
+def slow_compile():
+    def load_slowly():
+        time.sleep(3.5 * dist.get_rank())
+        return load_kernels()
+
+    with mock.patch("rankwise.backend.shm.connect.load_kernels", load_slowly):
+        return rw.transport(dist.new_group(timeout=timedelta(seconds=3)))
+
+
+def test_compiling_does_not_count_against_the_timeout(ranks):
+    assert ranks.run(2, slow_compile) == ["shared memory"] * 2
 
 
 def test_the_kernel_cache_avoids_folders_that_others_can_write(tmp_path, monkeypatch):

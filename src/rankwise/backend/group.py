@@ -1,9 +1,13 @@
 """The process group that torch.distributed calls. It checks arguments, names the call, and hands it to `Routes`."""
 
+# torch's stubs give each method several forms and other names for its parameters.
+# mypy: disable-error-code="override, assignment"
+
 import sys
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,7 +37,7 @@ def transport(group: dist.ProcessGroup | None = None) -> str:
 
 class Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._store, self._rank, self._size = store, rank, len(ranks)
         self.routes = Routes(Rendezvous(store, rank, ranks, timeout))
         # torch keeps a group's name and device types on a C++ backend, and DDP asks for one.
@@ -44,10 +48,12 @@ class Group(dist.ProcessGroup):
         self._shortcut, self._finished = make_shortcut(self.routes.host, self.routes.sequencer), Work([])
         self._close = weakref.finalize(self, _close, self.routes)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
-        (tensor,) = tensors
+    def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = _REDUCING) -> dist.Work:
+        (tensor,) = tensors = tensors if isinstance(tensors, list) else [tensors]
         if self._shortcut(ALL_REDUCE, opts, tensor, tensor):
             return self._finished
+        if not hasattr(opts, "reduceOp"):  # torch's short form, `group.allreduce(tensor, op)`
+            opts = SimpleNamespace(reduceOp=opts, asyncOp=True)
         call = make_call(ALL_REDUCE, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
@@ -65,7 +71,9 @@ class Group(dist.ProcessGroup):
         call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = _COPYING) -> dist.Work:
+    def broadcast(self, tensors: list[Tensor] | Tensor, opts: Any = _COPYING) -> dist.Work:
+        if not isinstance(tensors, list):  # torch's short form, `group.broadcast(tensor, root)`
+            tensors, opts = [tensors], SimpleNamespace(rootRank=opts, asyncOp=True)
         (tensor,) = tensors
         if self._shortcut(BROADCAST, opts, tensor, tensor):
             return self._finished

@@ -89,7 +89,7 @@ def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> to
 def _view(region: torch.UntypedStorage, start: int, like: Tensor) -> Tensor:
     """The tensor's storage covers only its own bytes, so that saving or copying it takes nobody else's."""
     storage = region[start : start + like.nbytes]
-    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape)
+    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape, like.stride())
 
 
 def _gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:

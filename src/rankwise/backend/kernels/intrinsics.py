@@ -44,6 +44,8 @@ mail_at = record_caster(records.MAIL)
 envelope_at = record_caster(records.ENVELOPE)
 
 this_thread = types.ExternalFunction("pthread_self", _INT())
+this_core = types.ExternalFunction("sched_getcpu", types.int32())
+give_way = types.ExternalFunction("sched_yield", types.int32())
 syscall = types.ExternalFunction("syscall", _INT(*[_INT] * 7))
 _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, _INT))
 

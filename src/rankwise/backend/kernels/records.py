@@ -27,7 +27,8 @@ HEADER = _record(
     "location",  # of the input within that region
 )
 SPAN = _record("address", "nbytes")
-TABLES = 2 * LINE  # where a desk's spans start: one received from each rank, then one sent to each
+CORE = 2 * LINE  # where a desk says which core its rank last ran on
+TABLES = 3 * LINE  # where a desk's spans start: one received from each rank, then one sent to each
 REGION = _record("identity", "nbytes")  # at the start of every `rw.empty` mapping
 
 OPERANDS = ("word", "output", "output_bytes", "input", "input_bytes", "region")

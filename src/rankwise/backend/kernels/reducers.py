@@ -52,7 +52,7 @@ def _run_loop(_typing: Any, arithmetic: Any, operands: Any) -> Any:
             builder.position_at_end(block)
             done = I64(0)
             for width in _widths(dtype, op):
-                done = _Loop(builder, dtype, op, width).emit(*values, done)
+                done = _Loop(builder, dtype, op, width).emit(done, *values)
             builder.branch(end)
         builder.position_at_end(end)
 
@@ -97,7 +97,7 @@ class _Loop:
     op: Op
     width: int
 
-    def emit(self, sources: Any, count: Any, targets: Any, copies: Any, streams: Any, nbytes: Any, start: Any) -> Any:
+    def emit(self, start: Any, sources: Any, count: Any, targets: Any, copies: Any, streams: Any, nbytes: Any) -> Any:
         """Reduce as many whole vectors as fit from `start` on, and return where they end."""
         builder, step = self.builder, I64(self.width * _bits(self.dtype) // 8)
         stop = builder.and_(nbytes, builder.neg(step))

@@ -11,15 +11,17 @@ from rankwise.backend.kernels.bells import SLEEPERS, nap, ring, spin_until
 from rankwise.backend.kernels.intrinsics import (
     add,
     call_python,
+    give_way,
     header_at,
     helper,
     load,
     now_ns,
     region_at,
     store,
+    this_core,
     this_thread,
 )
-from rankwise.backend.kernels.records import LINE
+from rankwise.backend.kernels.records import CORE, LINE
 from rankwise.backend.kernels.words import Kind
 
 Lane = Any  # a records.LANE
@@ -27,6 +29,7 @@ Lane = Any  # a records.LANE
 # What the headers of a call show.
 DISAGREED, NONE_SHARED, SOME_SHARED, ALL_SHARED = range(4)
 
+_GLANCE_NS = 1_000
 _BACKGROUND_SPIN_NS = 10_000  # a background thread that spins takes the core from its own rank's computation
 _THREADED_BYTES = 4 << 20
 _ALL_REDUCE = Kind.ALL_REDUCE.value
@@ -53,13 +56,36 @@ def take_step(lane: Lane) -> None:
 def _step(lane: Lane, spin_ns: int) -> None:
     lane.step += 1
     store(flag(lane, lane.rank, lane.step), lane.step)
+    if load(desk(lane, lane.rank) + CORE) != this_core():
+        store(desk(lane, lane.rank) + CORE, this_core())
     if load(lane.bell + SLEEPERS) and _all_arrived(lane):
         ring(lane.bell)  # only the last to arrive rings, so a sleeper wakes once a step
     for peer in range(lane.size):
-        if not spin_until(flag(lane, peer, lane.step), lane.step, spin_ns):
+        if not spin_until(flag(lane, peer, lane.step), lane.step, _GLANCE_NS) and not _spin_for(lane, peer, spin_ns):
             _sleep_until_all_arrive(lane)
     if load(lane.failed):
         call_python(lane.watch, 0)
+
+
+@helper
+def _spin_for(lane: Lane, peer: int, spin_ns: int) -> bool:
+    """Whether the peer arrives in that time."""
+    deadline = now_ns() + spin_ns - _GLANCE_NS
+    while now_ns() < deadline:
+        if _in_the_way(lane):
+            give_way()
+        if spin_until(flag(lane, peer, lane.step), lane.step, _GLANCE_NS):
+            return True
+    return False
+
+
+@helper
+def _in_the_way(lane: Lane) -> bool:
+    """Whether a late rank needs this core. Linux sometimes puts two ranks on one even when there are enough."""
+    for peer in range(lane.size):
+        if load(desk(lane, peer) + CORE) == this_core() and load(flag(lane, peer, lane.step)) < lane.step:
+            return True
+    return False
 
 
 @helper

@@ -7,7 +7,7 @@ import errno
 import os
 import secrets
 import sys
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -47,7 +47,7 @@ class SharedFile:
         length = nbytes + huge * pages.HUGE_PAGE
         os.ftruncate(self.descriptor, length)
         try:  # unlike Python's mmap, this keeps no descriptor open
-            storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{self.descriptor}", True, length)
+            storage: Any = torch.UntypedStorage.from_file(f"/proc/self/fd/{self.descriptor}", True, length)
         except RuntimeError as error:
             raise OSError(errno.ENOMEM, str(error)) from None
         if huge:

@@ -11,15 +11,11 @@ from rankwise.backend.kernels.records import LANE, OPERANDS, SPAN, TABLES
 from rankwise.backend.shm.health import Health
 
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
-_SPIN_NS = 200_000
-_CROWDED_SPIN_NS = 1_000
+SPIN_NS = 200_000
+_CROWDED_SPIN_NS = 50_000  # during which it gives way to any late rank on its core
 # Trays that stay in the L2 cache are fastest, unless every step costs a context switch.
 _ALL_TRAYS_BYTES = 128 << 10
 _LEAST_TRAY_BYTES = 16 << 10
-
-
-def spin_ns(crowded: bool) -> int:
-    return _CROWDED_SPIN_NS if crowded else _SPIN_NS
 
 
 class Lane:
@@ -46,7 +42,7 @@ class Lane:
             & -64,
             "bell": segment.lane_bell(index),
             "failed": segment.failed,
-            "spin_ns": spin_ns(crowded),
+            "spin_ns": _CROWDED_SPIN_NS if crowded else SPIN_NS,
             "thread": 0 if index else threading.get_ident(),
             "watch": id(self._watch),
             "reducer": reducer,
@@ -63,4 +59,4 @@ class Lane:
     def list_parts(self, side: int, parts: list[Tensor]) -> None:
         """Write the table of receives (side 0) or of sends (side 1)."""
         spans = [number for part in parts for number in (part.data_ptr(), part.nbytes)]
-        self._table.pack_into(self.tables, side * self._table.size, *spans)
+        self._table.pack_into(self.tables.data, side * self._table.size, *spans)

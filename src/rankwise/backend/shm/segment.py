@@ -2,7 +2,7 @@
 
     first page    the `failed` flag, and a bell for each lane
     each rank     its notice, its mail bell, a ring from each rank, and a desk for each lane
-    a desk        two headers, the table of what the rank receives and sends, and three buffers of trays
+    a desk        two headers, its core, the table of what the rank receives and sends, and three buffers of trays
 
 A lane is an independent copy of the protocol, for one thread. All calls use lane 0, and large ones use the rest too.
 """
@@ -57,7 +57,7 @@ class Segment:
 
     def view(self, address: int, dtype: np.dtype, count: int = 1) -> np.ndarray:
         """An array over part of the segment. It does not keep the segment alive."""
-        return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+        return np.frombuffer(memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype)
 
     def is_gone(self, rank: int) -> bool:
         if rank == self.rank or self._file.descriptor < 0:

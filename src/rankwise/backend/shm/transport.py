@@ -21,7 +21,7 @@ from rankwise.backend.kernels.records import (
 )
 from rankwise.backend.kernels.words import kind_of
 from rankwise.backend.shm.health import Health
-from rankwise.backend.shm.lane import Lane, spin_ns
+from rankwise.backend.shm.lane import SPIN_NS, Lane
 from rankwise.backend.shm.mailbox import Mailbox
 from rankwise.backend.shm.segment import Segment
 
@@ -42,7 +42,7 @@ class SharedMemoryTransport:
         self.first_lane = self._lanes[0].address
         self._helpers = ThreadPoolExecutor(segment.lanes - 1, "rankwise-lane") if segment.lanes > 1 else None
         self._kernel = kernels.collective
-        self._mailbox = Mailbox(self.health, kernels, spin_ns(crowded))
+        self._mailbox = Mailbox(self.health, kernels, 0 if crowded else SPIN_NS)
         self.send, self.recv = self._mailbox.send, self._mailbox.recv
 
     @property
