@@ -119,8 +119,12 @@ class Session:
     def _note_support(self, case: Case, checker: Checker) -> bool:
         if checker.communicator.supports(case):
             return True
-        known = case.collective in checker.communicator.collectives
-        self.skipped.add(f"{case.collective} of {dtype_name(case.dtype)}" if known else case.collective)
+        if case.collective not in checker.communicator.collectives:
+            self.skipped.add(case.collective)
+        elif case.dtype not in checker.communicator.dtypes:
+            self.skipped.add(dtype_name(case.dtype))
+        else:
+            self.skipped.add(f"{case.collective} of {dtype_name(case.dtype)}")
         return False
 
     def _replayed(self) -> bool:
