@@ -22,9 +22,11 @@ def _destination(weight: Tensor) -> tuple[Tensor, bool]:
     return weight.grad, False
 
 
-@torch.no_grad()
 def add_product(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False) -> None:
-    """Add `left @ right` to the weight's gradient; with `exact`, rounded just as autograd would."""
+    """Add `left @ right` to the weight's gradient; with `exact`, rounded just as autograd would.
+
+    Gradients must be off, as they are in `deliver`'s `write`.
+    """
     buffer, fresh = _destination(weight)
     with torch._C._DisableAutocast():  # a tenth of the cost of torch.autocast(enabled=False)
         if exact:

@@ -81,8 +81,8 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, where `left` is a matrix or a batch of rows."""
     if _suits_our_kernel(left, right) and (bias is None or _is_dense(bias, right.shape[1:])):
-        out = left.new_empty(*left.shape[:-1], right.shape[1])
-        multiply_into(out.view(-1, right.shape[1]), left.reshape(-1, right.shape[0]), right, bias)
+        out = left.new_empty((*left.shape[:-1], right.shape[1]))
+        multiply_into(out, left if left.dim() == 2 else left.contiguous(), right, bias)
         return out
     if _suits_onednn(left, right):
         if not (right.is_contiguous() or right.t().is_contiguous()):
@@ -99,7 +99,7 @@ def product_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None
     write = Tensor.add_ if add else Tensor.copy_
     if out.dtype != left.dtype and left.is_cpu and not _has_fast_bf16():
         left, right = left.to(out.dtype), right.to(out.dtype)
-    if _suits_our_kernel(left, right) and _is_dense(out, (left.shape[0], right.shape[1])):
+    if _suits_our_kernel(left, right) and _is_dense(out, (*left.shape[:-1], right.shape[1])):
         multiply_into(out, left, right, out if add else None)
     elif out.dtype != left.dtype:
         write(out, product(left, right))

@@ -104,8 +104,8 @@ class _Linear(torch.autograd.Function):
             x.shape,
         )
         ctx.x_by_columns = x.dim() == 2 and _is_column_major(x)
-        # detach(): a view made in here could not be changed in place by the caller.
-        return _affine(x, weight.to(dtype), bias, transposed, exact).detach()
+        out = _affine(x, weight.to(dtype), bias, transposed, exact)
+        return out.detach() if out._is_view() else out  # a view made in here could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -113,7 +113,7 @@ class _Linear(torch.autograd.Function):
         rows = grad.reshape(ctx.x_shape[:-1].numel(), grad.shape[-1])
         x_grad = weight_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
-            x_grad = _input_gradient(ctx, rows, weight.to(grad.dtype)).view(ctx.x_shape)
+            x_grad = _input_gradient(ctx, grad, rows, weight.to(grad.dtype))
         if ctx.needs_input_grad[1]:
             weight_grad = _weight_gradient(ctx, rows, x.reshape(rows.shape[0], x.shape[-1]))
         if ctx.needs_input_grad[2]:
@@ -121,11 +121,11 @@ class _Linear(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, None, None, None
 
 
-def _input_gradient(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+def _input_gradient(ctx: Any, grad: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     matrix = weight.t() if ctx.transposed else weight
     if not (ctx.exact or torch.is_grad_enabled()):
-        return product(rows, matrix)
-    return matrix.t().mm(rows.t()).t() if ctx.x_by_columns else rows.mm(matrix)
+        return product(grad, matrix)
+    return (matrix.t().mm(rows.t()).t() if ctx.x_by_columns else rows.mm(matrix)).view(ctx.x_shape)
 
 
 def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:

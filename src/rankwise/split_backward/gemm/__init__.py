@@ -16,14 +16,16 @@ def load_kernel() -> Callable[..., None]:
 
 
 def multiply_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
-    """`out = start + left @ right`. The rows of `out` and `start` are dense; `start` may be `out`, or one row."""
-    start_address, start_stride = (0, 0) if start is None else (start.data_ptr(), start.stride(0) * (start.dim() - 1))
-    (left_row, left_step), (right_step, right_column) = left.stride(), right.stride()
+    """`out = start + left @ right`. `out` is dense, and so is `start`, which is `out` or one row.
+
+    `left` is a matrix or a dense batch of rows. No views are made here: each would cost as much as a small product.
+    """
+    (depth, columns), (right_step, right_column) = right.shape, right.stride()
+    left_row, left_step = left.stride() if left.dim() == 2 else (depth, 1)
     load_kernel()(
-        *out.shape,
-        right.shape[0],
-        *(out.data_ptr(), 4 * out.stride(0)),
-        *(start_address, 4 * start_stride),
+        *(left.numel() // depth, columns, depth),
+        *(out.data_ptr(), 4 * columns),
+        *(0 if start is None else start.data_ptr(), 4 * columns if start is out else 0),
         *(left.data_ptr(), 4 * left_row, 4 * left_step),
         *(right.data_ptr(), 4 * right_step, 4 * right_column),
     )
