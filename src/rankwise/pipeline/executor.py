@@ -76,7 +76,9 @@ class Executor:
             self._post.put(action, result)
             outputs = _differentiable(result)
         if torch.is_grad_enabled():
-            self._graphs[action[1:]] = _Graph(_differentiable(tape), list(map(get_gradient_edge, outputs)))
+            graph = self._graphs[action[1:]] = _Graph(_differentiable(tape), list(map(get_gradient_edge, outputs)))
+            for leaf in graph.inputs:  # the stage ran on copies, so these need only collect gradients
+                leaf.data = leaf.new_empty(()).expand(leaf.shape)
 
     def _backward(self, action: Action, gradients: list[Tensor | None]) -> None:
         graph, store = self._graphs.pop(action[1:]), self._stores.get(action[1:])
