@@ -7,6 +7,8 @@ import torch._dynamo  # noqa: F401  (optimizers and activation checkpointing imp
 import rankwise.training.hf.tensor_plan
 import rankwise.training.parallelize  # noqa: F401
 from rankwise.backend.kernels.compiled import load_kernels
+from rankwise.split_backward.gemm import load_kernel
 
 with suppress(OSError):  # on this machine the backend falls back to Gloo
     load_kernels()
+    load_kernel()

@@ -1,0 +1,47 @@
+"""`make bench`: every benchmark in docs/benchmarks.md, one after another. Run it on an otherwise idle machine.
+
+    python -m benchmarks                  # everything, in about half an hour on 2 cores
+    python -m benchmarks backend zero     # some parts; the same as: make bench ONLY="backend zero"
+
+The hosts benchmark needs root and the architecture sweep is not about speed, so neither is run from here.
+"""
+
+import subprocess
+import sys
+
+SMALL_AND_LARGE = "--model llama-42m llama-deep distilbert/distilgpt2 HuggingFaceTB/SmolLM2-135M"
+PARTS = {
+    "commands": ["commands", "schedule_search"],
+    "backend": ["collectives peers others overhead crowded startup", "checking"],
+    "zero": [
+        f"training ddp zero1 {SMALL_AND_LARGE}",
+        f"training fsdp2 deepspeed trainer3 {SMALL_AND_LARGE}",
+        f"training ddp zero0 fsdp2 trainer3 --batch 16 --steps 3 {SMALL_AND_LARGE}",
+        f"training fsdp2 zero3 trainer3 --memory --steps 1 {SMALL_AND_LARGE}",
+        "training fsdp2-bf16 zero3-bf16 trainer3-bf16",
+    ],
+    "pipeline": [
+        "training stock-1f1b stock-zbv pp pp/mkl --batch 16 --model llama-42m distilbert/distilgpt2",
+        "pipeline_memory",
+    ],
+    "tensor": ["training transformers-tp tp tp/mkl --batch 2 16 --warmup 3", "decoding"],
+    "train": ["startup", "tokenizing", "checkpoints", "dry_run", "scaling"],
+    "chart": ["chart"],
+}
+
+
+def main():
+    chosen = sys.argv[1:] or PARTS
+    if unknown := [name for name in chosen if name not in PARTS]:
+        sys.exit(f"There is no part called {unknown[0]}. Choose from {', '.join(PARTS)}.")
+    failed = []
+    for line in (line for name in chosen for line in PARTS[name]):
+        print(f"\n$ python -m benchmarks.{line}", flush=True)
+        if subprocess.run([sys.executable, "-m", *f"benchmarks.{line}".split()]).returncode:
+            failed.append(line)
+    if failed:
+        sys.exit(f"Failed: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
