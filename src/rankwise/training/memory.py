@@ -104,9 +104,7 @@ def _bytes_a_sequence(
         if tensor.is_meta and tensor not in later
     }
     measured = np.array([_run_first_block(model, blocks[0], tensors, probe) for probe in _PROBE_LENGTHS])
-    kept, boundary = np.polynomial.polynomial.polyval(
-        length, np.polynomial.polynomial.polyfit(_PROBE_LENGTHS, measured, 2)
-    )
+    kept, boundary = (float(np.polyval(np.polyfit(_PROBE_LENGTHS, sizes, 2), length)) for sizes in measured.T)
     return kept, boundary
 
 

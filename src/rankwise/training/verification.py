@@ -1,9 +1,8 @@
 """Compares a parallel step's gradients with those of the plain, unsplit model in one process."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +26,8 @@ _HALF_PRECISION_TOLERANCE = 0.25
 def builder_for(model: Any) -> Callable[[], nn.Module]:
     if not is_transformers_model(model) or hasattr(model, "peft_config"):
         raise InputError(f"verify cannot rebuild {type(model).__name__}. Pass reference=, a function that builds it.")
-    return partial(type(model), copy.deepcopy(model.config))
+    config = copy.deepcopy(model.config)
+    return lambda: type(model)(config)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class OneProcess:
     microbatches: int
     device: torch.device
 
-    def run(self, weights: dict[str, Tensor], shares: list[Batch]) -> tuple[float, dict[str, Tensor]]:
+    def run(self, weights: dict[str, Tensor], shares: Sequence[Batch]) -> tuple[float, dict[str, Tensor]]:
         """The loss and gradients of the global batch, in fp32 or wider."""
         with torch.random.fork_rng(devices=[]):
             model = self.build().eval()

@@ -65,7 +65,7 @@ def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
 
 def describe(file: Path) -> dict[str, Any]:
     with file.open("rb") as opened:
-        checksum = hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        checksum = hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
     return {"bytes": file.stat().st_size, "xxh3_128": checksum}
 
 

@@ -59,7 +59,8 @@ def merge(parts: list[Index]) -> Index:
     for part in parts:
         merged["files"] |= part["files"]
         for name, entry in part["tensors"].items():
-            merged["tensors"].setdefault(name, entry | {"parts": []})["parts"].extend(entry["parts"])
+            earlier = merged["tensors"].get(name, {"parts": []})
+            merged["tensors"][name] = entry | {"parts": earlier["parts"] + entry["parts"]}
         for name, state in part["optimizer_state"].items():
             merged["optimizer_state"].setdefault(name, {}).update(state)
     for name, entry in merged["tensors"].items():

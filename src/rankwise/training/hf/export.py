@@ -53,7 +53,7 @@ def _write_weights(weights: Scattered, draft: Path) -> None:
         files[-1].append(name)
         room -= size
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file_name = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         on_first_rank(partial(write_tensors, draft / file_name, weights.gather(names)))
