@@ -89,6 +89,7 @@ def wait_for_a_signal(started):
 
 def be_the_launcher(started, folder):
     tempfile.tempdir = str(folder)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     try:
         os._exit(launch.run(wait_for_a_signal, started, ranks=2, backend="gloo"))
     except KeyboardInterrupt:
@@ -102,14 +103,18 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 7), (signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 7), (signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGHUP, -1)]
+)
 def test_a_signal_to_the_launcher_ends_every_rank(tmp_path, number, status):
     receiver, started = multiprocessing.Pipe()
     launcher = multiprocessing.get_context("fork").Process(target=be_the_launcher, args=(started, tmp_path))
     launcher.start()
     assert receiver.poll(60)
     pids = receiver.recv()
-    os.kill(launcher.pid, number)
+    hung_up = pids if number == signal.SIGHUP else []  # A terminal that closes tells every process.
+    for pid in (*hung_up, launcher.pid):
+        os.kill(pid, number)
     launcher.join(60)
     deadline = time.monotonic() + 30
     while any(map(is_running, pids)) and time.monotonic() < deadline:

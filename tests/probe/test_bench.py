@@ -16,6 +16,7 @@ from rankwise.probe.bench.command import measure
 from rankwise.probe.bench.run import Results
 from rankwise.probe.bench.settings import Settings, size_range
 from rankwise.probe.collectives import COLLECTIVES
+from rankwise.probe.mpirun import can_make_private_network
 from tests.probe.harness import FAULTY, command
 
 QUICK = Settings("rankwise", "cpu", sizes=(6000,), iterations=2, warmup=1)
@@ -92,7 +93,12 @@ def test_sizes_follow_nccl_tests():
 
 
 def test_the_command_with_every_peer_that_is_installed(tmp_path):
-    peers = ["gloo", *(name for name, package in (("mpi", "mpi4py"), ("deepspeed", "deepspeed")) if find_spec(package))]
+    usable = {
+        "gloo": True,
+        "mpi": find_spec("mpi4py") and can_make_private_network(),
+        "deepspeed": find_spec("deepspeed"),
+    }
+    peers = [name for name in usable if usable[name]]
     flags = f"--device cpu -b 8K -e 32K -f 4 -n 2 -w 1 -d half -o sum --against {','.join(peers)}".split()
     files = ["--json", tmp_path / "rows.json", "--plot", tmp_path / "rows.png"]
     status, output, errors = command("bench", *flags, *files)

@@ -3,6 +3,7 @@
 import json
 import shlex
 import socket
+from importlib.util import find_spec
 
 import pytest
 
@@ -78,6 +79,13 @@ def test_bad_input_gets_one_line(capsys, arguments, message):
     assert run(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.skipif(not find_spec("mpi4py"), reason="needs mpi4py")
+def test_mpirun_is_not_started_without_a_private_network(ranks):
+    arguments, without_unshare = ["bench", "--against", "mpi"], [{"PATH": ""}]
+    status, _, errors = ranks.run(1, command_in_pool, arguments, without_unshare, backend=None, fresh=True)[0]
+    assert status == 2 and "mpirun" in errors
 
 
 def refusal(settings):

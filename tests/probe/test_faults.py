@@ -113,6 +113,11 @@ def test_groups_of_a_layout_name_world_ranks(ranks):
     assert report["suspects"] == [3]
 
 
+def test_crossing_groups_show_who_adds_a_constant(ranks):
+    fault = {"pattern": "plus one", "sender": 2, "only": "all_reduce"}
+    assert check_faulty(ranks, 4, fault, layout="tp=2 dp=2", steps=2)["suspects"] == [2]
+
+
 def test_a_result_of_the_wrong_shape(ranks):
     report = check_faulty(ranks, 3, {"pattern": "short", "receiver": 1}, steps=1)
     assert (report["suspects"], commonest_pattern(report)) == ([1], "wrong shape or type")

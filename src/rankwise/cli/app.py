@@ -83,8 +83,9 @@ def _expected_failures() -> tuple[type[Exception], ...]:
 
 
 def _report(message: str, status: int) -> int:
-    if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK", "0") != "0":
-        # Where every rank has this error, torchrun ends the others once the first has shown it.
+    local_rank = "LOCAL_RANK" if "TORCHELASTIC_RUN_ID" in os.environ else "OMPI_COMM_WORLD_LOCAL_RANK"
+    if os.environ.get(local_rank, "0") != "0":
+        # Where every rank has this error, torchrun and mpirun end the others once the first has shown it.
         time.sleep(_FIRST_RANK_HEAD_START_SECONDS)
     if sys.stderr.isatty():
         sys.stderr.write("\x1b[?25h")  # A killed rank's progress bar leaves the cursor hidden.

@@ -21,7 +21,7 @@ from rankwise.launch import resources
 from rankwise.launch.worker import FORWARDED_SIGNALS, Call, Failure, Task, work
 from rankwise.launch.world import GroupSettings
 
-MAX_LOCAL_RANKS = 512
+_MOST_RANKS = 512
 # After a failure or Ctrl-C, how long the other ranks have before SIGTERM, and then before SIGKILL.
 _GRACE_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 10.0
@@ -32,9 +32,13 @@ class RankTraceback(Exception):
     """Carries a rank's traceback as the cause of its error in the launcher."""
 
 
+def require_startable(ranks: int) -> None:
+    if not 1 <= ranks <= _MOST_RANKS:
+        raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {_MOST_RANKS}.")
+
+
 def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
-    if not 1 <= world_size <= MAX_LOCAL_RANKS:
-        raise InputError(f"Cannot start {world_size} ranks on one host. Use from 1 to {MAX_LOCAL_RANKS}.")
+    require_startable(world_size)
     threads = resources.threads_per_rank(world_size, resources.usable_cores())
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:

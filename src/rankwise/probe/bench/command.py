@@ -8,7 +8,7 @@ from rankwise import launch
 from rankwise.errors import InputError
 from rankwise.launch.resources import keep_freed_memory
 from rankwise.launch.world import GroupSettings
-from rankwise.probe import starting
+from rankwise.probe import mpirun, starting
 from rankwise.probe.bench import tables
 from rankwise.probe.bench.run import Bench, Results
 from rankwise.probe.bench.settings import Settings
@@ -26,7 +26,7 @@ def start(settings: Settings, ranks: int, json: Path | None, plot: Path | None) 
         picture.require_format(plot)
     _require_backends(settings)
     if "mpi" in (settings.communicator, *settings.against):
-        starting.rerun_under_mpirun(ranks)
+        mpirun.rerun_under_mpirun(ranks)
     results = launch.run(
         measure, settings, ranks=ranks, backend=settings.backend, device=settings.device, timeout=TIMEOUT_SECONDS
     )

@@ -148,6 +148,9 @@ def _conclude(causes: set[Cause], tied: set[Cause], guessed: bool) -> Conclusion
     senders = sorted(sender for sender, receiver in causes if receiver is None and sender is not None)
     receivers = sorted(receiver for sender, receiver in causes if sender is None and receiver is not None)
     links = [(sender, receiver) for sender, receiver in causes if sender is not None and receiver is not None]
+    if Cause() in causes and len(senders) == 1:  # Only the crossing groups of a layout narrow it down so far.
+        text = f"Rank {senders[0]} is the one rank that is in every group with wrong results."
+        return Conclusion(text, (senders[0],), settled=False)
     if Cause() in causes or len(senders) > 1 or len(receivers) > 1:
         where = f"The wrong results are on {ranks_name(receivers)}" if receivers else "Several ranks hold wrong results"
         text = f"{where}, but the evidence cannot tell which rank or link spoiled them."

@@ -8,7 +8,7 @@ from typing import Any
 from rankwise import launch
 from rankwise.errors import RankwiseError
 from rankwise.launch.resources import keep_freed_memory
-from rankwise.probe import starting
+from rankwise.probe import mpirun, starting
 from rankwise.probe.check import report
 from rankwise.probe.check.run import run
 from rankwise.probe.check.settings import Settings
@@ -22,7 +22,7 @@ def start(settings: Settings, ranks: int, json: Path | None) -> int:
     """Return the exit status."""
     starting.require_writable("--json", json)
     if settings.communicator == "mpi":
-        starting.rerun_under_mpirun(ranks)
+        mpirun.rerun_under_mpirun(ranks)
     play = partial(_play, settings, json, joined=launch.find_job() is not None)
     try:
         return launch.run(

@@ -106,13 +106,13 @@ class Session:
 
     def _calls(self, node: str, steps: Iterable[tuple[int, Iterable[Case]]], checker: Checker) -> Iterator[Call]:
         for step, cases in steps:
-            runnable = [case for case in cases if self._note_support(case, checker)]
-            if not runnable:
+            runnable = (case for case in cases if self._note_support(case, checker))
+            if (first := next(runnable, None)) is None:
                 raise InputError(
                     f"{self.settings.communicator or self.settings.backend} can make none of this workload's calls. "
                     "Choose another --workload, --dtype or --data."
                 )
-            for case in runnable:
+            for case in itertools.chain([first], runnable):
                 self.latest = Call(next(self._numbers), step, node, case)
                 yield self.latest
 
