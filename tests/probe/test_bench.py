@@ -47,6 +47,11 @@ def test_operators_and_dtypes(ranks):
     ]
 
 
+def test_a_peer_that_cannot_average_integers_gets_floats(ranks):
+    (rows,) = bench(ranks, 2, dtypes=(torch.int64,), ops=("avg",), against=("gloo",)).cases
+    assert [(row.dtype, row.size, row.wrong) for row in rows] == [("int64", 6000, 0), ("float32", 6000, 0)]
+
+
 def test_the_backend_that_does_nothing_is_no_rival(ranks):
     results = bench(ranks, 2, fresh=True, against=("nothing", "gloo"), overlap=True)
     assert [found.peer for found in tables.speedups(results)] == ["gloo"]

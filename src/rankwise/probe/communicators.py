@@ -72,8 +72,13 @@ class Torch(Communicator):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
-        if device.type == "cuda" and dist.get_backend(group) == "gloo":  # It would take the address for the host's.
+        self._is_gloo = dist.get_backend(group) == "gloo"
+        if self._is_gloo and device.type == "cuda":  # It would take the address for the host's.
             self.collectives = [name for name in COLLECTIVES if name not in BETWEEN_TWO]
+
+    def supports(self, case: Case) -> bool:
+        averages_integers = case.op == "avg" and not case.dtype.is_floating_point
+        return super().supports(case) and not (self._is_gloo and averages_integers)
 
     def transport(self, case: Case) -> str:
         return transport(self.group)
