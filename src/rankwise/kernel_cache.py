@@ -14,18 +14,21 @@ from typing import Any
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # kernels allocate nothing
 
 
-def compile_kernel(function: Callable, for_c: bool = False) -> Any:
-    """`function` of integers, to be called without the GIL, or with `for_c` by address. Its helpers lie beside it."""
+def compile_kernel(function: Callable, for_c: bool = False, types: tuple[Any, ...] = ()) -> Any:
+    """`function`, to be called without the GIL, or with `for_c` by address. Its helpers lie beside it.
+
+    It takes integers, unless `types` gives the Numba type of each argument.
+    """
     import numba
 
     folder = _cache_folder(Path(inspect.getfile(function)).parent)
     options: dict[str, Any] = {"cache": folder is not None, **OPTIONS}
-    integers = (numba.int64,) * len(inspect.signature(function).parameters)
+    types = types or (numba.int64,) * len(inspect.signature(function).parameters)
     with _one_process_at_a_time(folder / function.__name__) if folder else nullcontext(), _our_cache(numba.config):
         if for_c:
-            return numba.cfunc(numba.void(*integers), **options)(function)
+            return numba.cfunc(numba.void(*types), **options)(function)
         # `compile` returns the bare entry point, which skips the dispatcher's look at the argument types.
-        return numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function).compile(integers)
+        return numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function).compile(types)
 
 
 @cache

@@ -96,8 +96,10 @@ def test_extreme_costs_still_give_a_schedule_that_fits(hasty, costs):
     assert max(replay(search(3, 6, costs, 2).ranks, costs)[1]) <= 2
 
 
-def test_the_search_runs_where_its_kernel_cannot_be_cached():
-    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+def test_the_search_runs_where_its_kernel_cannot_be_cached(tmp_path):
+    for in_the_way in ("rankwise", f"rankwise-{os.getuid()}"):
+        (tmp_path / in_the_way).touch()
+    nowhere = {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
     script = "from rankwise.schedules import search, simulate; print(simulate(search(2, 4)).makespan)"
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | nowhere, text=True) == "12.5\n"
 

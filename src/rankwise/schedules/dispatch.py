@@ -5,11 +5,14 @@ of its stages in turn. One more stream, last and already finished, feeds the fir
 busiest rank's work on one microbatch (or the latency, if that is longer).
 """
 
-from contextlib import suppress
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import float64, from_dtype, int32, njit
+
+from rankwise.kernel_cache import compile_kernel
 
 Record = Any  # one element of an array of STREAM or RANK, whose fields Numba offers as attributes
 F, B, W = range(3)
@@ -50,10 +53,18 @@ _CRITICAL = -1e7  # below every ordinary priority
 _INSTANT = 1e-9  # times this close are the same time
 
 
-@njit(nogil=True)
 def dispatch(streams: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np.ndarray) -> None:
     """Fill `order` with the stream of each action as it starts, and leave each rank's end in its clock."""
-    wake = np.zeros(len(ranks))
+    _load_kernel()(streams, ranks, ends, order, np.zeros(len(ranks)))
+
+
+@cache
+def _load_kernel() -> Callable[..., None]:
+    types = (from_dtype(STREAM)[::1], from_dtype(RANK)[::1], float64[:, ::1], int32[::1], float64[::1])
+    return compile_kernel(_play, types=types)
+
+
+def _play(streams: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np.ndarray, wake: np.ndarray) -> None:
     step = 0
     while step < len(order):
         index, now = _earliest(wake)
@@ -75,10 +86,6 @@ def dispatch(streams: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np
                 fed = streams[affected]
                 fed.ready = ends[fed.feeder, fed.done] + fed.delay if streams[fed.feeder].done > fed.done else np.inf
                 wake[fed.rank] = min(wake[fed.rank], max(fed.ready, ranks[fed.rank].clock))
-
-
-with suppress(RuntimeError):  # with no folder to write to, each process spends a second compiling
-    dispatch.enable_caching()
 
 
 @njit(inline="always")
