@@ -185,6 +185,11 @@ def sequential_with_statistics_and_in_place_layers():
     return nn.Sequential(nn.Flatten(), *(layer for three in layers for layer in three))
 
 
+def a_block_that_is_also_a_part_of_others():
+    activation = nn.Tanh()
+    return nn.Sequential(activation, *(nn.Sequential(block[0], activation) for block in stack()))
+
+
 def handled(build):
     for kind in ("1f1b", "zb-v"):
         model = build()
@@ -213,6 +218,7 @@ def handled(build):
         checkpointing_outside_the_blocks,
         hooks_that_change_outputs,
         sequential_with_statistics_and_in_place_layers,
+        a_block_that_is_also_a_part_of_others,
     ],
 )
 def test_is_handled(ranks, build):

@@ -40,6 +40,28 @@ def test_masks_changing_lengths_and_an_empty_microbatch(ranks, family):
     ranks.run(2, padded_and_changing, family)
 
 
+def longer_than_the_rotary_table():
+    rope = dict(rope_type="dynamic", factor=4.0, rope_theta=100.0)
+    model, (batch,) = tiny_model(max_position_embeddings=8, rope_parameters=rope), batches(1, size=4, length=20)
+    assert_trains_alike(model, [batch | {"attention_mask": torch.ones_like(batch["labels"])}], schedule="1f1b")
+
+
+def test_the_watched_pass_leaves_no_half_updated_table(ranks):
+    ranks.run(2, longer_than_the_rotary_table)
+
+
+def images():
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(**_SIZES, intermediate_size=8, image_size=8, patch_size=4)
+    batch = {"pixel_values": torch.randn(2, 3, 8, 8), "labels": torch.tensor([0, 1])}
+    plan = rw.Plan(loss=lambda output, batch: output.loss)
+    assert_trains_alike(transformers.ViTForImageClassification(config), [batch], plan=plan, schedule="zb-v")
+
+
+def test_a_transformers_model_that_takes_no_tokens_needs_only_a_loss(ranks):
+    ranks.run(2, images)
+
+
 def large_head(kind):
     model = tiny_model("gpt2", layers=2, vocab_size=900)
     trainer = assert_trains_alike(model, batches(2), schedule=kind, microbatches=2)

@@ -130,6 +130,34 @@ def test_an_unplanned_weight_between_split_layers_is_refused_before_it_can_drift
         model(IDS)
 
 
+def test_so_is_a_bare_parameter_beside_them():
+    model = network()
+    model[2].sharpness = nn.Parameter(torch.ones(()))
+    with pytest.raises(UnsupportedError, match=r"no style for 2\.sharpness"):
+        split_model(model, PLAN, None, rank=0, size=2)
+    split_model(model, without(**{"2.sharpness": "replicated_with_grad_allreduce"}), None, rank=0, size=2)
+
+
+def test_an_output_that_is_left_split_is_refused():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    split_model(model, Plan(tp={"0": "colwise", "1": "rowwise", "2": "colwise"}), None, rank=0, size=2)
+    with pytest.raises(UnsupportedError, match="Sequential returns activations that are still split"):
+        model(torch.ones(4))
+
+
+def _infer_through_an_encoder_layer():
+    torch.manual_seed(0)
+    model, features = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    wanted = model(features)
+    split_here(model, Plan(tp={"linear1": "colwise_gather_output", "linear2": "rowwise_split_input"}))
+    with torch.no_grad():
+        torch.testing.assert_close(model(features), wanted)
+
+
+def test_torchs_fused_inference_does_not_bypass_split_layers(ranks):
+    ranks.run(2, _infer_through_an_encoder_layer)
+
+
 def test_every_query_head_is_held_once_beside_its_key_head():
     for key_value, group, size in torch.cartesian_prod(*(torch.arange(1, top) for top in (6, 5, 10))).tolist():
         query = key_value * group

@@ -3,7 +3,7 @@
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -140,14 +140,22 @@ def _private_buffers(units: Units) -> list[Tensor]:
 
 @contextmanager
 def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    tables = [module._buffers for module in model.modules()]
-    saved = [(table, name, held, held.clone()) for table in tables for name, held in table.items() if held is not None]
-    with torch.no_grad(), keeping_random_state(device):
-        try:
-            yield
-        finally:
-            for table, name, buffer, values in saved:
-                table[name] = buffer if torch.equal(buffer, values) else buffer.copy_(values)
+    with torch.no_grad(), keeping_random_state(device), ExitStack() as undo:
+        for module in model.modules():
+            if values := {name: held.clone() for name, held in module._buffers.items() if held is not None}:
+                undo.callback(_restore, module, dict(vars(module)), dict(module._buffers), values)
+        yield
+
+
+def _restore(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any], values: dict[str, Tensor]) -> None:
+    """If a buffer changed, the module's attributes go back with it: one may describe it, as a table's length does."""
+    edited = [name for name in values if not torch.equal(buffers[name], values[name])]
+    for name in edited:
+        buffers[name].copy_(values[name])
+    if edited or any(module._buffers.get(name) is not buffers[name] for name in values):
+        for table, earlier in ((vars(module), attributes), (module._buffers, buffers)):
+            table.clear()
+            table.update(earlier)
 
 
 def find_wanted(

@@ -21,8 +21,9 @@ def drop_foreign(
     kept.update(buffer for block in blocks for buffer in block.buffers())
     for module in [*anatomy.spine, *(module for _, module in anatomy.outer)]:
         kept.update(module.buffers(recurse=False))
+    runs_here = {module for block in blocks for module in block.modules()}  # a block may also be a part of another
     for name, block in anatomy.blocks:
-        if block not in blocks:
+        if block not in runs_here:
             vars(block)["forward"] = partial(_refuse_call, name)
     blanks = {}
     for path, module in model.named_modules():

@@ -48,10 +48,20 @@ class Region:
             self._rejoin()
             self._rejoin = None
 
-    def leave(self, *_hook_arguments: object) -> None:
+    def leave(self) -> None:
         self._device = None
         self._entered.clear()
         self.draw_together()
+
+    def end_with(self, name: str, _module: nn.Module, _args: object, output: object) -> None:
+        """A forward hook for the module that holds the region. `output` is None if that module raised."""
+        is_open = self._device is not None
+        self.leave()
+        if is_open and output is not None:
+            raise UnsupportedError(
+                f"{name} returns activations that are still split: no rowwise layer follows its last colwise one. "
+                "Make that layer 'colwise_gather_output'."
+            )
 
     def forbid(self, name: str, *_hook_arguments: object) -> None:
         """Refuse to run an unplanned layer here, where its replicas could get different gradients."""

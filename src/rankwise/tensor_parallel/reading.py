@@ -109,6 +109,7 @@ class _Reader:
         self._sum_the_rest_of_containers()
         self._find_owners()
         self._check_attention()
+        self._require_styles()
         self._check_ties()
         return self.reading
 
@@ -230,9 +231,14 @@ class _Reader:
                     value = getattr(value, part, None)
                 if not isinstance(value, int):
                     raise self._refusal(name, f"it has no integer {attribute!r}", "its own attributes in Heads")
-            for inner, _ in module.named_parameters(name):
+
+    def _require_styles(self) -> None:
+        """Unlike a layer, an owner's own parameter makes no call that would show whether it meets split activations."""
+        for name in (*self.reading.heads, *self.reading.owners):
+            for inner, _ in self.model.get_submodule(name).named_parameters(name, recurse=name in self.reading.heads):
                 if not self.reading.names(inner):
-                    raise self._refusal(name, f"the plan gives no style for {inner}", f"{SUMMED!r} or 'replicate'")
+                    remedy = f"{SUMMED!r} if it meets split activations, or else 'replicate'"
+                    raise self._refusal(name, f"the plan gives no style for {inner}", remedy)
 
     def _check_ties(self) -> None:
         first_names: dict[nn.Parameter, str] = {}

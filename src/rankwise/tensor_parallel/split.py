@@ -98,11 +98,15 @@ def _wrap_modules(model: nn.Module, reading: Reading, peers: Peers) -> None:
     for name in reading.owners:
         owner = model.get_submodule(name)
         # Also on an exception, which is how activation checkpointing ends a recomputation early.
-        owner.register_forward_hook(region.leave, always_call=True)
+        owner.register_forward_hook(partial(region.end_with, name or type(model).__name__), always_call=True)
         for inner, module in owner.named_modules(prefix=name):
             own = [join(inner, attribute) for attribute, _ in module.named_parameters(recurse=False)]
             if module is not owner and not all(map(reading.names, own)):
                 module.register_forward_pre_hook(partial(region.forbid, inner))
+    for module in model.modules() if reading.modules else ():
+        # For inference it multiplies by its layers' weights without calling them, unless it has a hook.
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(lambda module, args: None)
 
 
 def _split_forward(module: Any, style: str, region: layers.Region) -> layers.Forward:

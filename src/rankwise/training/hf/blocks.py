@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise.training.hf.loading import is_causal_language_model
+
 
 class _FirstBlock(Exception):
     pass
@@ -35,8 +37,9 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
 
     The order in which modules were registered does not say: OPT's final norm comes before its blocks, and Gemma 3n's
     per-layer embeddings after them. So the forward runs as far as the first block, on weights that take no memory.
+    Only a causal language model's input is known, so any other model is left to that order.
     """
-    if not blocks:
+    if not blocks or not is_causal_language_model(model):
         return {}
     weighted = {
         name: module

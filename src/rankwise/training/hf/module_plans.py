@@ -74,8 +74,10 @@ def _plan_mlp(module: Any, styles: dict[str, str], width: int, is_block: bool) -
             if output_width(getattr(module, child)) != parts * width:
                 return None
             entries[child] = Split("colwise", parts)
+    if is_block:
+        return entries | {name: "replicate" for name, _ in module.named_parameters(recurse=False)}
     has_more = any(name.partition(".")[0] not in styles for name, _ in module.named_parameters())
-    return None if has_more and not is_block else entries
+    return None if has_more else entries
 
 
 def _count_heads(module: Any, width: int) -> Heads | None:
