@@ -67,6 +67,16 @@ def changing_a_weight_inside_forward_is_refused(stage):
         wrap(Net(), stage)(inputs(0), lambda net, x: x.sum() + net.head.bias.detach().mul_(0.5))
 
 
+def one_ranks_change_through_data_is_refused_on_all(stage):
+    def route(net, x):
+        if dist.get_rank() == 1:
+            net.blocks[1][0].weight.data.clamp_(-0.1, 0.1)
+        return net.straight(x)
+
+    with pytest.raises(rw.UnsupportedError, match=r"changes blocks\.1\.0\.weight in place"):
+        wrap(Net(), stage)(inputs(0), route)
+
+
 @pytest.mark.parametrize("stage", [3, "gathered"])
 @pytest.mark.parametrize(
     "scenario",
@@ -76,6 +86,7 @@ def changing_a_weight_inside_forward_is_refused(stage):
         ranks_generate_different_lengths,
         an_extra_forward_is_named,
         changing_a_weight_inside_forward_is_refused,
+        one_ranks_change_through_data_is_refused_on_all,
         changing_a_saved_activation_still_raises,
     ],
 )

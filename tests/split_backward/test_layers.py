@@ -101,6 +101,14 @@ def test_deferring_is_right_in_any_use(use):
     assert_bit_equal(results(split, x, True, USES[use]), results(plain, x, apply=USES[use]))
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_bit_equal_where_neither_input_nor_gradient_is_contiguous(trains):
+    layers, x = twins(), INPUTS["transposed batch"]()
+    for layer in layers:
+        layer.weight.requires_grad_(trains)
+    assert_bit_equal(*(results(layer, x, True, lambda layer, x: layer(x).transpose(0, 2)) for layer in layers))
+
+
 def test_batches_run_oldest_first_and_release_their_activations():
     _, layer = twins()
     store, alive = rw.WeightGradStore(), []
@@ -138,13 +146,14 @@ def test_stepping_with_gradients_pending_raises_until_they_are_cleared():
     assert layer.weight.grad is None and not torch.equal(layer.bias, before)
 
 
-def test_an_input_overwritten_before_pop_is_reported():
+@pytest.mark.parametrize("which", ["input", "gradient"])
+def test_a_tensor_overwritten_before_pop_is_reported(which):
     _, layer = twins()
-    x = torch.randn(2, 96)
+    tensors = {"input": torch.randn(2, 96), "gradient": torch.randn(2, 80)}
     with rw.WeightGradStore() as store:
-        layer(x).sum().backward()
+        layer(tensors["input"]).backward(tensors["gradient"])
     store.flush()
-    x.zero_()
+    tensors[which].zero_()
     with pytest.raises(rw.TrainingError, match="in place"):
         store.pop()
 

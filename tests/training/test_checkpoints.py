@@ -203,6 +203,34 @@ def test_state_that_is_not_elementwise_resumes(ranks, tmp_path, world):
     assert_same_weights({name: got[name] for name in matrices}, {name: weights[name] for name in matrices})
 
 
+def test_scalar_state_of_a_sliced_optimizer_resumes(ranks, tmp_path):
+    settings = dict(optimizer=partial(torch.optim.NAdam, eps=1e-4), layers=1)
+    _, weights, _ = ranks.run(2, train_and_save, tmp_path, dict(dp=2), dict(settings, zero=1))[0]
+    assert_same_weights(ranks.run(1, resume, tmp_path, {}, settings)[0][1], weights)
+
+
+def trainable_only(parameters):
+    return torch.optim.AdamW([parameter for parameter in parameters if parameter.requires_grad])
+
+
+def resume_with_nothing_to_train_on_one_rank(path):
+    def build():
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False))
+        model[0].register_buffer("transposed", torch.randn(2, 3).t())
+        model[0].register_buffer("expanded", torch.randn(1, 3).expand(2, 3))
+        mesh = rw.init(rw.Layout(pp=2), device="cpu")
+        return rw.parallelize(model, mesh, trainable_only, plan=rw.Plan(loss=lambda output, _: output.mean()))
+
+    first, second = build(), build()
+    first.step({"input": torch.ones(1, 3)})
+    first.save(path), second.load(path)
+    assert_same_weights(second.full_state_dict(), first.full_state_dict(), tolerance=0)
+
+
+def test_strided_buffers_and_a_frozen_stage_resume(ranks, tmp_path):
+    ranks.run(2, resume_with_nothing_to_train_on_one_rank, tmp_path)
+
+
 def small_updates(path, count):
     model = nn.Sequential(nn.Linear(3, 1, bias=False), nn.Linear(1, 1, bias=False)).bfloat16()
     for layer in model:

@@ -83,11 +83,29 @@ def test_experts_stored_one_by_one_are_read_in_slices(ranks, tmp_path, kind, exp
     assert_same_weights(exported.state_dict(), reference.state_dict())
 
 
-def test_weights_that_only_transformers_can_place_are_loaded_whole(tmp_path):
+def load_and_export(source, out):
+    model, weights = open_model(source)
+    model.model.norm.weight = torch.nn.Parameter(torch.zeros(32))  # as DiffLlama's constructor does, even on meta
+    mesh = rw.init(rw.Layout(dp=-1), device="cpu")
+    rw.parallelize(model, mesh, SGD, zero=3, weights=weights).export(out / "plain")
+    rw.parallelize(torch.compile(tiny_model(), backend="eager"), mesh, SGD).export(out / "compiled")
+
+
+def test_a_tie_stored_twice_a_real_parameter_and_a_compiled_model_keep_their_weights(ranks, tmp_path):
     saved = tiny_model()
     saved.config.save_pretrained(tmp_path)
     save_file({key: tensor.clone() for key, tensor in saved.state_dict().items()}, tmp_path / "model.safetensors")
-    model, weights = open_model(tmp_path)  # the tie is stored twice
+    ranks.run(2, load_and_export, tmp_path, tmp_path)
+    for name in ("plain", "compiled"):
+        exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert_same_weights(exported.state_dict(), saved.state_dict(), tolerance=0)
+
+
+def test_weights_that_only_transformers_can_place_are_loaded_whole(tmp_path):
+    saved = tiny_model(tied=False)
+    saved.save_pretrained(tmp_path)
+    tiny_model(tied=True).config.save_pretrained(tmp_path)
+    model, weights = open_model(tmp_path)  # the two names of the tie hold different tensors
     assert weights is None
     assert_same_weights(model.state_dict(), saved.state_dict(), tolerance=0)
 

@@ -1,9 +1,11 @@
+import math
 import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 
 import rankwise as rw
@@ -143,6 +145,45 @@ def test_verify_passes_a_right_layout_and_names_a_wrong_gradient(ranks):
     assert all("transformer.h.1.ln_2.bias" in message for message in ranks.run(4, verify, "fp32", True))
 
 
+def verify_experts():
+    sizes = dict(hidden_size=16, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=61, **sizes))
+    return make(model, {}).verify(batches()[0])
+
+
+def test_verify_takes_a_model_whose_auxiliary_loss_is_off(ranks):
+    assert ranks.run(1, verify_experts)[0] < 1e-4
+
+
+def edit_between_steps(zero):
+    model = tiny_model(layers=1)
+    trainer = make(model, dict(dp=2), partial(torch.optim.SGD, lr=0.0), zero=zero, precision="bf16")
+    model.model.norm.weight.data.mul_(2)
+    trainer.step(own(trainer, batches()[0]))
+    model.model.norm.weight.data.mul_(3)
+    return trainer.full_state_dict()
+
+
+@pytest.mark.parametrize("zero", [0, 1, 3])
+def test_edits_between_steps_reach_the_masters_once(ranks, zero):
+    wanted = tiny_model(layers=1).state_dict() | {"model.norm.weight": torch.full((32,), 6.0)}
+    assert_same_weights(ranks.run(2, edit_between_steps, zero)[0], wanted, tolerance=0)
+
+
+class OwnNames(nn.Embedding):
+    def forward(self, tokens, attention_mask=None):
+        return super().forward(tokens) * attention_mask[..., None]
+
+
+def masked_out_loss():
+    batch = batches()[0]
+    return make(OwnNames(61, 61), {}).step(batch | {"attention_mask": torch.zeros_like(batch["labels"])}).loss
+
+
+def test_a_model_may_have_its_own_name_for_input_ids(ranks):
+    assert ranks.run(1, masked_out_loss) == [pytest.approx(math.log(61))]
+
+
 def regressor():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.BatchNorm1d(8).eval(), nn.Linear(8, 2))
@@ -180,6 +221,7 @@ def refusals():
     refused("tp, dp and pp", layout=dict(data=2))
     refused("meta device", model=lambda: tiny_model().to("meta"))
     refused("Adafactor.*tp=1", layout=dict(tp=2), optimizer=torch.optim.Adafactor)
+    refused("function of the parameters", optimizer=SGD(regressor().parameters()))
     refused("which layers", model=regressor, layout=dict(tp=2))
     refused("not a causal language model", model=lambda: tiny_model().model)
     with pytest.raises(rw.InputError, match="labels"):

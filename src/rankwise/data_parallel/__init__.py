@@ -1,5 +1,6 @@
 """Data parallelism at ZeRO stages 0 to 3. Read `replica.py` first: it shows how the other files fit together."""
 
+from rankwise.data_parallel.changes import fingerprint
 from rankwise.data_parallel.footprint import footprint
 from rankwise.data_parallel.module import DataParallel
 from rankwise.data_parallel.norms import sum_of_squares
@@ -8,4 +9,13 @@ from rankwise.data_parallel.replica import Replica
 from rankwise.data_parallel.skips import Skips
 from rankwise.data_parallel.weights import Slice
 
-__all__ = ["DataParallel", "Replica", "Skips", "Slice", "footprint", "require_elementwise", "sum_of_squares"]
+__all__ = [
+    "DataParallel",
+    "Replica",
+    "Skips",
+    "Slice",
+    "fingerprint",
+    "footprint",
+    "require_elementwise",
+    "sum_of_squares",
+]

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.data_parallel.autograd import in_backward
+from rankwise.data_parallel.changes import Changes
 from rankwise.data_parallel.lockstep import Lockstep, Wish
 from rankwise.data_parallel.peers import Peers
 from rankwise.data_parallel.weights import FlatWeights
@@ -47,8 +48,7 @@ class Gatherer:
         self._latest: tuple[Unit, bool] | None = None
         self._places: dict[int, tuple[Unit, int]] = {}
         self._depth = 0
-        self._members = [member for flat in flats for member in flat.members]
-        self._versions: list[int] = []
+        self._changes = Changes(flats)
         self.is_open = False
         # Set by an owner that cannot say when a step ends. Weights then rest after each forward, and it is told
         # when a backward needs them again.
@@ -69,7 +69,7 @@ class Gatherer:
             yield
         except BaseException:
             if self._leave(unit):
-                self.drop()
+                self._drop()
             raise
         if self._leave(unit):
             self.close()
@@ -108,30 +108,32 @@ class Gatherer:
             self._lockstep.meet(Wish.FORWARD)  # every rank has finished changing its slices
         if not self.is_open:
             self.is_open = True
-            self._versions = [member.parameter._version for member in self._members]
+            self._changes.begin_pass(is_forward=not in_backward())
             for flat, views in self._shared:
                 flat.point(views)
+                self._changes.after_gathering(flat)
             self._use(self.units[0])
 
     def close(self) -> None:
         """Collective. No rank goes on to change its slices while another still needs them."""
-        versions = zip(self._members, self._versions if self.is_open else (), strict=False)
-        changed = [member.slice.name for member, version in versions if member.parameter._version != version]
-        self.drop()
-        self._lockstep.meet(Wish.REST)
-        if changed:  # on one shared copy every rank's change would count, and on a gathered one none
+        first_changed = min(self._lockstep.meet(Wish.REST, self._drop()))
+        # On one shared copy every rank's change would count, and on a gathered one none.
+        if first_changed < len(members := self._changes.members):
             raise UnsupportedError(
-                f"The model changes {changed[0]} in place while it runs, which zero=3 cannot keep. "
-                "Change it between steps, make it a buffer, or use zero=2."
+                f"The model changes {members[first_changed].slice.name} in place while it runs, which zero=3 cannot "
+                "keep. Change it between steps, make it a buffer, or use zero=2."
             )
 
-    def drop(self) -> None:
+    def _drop(self) -> int:
+        """Make the parameters slices again, and return the place of the first that the pass changed."""
         if self.is_open:
             for flat, _ in self._shared:
+                self._changes.before_freeing(flat)
                 flat.point(None)
         for unit in list(self._resident):
             self._free(unit)
         self.is_open = False
+        return self._changes.end_pass()
 
     def _use(self, unit: Unit) -> None:
         if self._shared or not unit.flats or (unit.is_whole and self._latest == (unit, in_backward())):
@@ -154,6 +156,7 @@ class Gatherer:
             for index, (flat, whole) in enumerate(zip(unit.flats, unit.wholes, strict=True)):
                 flat.point([member.view(whole) for member in flat.members])
                 self._places[whole.data_ptr()] = unit, index
+                self._changes.after_gathering(flat)
         unit.is_whole = True
 
     def _following(self, unit: Unit) -> Unit | None:
@@ -188,6 +191,7 @@ class Gatherer:
     def _free(self, unit: Unit) -> None:
         self._wait(unit)
         for flat, whole in zip(unit.flats, unit.wholes, strict=True):
+            self._changes.before_freeing(flat)
             flat.point(None)
             self._places.pop(whole.data_ptr(), None)
         unit.wholes, unit.is_whole, unit.pinned = [], False, False

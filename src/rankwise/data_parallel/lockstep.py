@@ -26,18 +26,19 @@ class Lockstep:
         self._peers = peers
         self.gather: Callable[[int], None] | None = None  # set where weights are gathered on demand
 
-    def meet(self, wish: Wish, index: int = 0) -> None:
-        """Return when every rank has this wish or, for a gather, when it has been started."""
+    def meet(self, wish: Wish, index: int = 0) -> list[int]:
+        """Wait until every rank has this wish or, for a gather, until it has been started. Return their indices."""
         while True:
             codes = self._peers.exchange(index * len(_WISHES) + _WISHES.index(wish))
             wishes = [(_WISHES[code % len(_WISHES)], code // len(_WISHES)) for code in codes]
             blocks = sorted({block for kind, block in wishes if kind is Wish.GATHER})
-            if not (blocks and self.gather):
-                return self._require_same(wishes)
-            for block in blocks:
-                self.gather(block)
-            if wish is Wish.GATHER:
-                return None
+            if blocks and self.gather:
+                for block in blocks:
+                    self.gather(block)
+            else:  # only at rest may the indices differ
+                self._require_same([(kind, 0 if kind is Wish.REST else number) for kind, number in wishes])
+            if wish is Wish.GATHER or not blocks:
+                return [number for _, number in wishes]
 
     def _require_same(self, wishes: list[tuple[Wish, int]]) -> None:
         if len(set(wishes)) > 1:

@@ -89,21 +89,10 @@ class DataParallel(nn.Module):
 
     def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
         """The optimizer that `factory` builds on this module's parameters, made to update only this rank's part."""
-        if not callable(factory):
-            raise InputError(
-                f"optimizer() takes a function of the parameters, not {type(factory).__name__}. "
-                "Pass, for example, functools.partial(torch.optim.AdamW, lr=1e-4)."
-            )
         optimizer = self._replica.optimizer(factory)
         self._replica.reducer.visible.rounded = False
-        optimizer.register_step_pre_hook(lambda *_: self._absorb_edits())
         FiniteGuard(optimizer, self._squared_norm)
         return optimizer
-
-    def _absorb_edits(self) -> None:
-        for flat in self._replica.weights.flats:
-            if flat.bucket.kind.trainable:
-                flat.absorb_edits()
 
     @torch.no_grad()
     def clip_grad_norm(self, max_norm: float) -> Tensor:
@@ -139,8 +128,7 @@ class DataParallel(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any]:
         """Collective: as `state_dict`, but copied to the CPU, and with the fp32 masters where there are any."""
-        for flat in self._replica.weights.flats:
-            flat.absorb_edits()
+        self._replica.absorb_edits(frozen_too=True)
         with self._replica.whole_tensors.reading(self.module, masters=True):
             return self.module.state_dict()
 

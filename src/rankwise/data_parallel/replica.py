@@ -19,6 +19,7 @@ from rankwise.data_parallel.peers import Peers
 from rankwise.data_parallel.reducer import Reducer
 from rankwise.data_parallel.state_dicts import WholeTensors
 from rankwise.data_parallel.weights import Slice, Weights
+from rankwise.errors import InputError
 
 
 class Replica:
@@ -53,6 +54,8 @@ class Replica:
         survey.require_same_everywhere(facts + survey.describe(model, found), peers)
         for buffer in model.buffers():
             if not buffer.is_meta:
+                if buffer.layout == torch.strided and not buffer.is_contiguous():  # it is written as one flat run
+                    buffer.data = buffer.contiguous()
                 peers.broadcast(buffer.detach())
 
         self._parameters = {name: parameter for name, parameter, _ in found}
@@ -113,6 +116,13 @@ class Replica:
         if self.gatherer and self.gatherer.is_open:
             self.gatherer.close()
 
+    def absorb_edits(self, frozen_too: bool = False) -> None:
+        """Collective: carry what a user wrote to the model's parameters into the slices."""
+        self.rest()
+        for flat in self.weights.flats:
+            if frozen_too or flat.bucket.kind.trainable:
+                flat.absorb_edits()
+
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Collective: write to the slices' tensors inside, and every rank computes with the result afterwards."""
@@ -123,8 +133,15 @@ class Replica:
 
     def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
         """Build an optimizer on the model's own parameters, then point it at this rank's slices of them."""
+        if not callable(factory):
+            raise InputError(
+                f"The optimizer must be given as a function of the parameters, not as {type(factory).__name__}. "
+                "Pass, for example, functools.partial(torch.optim.AdamW, lr=1e-4)."
+            )
         self.rest()
         parameters = list(self._parameters.values())
+        if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
+            parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.peers.device)))
         with self.weights.whole_shapes():
             optimizer = factory(list(parameters))
         optimizers.require_known(optimizer, parameters)
@@ -139,7 +156,7 @@ class Replica:
 
     def _before_step(self, *_: Any) -> None:
         split_backward.refuse_pending(self._parameters.values())
-        self.rest()
+        self.absorb_edits()
         self.settle()
 
     def settle(self) -> None:

@@ -116,8 +116,12 @@ class FlatWeights:
                 )
             if data.data_ptr() != home.data_ptr():
                 member.parameter.data = home.copy_(data)
-        if self.master is not self.own:
-            torch.where(self.master.to(self.own.dtype) == self.own, self.master, self.own, out=self.master)
+        if self.master is self.own:
+            return
+        rounded = self.master.to(self.own.dtype)
+        # On the CPU it is quicker to see first that nothing has changed. A GPU would make the host wait for that.
+        if not (rounded.is_cpu and torch.equal(rounded.view(torch.int64), self.own.view(torch.int64))):
+            torch.where(rounded == self.own, self.master, self.own, out=self.master)
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def linear(
 
     With `exact` every result is torch's own to the bit. Otherwise a faster engine may round differently.
     """
-    if not is_plain(x, weight):
+    if not is_plain(x, weight) or (exact and not weight.requires_grad):
         return functional.linear(x, weight.t() if transposed else weight, bias)
     dtype = weight.dtype
     if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
@@ -96,14 +96,11 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # What is saved must not depend on the store: activation checkpointing repeats forward outside it.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        ctx.weight, ctx.store, ctx.transposed, ctx.exact, ctx.x_shape = (
-            weight,
-            active_store(),
-            transposed,
-            exact,
-            x.shape,
-        )
+        ctx.weight, ctx.store, ctx.x_shape = weight, active_store(), x.shape
+        ctx.transposed, ctx.exact = transposed, exact
         ctx.x_by_columns = x.dim() == 2 and _is_column_major(x)
+        # Unless it can view the input as a matrix, torch adds the bias to the whole batch, and so sums it that way.
+        ctx.sums_batch = exact and not (transposed or x.is_contiguous())
         out = _affine(x, weight.to(dtype), bias, transposed, exact)
         return out.detach() if out._is_view() else out  # a view made in here could not be changed in place
 
@@ -117,7 +114,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             weight_grad = _weight_gradient(ctx, rows, x.reshape(rows.shape[0], x.shape[-1]))
         if ctx.needs_input_grad[2]:
-            bias_grad = rows.sum(0)
+            bias_grad = grad.sum_to_size(grad.shape[-1]) if ctx.sums_batch else rows.sum(0)
         return x_grad, weight_grad, bias_grad, None, None, None
 
 
@@ -129,13 +126,13 @@ def _input_gradient(ctx: Any, grad: Tensor, rows: Tensor, weight: Tensor) -> Ten
 
 
 def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
-    weight, exact, version = ctx.weight, ctx.exact, x._version
+    weight, exact, versions = ctx.weight, ctx.exact, (x._version, rows._version)
     left, right = (x.t(), rows) if ctx.transposed else (rows.t(), x)
 
     def write() -> None:
-        if x._version != version:
+        if (x._version, rows._version) != versions:
             raise TrainingError(
-                "A layer's input was changed in place while its weight gradient was deferred. "
+                "A layer's input or output gradient was changed in place while its weight gradient was deferred. "
                 "Call pop() before you reuse that tensor, or give the layer a copy."
             )
         add_product(weight, left, right, exact)

@@ -27,6 +27,9 @@ class Objective:
         arguments = inspect.signature(model.forward).parameters.values()
         self._keywords = {argument.name for argument in arguments}
         self._takes_any_keyword = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
+        self._required = {
+            each.name for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        }
 
     def microbatches(
         self, batch: Batch, count: int, group: dist.ProcessGroup | None
@@ -63,9 +66,12 @@ class Objective:
 
     def _call_model(self, batch: Batch) -> Any:
         named = {key: value for key, value in batch.items() if self._takes_any_keyword or key in self._keywords}
-        if named:
+        if named and self._required <= named.keys():
             return self._model(**{**self._constants, **named})
-        return self._model(next(value for key, value in batch.items() if key != "labels"))
+        # The model has another name for its input.
+        first = "input_ids" if "input_ids" in batch else next(key for key in batch if key != "labels")
+        named.pop(first, None)
+        return self._model(batch[first], **named)
 
     def _to_device(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -21,23 +21,23 @@ class StartingWeights:
 
     def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, axes: Axes) -> None:
         self._model, self._files = model, TensorFiles({})
-        self._missing = {name for name, parameter in model.named_parameters() if parameter.is_meta}
         together(lambda: self._open(weights))
         wire = wire_device()
         # The replica does the same over dp, once the model is smaller.
         for group in filter(None, (axes.tp.group, axes.pp.group)):
-            for tensor in (tensor.detach() for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta):
-                sent = tensor.to(wire).contiguous()
+            for tensor in (tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta):
+                sent = tensor.detach().to(wire).contiguous()
                 dist.broadcast(sent, group=group, group_src=0)
-                tensor.copy_(sent)
+                tensor.data = sent.to(tensor.device)
 
     def _open(self, weights: str | Path | TensorFiles | None) -> None:
-        if weights is None and self._missing:
+        missing = [name for name, parameter in self._model.named_parameters() if parameter.is_meta]
+        if weights is None and missing:
             raise InputError(
-                f"{min(self._missing)} is on the meta device, so it has no values. "
+                f"{missing[0]} is on the meta device, so it has no values. "
                 "Pass weights=, a safetensors file, a model folder or a model's name."
             )
-        if weights is not None and not self._missing:
+        if weights is not None and not missing:
             raise InputError("weights= fills a model on the meta device, and this one has values. Leave it out.")
         if weights is not None:
             self._files = weights if isinstance(weights, TensorFiles) else find_weights(self._model, weights)
@@ -45,14 +45,15 @@ class StartingWeights:
 
     def place_buffers(self, device: torch.device) -> None:
         for name, buffer in self._model.named_buffers():
-            if buffer.is_meta:
+            if buffer.is_meta or name in self._files.tensors:
                 self._files.materialize(name, buffer, Shard.whole(buffer.shape), device)
             else:
                 buffer.data = buffer.to(device)
 
     def fill(self, holdings: Holdings, replica: Replica) -> None:
-        if self._missing:
+        """Reads all that the files hold, since some constructors make a real tensor even on the meta device."""
+        if self._files.tensors:
             with replica.editing():
                 for piece in holdings.parameters:
-                    if piece.name in self._missing:
+                    if piece.name in self._files.tensors:
                         self._files.read(piece.name, piece.shard, piece.tensor, piece.start)

@@ -22,6 +22,10 @@ class Part(NamedTuple):
     file: Path
     key: str
 
+    def mapped(self) -> Tensor:
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_tensor(self.key)
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -46,6 +50,12 @@ class Stored:
     def stacked(cls, tensors: Sequence["Stored"], dim: int) -> "Stored":
         """As `torch.stack`."""
         return cls.joined([tensor._unsqueezed(dim % (len(tensor.shape) + 1)) for tensor in tensors], dim)
+
+    def equals(self, other: "Stored") -> bool:
+        """Whether both are stored in the same boxes, with the same values."""
+        return [part.box for part in self.parts] == [part.box for part in other.parts] and all(
+            torch.equal(mine.mapped(), theirs.mapped()) for mine, theirs in zip(self.parts, other.parts, strict=True)
+        )
 
     def _unsqueezed(self, dim: int) -> "Stored":
         parts = (part._replace(box=(*part.box[:dim], (0, 1), *part.box[dim:])) for part in self.parts)
@@ -84,11 +94,11 @@ class TensorFiles:
     def fill(self, model: nn.Module, shards: Mapping[str, Shard], device: torch.device) -> None:
         """Give a meta model, already split, its weights. Ties stay tied."""
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            if tensor.is_meta:
+            if tensor.is_meta or name in self.tensors:
                 self.materialize(name, tensor, shards.get(name) or Shard.whole(tensor.shape), device)
 
     def materialize(self, name: str, tensor: Tensor, shard: Shard, device: torch.device) -> None:
-        """Turn the meta `tensor` into a real one, keeping its identity."""
+        """Give `tensor`, which may be on the meta device, its stored values, keeping its identity."""
         values = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         self.read(name, shard, values)
         is_parameter = isinstance(tensor, nn.Parameter)

@@ -146,7 +146,7 @@ class Trainer:
                 loss = self._compute_gradients(batch).loss
             build = reference or verification.builder_for(self.model)
             one_process = verification.OneProcess(build, self._objective, self.settings.microbatches, self.mesh.device)
-            return verification.verify(one_process, self._holdings, self._axes, batch, loss)
+            return verification.verify(one_process, self._edited_holdings(), self._axes, batch, loss)
         finally:
             self._replica.zero_grad()
 
@@ -158,7 +158,7 @@ class Trainer:
     def full_state_dict(self) -> dict[str, Tensor]:
         """Whole tensors under the model's own names, on rank 0's CPU. Other ranks get an empty dict."""
         catalog = self._holdings.catalog
-        whole = self._holdings.weights().gather(catalog.shapes)
+        whole = self._edited_holdings().weights().gather(catalog.shapes)
         return {key: whole[name] for key, name in catalog.names.items() if whole}
 
     def save(self, path: str | Path, extra: Any = None) -> None:
@@ -176,12 +176,17 @@ class Trainer:
 
     def export(self, path: str | Path) -> None:
         """Write the weights as safetensors; for a transformers model, as a folder that `from_pretrained` opens."""
-        export(self.model, self._holdings, Path(path))
+        export(self.model, self._edited_holdings(), Path(path))
+
+    def _edited_holdings(self) -> Holdings:
+        """With whatever the user has written to the model since the last step."""
+        self._replica.absorb_edits(frozen_too=True)
+        return self._holdings
 
     def _state(self) -> protocol.TrainingState:
         layout = self.mesh.layout.spec()
         return protocol.TrainingState(
-            self._holdings, self.optimizer, self.scheduler, self._randomness, layout, self._replica.editing
+            self._edited_holdings(), self.optimizer, self.scheduler, self._randomness, layout, self._replica.editing
         )
 
     def _refuse_a_wrong_cut(self) -> None:

@@ -57,7 +57,8 @@ class OneProcess:
     def _token_loss(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor) -> Tensor:
         output, auxiliary = run_model(), self.parallel.plan.auxiliary_loss
         losses = nn.functional.cross_entropy(logits_of(output).flatten(0, -2), targets.flatten(), reduction="sum")
-        return scale * (losses + (auxiliary(output) * (targets >= 0).sum() if auxiliary else 0))
+        mean = auxiliary(output) if auxiliary else None  # None too where the model's config switches it off
+        return scale * (losses if mean is None else losses + mean * (targets >= 0).sum())
 
 
 def verify(one_process: OneProcess, holdings: Holdings, axes: Axes, batch: Batch, loss: float) -> float:

@@ -39,7 +39,7 @@ def write_part(draft: Path, holdings: Holdings, optimizer: torch.optim.Optimizer
     for piece in holdings.parameters:
         for key, value in optimizer.state.get(piece.tensor, {}).items() if piece.tensor.numel() else ():
             name, state = f"optimizer/{piece.name}/{key}", states.setdefault(piece.name, {})
-            if not isinstance(value, Tensor) or key == "step":
+            if not isinstance(value, Tensor) or key == "step" or value.dim() == 0 < piece.tensor.dim():
                 state[key] = {"value": encode(value)}
             elif value.shape == piece.tensor.shape:
                 state[key] = {"elementwise": name}

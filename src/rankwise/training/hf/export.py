@@ -17,6 +17,7 @@ from rankwise.training.checkpoint.folder import write_tensors, writing
 from rankwise.training.hf.loading import INDEX_FILE, WEIGHTS_FILE, is_transformers_model
 from rankwise.training.holdings import Holdings, Scattered
 
+_UNFINISHED = ".unfinished-export-"
 _FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one rank's share of the model, kept within these bounds
 
 
@@ -39,7 +40,9 @@ def export(model: Any, holdings: Holdings, path: Path) -> None:
 def _make_draft(path: Path) -> Path:
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=".unfinished-export-", dir=path))
+        for leftover in path.glob(f"{_UNFINISHED}*"):  # of an export that was killed
+            shutil.rmtree(leftover)
+        return Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=path))
 
 
 def _write_weights(weights: Scattered, draft: Path) -> None:
@@ -56,11 +59,20 @@ def _write_weights(weights: Scattered, draft: Path) -> None:
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file_name = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        on_first_rank(partial(write_tensors, draft / file_name, weights.gather(names)))
-        weight_map |= dict.fromkeys(names, file_name)
+        on_first_rank(partial(_write_file, draft / file_name, weights.gather(names)))
+        weight_map |= dict.fromkeys(map(_uncompiled, names), file_name)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         on_first_rank(partial(_write_index, draft / INDEX_FILE, index))
+
+
+def _write_file(file: Path, tensors: dict[str, Tensor]) -> None:
+    write_tensors(file, {_uncompiled(name): tensor for name, tensor in tensors.items()})
+
+
+def _uncompiled(name: str) -> str:
+    """`from_pretrained` would not know the name that torch.compile's wrapper adds."""
+    return name.replace("_orig_mod.", "")
 
 
 def _write_index(file: Path, index: dict[str, Any]) -> None:
@@ -72,7 +84,7 @@ def _write_config(model: Any, weights: Scattered, draft: Path) -> None:
     if not is_transformers_model(model):
         return
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    config.architectures = [type(getattr(model, "_orig_mod", model)).__name__]
     floats = [dtype for dtype in weights.dtypes.values() if dtype.is_floating_point]
     config.dtype = max(floats, key=floats.count)
     with writing(draft):

@@ -127,7 +127,7 @@ def _match(model: nn.Module, files: list[Path]) -> TensorFiles:
         if (name := catalog.names.get(key)) and tensor.shape == catalog.shapes[name]:
             found.setdefault(name, []).append(tensor)
     # A tie stored twice may hold two different tensors, which transformers would untie.
-    return TensorFiles({name: tensors[0] for name, tensors in found.items() if len(tensors) == 1})
+    return TensorFiles({name: first for name, (first, *others) in found.items() if all(map(first.equals, others))})
 
 
 def _weight_files(name: str | Path) -> list[Path]:
