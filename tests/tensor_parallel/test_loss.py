@@ -77,6 +77,14 @@ def test_a_plan_need_not_name_the_head():
     _match(Model(RECORDED["cap"]), Plan())
 
 
+def test_a_model_may_be_compiled_as_a_whole():
+    whole, model = Model(RECORDED["cap"]), Model(RECORDED["cap"])
+    model.load_state_dict(whole.state_dict())
+    model.compile(backend="eager")
+    loss = split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
+    torch.testing.assert_close(loss, plain_loss(whole(IDS), TARGETS))
+
+
 def _match_in_chunks():
     # At two ranks, chunks sized by each rank's own 31 or 30 tokens of the vocabulary would differ.
     with mock.patch.multiple(cross_entropy, _CHUNK_BYTES=30 * 4 * 10, _CPU_BLOCK_ELEMENTS=61 * 3):

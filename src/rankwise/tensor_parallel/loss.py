@@ -45,16 +45,21 @@ class _Head:
         self._was_called, peers = True, self.vocabulary.peers
         if peers.size > 1:
             hidden = peers.sum_gradient(hidden)
+        if torch.compiler.is_compiling():  # a stand-in cannot be traced
+            return self._gathered(self._local_forward(hidden))
         if self._fusable and is_plain(hidden, self._module.weight):
             description = self._describe_product(hidden)
         else:
             description = Logits(self._local_forward(hidden), self.vocabulary)
 
         def compute() -> Tensor:
-            local = description.source if description.weight is None else self._local_forward(hidden)
-            return peers.gather(local, self.vocabulary.size) if peers.size > 1 else local
+            return self._gathered(description.source if description.weight is None else self._local_forward(hidden))
 
         return PendingLogits.of(description, compute, like=description.source)
+
+    def _gathered(self, local: Tensor) -> Tensor:
+        peers = self.vocabulary.peers
+        return peers.gather(local, self.vocabulary.size) if peers.size > 1 else local
 
     def _describe_product(self, hidden: Tensor) -> Logits:
         weight, bias, device = self._module.weight, self._module.bias, hidden.device.type
