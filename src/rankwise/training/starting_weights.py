@@ -8,7 +8,6 @@ from torch import nn
 
 from rankwise.data_parallel import Replica
 from rankwise.errors import InputError
-from rankwise.shards import Shard
 from rankwise.training.agreement import together, wire_device
 from rankwise.training.axes import Axes
 from rankwise.training.hf.loading import compute_buffers, find_weights
@@ -44,11 +43,7 @@ class StartingWeights:
             compute_buffers(self._model)
 
     def place_buffers(self, device: torch.device) -> None:
-        for name, buffer in self._model.named_buffers():
-            if buffer.is_meta or name in self._files.tensors:
-                self._files.materialize(name, buffer, Shard.whole(buffer.shape), device)
-            else:
-                buffer.data = buffer.to(device)
+        self._files.fill_buffers(self._model, device)
 
     def fill(self, holdings: Holdings, replica: Replica) -> None:
         """Reads all that the files hold, since some constructors make a real tensor even on the meta device."""

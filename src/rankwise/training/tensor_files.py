@@ -91,11 +91,13 @@ class TensorFiles:
                         stored = opened(part.file).get_tensor(part.key).view(extents(part.box))
                         view[within(common, box)] = stored[within(common, part.box)]
 
-    def fill(self, model: nn.Module, shards: Mapping[str, Shard], device: torch.device) -> None:
-        """Give a meta model, already split, its weights. Ties stay tied."""
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            if tensor.is_meta or name in self.tensors:
-                self.materialize(name, tensor, shards.get(name) or Shard.whole(tensor.shape), device)
+    def fill_buffers(self, model: nn.Module, device: torch.device) -> None:
+        """Move the model's buffers to `device`, reading those that the files hold."""
+        for name, buffer in model.named_buffers():
+            if name in self.tensors:
+                self.materialize(name, buffer, Shard.whole(buffer.shape), device)
+            else:
+                buffer.data = buffer.to(device)
 
     def materialize(self, name: str, tensor: Tensor, shard: Shard, device: torch.device) -> None:
         """Give `tensor`, which may be on the meta device, its stored values, keeping its identity."""

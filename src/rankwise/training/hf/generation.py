@@ -106,7 +106,7 @@ def load_slice(
         if parameter.is_floating_point():
             parameter.data = homes[name].copy_(parameter) if homes else parameter.data.to(dtype)
     if weights is not None:
-        weights.fill(model, split.shards, device)
+        weights.fill_buffers(model, device)
     model.to(device).eval()
     return split
 
