@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise.backend.group import Group
 from tests.backend.oracle import Case, group_on
 from tests.backend.test_faults import MISMATCHES, die_after, failure_of, ones
 from tests.backend.test_lifecycle import python
@@ -156,6 +159,23 @@ def wrong_interface():
 
 def test_ranks_that_cannot_reach_each_other_all_say_what_to_set(ranks, hosts):
     assert all("set GLOO_SOCKET_IFNAME" in message for message in hosts.run(ranks, (0, 1), wrong_interface))
+
+
+def missing_interface():
+    """A TCPStore, unlike a FileStore, can answer nothing else while Gloo waits on it."""
+    rank, listener = dist.get_rank(), socket.create_server(("127.0.0.1", 0))
+    dist.broadcast_object_list(address := list(listener.getsockname()))
+    with listener:
+        listening = None if rank else listener.detach()
+    store = dist.TCPStore(*address, is_master=not rank, master_listen_fd=listening)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0" if rank else "lo"):
+        error = failure_of(Group, store, rank, [0, 1], timedelta(seconds=2 * PATIENCE), within=PATIENCE)
+    dist.barrier()
+    return error.ranks, "GLOO_SOCKET_IFNAME is absent0" in str(error)
+
+
+def test_a_rank_that_lacks_the_interface_is_named_by_all(ranks):
+    assert ranks.run(2, missing_interface) == [([1], True)] * 2
 
 
 def cycles():

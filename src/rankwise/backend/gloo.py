@@ -5,12 +5,15 @@ interrupted, miss a peer that dies in mid-message, and close every connection wh
 threads with no time limit, and `hosts.watch` decides when to give up.
 """
 
+import os
 import threading
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
+from socket import AF_INET, AF_INET6
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -25,12 +28,14 @@ ENVELOPE_TAGS = range(1 << 20, 1 << 31)
 _FOR_EVER = timedelta(days=3650)
 _POLL_SECONDS = 0.25
 _LONGEST_FAILURE = 2000
+_REMEDY = "On every host, set GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0."
 
 Gloo = Any  # a ProcessGroupGloo, most of whose methods torch's type stubs leave out
 
 
 def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     """Where one rank cannot reach another, Gloo keeps that other waiting for hours. Here both raise."""
+    _check_interfaces(rendezvous)
     store, own = dist.PrefixStore("gloo", rendezvous.store), rendezvous.ranks[rendezvous.rank]
     outcome: SimpleQueue[Gloo | Exception] = SimpleQueue()
 
@@ -49,13 +54,27 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     connecting.join()
     if not isinstance(gloo := outcome.get(), Exception):
         return gloo
-    failure = CollectiveError(
-        f"rank {own} could not connect to its peers. On every host, set GLOO_SOCKET_IFNAME to the network interface "
-        f"that reaches the others, such as eth0. Gloo said: {gloo}",
-        [own],
-    )
+    failure = CollectiveError(f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}", [own])
     store.set("failure", failure.to_json(_LONGEST_FAILURE))
     raise failure
+
+
+def _check_interfaces(rendezvous: Rendezvous) -> None:
+    """A rank without its interface gives Gloo no address, and a TCPStore that waits for one answers nothing else."""
+    for rank, fault in zip(rendezvous.ranks, rendezvous.gather("interface", _missing_interface()), strict=True):
+        if fault:
+            raise CollectiveError(f"On rank {rank}, {fault}. {_REMEDY}", [rank])
+
+
+def _missing_interface() -> str | None:
+    wanted = os.environ.get("GLOO_SOCKET_IFNAME")
+    if not wanted:
+        return None
+    interfaces = psutil.net_if_addrs().items()
+    usable = [name for name, addresses in interfaces if any(it.family in (AF_INET, AF_INET6) for it in addresses)]
+    if all(name in usable for name in wanted.split(",") if name):
+        return None
+    return f"GLOO_SOCKET_IFNAME is {wanted}, but the host's interfaces are {', '.join(usable)}"
 
 
 class ConnectionLost(Exception):
@@ -84,8 +103,9 @@ class Wires:
         self.peers = [peer for peer in range(gloo.size()) if peer != gloo.rank()]
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Posted:
+        payload = [as_bytes(tensor)]
         try:
-            return Posted(peer, self._gloo.send([as_bytes(tensor)], peer, tag))
+            return Posted(peer, self._gloo.send(payload, peer, tag))
         except RuntimeError as error:
             raise ConnectionLost(peer) from error
 
