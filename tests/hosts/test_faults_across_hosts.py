@@ -152,6 +152,19 @@ def test_a_rank_that_leaves_is_not_called_dead(ranks, hosts):
     assert hosts.run(ranks, (0, 1, 0), leaves_early) == [message, None, message]
 
 
+def verdict_after_polling():
+    group = group_on("gloo")
+    for _ in range(1000):
+        assert not group.routes.host.killed()
+    if dist.get_rank() == 0:
+        group.routes.host.condemn(rw.CollectiveError("the verdict"))
+    return str(failure_of(dist.barrier, group, within=PATIENCE))
+
+
+def test_looking_for_the_dead_often_does_not_hold_up_a_verdict(ranks):
+    assert ranks.run(2, verdict_after_polling) == ["the verdict"] * 2
+
+
 def wrong_interface():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     return str(failure_of(dist.new_group, within=PATIENCE))

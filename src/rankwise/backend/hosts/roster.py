@@ -9,6 +9,7 @@ from rankwise.backend.gloo import Wires
 from rankwise.backend.headers import Header
 from rankwise.backend.hosts.bulletins import BULLETIN_BYTES, Bulletins, News
 
+PROBE_SECONDS = 0.3
 _POLL_SECONDS = 0.002
 
 
@@ -20,6 +21,7 @@ class Roster:
         self._bulletins = Bulletins(wires)
         self._lock = threading.RLock()
         self._news: dict[int, News] = {}
+        self._next_probe = dict.fromkeys(wires.peers, 0.0)
         self.calls, self.last_call = 0, Header(0, 0)
         self.busy = self.leaving = False
         self.verdict: CollectiveError | None = None  # this rank's, which it passes on
@@ -30,6 +32,13 @@ class Roster:
         with self._lock:
             for peer in peers:
                 self._bulletins.tell(peer, self._own_news(asks=True))
+
+    def probe(self, peers: Iterable[int]) -> None:
+        """`ask`, for a caller that polls. Peers read only a few notes a tick, and a verdict would queue behind more."""
+        now = time.monotonic()
+        due = [peer for peer in peers if self._next_probe[peer] <= now]
+        self._next_probe.update(dict.fromkeys(due, now + PROBE_SECONDS))
+        self.ask(due)
 
     def listen(self) -> None:
         with self._lock:

@@ -77,7 +77,7 @@ class HostsTransport:
     def killed(self) -> list[int]:
         """Each rank looks only at the two beside it: whichever finds a fault tells all the others."""
         beside = {(self._rank + step) % self._size for step in (-1, 1)} - {self._rank}
-        self._watch.roster.ask(beside)
+        self._watch.roster.probe(beside)
         return [self._ranks[peer] for peer in self._watch.roster.killed(beside)]
 
     def abort(self) -> None:

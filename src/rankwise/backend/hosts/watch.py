@@ -15,11 +15,10 @@ from torch import Tensor
 from rankwise.backend.crew import Awaited, Crew
 from rankwise.backend.errors import CollectiveError, DeadRankError
 from rankwise.backend.gloo import ConnectionLost, Wires
-from rankwise.backend.hosts.roster import Roster
+from rankwise.backend.hosts.roster import PROBE_SECONDS, Roster
 from rankwise.backend.transport import Transport
 
 _TICK_SECONDS = 0.05
-_PROBE_SECONDS = 0.3  # between looks at the connections that a slow errand needs
 _GRACE_SECONDS = 0.5  # a peer's last message may have arrived just before it left
 _ROLL_CALL_SECONDS = 1.5
 _PARTING_SECONDS = 0.5
@@ -49,7 +48,6 @@ class Watch:
         self._errands: set[Errand] = set()
         self._lock = threading.Lock()
         self._crew = Crew("rankwise-network")
-        self._probed_at = 0.0
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._keep_watch, name="rankwise-watch", daemon=True)
         self._thread.start()
@@ -151,10 +149,8 @@ class Watch:
 
     def _look_for_the_dead(self) -> None:
         now = time.monotonic()
-        slow = [errand for errand in list(self._errands) if now - errand.moved_at > _PROBE_SECONDS]
-        if slow and now - self._probed_at > _PROBE_SECONDS:
-            self._probed_at = now
-            self.roster.ask({peer for errand in slow for peer in errand.peers})
+        slow = [errand for errand in list(self._errands) if now - errand.moved_at > PROBE_SECONDS]
+        self.roster.probe({peer for errand in slow for peer in errand.peers})
         for errand in slow:
             peers = errand.peers
             gone = self.roster.gone(peers, _GRACE_SECONDS)
