@@ -122,6 +122,7 @@ def killed_during_messages():
         errors = [failure_of(dist.recv, ones(), 1, groups[0]), failure_of(dist.recv, ones(), None, groups[3])]
     with pytest.raises(RuntimeError, match="rank 2 died"):
         dist.all_reduce(ones(), async_op=True).get_future().wait()
+    errors.append(failure_of(dist.new_group))
     return {rank for error in errors for rank in error.ranks}
 
 

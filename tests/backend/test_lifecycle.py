@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -34,20 +35,24 @@ def python(script, *args, **variables):
 
 EXIT_WITHOUT_DESTROY = """
 import sys
+from unittest import mock
 rank, store = int(sys.argv[1]), sys.argv[2]
 if rank == 0:
     import rankwise
     assert "torch" not in sys.modules and "numpy" not in sys.modules
 import torch, torch.distributed as dist, rankwise
 assert "numba" not in sys.modules
-dist.init_process_group("rankwise", f"file://{store}", rank=rank, world_size=2)
+with mock.patch("os.sched_getaffinity", return_value=range(8)), mock.patch("torch.get_num_threads", return_value=2):
+    dist.init_process_group("rankwise", f"file://{store}", rank=rank, world_size=2)
 tensor = torch.full((1 << 21,), rank + 1.0)
 dist.all_reduce(tensor, async_op=True).wait()
 if rank == 0:
     dist.isend(tensor + 1, 1)
+    dist.all_reduce(tensor + 1, async_op=True)
 else:
     import time; time.sleep(0.3)
     dist.recv(tensor, 0)
+    dist.all_reduce(tensor + 1)
 print(rankwise.transport(), tensor.mean().item())
 """
 
@@ -88,6 +93,47 @@ def cycles_on_one_store(rank, world, address):
 
 def test_repeated_init_and_destroy_leaks_nothing(ranks):
     ranks.run(2, cycles_on_one_store, backend=None, fresh=True)
+
+
+def other_subgroups_on_one_store(rank, world, address):
+    store = dist.FileStore(address.removeprefix("file://"), -1)
+    for members in ([0, 1], [0, 1, 2], [1, 2]):  # torch gives all three one name
+        dist.init_process_group("rankwise", store=store, rank=rank, world_size=world)
+        group = dist.new_group(members)
+        if rank in members:
+            Case("all_reduce").check(group)
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def test_a_reused_group_name_may_have_other_members(ranks):
+    ranks.run(3, other_subgroups_on_one_store, backend=None)
+
+
+# Where the victim dies: having come and said nothing, between two steps, while kernels load, and as Gloo connects.
+SET_UP_STAGES = ("routes.connect", "shm.connect._first_in_sight", "shm.connect.load_kernels", "routes.connect_gloo")
+
+
+def killed_during_set_up(rank, world, address, stage, victim):
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    store = dist.FileStore(address.removeprefix("file://"), -1)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    dist.barrier()
+    start = time.monotonic()
+    fate = mock.patch(f"rankwise.backend.{stage}", die) if rank == victim else nullcontext()
+    with fate, pytest.raises(rw.DeadRankError) as raised:
+        dist.new_group(backend="rankwise")
+    assert time.monotonic() - start < 10  # the timeout is 30 minutes
+    assert not [name for name in os.listdir("/dev/shm") if "rankwise" in name]
+    return raised.value.ranks, f"rank {victim} died" in str(raised.value)
+
+
+@pytest.mark.parametrize(("stage", "victim"), list(zip(SET_UP_STAGES, (1, 0, 2, 1), strict=True)))
+def test_a_rank_killed_during_set_up_is_named_soon_and_leaves_nothing(ranks, stage, victim):
+    expected = [ranks.DIED if rank == victim else ([victim], True) for rank in range(3)]
+    assert ranks.run(3, killed_during_set_up, stage, victim, backend=None, fresh=True) == expected
 
 
 def segment_is_nameless():

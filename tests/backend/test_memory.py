@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.backend.memory import empty_shared
-from tests.backend.oracle import Arena, Case
+from tests.backend.oracle import Arena, Case, all_gather_flat
 
 
 def mapped_regions():
@@ -70,6 +70,27 @@ def subgroup_of_gloo():
 
 def test_a_subgroup_uses_memory_made_on_a_gloo_world(ranks):
     ranks.run(3, subgroup_of_gloo, backend="gloo")
+
+
+def gathered_into_shared_outputs():
+    rank, size, length = dist.get_rank(), dist.get_world_size(), 70_001
+    plain, shared = torch.empty(size + 1, length), rw.empty((size + 1, length))
+    for turn, (outputs, inputs, row) in enumerate(
+        [
+            (shared, plain, size),
+            (shared, shared, rank),  # in place
+            (shared, shared, 0),  # where another rank's part goes
+            (plain, shared, size),
+            (shared, plain, size) if rank else (plain, shared, size),  # one region, but on different sides
+        ]
+    ):
+        inputs[row] = torch.arange(length) + rank + turn
+        all_gather_flat(outputs[:size].view(-1), inputs[row])
+        assert torch.equal(outputs[:size], torch.arange(length) + torch.arange(size)[:, None] + float(turn)), turn
+
+
+def test_all_gather_is_exact_whichever_side_is_shared(ranks):
+    ranks.run(3, gathered_into_shared_outputs)
 
 
 def out_of_memory():

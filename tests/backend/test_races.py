@@ -121,3 +121,30 @@ def several_threads():
 
 def test_large_calls_are_spread_over_a_ranks_threads(ranks):
     ranks.run(2, several_threads)
+
+
+def on_one_core():
+    allowed, rank = os.sched_getaffinity(0), dist.get_rank()
+    with mock.patch("os.sched_getaffinity", return_value=range(64)), mock.patch.object(dist.group.WORLD, "crowded", 0):
+        group = dist.new_group()
+
+    def message():
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, group)
+
+    moves = []
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        for call in (lambda: dist.barrier(group), message):
+            with mock.patch("os.sched_setaffinity") as set_affinity:
+                time.sleep(0.1 * rank)
+                call()
+            moves.append([move.args[1] for move in set_affinity.call_args_list])
+    finally:
+        os.sched_setaffinity(0, allowed)
+    return moves, min(allowed)
+
+
+def test_a_rank_leaves_the_core_of_its_peer_and_keeps_its_affinity(ranks):
+    (first, core), (second, _) = ranks.run(2, on_one_core)
+    for call in range(2):
+        assert (first[call] + second[call])[:2] == [set(), {core}]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.backend import shortcut
-from tests.backend.oracle import COLLECTIVES, Arena, Case
+from tests.backend.oracle import COLLECTIVES, Arena, Case, reduce_scatter_flat
 
 
 def plain_calls():
@@ -28,6 +28,9 @@ def unusual_tensors():
     for tensor, total in [(torch._neg_view(one.clone()), -2), (torch.nn.Parameter(one.clone()), 2)]:
         dist.all_reduce(tensor if dist.get_rank() else (plain := tensor.detach().resolve_neg().clone()))
         assert (tensor if dist.get_rank() else plain).tolist() == [total] * 3
+    summed = torch.empty(1, dtype=torch.complex64)
+    reduce_scatter_flat(summed, torch.full((2,), 1 + 2j).conj())
+    assert summed.item() == 2 - 4j
     with pytest.raises(rw.InputError, match="one dtype"):
         dist.group.WORLD.allgather([[one.clone(), one.int()]], [one], blocking(dist.distributed_c10d.AllgatherOptions))
 

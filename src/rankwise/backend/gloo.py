@@ -20,7 +20,7 @@ from torch import Tensor
 
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.moves import as_bytes
-from rankwise.backend.rendezvous import Rendezvous
+from rankwise.backend.rendezvous import Rendezvous, died_in_set_up
 
 COLLECTIVE_TAG, BULLETIN_TAG, _UNANSWERED_TAG = range(3)
 PAYLOAD_TAGS = range(3, 1 << 20)
@@ -48,12 +48,16 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     connecting = threading.Thread(target=connect, name="rankwise-connect", daemon=True)
     connecting.start()
     while outcome.empty():
+        dead = rendezvous.dead()
         connecting.join(_POLL_SECONDS)
+        if outcome.empty() and dead:
+            raise died_in_set_up(dead)
         if outcome.empty() and store.check(["failure"]):
             raise CollectiveError.from_json(store.get("failure"))
     connecting.join()
     if not isinstance(gloo := outcome.get(), Exception):
         return gloo
+    rendezvous.blame_the_dead()
     failure = CollectiveError(f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}", [own])
     store.set("failure", failure.to_json(_LONGEST_FAILURE))
     raise failure

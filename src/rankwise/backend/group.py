@@ -185,6 +185,10 @@ class Group(dist.ProcessGroup):
         (tensor,) = tensors
         return self.routes.recv(tensor, None, tag)
 
+    def rank(self) -> int:
+        """torch.distributed asks in every send, gather and scatter, and the base class takes 0.8 µs to answer."""
+        return self._rank
+
     def getBackendName(self) -> str:
         return NAME
 

@@ -14,12 +14,13 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def is_packed(parts: Parts) -> bool:
     """Whether `data_ptr()` and `nbytes` say all about the values. A subclass may only wrap its data."""
     if type(parts) in _PLAIN_TYPES:
-        return parts.is_contiguous() and not parts.is_neg() and parts.data_ptr() != 0  # type: ignore[union-attr]
+        tensor: Tensor = parts  # type: ignore[assignment]
+        return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()) and tensor.data_ptr() != 0
     return type(parts) is list and all(map(is_packed, parts))
 
 
 def pack(tensor: Tensor) -> Tensor:
-    if is_packed(tensor) and not tensor.is_conj():
+    if is_packed(tensor):
         return tensor
     if type(tensor) in _PLAIN_TYPES and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise InputError(f"A tensor of shape {tuple(tensor.shape)} cannot be sent or filled: its storage was freed.")

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from rankwise.backend.calls import Parts, as_list
+from rankwise.backend.calls import Parts
 from rankwise.backend.kernels import records
 from rankwise.backend.kernels.compiled import load_kernels
-from rankwise.backend.kernels.records import DECLINED, UNKNOWN_REGION, WANTS_REGION
+from rankwise.backend.kernels.records import DECLINED
 from rankwise.backend.kernels.words import DTYPES, FLOATS, INTEGERS, Kind, Op, can_reduce
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.shm.transport import SharedMemoryTransport, region_of
@@ -49,9 +49,7 @@ def make_shortcut(transport: Transport, sequencer: Sequencer) -> Shortcut:
         try:
             if not acquire(False) or queue or health.failure:
                 return False
-            status = kernel(facts, lane, kind, id(options), id(output), id(input), UNKNOWN_REGION)
-            if status == WANTS_REGION:
-                status = kernel(facts, lane, kind, id(options), id(output), id(input), region_of(as_list(input)[0]))
+            status = kernel(facts, lane, kind, id(options), id(output), id(input))
             return not status or (status != DECLINED and transport.follow_up(status))
         except BaseException as error:
             transport.give_up(kind, error)
@@ -89,7 +87,7 @@ def torch_tables() -> tuple[np.ndarray, ...]:
             dtypes[code.value] = (DTYPES.index(name), tensor.itemsize, sum(can_reduce(name, op) << op for op in Op))
     except (AttributeError, LookupError):
         return ()
-    facts["tensor_type"], facts["list_type"] = id(torch.Tensor), id(list)
+    facts["tensor_type"], facts["list_type"], facts["region_of"] = id(torch.Tensor), id(list), id(region_of)
     facts["options"], facts["dtypes"] = options.ctypes.data, dtypes.ctypes.data
     return facts, options, dtypes
 

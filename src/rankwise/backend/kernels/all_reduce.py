@@ -9,6 +9,7 @@ from rankwise.backend.kernels.steps import (
     NONE_SHARED,
     Lane,
     flag,
+    identity_of,
     in_region,
     meet,
     share_start,
@@ -37,7 +38,7 @@ def all_reduce(lane: Lane, lanes: int, word: int, address: int, total_bytes: int
         copy(common_tray(lane, lane.rank, lane.turn + 1), address, nbytes, False)
     elif moves_data and not region:
         _fill_trays(lane, address, min(nbytes, chunk))
-    found = meet(lane, word, total_bytes, 0, total_bytes // lane.size, region, address - region)
+    found = meet(lane, word, total_bytes, 0, total_bytes // lane.size, identity_of(region), address - region)
     if found == DISAGREED:
         return MISMATCHED
     if not moves_data:

@@ -16,7 +16,10 @@ for _function in (words.word_of, words.kind_of, words.arithmetic_of, words.root_
 def collective(
     lane_address: int, lanes: int, word: int, output: int, output_bytes: int, input: int, input_bytes: int, region: int
 ) -> int:
-    """Run this lane's share of a call that is spread over `lanes`. `region` is the `rw.empty` mapping of the input."""
+    """Run this lane's share of a call that is spread over `lanes`.
+
+    `region` is the `rw.empty` mapping of the input, or of an all-gather's output.
+    """
     lane = lane_at(lane_address)
     if kind_of(word) == Kind.BARRIER.value:
         return MISMATCHED if meet(lane, word, 0, 0, 0, 0, 0) == DISAGREED else FINISHED

@@ -35,13 +35,6 @@ _copy_line, _stream_line = _line_mover(False), _line_mover(True)
 
 
 @helper
-def release(address: int, nbytes: int) -> None:
-    """Spoil bytes that have been read. Their writer takes a written cache line back far sooner than a shared one."""
-    for offset in range(0, nbytes, 64):
-        words_at(address + offset)[0] = 0
-
-
-@helper
 def copy(target: int, source: int, nbytes: int, streams: bool) -> None:
     # memcpy's string instruction is many times slower on AMD CPUs unless both ends are aligned.
     if nbytes < _SHORT or not (streams or (target | source) & 63):
@@ -75,3 +68,21 @@ def copy_both(target: int, source: int, second_target: int, second_source: int, 
         _copy_line(second_target + offset, second_source + offset)
     if streams:
         finish_streaming()
+
+
+@helper
+def release(address: int, nbytes: int) -> None:
+    """Spoil bytes that have been read. Their writer takes a written cache line back far sooner than a shared one."""
+    for offset in range(0, nbytes, 64):
+        words_at(address + offset)[0] = 0
+
+
+@helper
+def take(target: int, source: int, nbytes: int, streams: bool) -> None:
+    """`copy` and `release`, in one pass where it can be."""
+    whole = 0 if streams else nbytes & -64
+    for offset in range(0, whole, 64):
+        _copy_line(target + offset, source + offset)
+        words_at(source + offset)[0] = 0
+    copy(target + whole, source + whole, nbytes - whole, streams)
+    release(source + whole, nbytes - whole)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rankwise.backend.kernels.collective import collective
-from rankwise.backend.kernels.intrinsics import call_c, helper, lane_at, record_caster, scratch, words_at
+from rankwise.backend.kernels.intrinsics import ask_python, call_c, helper, lane_at, record_caster, scratch, words_at
 from rankwise.backend.kernels.records import (
     DECLINED,
     DTYPE_FACTS,
@@ -11,8 +11,6 @@ from rankwise.backend.kernels.records import (
     LISTED,
     OPTIONS_FIELDS,
     TORCH,
-    UNKNOWN_REGION,
-    WANTS_REGION,
 )
 from rankwise.backend.kernels.spans import RECEIVED, SENT, span_of
 from rankwise.backend.kernels.words import Kind, Pattern, patterns, word_of
@@ -21,11 +19,11 @@ _torch_at, _options_at, _dtype_at = map(record_caster, (TORCH, OPTIONS_FIELDS, D
 _OPTIONS_BYTES, _DTYPE_BYTES = OPTIONS_FIELDS.itemsize, DTYPE_FACTS.itemsize
 _TYPE, _BODY, _ITEMS = 1, 2, 3  # words of a Python object. A list's body is its length.
 _REDUCE_SCATTER, _GATHER, _SCATTER = Kind.REDUCE_SCATTER.value, Kind.GATHER.value, Kind.SCATTER.value
-_SPLIT = Pattern.SPLIT.value
+_ALL_GATHER, _SPLIT = Kind.ALL_GATHER.value, Pattern.SPLIT.value
 _UNFIT = -1  # in place of a dtype
 
 
-def direct(torch_address: int, lane_address: int, kind: int, options: int, output: int, input: int, region: int) -> int:
+def direct(torch_address: int, lane_address: int, kind: int, options: int, output: int, input: int) -> int:
     """Make a blocking call on plain contiguous CPU tensors, or lists of them. Declines anything else."""
     torch, lane = _torch_at(torch_address), lane_at(lane_address)
     fields = _options_at(torch.options + kind * _OPTIONS_BYTES)
@@ -55,10 +53,13 @@ def direct(torch_address: int, lane_address: int, kind: int, options: int, outpu
     facts = _dtype_at(torch.dtypes + dtype * _DTYPE_BYTES)
     if kind <= _REDUCE_SCATTER and not facts.ops >> op & 1:
         return DECLINED
-    if region == UNKNOWN_REGION and source_bytes >= IN_PLACE_BYTES:
-        return WANTS_REGION
+    region = 0
+    if kind == _ALL_GATHER and target_bytes >= IN_PLACE_BYTES:
+        region = ask_python(torch.region_of, output)
+    if not region and source_bytes >= IN_PLACE_BYTES:
+        region = ask_python(torch.region_of, input)
     word = word_of(kind, op, facts.index, root)
-    return collective(lane_address, 1, word, target, target_bytes, source, source_bytes, max(0, region))
+    return collective(lane_address, 1, word, target, target_bytes, source, source_bytes, region)
 
 
 @helper

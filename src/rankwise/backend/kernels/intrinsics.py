@@ -115,19 +115,29 @@ def call_c(_typing: Any, function: Any, arguments: Any) -> Any:
     return _INT(_INT, types.UniTuple(_INT, len(arguments))), emit
 
 
-@intrinsic
-def call_python(_typing: Any, identity: Any, argument: Any) -> Any:
-    """Call the Python object with that `id`, holding the GIL. An exception that it raises ends the kernel."""
+def _python_caller(passes_object: bool) -> Any:
+    @intrinsic
+    def call(_typing: Any, identity: Any, argument: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+            python = context.get_python_api(builder)
+            held = python.gil_ensure()
+            passed = builder.inttoptr(args[1], python.pyobj) if passes_object else python.long_from_longlong(args[1])
+            result = python.call_function_objargs(builder.inttoptr(args[0], python.pyobj), [passed])
+            if not passes_object:
+                python.decref(passed)
+            with builder.if_then(cgutils.is_null(builder, result), likely=False):
+                python.gil_release(held)
+                context.call_conv.return_exc(builder)
+            answer = python.long_as_longlong(result) if passes_object else I64(0)
+            python.decref(result)
+            python.gil_release(held)
+            return answer
 
-    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        python = context.get_python_api(builder)
-        held = python.gil_ensure()
-        boxed = python.long_from_longlong(args[1])
-        result = python.call_function_objargs(builder.inttoptr(args[0], python.pyobj), [boxed])
-        python.decref(boxed)
-        python.decref(result)
-        python.gil_release(held)
-        with builder.if_then(cgutils.is_null(builder, result), likely=False):
-            context.call_conv.return_exc(builder)
+        return _INT(_INT, _INT), emit
 
-    return types.void(_INT, _INT), emit
+    return call
+
+
+# Both call the Python object with that `id`, holding the GIL. An exception that it raises ends the kernel.
+call_python = _python_caller(False)  # with an integer
+ask_python = _python_caller(True)  # with the object that has the second `id`, for an integer

@@ -23,11 +23,11 @@ HEADER = _record(
     "nbytes",
     "balance",  # a checksum of part sizes; the ranks' balances add up to 0 if every send fits its receive
     "longest",  # part
-    "region",  # the identity of the `rw.empty` region that holds the input, or 0
-    "location",  # of the input within that region
+    "region",  # the identity of the `rw.empty` region that holds the input, minus that for the output, or 0
+    "location",  # of the tensor within that region
 )
 SPAN = _record("address", "nbytes")
-CORE = 2 * LINE  # where a desk says which core its rank last ran on
+SEAT = 2 * LINE  # where a desk says which core its rank last ran on
 TABLES = 3 * LINE  # where a desk's spans start: one received from each rank, then one sent to each
 REGION = _record("identity", "nbytes")  # at the start of every `rw.empty` mapping
 
@@ -38,6 +38,7 @@ LANE = _record(
     "spin_ns",
     "thread",  # the only one that may spin for that long at the start of a call; 0 for any
     "watch",  # a Python callable
+    "change_core",  # another, or 0 where ranks outnumber cores
     "reducer",  # a C function
     *("sources", "targets"),  # room for an address for each rank
     "longest",  # part on any rank, in the current call
@@ -46,20 +47,20 @@ LANE = _record(
 
 LISTED = -1  # in place of an address: the spans are already in the table
 HEADERS_ONLY = -1  # in place of a region: compare headers, and move no data
-UNKNOWN_REGION = -2  # in place of a region: ask for it if the input is as large as this:
 IN_PLACE_BYTES = 32 << 10  # below it, trays are quicker than the second step that reading in place needs
-FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS, WANTS_REGION, DECLINED = range(6)
+FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS, DECLINED = range(5)
 
 TORCH = _record(
     *("tensor_type", "list_type"),
     *("get_device_type", "get_layout", "is_contiguous", "get_dtype", "get_data_ptr", "get_numel", "is_neg"),  # in C
+    "region_of",  # a Python callable
     "options",  # an OPTIONS_FIELDS for each kind of call
     "dtypes",  # a DTYPE_FACTS for each of torch's dtype codes
 )
 OPTIONS_FIELDS = _record("type", "asynchronous", "op", "root")  # offsets within the struct, or -1
 DTYPE_FACTS = _record("index", "itemsize", "ops")  # a bit for each operator that applies
 
-MAIL = _record("rank", "bells", "rings", "rank_stride", "capacity")
-ENVELOPE = _record("tag", "word", "nbytes")
+MAIL = _record("rank", "bells", "rings", "rank_stride", "capacity", "thread", "change_core")
+ENVELOPE = _record("tag", "word", "nbytes", "seat")
 RING_DATA = 2 * LINE  # after the counts of bytes written and of bytes read
 UNSTARTED = -1  # in place of the bytes moved: not even the envelope

@@ -6,9 +6,10 @@ None of these sleeps. Each moves what it can and returns how far it has got, and
 from typing import Any
 
 from rankwise.backend.kernels.bells import ring, spin_until
-from rankwise.backend.kernels.copies import STREAMED_BYTES, copy, release
+from rankwise.backend.kernels.copies import STREAMED_BYTES, copy, take
 from rankwise.backend.kernels.intrinsics import envelope_at, helper, load, mail_at, store
 from rankwise.backend.kernels.records import LINE, RING_DATA, UNSTARTED
+from rankwise.backend.kernels.seats import move_apart, seat
 
 _WRITTEN, _READ = 0, LINE
 _ENVELOPE_BYTES = 64
@@ -31,7 +32,7 @@ def push(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes
             break
         if moved == UNSTARTED:
             envelope = envelope_at(base + RING_DATA + (written & mail.capacity - 1))
-            envelope.tag, envelope.word, envelope.nbytes = tag, word, nbytes
+            envelope.tag, envelope.word, envelope.nbytes, envelope.seat = tag, word, nbytes, seat(mail)
             written, room, moved = written + _ENVELOPE_BYTES, room - _ENVELOPE_BYTES, 0
         position = written & mail.capacity - 1
         length = min(nbytes - moved, room, mail.capacity - position, _PIECE if moved else _PIECE // 4)
@@ -71,11 +72,11 @@ def pull(mail_address: int, peer: int, tag: int, word: int, address: int, nbytes
             envelope = envelope_at(base + RING_DATA + (read & mail.capacity - 1))
             if envelope.tag != tag or envelope.word != word or envelope.nbytes != nbytes:
                 break
+            move_apart(mail, envelope.seat)
             read, ready, moved = read + _ENVELOPE_BYTES, ready - _ENVELOPE_BYTES, 0
         position = read & mail.capacity - 1
         length = min(nbytes - moved, ready, mail.capacity - position, _PIECE)
-        copy(address + moved, base + RING_DATA + position, length, nbytes >= STREAMED_BYTES)
-        release(base + RING_DATA + position, length)
+        take(address + moved, base + RING_DATA + position, length, nbytes >= STREAMED_BYTES)
         moved += length
         read += length + 63 & -64
         ready -= length + 63 & -64

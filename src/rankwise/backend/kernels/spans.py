@@ -44,15 +44,23 @@ def overlapping(lane: Lane, reduces: bool) -> bool:
 
 
 @helper
-def survey(lane: Lane, region: int) -> tuple[int, int, bool]:
-    """This rank's balance, its longest span, and whether all that it sends lies in the region."""
-    balance, longest, shared = 0, 0, True
+def survey(lane: Lane) -> tuple[int, int]:
+    """This rank's balance, and its longest span."""
+    balance, longest = 0, 0
     for peer in range(lane.size):
         into, out = span_of(lane, lane.rank, RECEIVED, peer), span_of(lane, lane.rank, SENT, peer)
         balance += _fingerprint(lane.rank, peer, out.nbytes) - _fingerprint(peer, lane.rank, into.nbytes)
         longest = max(longest, out.nbytes)
-        shared &= out.nbytes == 0 or in_region(region, out.address, out.nbytes)
-    return balance, longest, shared
+    return balance, longest
+
+
+@helper
+def all_in_region(lane: Lane, side: int, region: int) -> bool:
+    inside = region > 0
+    for peer in range(lane.size):
+        span = span_of(lane, lane.rank, side, peer)
+        inside &= span.nbytes == 0 or in_region(region, span.address, span.nbytes)
+    return inside
 
 
 @helper

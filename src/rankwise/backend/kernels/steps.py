@@ -18,10 +18,9 @@ from rankwise.backend.kernels.intrinsics import (
     now_ns,
     region_at,
     store,
-    this_core,
-    this_thread,
 )
-from rankwise.backend.kernels.records import CORE, LINE
+from rankwise.backend.kernels.records import LINE, SEAT
+from rankwise.backend.kernels.seats import in_background, move_apart, on_this_core, seat
 from rankwise.backend.kernels.words import Kind
 
 Lane = Any  # a records.LANE
@@ -55,14 +54,16 @@ def take_step(lane: Lane) -> None:
 @helper
 def _step(lane: Lane, spin_ns: int) -> None:
     lane.step += 1
+    if load(desk(lane, lane.rank) + SEAT) != seat(lane):
+        store(desk(lane, lane.rank) + SEAT, seat(lane))
     store(flag(lane, lane.rank, lane.step), lane.step)
-    if load(desk(lane, lane.rank) + CORE) != this_core():
-        store(desk(lane, lane.rank) + CORE, this_core())
     if load(lane.bell + SLEEPERS) and _all_arrived(lane):
         ring(lane.bell)  # only the last to arrive rings, so a sleeper wakes once a step
     for peer in range(lane.size):
-        if not spin_until(flag(lane, peer, lane.step), lane.step, _GLANCE_NS) and not _spin_for(lane, peer, spin_ns):
-            _sleep_until_all_arrive(lane)
+        if not spin_until(flag(lane, peer, lane.step), lane.step, _GLANCE_NS):
+            if not _spin_for(lane, peer, spin_ns):
+                _sleep_until_all_arrive(lane)
+            move_apart(lane, load(desk(lane, peer) + SEAT))
     if load(lane.failed):
         call_python(lane.watch, 0)
 
@@ -83,7 +84,7 @@ def _spin_for(lane: Lane, peer: int, spin_ns: int) -> bool:
 def _in_the_way(lane: Lane) -> bool:
     """Whether a late rank needs this core. Linux sometimes puts two ranks on one even when there are enough."""
     for peer in range(lane.size):
-        if load(desk(lane, peer) + CORE) == this_core() and load(flag(lane, peer, lane.step)) < lane.step:
+        if on_this_core(load(desk(lane, peer) + SEAT)) and load(flag(lane, peer, lane.step)) < lane.step:
             return True
     return False
 
@@ -112,15 +113,13 @@ def _sleep_until_all_arrive(lane: Lane) -> None:
 
 
 @helper
-def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, region: int, location: int) -> int:
+def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, identity: int, location: int) -> int:
     """The first step of every call: publish this rank's header, and compare it with all the others."""
     lane.number += 1
     own = header_at(flag(lane, lane.rank, lane.step + 1))
-    identity = region_at(region).identity if region > 0 else 0
     own.number, own.word, own.nbytes, own.balance = lane.number, word, nbytes, balance
     own.longest, own.region, own.location = longest, identity, location
-    in_background = lane.thread != 0 and lane.thread != this_thread()
-    _step(lane, min(lane.spin_ns, _BACKGROUND_SPIN_NS) if in_background else lane.spin_ns)
+    _step(lane, min(lane.spin_ns, _BACKGROUND_SPIN_NS) if in_background(lane) else lane.spin_ns)
 
     agreed, same_region, any_region, total = True, True, False, 0
     for peer in range(lane.size):
@@ -142,6 +141,11 @@ def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, region:
 def wants_threads(lane: Lane, lanes: int) -> bool:
     """Whether the call just agreed on is to start again on every lane. All ranks give the same answer."""
     return lanes < lane.lanes and lane.longest * lane.size >= _THREADED_BYTES
+
+
+@helper
+def identity_of(region: int) -> int:
+    return region_at(region).identity if region > 0 else 0
 
 
 @helper

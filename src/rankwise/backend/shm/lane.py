@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from rankwise.backend.kernels.records import LANE, OPERANDS, SPAN, TABLES
+from rankwise.backend.shm.cores import CoreChanger
 from rankwise.backend.shm.health import Health
 
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
@@ -22,6 +23,7 @@ class Lane:
     def __init__(self, index: int, health: Health, reducer: int, crowded: bool) -> None:
         segment = health.segment
         self._watch = partial(health.watch_collective, index)
+        self._change_core = CoreChanger()
         self._operands = np.zeros((2, segment.size), np.int64)
         self._record = np.zeros(1, LANE)
         self._table = struct.Struct(f"{2 * segment.size}q")
@@ -45,6 +47,7 @@ class Lane:
             "spin_ns": _CROWDED_SPIN_NS if crowded else SPIN_NS,
             "thread": 0 if index else threading.get_ident(),
             "watch": id(self._watch),
+            "change_core": 0 if crowded else id(self._change_core),
             "reducer": reducer,
             "sources": self._operands[0].ctypes.data,
             "targets": self._operands[1].ctypes.data,

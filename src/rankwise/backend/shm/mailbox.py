@@ -19,7 +19,9 @@ from rankwise.backend.headers import Header, describe_message, mismatched_messag
 from rankwise.backend.kernels.compiled import Kernels
 from rankwise.backend.kernels.records import MAIL, UNSTARTED
 from rankwise.backend.packing import unpack
+from rankwise.backend.shm.cores import CoreChanger
 from rankwise.backend.shm.health import Health
+from rankwise.backend.shm.lane import SPIN_NS
 from rankwise.backend.work import Work
 
 _GRACE_SECONDS = 0.001  # most transfers are waited for at once, and then the thread would only be in the way
@@ -32,7 +34,7 @@ class Transfer(Work):
     view: Tensor | None = None
 
     def __init__(self, mailbox: "Mailbox", tensor: Tensor, peer: int | None, tag: int, word: int) -> None:
-        super().__init__([tensor])
+        Work.__init__(self, [tensor])
         self.mailbox, self.peer, self.tag, self.word = mailbox, peer, tag, word
         self.address, self.nbytes = tensor.data_ptr(), tensor.nbytes
 
@@ -47,9 +49,10 @@ class Transfer(Work):
 
 
 class Mailbox:
-    def __init__(self, health: Health, kernels: Kernels, spin_ns: int) -> None:
+    def __init__(self, health: Health, kernels: Kernels, crowded: bool) -> None:
         segment = health.segment
-        self._health, self._kernels, self._spin_ns = health, kernels, spin_ns
+        self._health, self._kernels, self._spin_ns = health, kernels, 0 if crowded else SPIN_NS
+        self._change_core, self._capacity = CoreChanger(), segment.ring_capacity
         self._record = np.zeros(1, MAIL)
         self._record[0] = (
             segment.rank,
@@ -57,7 +60,12 @@ class Mailbox:
             segment.rings(0),
             segment.rank_bytes,
             segment.ring_capacity,
+            threading.get_ident(),
+            0 if crowded else id(self._change_core),
         )
+        for peer in range(segment.size):
+            if peer != segment.rank:
+                segment.prepare_rings(peer)
         self._mail = self._record.ctypes.data
         self._bell = segment.mail_bell(segment.rank)
         self._rung = ctypes.c_int64.from_address(self._bell)
@@ -90,7 +98,10 @@ class Mailbox:
         transfer = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
         transfer.view = view
         with self._lock:
-            if not (self._early and self._claim_early(transfer)):
+            if peer is not None and not (self._posted or self._reading or self._early):
+                if self._take_at_once(transfer, peer):
+                    return transfer
+            elif not (self._early and self._claim_early(transfer)):
                 self._posted.append(transfer)
         self._attend_soon()
         return transfer
@@ -101,7 +112,7 @@ class Mailbox:
             try:
                 if self._health.failure:
                     self._health.check()
-                alone = self._posted == [awaited] and not (self._sends or self._reading)
+                alone = not self._sends and [*self._posted, *self._reading.values()] == [awaited]
                 if alone and awaited and awaited.peer is not None and self._pull(awaited, awaited.peer, self._spin_ns):
                     return
                 for peer in list(self._sends):
@@ -109,8 +120,7 @@ class Mailbox:
                 for peer in self._senders():
                     self._read(peer)
             except BaseException as error:
-                self._health.give_up(f"was stopped by {type(error).__name__} in a send or receive")
-                self._fail_all()
+                self._give_up(error)
                 raise
 
     def drive(self, transfer: Transfer, seconds: float | None) -> None:
@@ -142,6 +152,30 @@ class Mailbox:
         self._unattended.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def _take_at_once(self, receive: Transfer, peer: int) -> bool:
+        """Start the only receive. Returns whether its whole message was there; if not, it is filed as usual."""
+        try:
+            if receive.nbytes <= self._capacity:  # a longer one could hold up the caller's own sends
+                receive.moved = self._kernels.pull(
+                    self._mail, peer, receive.tag, receive.word, receive.address, receive.nbytes, UNSTARTED, 0
+                )
+            if receive.moved == UNSTARTED:
+                self._posted.append(receive)
+                return False
+            receive.source = peer
+            if receive.moved == receive.nbytes:
+                self._deliver(receive)
+            else:
+                self._reading[peer] = receive
+            return receive.done
+        except BaseException as error:
+            self._give_up(error)
+            raise
+
+    def _give_up(self, error: BaseException) -> None:
+        self._health.give_up(f"was stopped by {type(error).__name__} in a send or receive")
+        self._fail_all()
 
     def _step(self, transfer: Transfer, spin_ns: int) -> bool:
         """Advance, and unless that finishes the transfer wait a while for news. Returns whether it is done."""

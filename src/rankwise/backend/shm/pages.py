@@ -6,7 +6,7 @@ import os
 
 from torch import UntypedStorage
 
-from rankwise.backend.kernels.records import round_up
+from rankwise.backend.kernels.records import PAGE, round_up
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
@@ -28,7 +28,12 @@ def populate(storage: UntypedStorage, descriptor: int, own: range) -> None:
     for offset in range(first, stop, HUGE_PAGE):
         os.pwrite(descriptor, b"\0", offset)  # Linux makes no huge page of a range that has no page at all
     _call_c("madvise", storage.data_ptr() + first, max(0, stop - first), _MADV_COLLAPSE)
-    _call_c("madvise", storage.data_ptr() + own.start, len(own), _MADV_POPULATE_WRITE)
+    fault_in(storage.data_ptr() + own.start, len(own))
+
+
+def fault_in(address: int, nbytes: int) -> None:
+    """Take the page faults of a first touch now, all at once. It may do nothing."""
+    _call_c("madvise", address & -PAGE, nbytes + address % PAGE, _MADV_POPULATE_WRITE)
 
 
 def _call_c(name: str, *arguments: int) -> int:

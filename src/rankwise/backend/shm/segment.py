@@ -2,18 +2,18 @@
 
     first page    the `failed` flag, and a bell for each lane
     each rank     its notice, its mail bell, a ring from each rank, and a desk for each lane
-    a desk        two headers, its core, the table of what the rank receives and sends, and three buffers of trays
+    a desk        two headers, its seat, the table of what the rank receives and sends, and three buffers of trays
 
 A lane is an independent copy of the protocol, for one thread. All calls use lane 0, and large ones use the rest too.
 """
 
 import ctypes
-import fcntl
 
 import numpy as np
 
 from rankwise.backend.kernels.records import LINE, PAGE, RING_DATA, SPAN, TABLES, round_up
 from rankwise.backend.shm.files import SharedFile
+from rankwise.backend.shm.pages import fault_in
 
 MAX_LANES = 8
 NOTICE_BYTES = 4 * PAGE
@@ -24,6 +24,8 @@ _LARGEST_RING = 512 << 10
 
 class Segment:
     def __init__(self, file: SharedFile, rank: int, size: int, lanes: int) -> None:
+        import fcntl  # not at the top, so that a system without it can fall back
+
         self.rank, self.size, self.lanes = rank, size, lanes
         self.ring_capacity = min(_LARGEST_RING, 1 << (_RINGS_BYTES // size).bit_length() - 1)
         self.buffer_bytes = _STAGING_BYTES // (3 * lanes) // PAGE * PAGE
@@ -52,6 +54,11 @@ class Segment:
     def rings(self, receiver: int) -> int:
         return self.mail_bell(receiver) + LINE
 
+    def prepare_rings(self, peer: int) -> None:
+        """Otherwise every message would meet new pages until the rings had gone round once."""
+        for sender, receiver in ((self.rank, peer), (peer, self.rank)):
+            fault_in(self.rings(receiver) + sender * (RING_DATA + self.ring_capacity), RING_DATA + self.ring_capacity)
+
     def desk(self, rank: int, lane: int) -> int:
         return self.notice(rank) + self._desks_offset + lane * self._desk_bytes
 
@@ -60,6 +67,8 @@ class Segment:
         return np.frombuffer(memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype)
 
     def is_gone(self, rank: int) -> bool:
+        import fcntl
+
         if rank == self.rank or self._file.descriptor < 0:
             return False
         try:

@@ -1,11 +1,12 @@
 """Collectives, sends and receives among ranks that share a segment."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Kind, Parts, as_list
+from rankwise.backend.calls import Call, Kind, Parts
+from rankwise.backend.crew import Awaited, Crew
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header, find_mismatch
 from rankwise.backend.kernels.compiled import Kernels
@@ -21,13 +22,14 @@ from rankwise.backend.kernels.records import (
 )
 from rankwise.backend.kernels.words import kind_of
 from rankwise.backend.shm.health import Health
-from rankwise.backend.shm.lane import SPIN_NS, Lane
+from rankwise.backend.shm.lane import Lane
 from rankwise.backend.shm.mailbox import Mailbox
 from rankwise.backend.shm.segment import Segment
 
 
-def region_of(tensor: Tensor) -> int:
-    """The address of the `rw.empty` mapping that holds the tensor, or 0."""
+def region_of(parts: Parts) -> int:
+    """The address of the `rw.empty` mapping that holds the tensor, or the first in a list, or 0."""
+    tensor = parts[0] if isinstance(parts, list) else parts
     return getattr(tensor.untyped_storage(), "rankwise_region", 0)
 
 
@@ -40,9 +42,9 @@ class SharedMemoryTransport:
         self.condemn, self.killed = self.health.condemn, self.health.killed
         self._lanes = [Lane(index, self.health, kernels.reducer.address, crowded) for index in range(segment.lanes)]
         self.first_lane = self._lanes[0].address
-        self._helpers = ThreadPoolExecutor(segment.lanes - 1, "rankwise-lane") if segment.lanes > 1 else None
+        self._helpers = Crew("rankwise-lane")
         self._kernel = kernels.collective
-        self._mailbox = Mailbox(self.health, kernels, 0 if crowded else SPIN_NS)
+        self._mailbox = Mailbox(self.health, kernels, crowded)
         self.send, self.recv = self._mailbox.send, self._mailbox.recv
 
     @property
@@ -74,8 +76,10 @@ class SharedMemoryTransport:
             source, source_bytes = self._list_parts(1, input)
         else:
             source, source_bytes = input.data_ptr(), input.nbytes
+        if target_bytes >= IN_PLACE_BYTES and not region and call.kind == Kind.ALL_GATHER:
+            region = region_of(output)
         if source_bytes >= IN_PLACE_BYTES and not region:
-            region = region_of(as_list(input)[0])
+            region = region_of(input)
         try:
             status = self._kernel(self.first_lane, 1, call.word, target, target_bytes, source, source_bytes, region)
             finished = not status or self.follow_up(status)
@@ -112,8 +116,7 @@ class SharedMemoryTransport:
         self._mailbox.flush()
         self.abort()
         self._mailbox.close()
-        if self._helpers:
-            self._helpers.shutdown()
+        self._helpers.close()
         self.health.segment.leave()
 
     def _list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:
@@ -123,21 +126,31 @@ class SharedMemoryTransport:
         return LISTED, sum([part.nbytes for part in parts])
 
     def _on_all_lanes(self) -> None:
-        assert self._helpers
         word, *operands = self._lanes[0].operands()
         arguments = (len(self._lanes), word, *operands)
         helping = []
         try:
             for lane in self._lanes[1:]:
                 lane.tables[:] = self._lanes[0].tables
-                helping.append(self._helpers.submit(self._kernel, lane.address, *arguments))
+                share = Awaited([])
+                self._helpers.run(partial(self._help, share, lane, arguments))
+                helping.append(share)
             self._kernel(self.first_lane, *arguments)
-            for helper in helping:
-                helper.result()
+            for share in helping:
+                share.wait()
         except BaseException as error:
             self.give_up(kind_of(word), error)
-            wait(helping)  # they must be off the tensors before the caller frees them
+            for share in helping:
+                share.block(None)  # they must be off the tensors before the caller frees them
             raise
+
+    def _help(self, share: Awaited, lane: Lane, arguments: tuple[int, ...]) -> None:
+        try:
+            self._kernel(lane.address, *arguments)
+        except BaseException as error:
+            share.finish(error)
+        else:
+            share.finish()
 
     def _mismatch(self) -> CollectiveError:
         segment, headers = self.health.segment, []
