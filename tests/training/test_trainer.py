@@ -222,6 +222,7 @@ def refusals():
     refused("meta device", model=lambda: tiny_model().to("meta"))
     refused("Adafactor.*tp=1", layout=dict(tp=2), optimizer=torch.optim.Adafactor)
     refused("function of the parameters", optimizer=SGD(regressor().parameters()))
+    refused("needs one", scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
     refused("which layers", model=regressor, layout=dict(tp=2))
     refused("not a causal language model", model=lambda: tiny_model().model)
     with pytest.raises(rw.InputError, match="labels"):

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from rankwise.data_parallel import Replica, Skips, sum_of_squares
+from rankwise.errors import InputError
 from rankwise.mesh import Mesh
 from rankwise.pipeline import Pipeline
 from rankwise.tensor_parallel import SplitModel
@@ -62,6 +63,11 @@ class Trainer:
         optimizer: Optimizer,
         scheduler: LRScheduler | None,
     ) -> None:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise InputError(
+                "scheduler= is stepped with no metric, and ReduceLROnPlateau needs one. "
+                "Build it on trainer.optimizer, and step it yourself."
+            )
         self.model, self.mesh, self.settings, self.pipeline = model, mesh, settings, pipeline
         self.optimizer, self.scheduler = optimizer, scheduler
         self.steps = 0
