@@ -25,7 +25,13 @@ PARTS = {
         "pipeline_memory",
     ],
     "tensor": ["training transformers-tp tp tp/mkl --batch 2 16 --warmup 3", "decoding"],
-    "train": ["startup", "tokenizing", "checkpoints", "dry_run", "scaling"],
+    "train": [
+        "startup --models distilbert/distilgpt2 HuggingFaceTB/SmolLM2-135M",
+        "tokenizing",
+        "checkpoints",
+        "dry_run",
+        "scaling",
+    ],
     "chart": ["chart"],
 }
 

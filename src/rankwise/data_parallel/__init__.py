@@ -1,6 +1,6 @@
 """Data parallelism at ZeRO stages 0 to 3. Read `replica.py` first: it shows how the other files fit together."""
 
-from rankwise.data_parallel.changes import fingerprint
+from rankwise.data_parallel.changes import as_words
 from rankwise.data_parallel.footprint import footprint
 from rankwise.data_parallel.module import DataParallel
 from rankwise.data_parallel.norms import sum_of_squares
@@ -14,7 +14,7 @@ __all__ = [
     "Replica",
     "Skips",
     "Slice",
-    "fingerprint",
+    "as_words",
     "footprint",
     "require_elementwise",
     "sum_of_squares",

@@ -9,27 +9,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.data_parallel.weights import FlatWeights, Member
 
-_CHUNK = 1 << 17
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 # Comparing values reads all weights twice, so it is done in the first few forward passes and then now and again.
 _FIRST_PASSES = 2
 _THEN_EVERY = 100
 
 
-def fingerprint(values: Tensor) -> int:
-    """A sum of mixed bits, so that the fingerprints of slices add up to that of the whole, modulo 2**32."""
-    words = values.detach().reshape(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
-    sums = []
-    for chunk in words.split(_CHUNK if words.is_cpu else 256 * _CHUNK):
-        mixed = chunk.to(torch.int32) * 0x2C1B3C6D
-        mixed ^= mixed >> 15
-        sums.append(mixed.sum(dtype=torch.int32))
-    return int(torch.stack(sums).sum())
+def as_words(values: Tensor) -> Tensor:
+    """The same memory as a row of integers."""
+    return values.detach().reshape(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
 
 
-def _unobserved_fingerprint(member: Member) -> int:
+def _checksum(member: Member) -> int:
+    """A wrapping sum of the weight's bits, which runs at the speed of memory."""
     with _disable_current_modes():  # a pipeline that watches the model's operators would take this for a use
-        return fingerprint(member.parameter)
+        words = as_words(member.parameter)
+        return int(words.sum(dtype=words.dtype))
 
 
 class Changes:
@@ -40,7 +35,7 @@ class Changes:
         self._forwards: Counter[bool] = Counter()  # those that train, and those that do not
         self._compares_values = False
         self._versions: list[int] = []
-        self._fingerprints: dict[Member, int] = {}
+        self._checksums: dict[Member, int] = {}
         self._changed: set[Member] = set()
 
     def begin_pass(self, is_forward: bool) -> None:
@@ -52,11 +47,11 @@ class Changes:
 
     def after_gathering(self, flat: FlatWeights) -> None:
         if self._compares_values:
-            self._fingerprints.update({member: _unobserved_fingerprint(member) for member in flat.members})
+            self._checksums.update({member: _checksum(member) for member in flat.members})
 
     def before_freeing(self, flat: FlatWeights) -> None:
-        for member in flat.members if self._fingerprints else ():
-            if member in self._fingerprints and self._fingerprints.pop(member) != _unobserved_fingerprint(member):
+        for member in flat.members if self._checksums else ():
+            if member in self._checksums and self._checksums.pop(member) != _checksum(member):
                 self._changed.add(member)
 
     def end_pass(self) -> int:

@@ -6,15 +6,17 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from rankwise.data_parallel import fingerprint
+from rankwise.data_parallel import as_words
 from rankwise.errors import TrainingError
 from rankwise.shards import Range
 from rankwise.training.agreement import gather_from_all
 from rankwise.training.holdings import Piece
 
+_CHUNK = 1 << 17
 _MODULUS = 1 << 32
 
 
@@ -45,7 +47,7 @@ def _audit(pieces: list[Piece], holder: tuple[int, ...]) -> None:
         for span in replicated[piece.name]:
             if any(start <= span[0] and span[1] <= stop for start, stop in piece.shard.ranges):
                 boxes = replace(piece.shard, owned=(span,)).boxes(piece.tensor.detach(), piece.start, owned_only=True)
-                mine[piece.name, span] = sum(fingerprint(view) for _, view in boxes)
+                mine[piece.name, span] = sum(_fingerprint(view) for _, view in boxes)
 
     copies: dict[tuple[str, Range], Counter[tuple[int, ...]]] = defaultdict(Counter)
     for their_holder, fingerprints in gather_from_all((holder, mine)):
@@ -66,6 +68,17 @@ def _replicated_ranges(claims: Iterable[_Claim]) -> Mapping[str, list[Range]]:
             if sum(span[0] <= start and stop <= span[1] for span, _ in spans) > 1:
                 replicated[name].append((start, stop))
     return replicated
+
+
+def _fingerprint(values: Tensor) -> int:
+    """A sum of mixed bits, so that the fingerprints of slices add up to that of the whole, modulo 2**32."""
+    words = as_words(values)
+    sums = []
+    for chunk in words.split(_CHUNK if words.is_cpu else 256 * _CHUNK):
+        mixed = chunk.to(torch.int32) * 0x2C1B3C6D
+        mixed ^= mixed >> 15
+        sums.append(mixed.sum(dtype=torch.int32))
+    return int(torch.stack(sums).sum())
 
 
 def _compare(name: str, copies: Mapping[tuple[int, ...], int]) -> None:
