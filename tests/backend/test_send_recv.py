@@ -1,5 +1,6 @@
 """Sends and receives: tags, any source, polling, and progress while nobody waits."""
 
+import random
 import time
 
 import pytest
@@ -48,6 +49,27 @@ def both_send_first(transport):
 @on_both_transports
 def test_both_may_send_before_either_receives_and_tags_may_cross(ranks, transport):
     ranks.run(2, both_send_first, transport)
+
+
+def bursts():
+    """Crates pile up on either side, and messages are met whole, in part and before they start."""
+    rank, script, whim = dist.get_rank(), random.Random(0), random.Random(dist.get_rank())
+    for turn in range(300):
+        lengths = [
+            [script.choice((3, 1025, 30_001, 65_536, 100_000)) for _ in range(script.randrange(4))] for _ in "01"
+        ]
+        sent = [message(rank, length, 7 * turn + index) for index, length in enumerate(lengths[rank])]
+        got = [torch.empty(length) for length in lengths[1 - rank]]
+        sides = [[(dist.isend, tensor) for tensor in sent], [(dist.irecv, tensor) for tensor in got]]
+        whim.shuffle(sides)
+        for work in [start(tensor, 1 - rank) for side in sides for start, tensor in side]:
+            work.wait()
+        for index, tensor in enumerate(got):
+            assert torch.equal(tensor, message(1 - rank, len(tensor), 7 * turn + index))
+
+
+def test_random_bursts_in_both_directions_keep_their_order_and_bytes(ranks):
+    ranks.run(2, bursts)
 
 
 def any_source(transport):

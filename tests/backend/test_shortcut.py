@@ -57,3 +57,19 @@ def unknown_torch():
 
 def test_a_rank_without_it_works_with_one_that_has_it(ranks):
     ranks.run(2, unknown_torch)
+
+
+def plain_messages():
+    routes, rank = dist.group.WORLD.routes, dist.get_rank()
+    sent, got = torch.arange(20_000.0), torch.empty(20_000)
+    refusal = mock.Mock(side_effect=AssertionError("took the general path"))
+    with mock.patch.multiple(routes, send=refusal, recv=refusal):
+        dist.send(sent + rank, 1 - rank, tag=3)
+        dist.barrier()
+        work = dist.irecv(got, 1 - rank, tag=3)
+    assert work.is_completed() and work.source_rank() == 1 - rank and work.get_future().wait()[0] is got
+    assert torch.equal(got, sent + 1 - rank)
+
+
+def test_plain_messages_take_it_when_the_mailbox_is_idle(ranks):
+    ranks.run(2, plain_messages)

@@ -19,7 +19,7 @@ from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.registration import NAME
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.routes import Routes
-from rankwise.backend.shortcut import make_shortcut
+from rankwise.backend.shortcut import make_message_shortcuts, make_shortcut
 from rankwise.backend.work import Work
 from rankwise.errors import InputError, UnsupportedError
 
@@ -46,6 +46,7 @@ class Group(dist.ProcessGroup):
         self._set_default_backend(self.BackendType.GLOO)
         self.crowded = getattr(self.routes.host, "crowded", False)
         self._shortcut, self._finished = make_shortcut(self.routes.host, self.routes.sequencer), Work([])
+        self._send_at_once, self._recv_at_once = make_message_shortcuts(self.routes.host)
         self._close = weakref.finalize(self, _close, self.routes)
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = _REDUCING) -> dist.Work:
@@ -175,11 +176,11 @@ class Group(dist.ProcessGroup):
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
-        return self.routes.send(tensor, self._checked(peer), tag)
+        return self._send_at_once(tensor, self._checked(peer), tag) or self.routes.send(tensor, peer, tag)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
-        return self.routes.recv(tensor, self._checked(peer), tag)
+        return self._recv_at_once(tensor, self._checked(peer), tag) or self.routes.recv(tensor, peer, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         (tensor,) = tensors

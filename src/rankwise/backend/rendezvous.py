@@ -26,7 +26,7 @@ class Rendezvous:
         self._machine = _machine()
         self._processes: list[list[int]] = []  # the world rank and process id of those that have come, on this machine
         if self._machine:
-            self.store.append(self._machine, f"{self.ranks[rank]}:{os.getpid()} ")
+            self.store.append(self._machine, f"{self.ranks[rank]}:{os.getpid()} ")  # type: ignore[attr-defined]
 
     def gather(self, topic: str, value: Any, allowance: timedelta = timedelta()) -> list[Any]:
         """Every rank's value, which must suit JSON. `allowance` is added to the timeout."""

@@ -1,4 +1,4 @@
-"""The commonest calls, made at once: blocking, on plain contiguous CPU tensors, within one host.
+"""The commonest calls, made at once: blocking collectives, sends and receives of plain CPU tensors within one host.
 
 Asking torch for a tensor's facts and a call's options costs Python 1.5 µs, three times as long as a small collective.
 So a kernel reads them, tensors through torch's C functions and options from their structs. What it declines, bad
@@ -7,7 +7,7 @@ arguments included, takes the general path.
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,10 @@ from rankwise.backend.kernels.words import DTYPES, FLOATS, INTEGERS, Kind, Op, c
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.shm.transport import SharedMemoryTransport, region_of
 from rankwise.backend.transport import Transport
+from rankwise.backend.work import Work
 
 Shortcut = Callable[[int, Any, Parts, Parts], bool]  # (kind, options, output, input) -> whether the call was made
+MessageShortcut = Callable[[torch.Tensor, int, int], Work | None]  # (tensor, peer, tag) -> its work, if it was made
 
 _OPTIONS = {
     Kind.ALL_REDUCE: c10d.AllreduceOptions,
@@ -61,6 +63,14 @@ def make_shortcut(transport: Transport, sequencer: Sequencer) -> Shortcut:
                 pass
 
     return run
+
+
+def make_message_shortcuts(transport: Transport) -> tuple[MessageShortcut, MessageShortcut]:
+    """For sends and for receives."""
+    if not isinstance(transport, SharedMemoryTransport) or not (tables := torch_tables()):
+        return lambda *_: None, lambda *_: None
+    facts = tables[0].ctypes.data
+    return partial(transport.mailbox.send_at_once, facts), partial(transport.mailbox.recv_at_once, facts)
 
 
 @cache

@@ -11,6 +11,8 @@ class Kernels(NamedTuple):
     reducer: Any  # a C function; the collective kernel calls it by address, so it is compiled only once
     collective: Callable[..., int]
     direct: Callable[..., int]
+    direct_send: Callable[..., bool]
+    direct_recv: Callable[..., int]
     push: Callable[..., int]
     peek: Callable[..., tuple[int, int, int]]
     pull: Callable[..., int]
@@ -25,5 +27,8 @@ def load_kernels() -> Kernels:
 
     if not get_host_cpu_features().get("f16c"):
         raise OSError("the kernels need a CPU with F16C")
-    entries = collective.collective, direct.direct, rings.push, rings.peek, rings.pull, bells.await_bell
+    entries = (
+        *(collective.collective, direct.direct, direct.direct_send, direct.direct_recv),
+        *(rings.push, rings.peek, rings.pull, bells.await_bell),
+    )
     return Kernels(compile_kernel(reducers.reduce, for_c=True), *map(compile_kernel, entries))

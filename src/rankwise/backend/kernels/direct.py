@@ -1,9 +1,18 @@
-"""A kernel that reads torch's own arguments, given their `id`s. `backend/shortcut.py` says why."""
+"""Kernels that read torch's own arguments, given their `id`s. `backend/shortcut.py` says why."""
 
 from typing import Any
 
 from rankwise.backend.kernels.collective import collective
-from rankwise.backend.kernels.intrinsics import ask_python, call_c, helper, lane_at, record_caster, scratch, words_at
+from rankwise.backend.kernels.intrinsics import (
+    ask_python,
+    call_c,
+    helper,
+    lane_at,
+    mail_at,
+    record_caster,
+    scratch,
+    words_at,
+)
 from rankwise.backend.kernels.records import (
     DECLINED,
     DTYPE_FACTS,
@@ -11,7 +20,10 @@ from rankwise.backend.kernels.records import (
     LISTED,
     OPTIONS_FIELDS,
     TORCH,
+    UNSTARTED,
+    WHOLE,
 )
+from rankwise.backend.kernels.rings import fits, pull, push
 from rankwise.backend.kernels.spans import RECEIVED, SENT, span_of
 from rankwise.backend.kernels.words import Kind, Pattern, patterns, word_of
 
@@ -19,7 +31,7 @@ _torch_at, _options_at, _dtype_at = map(record_caster, (TORCH, OPTIONS_FIELDS, D
 _OPTIONS_BYTES, _DTYPE_BYTES = OPTIONS_FIELDS.itemsize, DTYPE_FACTS.itemsize
 _TYPE, _BODY, _ITEMS = 1, 2, 3  # words of a Python object. A list's body is its length.
 _REDUCE_SCATTER, _GATHER, _SCATTER = Kind.REDUCE_SCATTER.value, Kind.GATHER.value, Kind.SCATTER.value
-_ALL_GATHER, _SPLIT = Kind.ALL_GATHER.value, Pattern.SPLIT.value
+_ALL_GATHER, _BROADCAST, _SPLIT = Kind.ALL_GATHER.value, Kind.BROADCAST.value, Pattern.SPLIT.value
 _UNFIT = -1  # in place of a dtype
 
 
@@ -60,6 +72,31 @@ def direct(torch_address: int, lane_address: int, kind: int, options: int, outpu
         region = ask_python(torch.region_of, input)
     word = word_of(kind, op, facts.index, root)
     return collective(lane_address, 1, word, target, target_bytes, source, source_bytes, region)
+
+
+def direct_send(torch_address: int, mail_address: int, tensor: int, peer: int, tag: int) -> bool:
+    """Send all of a plain tensor, or do nothing."""
+    address, nbytes, word = _read_message(_torch_at(torch_address), tensor)
+    if nbytes == 0 or not fits(mail_address, peer, nbytes):
+        return False
+    push(mail_address, peer, tag, word, address, nbytes, UNSTARTED)
+    return True
+
+
+def direct_recv(torch_address: int, mail_address: int, tensor: int, peer: int, tag: int, spin_ns: int) -> int:
+    """Start to receive into a plain tensor. Returns the bytes moved, as `pull` does, or WHOLE."""
+    address, nbytes, word = _read_message(_torch_at(torch_address), tensor)
+    if not 0 < nbytes <= mail_at(mail_address).capacity:  # a longer one would hold up the caller's own sends
+        return UNSTARTED
+    moved = pull(mail_address, peer, tag, word, address, nbytes, UNSTARTED, spin_ns)
+    return WHOLE if moved == nbytes else moved
+
+
+@helper
+def _read_message(torch: Any, tensor: int) -> tuple[int, int, int]:
+    """The address, size and word. The size is 0 if the tensor is unfit."""
+    address, nbytes, dtype = _read_tensor(torch, tensor)
+    return address, nbytes, word_of(_BROADCAST, 0, _dtype_at(torch.dtypes + max(0, dtype) * _DTYPE_BYTES).index, 0)
 
 
 @helper

@@ -41,6 +41,7 @@ header_at = record_caster(records.HEADER)
 span_at = record_caster(records.SPAN)
 region_at = record_caster(records.REGION)
 mail_at = record_caster(records.MAIL)
+crates_at = record_caster(records.CRATES)
 envelope_at = record_caster(records.ENVELOPE)
 
 this_thread = types.ExternalFunction("pthread_self", _INT())

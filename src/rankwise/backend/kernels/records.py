@@ -60,7 +60,13 @@ TORCH = _record(
 OPTIONS_FIELDS = _record("type", "asynchronous", "op", "root")  # offsets within the struct, or -1
 DTYPE_FACTS = _record("index", "itemsize", "ops")  # a bit for each operator that applies
 
-MAIL = _record("rank", "bells", "rings", "rank_stride", "capacity", "thread", "change_core")
-ENVELOPE = _record("tag", "word", "nbytes", "seat")
+MAIL = _record(
+    *("rank", "bells", "rings", "rank_stride", "ring_stride", "capacity", "crate_bytes"),
+    *("thread", "change_core"),  # as in a LANE
+    "crates",  # a CRATES for each peer
+)
+CRATES = _record("newer", "older", "filling", "emptying")  # offsets from the first ring, or 0; the first two are spare
+ENVELOPE = _record("tag", "word", "nbytes", "seat", "crate")
 RING_DATA = 2 * LINE  # after the counts of bytes written and of bytes read
 UNSTARTED = -1  # in place of the bytes moved: not even the envelope
+WHOLE = -2  # likewise: all of them

@@ -9,7 +9,6 @@ import time
 from collections import deque
 from contextlib import suppress
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,14 +16,15 @@ from rankwise.backend.calls import Kind, make_call
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header, describe_message, mismatched_message
 from rankwise.backend.kernels.compiled import Kernels
-from rankwise.backend.kernels.records import MAIL, UNSTARTED
+from rankwise.backend.kernels.records import UNSTARTED, WHOLE
 from rankwise.backend.packing import unpack
-from rankwise.backend.shm.cores import CoreChanger
 from rankwise.backend.shm.health import Health
 from rankwise.backend.shm.lane import SPIN_NS
+from rankwise.backend.shm.rings import Rings
 from rankwise.backend.work import Work
 
 _GRACE_SECONDS = 0.001  # most transfers are waited for at once, and then the thread would only be in the way
+_GLANCE_NS = 10_000  # for a message that is about to come; filing a receive takes half as long
 _BROADCAST = int(Kind.BROADCAST)
 
 
@@ -52,21 +52,9 @@ class Mailbox:
     def __init__(self, health: Health, kernels: Kernels, crowded: bool) -> None:
         segment = health.segment
         self._health, self._kernels, self._spin_ns = health, kernels, 0 if crowded else SPIN_NS
-        self._change_core, self._capacity = CoreChanger(), segment.ring_capacity
-        self._record = np.zeros(1, MAIL)
-        self._record[0] = (
-            segment.rank,
-            segment.mail_bell(0),
-            segment.rings(0),
-            segment.rank_bytes,
-            segment.ring_capacity,
-            threading.get_ident(),
-            0 if crowded else id(self._change_core),
-        )
-        for peer in range(segment.size):
-            if peer != segment.rank:
-                segment.prepare_rings(peer)
-        self._mail = self._record.ctypes.data
+        self._rings = Rings(segment, crowded)
+        self._mail = self._rings.address
+        self._posts_ahead = False  # whether the last send came after a receive that was still waiting
         self._bell = segment.mail_bell(segment.rank)
         self._rung = ctypes.c_int64.from_address(self._bell)
         self._lock = threading.RLock()
@@ -98,13 +86,35 @@ class Mailbox:
         transfer = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
         transfer.view = view
         with self._lock:
-            if peer is not None and not (self._posted or self._reading or self._early):
-                if self._take_at_once(transfer, peer):
-                    return transfer
-            elif not (self._early and self._claim_early(transfer)):
+            if not (self._early and self._claim_early(transfer)):
                 self._posted.append(transfer)
         self._attend_soon()
         return transfer
+
+    def send_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
+        """The short path of `backend/shortcut.py`, for any tensor. None means that nothing was done."""
+        with self._lock:
+            self._posts_ahead = bool(self._posted)
+            if peer in self._sends or self._health.verdict():
+                return None
+            return self._sent if self._kernels.direct_send(facts, self._mail, id(tensor), peer, tag) else None
+
+    def recv_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
+        """Likewise, for the only receive. A rank that posts ahead of its sends would wait for the message in vain."""
+        with self._lock:
+            if self._posted or self._reading or self._early or self._health.verdict():
+                return None
+            spin_ns = _GLANCE_NS if self._spin_ns and not self._posts_ahead else 0
+            try:
+                moved = self._kernels.direct_recv(facts, self._mail, id(tensor), peer, tag, spin_ns)
+                if moved == UNSTARTED:
+                    return None
+                work = Work([tensor]) if moved == WHOLE else self._resume(tensor, peer, tag, moved)
+            except BaseException as error:
+                self._give_up(error)
+                raise
+        work.source = peer
+        return work
 
     def advance(self, awaited: Transfer | None = None) -> None:
         """Move whatever can be moved without waiting. An awaited receive that is alone waits briefly in the kernel."""
@@ -153,25 +163,11 @@ class Mailbox:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _take_at_once(self, receive: Transfer, peer: int) -> bool:
-        """Start the only receive. Returns whether its whole message was there; if not, it is filed as usual."""
-        try:
-            if receive.nbytes <= self._capacity:  # a longer one could hold up the caller's own sends
-                receive.moved = self._kernels.pull(
-                    self._mail, peer, receive.tag, receive.word, receive.address, receive.nbytes, UNSTARTED, 0
-                )
-            if receive.moved == UNSTARTED:
-                self._posted.append(receive)
-                return False
-            receive.source = peer
-            if receive.moved == receive.nbytes:
-                self._deliver(receive)
-            else:
-                self._reading[peer] = receive
-            return receive.done
-        except BaseException as error:
-            self._give_up(error)
-            raise
+    def _resume(self, tensor: Tensor, peer: int, tag: int, moved: int) -> Transfer:
+        receive = self._reading[peer] = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
+        receive.source, receive.moved = peer, moved
+        self._attend_soon()
+        return receive
 
     def _give_up(self, error: BaseException) -> None:
         self._health.give_up(f"was stopped by {type(error).__name__} in a send or receive")

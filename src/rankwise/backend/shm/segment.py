@@ -1,7 +1,7 @@
 """Where everything lies in the memory that the ranks of one group share on one host.
 
     first page    the `failed` flag, and a bell for each lane
-    each rank     its notice, its mail bell, a ring from each rank, and a desk for each lane
+    each rank     its notice, its mail bell, a ring and a crate from each rank, and a desk for each lane
     a desk        two headers, its seat, the table of what the rank receives and sends, and three buffers of trays
 
 A lane is an independent copy of the protocol, for one thread. All calls use lane 0, and large ones use the rest too.
@@ -13,7 +13,6 @@ import numpy as np
 
 from rankwise.backend.kernels.records import LINE, PAGE, RING_DATA, SPAN, TABLES, round_up
 from rankwise.backend.shm.files import SharedFile
-from rankwise.backend.shm.pages import fault_in
 
 MAX_LANES = 8
 NOTICE_BYTES = 4 * PAGE
@@ -28,10 +27,12 @@ class Segment:
 
         self.rank, self.size, self.lanes = rank, size, lanes
         self.ring_capacity = min(_LARGEST_RING, 1 << (_RINGS_BYTES // size).bit_length() - 1)
+        self.crate_bytes = self.ring_capacity // 2
+        self.ring_stride = RING_DATA + self.ring_capacity + self.crate_bytes
         self.buffer_bytes = _STAGING_BYTES // (3 * lanes) // PAGE * PAGE
         self.buffers_offset = round_up(TABLES + 2 * size * SPAN.itemsize, PAGE)
         self._desk_bytes = self.buffers_offset + 3 * self.buffer_bytes
-        self._desks_offset = round_up(NOTICE_BYTES + LINE + size * (RING_DATA + self.ring_capacity), PAGE)
+        self._desks_offset = round_up(NOTICE_BYTES + LINE + size * self.ring_stride, PAGE)
         self.rank_bytes = self._desks_offset + lanes * self._desk_bytes
 
         start = PAGE + rank * self.rank_bytes
@@ -51,13 +52,12 @@ class Segment:
     def mail_bell(self, rank: int) -> int:
         return self.notice(rank) + NOTICE_BYTES
 
-    def rings(self, receiver: int) -> int:
-        return self.mail_bell(receiver) + LINE
+    def ring(self, sender: int, receiver: int) -> int:
+        return self.mail_bell(receiver) + LINE + sender * self.ring_stride
 
-    def prepare_rings(self, peer: int) -> None:
-        """Otherwise every message would meet new pages until the rings had gone round once."""
-        for sender, receiver in ((self.rank, peer), (peer, self.rank)):
-            fault_in(self.rings(receiver) + sender * (RING_DATA + self.ring_capacity), RING_DATA + self.ring_capacity)
+    def crate(self, sender: int, receiver: int) -> int:
+        """The one that the sender starts with."""
+        return self.ring(sender, receiver) + RING_DATA + self.ring_capacity
 
     def desk(self, rank: int, lane: int) -> int:
         return self.notice(rank) + self._desks_offset + lane * self._desk_bytes

@@ -44,8 +44,8 @@ class SharedMemoryTransport:
         self.first_lane = self._lanes[0].address
         self._helpers = Crew("rankwise-lane")
         self._kernel = kernels.collective
-        self._mailbox = Mailbox(self.health, kernels, crowded)
-        self.send, self.recv = self._mailbox.send, self._mailbox.recv
+        self.mailbox = Mailbox(self.health, kernels, crowded)
+        self.send, self.recv = self.mailbox.send, self.mailbox.recv
 
     @property
     def timeout(self) -> float:
@@ -113,9 +113,9 @@ class SharedMemoryTransport:
 
     def close(self) -> None:
         self.health.announce_leaving()
-        self._mailbox.flush()
+        self.mailbox.flush()
         self.abort()
-        self._mailbox.close()
+        self.mailbox.close()
         self._helpers.close()
         self.health.segment.leave()
 
