@@ -148,6 +148,7 @@ def pass_off_as_cuda(group, is_on_gpu):
         return (chooser.cuda(tensor).channels.recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
 
     group._shortcut = lambda *_: False
+    group._send_at_once = group._recv_at_once = lambda *_: None
     chooser.start, chooser.send, chooser.recv = start_either, send_either, recv_either
     for name in ("collective", "send", "recv"):
         setattr(chooser.host, name, _at_once(getattr(chooser.host, name)))
