@@ -56,6 +56,8 @@ class Ranks:
 
     def __init__(self):
         self._players = []
+        # It must outlive the ranks: a FileStore whose folder vanishes as it closes blocks until its timeout.
+        self._folder = tempfile.TemporaryDirectory()
 
     def run(self, world, function, *args, backend="rankwise", fresh=False, timeout=60):
         """Run a module-level `function(*args)` on `world` ranks in a new default group; return their results.
@@ -68,15 +70,15 @@ class Ranks:
         players.extend(_Player() for _ in range(world - len(players)))
         reusable = False
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                for rank, player in enumerate(players[:world]):
-                    player.connection.send((function, args, rank, world, backend, Path(folder, "store"), timeout))
-                results = self._collect(players[:world], time.monotonic() + timeout + 15, may_die=fresh)
-                if not fresh:
-                    for player in players[:world]:
-                        player.connection.send("tear down")
-                    reusable = True
-                return results
+            store = Path(tempfile.mkdtemp(dir=self._folder.name), "store")
+            for rank, player in enumerate(players[:world]):
+                player.connection.send((function, args, rank, world, backend, store, timeout))
+            results = self._collect(players[:world], time.monotonic() + timeout + 15, may_die=fresh)
+            if not fresh:
+                for player in players[:world]:
+                    player.connection.send("tear down")
+                reusable = True
+            return results
         finally:
             if not reusable:
                 self._end(players)
@@ -109,3 +111,4 @@ class Ranks:
 
     def close(self):
         self._end(self._players)
+        self._folder.cleanup()
