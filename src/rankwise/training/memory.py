@@ -35,11 +35,8 @@ class RankMemory:
     gradients: int
     optimizer: int
     activations: int
-
-    @property
-    def overhead(self) -> int:
-        """Libraries' workspaces, and the gaps that activations leave in the allocator."""
-        return _WORKSPACE_BYTES + int(_ALLOCATOR_SLACK * self.activations)
+    overhead: int
+    """Libraries' workspaces, and the gaps that activations leave in the allocator."""
 
     @property
     def total(self) -> int:
@@ -84,9 +81,10 @@ def estimate(
         # A block's backward works on gradients the size of its activations, which recomputing also brings back.
         working = block * (1.5 if settings.recompute else 0.5) if held else 0
         activations = kept + working + share.live_heads * (logits + 3 * boundary)
-        found.append(
-            RankMemory(share.blocks, weights, gradients, int(4 * optimizer_states * elements), int(activations))
-        )
+        # On the CPU, activations that are freed to be recomputed leave their gaps too.
+        allocated = max(activations, len(held) * block) if shares_host else activations
+        sizes = 4 * optimizer_states * elements, activations, _WORKSPACE_BYTES + _ALLOCATOR_SLACK * allocated
+        found.append(RankMemory(share.blocks, weights, gradients, *map(int, sizes)))
     return found
 
 
