@@ -180,9 +180,14 @@ class Trainer:
         self.pipeline.restore(progress["schedule"])
         return progress["extra"]
 
-    def export(self, path: str | Path) -> None:
-        """Write the weights as safetensors; for a transformers model, as a folder that `from_pretrained` opens."""
-        export(self.model, self._edited_holdings(), Path(path))
+    def export(self, path: str | Path, *, dtype: torch.dtype | str | None = None, tokenizer: Any = None) -> None:
+        """Write the folder that `save_pretrained` would; for a model that has no such method, only its weights.
+
+        Args:
+            dtype: of the floating-point weights, such as `torch.bfloat16` or "bf16". By default they are not cast.
+            tokenizer: a tokenizer or processor, which is published together with the weights.
+        """
+        export(self.model, self._edited_holdings(), Path(path), dtype, tokenizer)
 
     def _edited_holdings(self) -> Holdings:
         """With whatever the user has written to the model since the last step."""

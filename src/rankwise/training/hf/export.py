@@ -21,7 +21,7 @@ _UNFINISHED = ".unfinished-export-"
 _FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one rank's share of the model, kept within these bounds
 
 
-def export(model: Any, holdings: Holdings, path: Path) -> None:
+def export(model: Any, holdings: Holdings, path: Path, dtype: Any, tokenizer: Any) -> None:
     """Everything is written beside `path`'s files first, so a failure leaves an earlier export whole."""
     weights = holdings.weights()
     draft = on_first_rank(partial(_make_draft, path))
@@ -31,6 +31,7 @@ def export(model: Any, holdings: Holdings, path: Path) -> None:
         else:
             _write_weights(weights, draft)
             on_first_rank(partial(_write_config, model, weights, draft))
+        on_first_rank(partial(_write_tokenizer, tokenizer, draft))
         on_first_rank(partial(_publish, draft, path))
     finally:
         if dist.get_rank() == 0:
@@ -102,6 +103,12 @@ def _write_adapter(model: Any, holdings: Holdings, weights: Scattered, draft: Pa
             model.save_pretrained(draft, state_dict=trained, save_embedding_layers=False)
 
     on_first_rank(write)
+
+
+def _write_tokenizer(tokenizer: Any, draft: Path) -> None:
+    if tokenizer is not None:
+        with writing(draft):
+            tokenizer.save_pretrained(draft)
 
 
 def _publish(draft: Path, path: Path) -> None:

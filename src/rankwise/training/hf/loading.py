@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,13 @@ from rankwise.training.hf.stored_keys import under_own_keys
 from rankwise.training.tensor_files import Stored, TensorFiles
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
 _LONGEST_REASON = 240
 
 
@@ -86,6 +94,25 @@ def open_tokenizer(name: str | Path) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     return tokenizer
+
+
+@dataclass(frozen=True)
+class StoredProcessor:
+    """A tokenizer with its processor's files. They are copied, since opening a processor can need torchvision."""
+
+    tokenizer: Any
+    files: dict[str, bytes]
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        for file_name, content in self.files.items():
+            (folder / file_name).write_bytes(content)
+
+
+def open_processor(name: str | Path, tokenizer: Any) -> StoredProcessor:
+    """What to export beside the model `name`: `tokenizer`, and the settings for images, video and audio, if any."""
+    found = {file_name: _find(name, file_name) for file_name in PROCESSOR_FILES}
+    return StoredProcessor(tokenizer, {file_name: file.read_bytes() for file_name, file in found.items() if file})
 
 
 def find_weights(model: nn.Module, name: str | Path) -> TensorFiles:
