@@ -252,3 +252,24 @@ def test_updates_too_small_for_bf16_add_up_across_a_resume(ranks, tmp_path):
     weights = ranks.run(2, small_updates, tmp_path, 170)[0]
     assert weights["0.weight"].tolist() == [pytest.approx([1.02] * 3, abs=1e-4)]
     assert weights["1.weight"].item() == 1
+
+
+def save_a_diverged_run(path):
+    trainer = make(dict(dp=2), zero=1, layers=1)
+    steps(trainer, DATA[:1])
+    trainer.save(path)
+    moment = next(state["exp_avg_sq"] for state in trainer.optimizer.state.values() if state["exp_avg_sq"].numel())
+    if dist.get_rank() == 1:
+        moment.view(-1)[0] = torch.inf
+    with pytest.raises(rw.TrainingError, match="exp_avg_sq for transformer"):
+        trainer.save(path)
+    trainer.load(path)
+    trainer.optimizer.param_groups[0]["lr"] = torch.inf
+    steps(trainer, DATA[:1])
+    with pytest.raises(rw.TrainingError, match=r"^transformer\S+ holds NaN or infinity"):
+        trainer.save(path)
+
+
+def test_a_diverged_run_is_not_saved(ranks, tmp_path):
+    ranks.run(2, save_a_diverged_run, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["save-000001"]

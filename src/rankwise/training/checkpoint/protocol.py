@@ -15,6 +15,7 @@ from rankwise.errors import CheckpointError
 from rankwise.training.agreement import on_first_rank, together
 from rankwise.training.checkpoint import folder, optimizer_settings, tensors
 from rankwise.training.checkpoint.values import decode, encode
+from rankwise.training.finite import require_finite
 from rankwise.training.holdings import Holdings
 from rankwise.training.randomness import Randomness
 
@@ -30,6 +31,7 @@ class TrainingState:
 
 
 def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
+    require_finite(state.holdings, state.optimizer)
     settings = together(lambda: optimizer_settings.describe(state.optimizer, state.scheduler, state.holdings))
     header = {
         "layout": state.layout,
