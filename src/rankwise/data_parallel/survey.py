@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from rankwise.data_parallel.buckets import Entry, Kind
+from rankwise.data_parallel.dtypes import compute_dtypes, master_dtype
 from rankwise.data_parallel.interception import WatchedParameters
 from rankwise.data_parallel.peers import Peers
 from rankwise.errors import InputError, UnsupportedError
@@ -53,14 +54,13 @@ def classify(
         raise UnsupportedError("This model is already sliced by zero=3. Load its state_dict() into a new one.")
     partition_of = {name: index for index, names in enumerate(partitions) for name in names}
     block_of = _sole_blocks(model, blocks)
-    # Its statistics are fp32 buffers, which its kernels want its weights to match.
-    uncast = {id(p) for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase) for p in m.parameters()}
+    dtypes = compute_dtypes(model, compute_dtype)
     found: dict[int, Entry] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in partition_of and id(parameter) not in found:
             _require_plain(name, parameter)
-            dtypes = _dtypes(parameter, None if id(parameter) in uncast else compute_dtype)
-            kind = Kind(*dtypes, parameter.requires_grad, partition_of[name], block_of.get(id(parameter)))
+            dtype, block = dtypes[id(parameter)], block_of.get(id(parameter))
+            kind = Kind(dtype, master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block)
             found[id(parameter)] = Entry(name, parameter, kind)
     return list(found.values())
 
@@ -77,15 +77,6 @@ def _sole_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int
             owners.update(dict.fromkeys(map(id, module.parameters(recurse=False))))
             outside.extend(module.children())
     return owners
-
-
-def _dtypes(parameter: nn.Parameter, compute_dtype: torch.dtype | None) -> tuple[torch.dtype, torch.dtype]:
-    """The dtype to compute in, and that of the master: fp32 or wider if trained, else what loses nothing."""
-    if not parameter.is_floating_point() or parameter.itemsize == 1:
-        return parameter.dtype, parameter.dtype
-    dtype = compute_dtype or parameter.dtype
-    least = torch.float32 if parameter.requires_grad else dtype
-    return dtype, torch.promote_types(parameter.dtype, least)
 
 
 def _require_plain(name: str, parameter: nn.Parameter) -> None:
