@@ -50,6 +50,8 @@ def arrange(
     model: nn.Module, plan: Plan, ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None
 ) -> Arrangement:
     _check_request(ranks, schedule, microbatches, memory_limit)
+    if ranks > 1:
+        _refuse_too_many_ranks(Anatomy(model, plan), ranks)
     if isinstance(schedule, str) and (ranks == 1 or schedule != "auto"):
         schedule = named("1f1b" if ranks == 1 else schedule, ranks, microbatches)
     if isinstance(schedule, Schedule) and len(schedule.stage_ranks) == 1:
@@ -101,6 +103,15 @@ def _make_stage(anatomy: Anatomy, index: int, homes: Sequence[int], blocks: rang
     names = tuple(name for name, parameter in anatomy.model.named_parameters() if parameter in held)
     buffers = [name for path, block in members for name, _ in block.named_buffers(path, remove_duplicate=False)]
     return Stage(index, homes[index], blocks, names, (*buffers, *anatomy.outer_buffers(first, last)), last)
+
+
+def _refuse_too_many_ranks(anatomy: Anatomy, ranks: int) -> None:
+    """Before the stages are balanced, which would take minutes. The embedding and the head can each fill a rank."""
+    if ranks > (blocks := len(anatomy.blocks)) + 2:
+        raise UnsupportedError(
+            f"pp={ranks} cannot split {type(anatomy.model).__name__}: its {blocks} blocks leave ranks with no weights. "
+            f"Use pp of {blocks} or less."
+        )
 
 
 def _refuse_idle_ranks(anatomy: Anatomy, stages: Sequence[Stage], ranks: int) -> None:

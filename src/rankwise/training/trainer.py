@@ -141,6 +141,14 @@ class Trainer:
         self._replica.rest()
         return self._totals(batch, loss, sum_of_squares([], self.mesh.device), tokens)
 
+    def probe(self, batch: Batch) -> StepResult:
+        """As `evaluate`, but with a backward pass for the gradient's norm. It changes nothing."""
+        try:
+            with self._evaluation_mode(), self._randomness.unchanged():
+                return self._compute_gradients(batch)
+        finally:
+            self._replica.zero_grad()
+
     def verify(self, batch: Batch, reference: Callable[[], nn.Module] | None = None) -> float:
         """Compare one batch's gradients, without dropout, with those of one process, and change nothing.
 
