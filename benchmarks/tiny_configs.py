@@ -71,7 +71,7 @@ def _tiny_settings(config_class, default):
         name, value = field.name, field.default
         if name in config_class.sub_configs:
             if (inner := getattr(default, name, None)) is not None:
-                settings[name] = _tiny_config(type(inner))
+                settings[name] = tiny_config(type(inner))
         elif name in _SIZES and (type(value) is int or (value is None and name in _NEEDED_WHERE_NONE)):
             settings[name] = _SIZES[name]
         elif isinstance(value, float) and any(word in name for word in ("dropout", "drop", "jitter")):
@@ -86,7 +86,7 @@ def _tiny_settings(config_class, default):
     return settings
 
 
-def _tiny_config(config_class, **changes):
+def tiny_config(config_class, **changes):
     overrides = _OVERRIDES.get(config_class.model_type, {}) | changes
     default = config_class() if config_class.sub_configs else None
     return config_class(**_tiny_settings(config_class, default) | overrides)
@@ -94,7 +94,7 @@ def _tiny_config(config_class, **changes):
 
 def tiny_model(architecture, **changes):
     """Seeded, in fp32, without dropout, and with no weight left at zero or one, where it could hide a fault."""
-    config = _tiny_config(transformers.CONFIG_MAPPING[architecture], **changes)
+    config = tiny_config(transformers.CONFIG_MAPPING[architecture], **changes)
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if count > MOST_PARAMETERS:

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import rankwise as rw
-from rankwise.training.hf import export
+from rankwise.training.hf import model_files
 from rankwise.training.hf.loading import open_model, open_tokenizer
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 
@@ -25,7 +25,7 @@ def train_and_export(model, layout, out, **settings):
 
 
 def from_folder(source, layout, zero, out):
-    export._FILE_BYTES = (1, 1 << 30)
+    model_files._FILE_BYTES = (1, 1 << 30)
     model, weights = open_model(source)
     assert all(parameter.is_meta for parameter in model.parameters())
     train_and_export(model, layout, out, zero=zero, weights=weights)

@@ -20,6 +20,9 @@ from rankwise.tensor_parallel import split_model
 from rankwise.training.agreement import together
 from rankwise.training.axes import Axes
 from rankwise.training.catalog import Catalog
+from rankwise.training.hf.adapters import Adapter, has_adapter
+from rankwise.training.hf.dtypes import match_pretrained
+from rankwise.training.hf.refusals import refuse_partial_saves
 from rankwise.training.holdings import Holdings
 from rankwise.training.objective import Objective
 from rankwise.training.planning import complete_plan
@@ -69,12 +72,15 @@ def parallelize(
     require_same_job(settings, schedule, catalog)
     plan = complete_plan(model, plan, tp.size, pp.size, recompute)
     start = StartingWeights(model, weights, axes)
+    adapter = Adapter(model) if has_adapter(model) else None
 
     split = split_model(model, plan, tp.group)
     pipeline = Pipeline(model, plan, pp.group, schedule, microbatches, mesh.device, memory_limit, dist.group.WORLD)
     for block in pipeline.blocks if recompute else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     start.place_buffers(mesh.device)
+    if settings.compute_dtype:
+        match_pretrained(model, settings.compute_dtype)
     replica = Replica(
         model,
         dp.group,
@@ -87,13 +93,14 @@ def parallelize(
     )
     holdings = Holdings.of(model, catalog, split.shards, replica, pipeline, axes)
     start.fill(holdings, replica)
+    refuse_partial_saves(model, catalog, adapter, axes, replica.zero, settings.compute_dtype)
 
     stepper = replica.optimizer(optimizer)
     if tp.size > 1:
         together(partial(require_elementwise, stepper, remedy="tp=1"))
     objective = Objective(model, plan, split.token_loss, mesh.device, settings.compute_dtype)
     lr_scheduler = scheduler(stepper) if scheduler else None
-    return Trainer(model, mesh, settings, objective, split, pipeline, replica, holdings, stepper, lr_scheduler)
+    return Trainer(model, mesh, settings, objective, split, pipeline, replica, holdings, stepper, lr_scheduler, adapter)
 
 
 def _partitions(pipeline: Pipeline) -> list[list[str]]:

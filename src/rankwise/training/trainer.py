@@ -22,6 +22,7 @@ from rankwise.tensor_parallel import SplitModel
 from rankwise.training import audit, same_batch, verification
 from rankwise.training.axes import Axes
 from rankwise.training.checkpoint import protocol
+from rankwise.training.hf.adapters import Adapter
 from rankwise.training.hf.export import export
 from rankwise.training.hf.loading import is_causal_language_model
 from rankwise.training.holdings import Holdings
@@ -62,6 +63,7 @@ class Trainer:
         holdings: Holdings,
         optimizer: Optimizer,
         scheduler: LRScheduler | None,
+        adapter: Adapter | None,
     ) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InputError(
@@ -72,6 +74,7 @@ class Trainer:
         self.optimizer, self.scheduler = optimizer, scheduler
         self.steps = 0
         self._objective, self._split, self._replica, self._holdings = objective, split, replica, holdings
+        self._adapter = adapter
         self._axes = axes = Axes.of(mesh)
         self._ties = Ties(pipeline.ties, holdings.parameters, mesh)
         self._randomness = Randomness((axes.dp.rank, axes.pp.rank), mesh.device, alone=mesh.size() == 1)
@@ -195,7 +198,7 @@ class Trainer:
             dtype: of the floating-point weights, such as `torch.bfloat16` or "bf16". By default they are not cast.
             tokenizer: a tokenizer or processor, which is published together with the weights.
         """
-        export(self.model, self._edited_holdings(), Path(path), dtype, tokenizer)
+        export(self.model, self._adapter, self._edited_holdings(), Path(path), dtype, tokenizer)
 
     def _edited_holdings(self) -> Holdings:
         """With whatever the user has written to the model since the last step."""

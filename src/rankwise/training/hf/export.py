@@ -1,120 +1,144 @@
-"""Writes a folder that `from_pretrained` opens, a file at a time, so that no rank holds the whole model."""
+"""Writes the folder that `save_pretrained` would, a file at a time, so that no rank holds the whole model."""
 
-import copy
-import json
-import math
-import shutil
-import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from rankwise.training.agreement import gather_from_all, on_first_rank
-from rankwise.training.checkpoint.folder import write_tensors, writing
-from rankwise.training.hf.loading import INDEX_FILE, WEIGHTS_FILE, is_transformers_model
-from rankwise.training.holdings import Holdings, Scattered
+from rankwise.errors import InputError, RankwiseError
+from rankwise.training import publishing
+from rankwise.training.agreement import on_first_rank, together
+from rankwise.training.checkpoint.folder import writing
+from rankwise.training.finite import require_finite
+from rankwise.training.hf.adapters import ADAPTER_FILE, Adapter
+from rankwise.training.hf.loading import (
+    INDEX_FILE,
+    PROCESSOR_FILES,
+    WEIGHTS_FILE,
+    is_transformers_model,
+    match_weights,
+    weight_files,
+)
+from rankwise.training.hf.model_files import ModelFiles, Weights, cast
+from rankwise.training.holdings import Holdings, Piece
 
-_UNFINISHED = ".unfinished-export-"
-_FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one rank's share of the model, kept within these bounds
+T = TypeVar("T")
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+
+# What loaders would pick up from an earlier model in the same folder.
+_WEIGHT_FILES = (WEIGHTS_FILE, INDEX_FILE, "model-?????-of-?????.safetensors")
+_MODEL_FILES = (
+    *_WEIGHT_FILES,
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-?????-of-?????.bin"),
+    *("config.json", "generation_config.json"),
+)
+_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *PROCESSOR_FILES,
+)
 
 
-def export(model: Any, holdings: Holdings, path: Path, dtype: Any, tokenizer: Any) -> None:
-    """Everything is written beside `path`'s files first, so a failure leaves an earlier export whole."""
-    weights = holdings.weights()
-    draft = on_first_rank(partial(_make_draft, path))
+def export(model: Any, adapter: Adapter | None, holdings: Holdings, path: Path, dtype: Any, tokenizer: Any) -> None:
+    """Collective. All files are written aside and published at once, so `path` holds the old model or the new."""
+    dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
+    require_finite(holdings)
+    model, weights = getattr(model, "_orig_mod", model), Weights(holdings)
+    draft = _write_once(path, partial(publishing.begin, path))
     try:
-        if hasattr(model, "peft_config"):
-            _write_adapter(model, holdings, weights, draft)
+        obsolete: tuple[str, ...]
+        if adapter:
+            _write_adapter(adapter, weights, dtype, draft)
+            obsolete = _ADAPTER_FILES + (() if _holds_base_model(path, adapter, holdings) else _MODEL_FILES)
         else:
-            _write_weights(weights, draft)
-            on_first_rank(partial(_write_config, model, weights, draft))
-        on_first_rank(partial(_write_tokenizer, tokenizer, draft))
-        on_first_rank(partial(_publish, draft, path))
+            _write_model(model, weights, dtype, draft)
+            obsolete = _ADAPTER_FILES + _MODEL_FILES if is_transformers_model(model) else _WEIGHT_FILES
+        _write_once(path, partial(_publish, draft, path, obsolete, tokenizer))
     finally:
         if dist.get_rank() == 0:
-            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):  # the links work as they are, and the next export tries again
+                publishing.settle(path)
 
 
-def _make_draft(path: Path) -> Path:
-    with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        for leftover in path.glob(f"{_UNFINISHED}*"):  # of an export that was killed
-            shutil.rmtree(leftover)
-        return Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=path))
+def _check_arguments(dtype: Any, tokenizer: Any) -> torch.dtype | None:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise InputError(f"tokenizer= is a {type(tokenizer).__name__}. Pass a transformers tokenizer or processor.")
+    for name, known in _DTYPES.items():
+        if dtype in (name, known, str(known).removeprefix("torch.")):
+            return known
+    if dtype is not None:
+        raise InputError(f"Cannot export as dtype={dtype!r}. Use {', '.join(_DTYPES)}, or the same torch.dtype.")
+    return None
 
 
-def _write_weights(weights: Scattered, draft: Path) -> None:
-    sizes = {name: math.prod(shape) * weights.dtypes[name].itemsize for name, shape in weights.shapes.items()}
-    limit = min(max(sum(sizes.values()) / dist.get_world_size(), _FILE_BYTES[0]), _FILE_BYTES[1])
-    files, room = [], -1.0
-    for name, size in sizes.items():
-        if size > room:
-            files.append(list[str]())
-            room = limit
-        files[-1].append(name)
-        room -= size
+def _write_once(path: Path, work: Callable[[], T]) -> T:
+    """Run `work` on rank 0. Any error reaches every rank."""
 
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(files, 1):
-        file_name = WEIGHTS_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        on_first_rank(partial(_write_file, draft / file_name, weights.gather(names)))
-        weight_map |= dict.fromkeys(map(_uncompiled, names), file_name)
-    if len(files) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        on_first_rank(partial(_write_index, draft / INDEX_FILE, index))
+    def attempt() -> T:
+        with writing(path):
+            try:
+                return work()
+            except RankwiseError:
+                raise
+            except Exception as error:  # on a full disk, tokenizers raises a bare Exception
+                raise OSError(str(error)) from error
+
+    return on_first_rank(attempt)
 
 
-def _write_file(file: Path, tensors: dict[str, Tensor]) -> None:
-    write_tensors(file, {_uncompiled(name): tensor for name, tensor in tensors.items()})
+def _write_model(model: Any, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+    files: Any = None
+
+    def plan() -> list[list[str]]:
+        nonlocal files
+        files = ModelFiles(model, weights, dtype, draft)
+        return files.needed()
+
+    for number, keys in enumerate(_write_once(draft, plan)):
+        _write_once(draft, partial(lambda *args: files.write(*args), number, weights.gather(keys)))
+    _write_once(draft, lambda: files.finish())
 
 
-def _uncompiled(name: str) -> str:
-    """`from_pretrained` would not know the name that torch.compile's wrapper adds."""
-    return name.replace("_orig_mod.", "")
+def _write_adapter(adapter: Adapter, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+    tensors = weights.gather(adapter.keys)
+    tensors |= weights.gather(_write_once(draft, partial(adapter.further_keys, tensors)))
+    _write_once(draft, lambda: adapter.write({key: cast(key, it, dtype) for key, it in tensors.items()}, draft))
 
 
-def _write_index(file: Path, index: dict[str, Any]) -> None:
-    with writing(file):
-        file.write_text(json.dumps(index, indent=2))
+def _holds_base_model(path: Path, adapter: Adapter, holdings: Holdings) -> bool:
+    """Whether the model in `path` is the one that the adapter applies to, and so must stay."""
+
+    def compare() -> bool:
+        if any(Path(name).resolve() == path.resolve() for name in adapter.base_names()):
+            return True
+        try:
+            files = match_weights(adapter.outline, weight_files(path))
+        except InputError:
+            return False
+
+        def is_stored(piece: Piece) -> bool:
+            files.read(piece.name, piece.shard, stored := torch.empty_like(piece.tensor), piece.start)
+            return torch.equal(stored, piece.tensor)
+
+        frozen = (piece for piece in holdings.parameters if piece.name not in adapter.keys)
+        return bool(files.tensors) and all(is_stored(piece) for piece in frozen if piece.name in files.tensors)
+
+    return all(together(compare))
 
 
-def _write_config(model: Any, weights: Scattered, draft: Path) -> None:
-    if not is_transformers_model(model):
-        return
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(getattr(model, "_orig_mod", model)).__name__]
-    floats = [dtype for dtype in weights.dtypes.values() if dtype.is_floating_point]
-    config.dtype = max(floats, key=floats.count)
-    with writing(draft):
-        config.save_pretrained(draft)
-        if model.can_generate():
-            model.generation_config.to_json_file(draft / "generation_config.json")
-
-
-def _write_adapter(model: Any, holdings: Holdings, weights: Scattered, draft: Path) -> None:
-    own = [piece.name for piece in holdings.parameters if piece.tensor.requires_grad]
-    trained: dict[str, Tensor] = weights.gather(sorted({name for names in gather_from_all(own) for name in names}))
-
-    def write() -> None:
-        with writing(draft):
-            model.save_pretrained(draft, state_dict=trained, save_embedding_layers=False)
-
-    on_first_rank(write)
-
-
-def _write_tokenizer(tokenizer: Any, draft: Path) -> None:
+def _publish(draft: Path, path: Path, obsolete: tuple[str, ...], tokenizer: Any) -> None:
     if tokenizer is not None:
-        with writing(draft):
-            tokenizer.save_pretrained(draft)
-
-
-def _publish(draft: Path, path: Path) -> None:
-    with writing(path):
-        new = {file.replace(path / file.name) for file in sorted(draft.iterdir())}
-        old = {path / WEIGHTS_FILE, path / INDEX_FILE, *path.glob("model-*-of-*.safetensors")}
-        if old & new:  # from_pretrained would prefer the weight files of an earlier export
-            for stale in old - new:
-                stale.unlink(missing_ok=True)
+        tokenizer.save_pretrained(draft)
+        obsolete += _TOKENIZER_FILES
+    if (path / "README.md").exists():  # PEFT's blank model card must not replace the user's
+        (draft / "README.md").unlink(missing_ok=True)
+    publishing.publish(path, [file for pattern in obsolete for file in path.glob(pattern) if not file.is_dir()])
+    publishing.settle(path)

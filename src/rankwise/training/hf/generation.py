@@ -13,6 +13,7 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.tensor_parallel import SplitModel, decoding, split_model
 from rankwise.tensor_parallel.reading import read_plan
 from rankwise.training.hf.blocks import find_blocks
+from rankwise.training.hf.dtypes import match_pretrained, pretrained_dtypes
 from rankwise.training.hf.loading import build_model, open_model, open_tokenizer
 from rankwise.training.hf.tensor_plan import plan_for
 from rankwise.training.tensor_files import TensorFiles
@@ -67,7 +68,7 @@ class Generation:
             _require_splittable(outline, tp)
         ids = _encode(tokenizer, request)
         _require_fit(outline, ids)
-        return cls(*open_model(name), tokenizer, ids, request)
+        return cls(*open_model(name, towers=False), tokenizer, ids, request)
 
     def stream(self, device_kind: str, precision: str) -> None:
         """One rank's part. The first rank prints."""
@@ -99,14 +100,16 @@ def load_slice(
         decoding.use_kernel(model)
     split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), dist.group.WORLD)
     homes = dict(decoding.homes(model, dtype)) if own_kernel else {}
-    # Parameters alone take the dtype: rotary tables need fp32.
+    dtypes = pretrained_dtypes(model, dtype, dict(model.named_parameters()))
     for name, parameter in model.requires_grad_(False).named_parameters():
         if weights is not None:
             weights.materialize(name, parameter, split.shards[name], device)
         if parameter.is_floating_point():
-            parameter.data = homes[name].copy_(parameter) if homes else parameter.data.to(dtype)
+            has_home = name in homes and dtypes[name] == dtype
+            parameter.data = homes[name].copy_(parameter) if has_home else parameter.data.to(dtypes[name])
     if weights is not None:
         weights.fill_buffers(model, device)
+    match_pretrained(model, dtype)
     model.to(device).eval()
     return split
 

@@ -14,6 +14,7 @@ from torch import nn
 from rankwise.errors import InputError
 from rankwise.training.catalog import Catalog
 from rankwise.training.hf.stored_keys import under_own_keys
+from rankwise.training.hf.towers import Towers, language_keys
 from rankwise.training.tensor_files import Stored, TensorFiles
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -36,30 +37,68 @@ def is_causal_language_model(model: Any) -> bool:
     return is_transformers_model(model) and model.can_generate() and not model.config.is_encoder_decoder
 
 
-def open_model(name: str | Path, random_weights: bool = False) -> tuple[nn.Module, TensorFiles | None]:
+def open_model(
+    name: str | Path, random_weights: bool = False, *, towers: bool = True
+) -> tuple[nn.Module, TensorFiles | None]:
     """A causal language model in fp32, and the files that hold its weights.
 
     The model is on the meta device, unless its weights are random or stored in a form that only transformers can
-    convert. Then it is whole, and there are no files.
+    convert. Then it is whole, and there are no files. With `towers`, the language model of a multimodal model
+    carries the rest in `model.towers`, for the export.
     """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model, weights = (build_model(name, "cpu"), None) if random_weights else _open_stored(name)
+        if towers and (found := _open_towers(name, model, random_weights)):
+            vars(model)["towers"] = found
+    return model, weights
+
+
+def _open_stored(name: str | Path) -> tuple[nn.Module, TensorFiles | None]:
     from transformers import AutoModelForCausalLM
 
-    if random_weights:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return build_model(name, "cpu"), None
     model = build_model(name)
-    weights = _match(model, _weight_files(name))
+    weights = match_weights(model, weight_files(name))
     if len(weights.tensors) == len(Catalog.of(model).shapes):
         compute_buffers(model)
         return model, weights
-    with _explained(name, "weights"):
-        model, found = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-        )
-    if missing := sorted(found["missing_keys"]):
+    model, missing = _from_pretrained(AutoModelForCausalLM, name)
+    if missing:
         raise InputError(f"{name} lacks {len(missing)} of its model's weights, first {missing[0]}. Use a whole model.")
     return model.train(), None
+
+
+def _open_towers(name: str | Path, model: Any, random_weights: bool) -> Towers | None:
+    """None if `model` is all that `name` holds."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) is type(model.config) or type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    auto_class = transformers.AutoModelForImageTextToText
+    with torch.device("cpu" if random_weights else "meta"):
+        whole = auto_class.from_config(config, dtype=torch.float32)
+    keys = language_keys(whole, model)
+    others = {key: first for key, first in Catalog.of(whole).names.items() if key not in keys}
+    if not random_weights:
+        stored = match_weights(whole, weight_files(name)).tensors
+        if stored.keys().isdisjoint(others.values()):
+            return None
+        if all(first in stored and len(stored[first].parts) == 1 for first in others.values()):
+            # Mapped now, so that the files may be replaced or removed during the run.
+            mapped = {key: stored[first].parts[0].mapped().view(stored[first].shape) for key, first in others.items()}
+            return Towers(whole, keys, mapped)
+        whole, missing = _from_pretrained(auto_class, name, dtype="auto")
+        others = {key: first for key, first in others.items() if key not in missing}
+    state = whole.state_dict()
+    return Towers(whole.to("meta"), keys, {key: state[key] for key in others})
+
+
+def _from_pretrained(auto_class: Any, name: str | Path, dtype: Any = torch.float32) -> tuple[Any, list[str]]:
+    """The model, and the keys that its files lack."""
+    with _explained(name, "weights"):
+        model, found = auto_class.from_pretrained(name, dtype=dtype, use_safetensors=True, output_loading_info=True)
+    return model, sorted(found["missing_keys"])
 
 
 def build_model(name: str | Path, device: str = "meta") -> nn.Module:
@@ -117,7 +156,7 @@ def open_processor(name: str | Path, tokenizer: Any) -> StoredProcessor:
 
 def find_weights(model: nn.Module, name: str | Path) -> TensorFiles:
     """The stored tensor for each of a meta model's own, in a safetensors file, a model folder or a hub model."""
-    weights = _match(model, [Path(name)] if Path(name).is_file() else _weight_files(name))
+    weights = match_weights(model, [Path(name)] if Path(name).is_file() else weight_files(name))
     shapes = Catalog.of(model).shapes
     for key, tensor in model.state_dict().items():
         if tensor.is_meta and key in shapes and key not in weights.tensors:
@@ -146,7 +185,7 @@ def compute_buffers(model: Any) -> None:
         model.initialize_weights()
 
 
-def _match(model: nn.Module, files: list[Path]) -> TensorFiles:
+def match_weights(model: nn.Module, files: list[Path]) -> TensorFiles:
     """The stored tensors that can be read in parts, under the model's own names."""
     stored, catalog = TensorFiles.of_whole_tensors(files).tensors, Catalog.of(model)
     found: dict[str, list[Stored]] = {}
@@ -157,7 +196,7 @@ def _match(model: nn.Module, files: list[Path]) -> TensorFiles:
     return TensorFiles({name: first for name, (first, *others) in found.items() if all(map(first.equals, others))})
 
 
-def _weight_files(name: str | Path) -> list[Path]:
+def weight_files(name: str | Path) -> list[Path]:
     if single := _find(name, WEIGHTS_FILE):
         return [single]
     if not (index := _find(name, INDEX_FILE)):
