@@ -66,8 +66,9 @@ def assert_matches(model, steps, loss=squared, plan=None, schedule="zb-v"):
             if name in gradients:
                 gradients[name] = total
         torch.testing.assert_close(gradients, {name: whole.get_parameter(name).grad for name in gradients})
-        for name in pipeline.buffers:
-            torch.testing.assert_close(model.get_buffer(name), whole.get_buffer(name))
+        for name, wanted_buffer in whole.named_buffers(remove_duplicate=False):
+            if pipeline.modules.get(name.rpartition(".")[0]):
+                torch.testing.assert_close(model.get_buffer(name), wanted_buffer)
     return pipeline
 
 

@@ -1,7 +1,7 @@
 """A model as a pipeline sees it: what runs before the blocks, the blocks, and what runs after them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -63,9 +63,8 @@ class Anatomy:
             )
         return path
 
-    def _place_tensors(self) -> Iterator[_Placed]:
-        """Each parameter and buffer outside the blocks, under each of its names, with the place where it is used."""
-        self._check_places()
+    def _outside_blocks(self) -> Iterator[tuple[str, nn.Module, str]]:
+        """Each module outside the blocks, under each of its names, with the place that its position suggests."""
         guess = "first"
         for name, module in self._modules.items():
             if name == self._path:
@@ -74,12 +73,20 @@ class Anatomy:
                 continue
             is_head = self.plan.head is not None and is_within(name, self.plan.head)
             # A bare parameter of the spine has no position that hints at where it is used.
-            default = "every" if module in self.spine else "last" if is_head else guess
+            yield name, module, "every" if module in self.spine else "last" if is_head else guess
+
+    def _place(self, name: str, default: str) -> str:
+        named = [given for given in self.plan.pp if is_within(name, given)]
+        return self.plan.pp[max(named, key=len)] if named else default
+
+    def _place_tensors(self) -> Iterator[_Placed]:
+        """Each parameter and buffer outside the blocks, under each of its names, with the place where it is used."""
+        self._check_places()
+        for name, module, default in self._outside_blocks():
             for key, tensor in {**module._parameters, **module._buffers}.items():
                 full_name = f"{name}.{key}".lstrip(".")
-                named = [given for given in self.plan.pp if is_within(full_name, given)]
                 if tensor is not None:
-                    yield _Placed(full_name, module, tensor, self.plan.pp[max(named, key=len)] if named else default)
+                    yield _Placed(full_name, module, tensor, self._place(full_name, default))
 
     def _check_places(self) -> None:
         known = self._modules.keys() | dict(self.model.named_parameters(remove_duplicate=False)).keys()
@@ -101,13 +108,18 @@ class Anatomy:
         places = ["every", *["first", "both"] * first, *["last", "both"] * last]
         return [parameter for _, parameter in self._uses(*places)]
 
-    def outer_buffers(self, first: bool, last: bool) -> list[str]:
-        """The buffers outside the blocks that a stage answers for. Every rank has a copy of them all."""
-        return [
-            name
-            for name, _, tensor, place in self._placed
-            if not isinstance(tensor, nn.Parameter) and (last if place == "last" else first)
-        ]
+    def held_modules(self, blocks: Iterable[int], first: bool, last: bool) -> dict[str, bool]:
+        """The modules of a rank that runs these blocks, and whether it owns each one's buffers and extra state.
+
+        Every rank has the modules outside the blocks. Only the last stage runs the spine's code to its end.
+        """
+        held = {
+            name: last if self._place(name, default) in ("last", "every") else first
+            for name, _, default in self._outside_blocks()
+        }
+        for path, block in (self.blocks[number] for number in blocks):
+            held |= {name: True for name, _ in block.named_modules(prefix=path, remove_duplicate=False)}
+        return held
 
     def work(self) -> list[int]:
         """Estimated work for a token: before the blocks, in each block, and after the blocks."""

@@ -19,7 +19,6 @@ class Stage:
     rank: int
     blocks: range
     parameters: tuple[str, ...]
-    buffers: tuple[str, ...]
     is_last: bool
 
     @property
@@ -84,8 +83,7 @@ def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memo
 def _undivided(model: nn.Module, plan: Plan, schedule: Schedule) -> Arrangement:
     blocks = range(0 if plan.blocks is None else len(model.get_submodule(plan.blocks)._modules))
     names = tuple(name for name, _ in model.named_parameters())
-    buffers = tuple(name for name, _ in model.named_buffers(remove_duplicate=False))
-    return Arrangement([Stage(0, 0, blocks, names, buffers, is_last=True)], schedule, Costs())
+    return Arrangement([Stage(0, 0, blocks, names, is_last=True)], schedule, Costs())
 
 
 def _automatic_homes(work: Sequence[int], ranks: int) -> tuple[int, ...]:
@@ -101,8 +99,7 @@ def _make_stage(anatomy: Anatomy, index: int, homes: Sequence[int], blocks: rang
     if blocks or first or last:
         held.update(anatomy.outer_parameters(first, last))
     names = tuple(name for name, parameter in anatomy.model.named_parameters() if parameter in held)
-    buffers = [name for path, block in members for name, _ in block.named_buffers(path, remove_duplicate=False)]
-    return Stage(index, homes[index], blocks, names, (*buffers, *anatomy.outer_buffers(first, last)), last)
+    return Stage(index, homes[index], blocks, names, last)
 
 
 def _refuse_too_many_ranks(anatomy: Anatomy, ranks: int) -> None:

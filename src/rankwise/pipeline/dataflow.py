@@ -2,17 +2,17 @@
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise.errors import TrainingError, UnsupportedError
+from rankwise.module_state import preserved
 from rankwise.pipeline.anatomy import is_within
 from rankwise.pipeline.arrangement import Stage
 from rankwise.pipeline.parcels import Blank
@@ -138,26 +138,6 @@ def _private_buffers(units: Units) -> list[Tensor]:
     return [buffer for buffer in units.anatomy.model.buffers() if sharers[buffer] < 2]
 
 
-@contextmanager
-def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), keeping_random_state(device), ExitStack() as undo:
-        for module in model.modules():
-            if values := {name: held.clone() for name, held in module._buffers.items() if held is not None}:
-                undo.callback(_restore, module, dict(vars(module)), dict(module._buffers), values)
-        yield
-
-
-def _restore(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any], values: dict[str, Tensor]) -> None:
-    """If a buffer changed, the module's attributes go back with it: one may describe it, as a table's length does."""
-    edited = [name for name in values if not torch.equal(buffers[name], values[name])]
-    for name in edited:
-        buffers[name].copy_(values[name])
-    if edited or any(module._buffers.get(name) is not buffers[name] for name in values):
-        for table, earlier in ((vars(module), attributes), (module._buffers, buffers)):
-            table.clear()
-            table.update(earlier)
-
-
 def find_wanted(
     units: Units,
     stages: Sequence[Stage],
@@ -170,7 +150,7 @@ def find_wanted(
     post = Post(link, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
     needs: Needs = {}
     failure: Exception | None = None
-    with _leaving_no_trace(units.anatomy.model, units.device):
+    with torch.no_grad(), keeping_random_state(units.device), preserved(units.anatomy.model):
         for stage in (stage for stage in stages if stage.rank == link.rank):
             received = post.take(Action("F", stage.index - 1, 0)) if stage.index else []
             result = None

@@ -69,7 +69,8 @@ class Pipeline:
         own = [stage for stage in self.stages if stage.rank == link.rank]
         holders = self._arrangement.holders()
         self.stage_parameters = [list(stage.parameters) for stage in own]
-        self.buffers = [name for stage in own for name in stage.buffers]
+        self.modules = {name: True for name, _ in model.named_modules(remove_duplicate=False)}
+        """The modules that this rank holds, and whether it owns each one's buffers and extra state."""
         self.ties = {name: ranks for name, ranks in holders.items() if len(ranks) > 1}
         self.blocks: list[nn.Module] = []
         self._units: Units | None = None
@@ -78,6 +79,8 @@ class Pipeline:
             self.blocks = list(dict.fromkeys(anatomy.blocks[number][1] for stage in own for number in stage.blocks))
         if len(self.stages) > 1:
             self._units = Units(anatomy, link.device)
+            numbers = [number for stage in own for number in stage.blocks]
+            self.modules = anatomy.held_modules(numbers, first=own[0].index == 0, last=own[-1].is_last)
             names = {name for name, ranks in holders.items() if link.rank in ranks}
             self._blanks = drop_foreign(anatomy, self.blocks, names, link.device)
 

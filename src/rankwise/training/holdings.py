@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankwise.data_parallel import Replica
+from rankwise.module_state import read_state
 from rankwise.pipeline import Pipeline
 from rankwise.shards import Box, Shard, extents, whole_box, within
 from rankwise.training.agreement import gather_from_all, wire_device
@@ -44,7 +45,10 @@ class Holdings:
     catalog: Catalog
     parameters: list[Piece]
     _model: nn.Module
-    _buffer_owners: Mapping[str, bool]
+    device: torch.device
+    _owns: Mapping[str, bool]
+    """The path of each module that this rank holds, and whether it owns that module's buffers and extra state."""
+    _initial_shapes: Mapping[str, torch.Size | None]
 
     @classmethod
     def of(
@@ -63,18 +67,46 @@ class Holdings:
             is_copy = name in pipeline.ties and pipeline.ties[name][0] != axes.pp.rank
             shard = replace(shards[name], owned=()) if is_copy else shards[name]
             parameters.append(Piece(name, shard, start, tensor, copy, copies))
-        live = pipeline.buffers if axes.tp.rank == axes.dp.rank == 0 else []
-        buffers = {name: name in live for name, _ in model.named_buffers() if name in catalog.shapes}
-        return cls(catalog, parameters, model, buffers)
+        owns = {path: owned and axes.tp.rank == axes.dp.rank == 0 for path, owned in pipeline.modules.items()}
+        holdings = cls(catalog, parameters, model, replica.peers.device, owns, {})
+        return replace(holdings, _initial_shapes=holdings._shapes())
 
     @property
     def pieces(self) -> list[Piece]:
-        """The parameters, then the buffers, looked up anew since a module may replace one in its forward."""
-        buffers = {name: self._model.get_buffer(name) for name in self._buffer_owners}
-        return self.parameters + [
-            Piece(name, Shard.whole(buffer.shape, self._buffer_owners[name]), 0, buffer)
-            for name, buffer in buffers.items()
+        return self.parameters + self.buffers()
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return (
+            (path, module) for path, module in self._model.named_modules(remove_duplicate=False) if path in self._owns
+        )
+
+    def module_state(self, owned_only: bool = True) -> dict[str, Any]:
+        """Buffers and extra state by their paths, read anew since a forward may add, replace or resize them."""
+        return {
+            f"{path}.{key}".lstrip("."): value
+            for path, module in self.modules()
+            if self._owns[path] or not owned_only
+            for key, value in read_state(module).items()
+        }
+
+    def buffers(self) -> list[Piece]:
+        """The buffers, and the extra state that is a tensor, which this rank owns. A tie counts once."""
+        state = self.module_state()
+        first_names = {name: self.catalog.names.get(_key(name), name) for name in state}
+        return [
+            Piece(name, Shard.whole(value.shape), 0, value.to_dense().to(self.device))
+            for name, value in state.items()
+            if isinstance(value, Tensor) and (first_names[name] == name or state.get(first_names[name]) is not value)
         ]
+
+    def resized(self) -> list[str]:
+        """The buffers and extra state that have appeared, vanished or changed shape since the start."""
+        now, initial = self._shapes(), self._initial_shapes
+        return [name for name, _ in now.items() ^ initial.items()]
+
+    def _shapes(self) -> dict[str, torch.Size | None]:
+        state = self.module_state(owned_only=False)
+        return {name: value.shape if isinstance(value, Tensor) else None for name, value in state.items()}
 
     def owned_gradients(self) -> Iterator[Tensor]:
         """Views that, over all ranks, count each element of the gradient once."""
@@ -85,30 +117,51 @@ class Holdings:
                 yield from (view for _, view in piece.owned(grad))
 
     def weights(self) -> "Scattered":
-        return Scattered(self.catalog.shapes, ((piece, piece.tensor) for piece in self.pieces))
+        """The tensors of the model's `state_dict()`, as they are now."""
+        listed = self.catalog.shapes.keys() | self.catalog.names.keys()
+        known = self.catalog.parameters.keys() | self._initial_shapes.keys()
+        shown = (piece for piece in self.pieces if {piece.name, _key(piece.name)} & listed or piece.name not in known)
+        return Scattered(self.catalog, ((piece, piece.tensor) for piece in shown))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective: the whole model's `state_dict()`, on rank 0's CPU. Other ranks get an empty dict."""
+        weights = self.weights()
+        whole = weights.gather(weights.shapes)
+        own = {_key(name): value for name, value in self.module_state().items() if not isinstance(value, Tensor)}
+        extra = {key: value for of_rank in gather_from_all(own) for key, value in of_rank.items()}
+        return {key: whole[name] for key, name in weights.names.items()} | extra if dist.get_rank() == 0 else {}
 
     def gradients(self) -> "Scattered":
         grads = ((piece, piece.tensor.grad) for piece in self.parameters if piece.tensor.grad is not None)
-        return Scattered(self.catalog.shapes, grads)
+        return Scattered(self.catalog, grads)
+
+
+def _key(path: str) -> str:
+    """The key in `state_dict()` of the entry at `path`."""
+    return path.replace("_checkpoint_wrapped_module.", "")
 
 
 class Scattered:
     """Tensors that are spread over all ranks, which rank 0 can put together one at a time. Collective."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], values: Iterable[tuple[Piece, Tensor]]) -> None:
-        self.shapes = shapes
+    def __init__(self, catalog: Catalog, values: Iterable[tuple[Piece, Tensor]]) -> None:
         self._wire = wire_device()
         self._views: dict[str, list[tuple[Box, Tensor]]] = {}
         mine = []
         for piece, tensor in values:
             self._views[piece.name] = list(piece.owned(tensor))
-            mine.append((piece.name, tensor.dtype, [box for box, _ in self._views[piece.name]]))
+            mine.append((piece.name, piece.shard.shape, tensor.dtype, [box for box, _ in self._views[piece.name]]))
         self.dtypes: dict[str, torch.dtype] = {}
         self._sources: dict[str, list[tuple[int, Box]]] = {}
+        shapes = {}
         for rank, held in enumerate(gather_from_all(mine)):
-            for name, dtype, boxes in held:
-                self.dtypes[name] = dtype
+            for name, shape, dtype, boxes in held:
+                shapes[name], self.dtypes[name] = shape, dtype
                 self._sources.setdefault(name, []).extend((rank, box) for box in boxes)
+        self.shapes = {name: shapes[name] for name in catalog.shapes if name in shapes} | shapes
+        self.names = {key: name for key, name in catalog.names.items() if name in shapes}
+        """Each key of the model's `state_dict()`, and the name that it is stored under."""
+        self.names |= {_key(name): name for name in shapes if name not in catalog.shapes}
 
     def gather(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Those whole tensors, on rank 0's CPU. Other ranks get an empty dict."""

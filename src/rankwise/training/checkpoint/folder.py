@@ -60,7 +60,7 @@ def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
         usual_mode = file.stat().st_mode  # safetensors would ignore the umask, and hide the file from a team
         save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, file, {"format": "pt"})
         file.chmod(usual_mode)
-        _sync(file)
+        sync(file)
 
 
 def describe(file: Path) -> dict[str, Any]:
@@ -76,12 +76,17 @@ def commit(draft: Path, manifest: dict[str, Any]) -> None:
     content = {"format_version": FORMAT_VERSION, **manifest}
     with writing(draft):
         (draft / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}))
-        _sync(draft / MANIFEST)
-        _sync(draft)
+        sync(draft / MANIFEST)
+        sync(draft)
         draft.rename(draft.with_name(f"save-{draft.name.removeprefix(_UNFINISHED)}"))
-        _sync(draft.parent)
+        sync(draft.parent)
         for old in saves_in(draft.parent)[:-_SAVES_KEPT]:
-            shutil.rmtree(old.rename(old.with_name(_UNFINISHED + old.name)))
+            remove_save(old)
+
+
+def remove_save(save: Path) -> None:
+    """Renamed first, so that a kill leaves no half of a save under a committed name."""
+    shutil.rmtree(save.rename(save.with_name(_UNFINISHED + save.name)))
 
 
 def read_manifest(save: Path) -> dict[str, Any]:
@@ -131,7 +136,7 @@ def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise.errors import CheckpointError
 from rankwise.training.agreement import on_first_rank, together
-from rankwise.training.checkpoint import folder, optimizer_settings, tensors
+from rankwise.training.checkpoint import folder, modules, optimizer_settings, tensors
 from rankwise.training.checkpoint.values import decode, encode
 from rankwise.training.finite import require_finite
 from rankwise.training.holdings import Holdings
@@ -38,6 +38,7 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
         "seed": state.randomness.seed,
         "progress": on_first_rank(lambda: {key: encode(value) for key, value in progress.items()}),
         "ties": {key: name for key, name in state.holdings.catalog.names.items() if key != name},
+        **modules.merge(together(lambda: modules.describe(state.holdings))),
         "optimizer_settings": list({repr(each): each for each in settings}.values()),
     }
     draft = on_first_rank(lambda: folder.begin_save(path))
@@ -54,9 +55,11 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     source = on_first_rank(lambda: folder.latest_save(path))
     manifest = on_first_rank(lambda: folder.read_manifest(source))
     saved = tensors.SavedTensors(source, manifest)
+    saved_modules = modules.SavedModules(saved, manifest, state.holdings)
 
     def check() -> optimizer_settings.Settings:
         saved.check_fit(state.holdings)
+        saved_modules.check_fit()
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
                 folder.verify_file(source / name, recorded)
@@ -65,8 +68,9 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
 
     settings = together(check)[dist.get_rank()]
     with state.editing():
-        for piece in state.holdings.pieces:
+        for piece in state.holdings.parameters:
             saved.read_weights(piece)
+    saved_modules.restore()
     state.optimizer.state.clear()
     states = {piece.tensor: saved.optimizer_state(piece) for piece in state.holdings.parameters}
     optimizer_settings.restore(settings, states, state.optimizer, state.scheduler)

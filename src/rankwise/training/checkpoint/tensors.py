@@ -17,6 +17,13 @@ from rankwise.training.tensor_files import Part, Stored, TensorFiles
 
 Index = dict[str, dict[str, Any]]
 
+# The children of checkpoint_wrapper and torch.compile. A checkpoint opens with or without those wrappers.
+WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
+
 
 def write_part(draft: Path, holdings: Holdings, optimizer: torch.optim.Optimizer, random: dict[str, Tensor]) -> Index:
     """Write this rank's file. Returns its share of the manifest: `files`, `tensors` and `optimizer_state`."""
@@ -34,9 +41,10 @@ def write_part(draft: Path, holdings: Holdings, optimizer: torch.optim.Optimizer
     def add_whole(name: str, tensor: Tensor) -> None:
         add(name, tuple(tensor.shape), tensor.dtype, iter([(whole_box(tensor.shape), tensor)]))
 
-    for piece in holdings.pieces:
-        add(f"model/{piece.name}", piece.shard.shape, piece.tensor.dtype, piece.owned(piece.tensor))
+    for piece in holdings.buffers():  # copied, since safetensors refuses tensors that overlap
+        add_whole(f"model/{piece.name}", piece.tensor.detach().clone())
     for piece in holdings.parameters:
+        add(f"model/{piece.name}", piece.shard.shape, piece.tensor.dtype, piece.owned(piece.tensor))
         for key, value in optimizer.state.get(piece.tensor, {}).items() if piece.tensor.numel() else ():
             name, state = f"optimizer/{piece.name}/{key}", states.setdefault(piece.name, {})
             if not isinstance(value, Tensor) or key == "step" or value.dim() == 0 < piece.tensor.dim():
@@ -72,8 +80,15 @@ def merge(parts: list[Index]) -> Index:
 
 class SavedTensors:
     def __init__(self, save: Path, manifest: dict[str, Any]) -> None:
-        self._save, self._entries, self._states = save, manifest["tensors"], manifest["optimizer_state"]
+        self._save, self._entries = save, manifest["tensors"]
         self._files = TensorFiles({name: self._stored(entry) for name, entry in self._entries.items()})
+        stored = {unwrapped(name[len("model/") :]): name for name in self._entries if name.startswith("model/")}
+        ties = {unwrapped(key): stored.get(unwrapped(name)) for key, name in manifest["ties"].items()}
+        self._stored_names = {key: name for key, name in ties.items() if name} | stored
+        self.names = stored.keys()
+        """The model's tensors in the checkpoint. `shapes` also has the further names of ties."""
+        self._states = {unwrapped(name): state for name, state in manifest["optimizer_state"].items()}
+        self.shapes = {key: self._files.tensors[name].shape for key, name in self._stored_names.items()}
 
     def _stored(self, entry: dict[str, Any]) -> Stored:
         parts = (
@@ -82,24 +97,24 @@ class SavedTensors:
         return Stored(tuple(entry["shape"]), tuple(parts))
 
     def check_fit(self, holdings: Holdings) -> None:
-        saved = {
-            name.removeprefix("model/"): stored.shape
-            for name, stored in self._files.tensors.items()
-            if name.startswith("model/")
-        }
-        shapes = holdings.catalog.shapes
-        for name in {**shapes, **saved}:
-            if saved.get(name) != shapes.get(name):
-                there, here = (list(known[name]) if name in known else "absent" for known in (saved, shapes))
-                raise CheckpointError(
-                    f"{self._save} is of another model: {name} is {there} there and {here} here. Nothing was loaded."
-                )
+        for name, shape in holdings.catalog.parameters.items():
+            if unwrapped(name) not in self.names or self.shapes[unwrapped(name)] != shape:
+                raise self.misfit(unwrapped(name), list(shape))
+
+    def misfit(self, name: str, here: Any) -> CheckpointError:
+        there = list(self.shapes[name]) if name in self.names else "present" if here == "absent" else "absent"
+        return CheckpointError(
+            f"{self._save} is of another model: {name} is {there} there and {here} here. Nothing was loaded."
+        )
 
     def read_weights(self, piece: Piece) -> None:
-        self._files.read(f"model/{piece.name}", piece.shard, piece.tensor, piece.start)
+        self._files.read(self._stored_names[unwrapped(piece.name)], piece.shard, piece.tensor, piece.start)
+
+    def whole(self, name: str) -> Tensor:
+        return self._whole(self._stored_names[name])
 
     def optimizer_state(self, piece: Piece) -> dict[str, Any]:
-        return {key: self._state(piece, place) for key, place in self._states.get(piece.name, {}).items()}
+        return {key: self._state(piece, place) for key, place in self._states.get(unwrapped(piece.name), {}).items()}
 
     def random_state(self) -> dict[str, Tensor]:
         prefix = f"random/{dist.get_rank()}/"
