@@ -1,46 +1,93 @@
 """Reads text, JSON Lines and Parquet files a little at a time."""
 
+import codecs
 import gzip
+import io
 import json
+import re
 import reprlib
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from rankwise.errors import InputError
 
 # A document is its text in parts, so that one larger than memory can be read.
 Document = Iterable[str]
 
-MAX_LINE_CHARACTERS = 1 << 28
+MAX_LINE_CHARACTERS = 1 << 26
+MAX_LINE_BRACKETS = 1 << 22  # each may become a Python list or dict
+SMALL_FILE_BYTES, MAX_SMALL_FILE_CHARACTERS = 1 << 22, 1 << 28
+_ROW_COST = 64  # in characters, so that empty rows count too
 _PART_CHARACTERS = 1 << 16
-_PARQUET_ROWS = 256
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_TABLES = (".csv", ".tsv", ".arrow", ".xlsx")
+_PARQUET_ROWS, _PARQUET_BYTES = 256, 1 << 28
+_MAX_PARQUET_RATIO = 100
+_FORMATS = {
+    **dict.fromkeys(("txt", "text", "md"), "text"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("csv", "tsv", "arrow", "xlsx"), "table"),
+    **dict.fromkeys(("zst", "bz2", "xz", "zip", "tar", "tgz"), "archive"),
+}
 
 
-def read_documents(path: Path, field: str) -> Iterator[Document]:
+def format_of(path: Path) -> str:
+    """By the last known ending, which a shard's number may follow. Without one, by how the file begins."""
+    if known := [ending for ending in re.findall(r"\.([a-z]+2?)(?![a-z])", path.name.lower()) if ending in _FORMATS]:
+        return _FORMATS[known[-1]]
+    if not path.is_file():  # a pipe can be read only once
+        return "text"
+    with _opened(path) as file:
+        start = file.buffer.read(_PART_CHARACTERS).removeprefix(codecs.BOM_UTF8)
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    line = start.lstrip().partition(b"\n")[0].rstrip()
+    is_object = re.match(rb'\{\s*"[^"]*"\s*:', line) and (line.endswith(b"}") or len(line) > _PART_CHARACTERS // 2)
+    return "jsonl" if is_object else "text"
+
+
+def format_of_ending(path: Path) -> str:
+    """As corpus version 1 chose it."""
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:], "text")
+
+
+def read_documents(path: Path, field: str, kind: str) -> Iterator[Document]:
     """A text file is one document. In the other formats each row's `field` is one, unless it is empty or null."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in _TABLES:
-        raise InputError(f"{path} is a {suffix} table. Save its text as plain text, JSON Lines or Parquet.")
-    if suffix in _JSON_LINES:
-        yield from ([text] for text in _json_lines(path, field) if text)
-    elif suffix in (".parquet", ".pq"):
-        yield from ([text] for text in _parquet(path, field) if text)
-    else:
+    if kind == "table":
+        raise InputError(f"{path} is named as a table. Save its text as plain text, JSON Lines or Parquet.")
+    if kind == "archive":
+        raise InputError(f"{path} is named as an archive. Unpack it: only gzip is read as it is.")
+    rows = partial(_json_lines if kind == "jsonl" else _parquet, path, field)
+    if path.is_file() and path.stat().st_size < SMALL_FILE_BYTES:
+        _refuse_expansion(path, _text(path) if kind == "text" else rows())
+    if kind == "text":
         yield _text(path)
+    else:
+        yield from ([text] for text in rows() if text)
+
+
+def _refuse_expansion(path: Path, texts: Iterable[str | None]) -> None:
+    """Reading is far quicker than tokenising, which could take hours and fill the disk."""
+    characters = 0
+    for text in texts:
+        characters += len(text or "") + _ROW_COST
+        if characters > MAX_SMALL_FILE_CHARACTERS:
+            raise InputError(
+                f"{path} has {path.stat().st_size:,} bytes and expands to over {MAX_SMALL_FILE_CHARACTERS:,} "
+                "characters, which real text does not. If that is meant, save it as uncompressed text or JSON Lines."
+            )
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield file
+        with path.open("rb") as raw:
+            binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            with io.TextIOWrapper(binary, encoding="utf-8-sig") as file:
+                yield file
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 text, JSON Lines or Parquet.") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -68,6 +115,8 @@ def _text_of_line(line: str, field: str) -> str | None:
     rule = f'Each line must be one JSON object, such as {{"{field}": "..."}}.'
     if len(line) == MAX_LINE_CHARACTERS:
         raise InputError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters. {rule}")
+    if len(line) > MAX_LINE_BRACKETS and line.count("[") + line.count("{") > MAX_LINE_BRACKETS:
+        raise InputError(f"it has more than the limit of {MAX_LINE_BRACKETS:,} opening brackets. {rule}")
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -94,14 +143,30 @@ def _parquet(path: Path, field: str) -> Iterator[str | None]:
         with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             if field not in file.schema_arrow.names:
                 raise InputError(f"{path}: {_missing(field, file.schema_arrow.names)}")
-            for rows in file.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
-                texts = rows.column(0).to_pylist()
-                if not all(isinstance(text, str | None) for text in texts):
-                    kind = rows.column(0).type
-                    raise InputError(f"{path}: {field!r} holds {kind}, not text. Choose another with --text-field.")
-                yield from texts
+            kind = file.schema_arrow.field(field).type
+            is_dictionary = pyarrow.types.is_dictionary(kind)
+            if str(kind.value_type if is_dictionary else kind) not in ("string", "large_string", "string_view", "null"):
+                raise InputError(f"{path}: {field!r} holds {kind}, not text. Choose another with --text-field.")
+            column = next(index for index, each in enumerate(file.schema) if each.path == field)
+            for group in range(file.num_row_groups):
+                size = _unpacked_bytes(path, file.metadata.row_group(group).column(column))
+                # Any row may be as long as its whole column chunk, since repeated values are stored once.
+                count = _PARQUET_ROWS if is_dictionary else min(max(_PARQUET_BYTES // size, 1), _PARQUET_ROWS)
+                for rows in file.iter_batches(count, [group], [field], use_threads=False):
+                    yield from (text.as_py() for text in rows.column(0))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _unpacked_bytes(path: Path, chunk: Any) -> int:
+    """A page is unpacked whole, and may be all of its chunk."""
+    size, stored = chunk.total_uncompressed_size, chunk.total_compressed_size
+    if size > max(_PARQUET_BYTES, _MAX_PARQUET_RATIO * stored):
+        raise InputError(
+            f"{path} has a row group that expands from {stored:,} to {size:,} bytes. The limit is "
+            f"{_MAX_PARQUET_RATIO} times, or {_PARQUET_BYTES:,} bytes. Save it with smaller row groups."
+        )
+    return max(size, 1)
 
 
 def _missing(field: str, present: list[str]) -> str:
