@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from rankwise.training.checkpoint.folder import _sync as sync
+from rankwise.training.checkpoint.folder import sync
 
 _STAGING = ".unfinished-export"
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)

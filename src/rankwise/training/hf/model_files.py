@@ -31,7 +31,7 @@ class Weights:
     def __init__(self, holdings: Holdings) -> None:
         self._scattered: Scattered = holdings.weights()
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
-        self.names = {key.replace("_orig_mod.", ""): name for key, name in holdings.catalog.names.items()}
+        self.names = {key.replace("_orig_mod.", ""): name for key, name in self._scattered.names.items()}
 
     def outline(self, key: str) -> Tensor:
         name = self.names[key]
