@@ -19,6 +19,7 @@ from rankwise.pipeline.parcels import Blank
 from rankwise.pipeline.post import Link, Post
 from rankwise.pipeline.randomness import keeping_random_state
 from rankwise.pipeline.replay import Passage, Slot, Tape, Units
+from rankwise.pipeline.shared_values import SharedValues
 from rankwise.pipeline.watching import storages, tensors_in, watching
 from rankwise.schedules import Action
 
@@ -48,6 +49,7 @@ class _WatchedPassage(Passage):
         weights = [(weight, name) for name, weight in units.anatomy.model.named_parameters()]
         self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*blanks.items(), *weights]})
         self._trail, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._shared = SharedValues(units.anatomy, stage.blocks)
 
     def watch(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
         with watching(self._observe):
@@ -101,7 +103,13 @@ class _WatchedPassage(Passage):
         arguments = tensors_in((args, kwargs))
         self.needed |= self._origins_of(arguments)
         self._trail.update({storage: name for storage in storages(arguments) if storage in self._trail})
-        return super()._compute(name, call, args, kwargs)
+        before = self._shared.read()
+        output = super()._compute(name, call, args, kwargs)
+        passed = [*args, *kwargs.values(), (collected := self.units.anatomy.plan.collected) and collected()]
+        for value in () if self.stage.is_last else self._shared.changed_since(before, passed):
+            remedy = "Return it from the block, keep it in the block's own attribute, or use dp or tp instead of pp."
+            self.units.refuse(f"{name} changes {value}, which the later stages would never see", remedy)
+        return output
 
     def _revive(self, slot: Slot, tensor: Tensor | Blank) -> Tensor:
         revived = self._follow(super()._revive(slot, tensor))
