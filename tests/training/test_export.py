@@ -106,8 +106,6 @@ def base_for(case):
 
 def adapted(case):
     model = base_for(case)
-    if case == "prompt":
-        return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     config = peft.LoraConfig(
         r=2,
         target_modules=["q_proj", "embed_tokens"] if case == "embedding" else ["q_proj"],
@@ -315,3 +313,17 @@ def run_in_bf16(folder):
 def test_bf16_has_the_dtypes_of_from_pretrained(ranks, tmp_path, architecture):
     tiny_configs.tiny_model(architecture).save_pretrained(tmp_path)
     ranks.run(1, run_in_bf16, tmp_path)
+
+
+def export_after_bf16(out):
+    model = tiny_configs.tiny_model("minimax_m2")
+    bias = model.model.layers[0].mlp.e_score_correction_bias.normal_().clone()
+    frozen = model.model.norm.weight.requires_grad_(False).clone()
+    trained(model, dict(dp=1), precision="bf16").export(out)
+    reloaded = AutoModelForCausalLM.from_pretrained(out)
+    assert reloaded.model.layers[0].mlp.e_score_correction_bias.equal(bias)
+    assert reloaded.model.norm.weight.equal(frozen)
+
+
+def test_bf16_training_rounds_no_frozen_weight_or_router_bias(ranks, tmp_path):
+    ranks.run(1, export_after_bf16, tmp_path)

@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,30 +12,37 @@ from rankwise.training.hf.loading import is_transformers_model
 
 
 def pretrained_dtypes(model: Any, dtype: torch.dtype, keys: Iterable[str]) -> dict[str, torch.dtype]:
-    """For each of the `state_dict` `keys`, and for a stock architecture's other buffers."""
+    """For each of these `state_dict` keys."""
     if dtype.itemsize > 2 or not is_transformers_model(model):
         return dict.fromkeys(keys, dtype)
     built = _built_dtypes(model, dtype)
-    kept = [re.compile(glob.replace("*", ".*")) for glob in model._get_dtype_plan(dtype)]
-    return built | {
-        key: torch.float32 if any(pattern.search(key) for pattern in kept) else built.get(key, dtype) for key in keys
-    }
+    return {key: torch.float32 if _is_kept(model, dtype, key) else built.get(key, dtype) for key in keys}
 
 
-def match_pretrained(model: nn.Module, dtype: torch.dtype) -> None:
-    """Cast buffers as `from_pretrained(dtype=dtype)` would, and mark the parameters that its constructor keeps fp32."""
-    for inner in _outermost_transformers_models(model):
-        stored = [name for name, _ in inner.named_buffers(remove_duplicate=False) if _is_stored(inner, name)]
-        for name, wanted in pretrained_dtypes(inner, dtype, stored).items():
+def match_pretrained(model: nn.Module, dtype: torch.dtype, *, training: bool = True) -> None:
+    """Cast buffers as `from_pretrained(dtype=dtype)` would, and mark the parameters that its constructor keeps fp32.
+
+    Buffers have no fp32 master. So for `training`, only tables and masks are cast: stored vectors and scalars, such as
+    a router's bias, would lose digits in checkpoints and exports.
+    """
+    for inner in _outermost_transformers_models(model) if dtype.itemsize == 2 else ():
+        for name, built in _built_dtypes(inner, dtype).items():
             path, _, attribute = name.rpartition(".")
-            with suppress(AttributeError):  # the user has replaced that module
+            try:
                 owner = inner.get_submodule(path)
-                buffer = owner._buffers.get(attribute)
-                # A norm's running statistics would stop moving in bf16.
-                if buffer is not None and wanted == dtype and not hasattr(owner, "track_running_stats"):
-                    buffer.data = buffer.to(dtype) if buffer.is_floating_point() else buffer
-                elif attribute in owner._parameters and wanted == torch.float32:
-                    inner._keep_in_fp32_modules_strict = {*(inner._keep_in_fp32_modules_strict or ()), f"^{name}$"}
+            except AttributeError:  # the user has replaced that module
+                continue
+            buffer = owner._buffers.get(attribute)
+            if buffer is not None and built == dtype:
+                is_stored = attribute not in owner._non_persistent_buffers_set
+                if not (is_stored and (_is_kept(inner, dtype, name) or (training and buffer.dim() < 2))):
+                    buffer.data = buffer.to(dtype)
+            elif attribute in owner._parameters and built == torch.float32:
+                inner._keep_in_fp32_modules_strict = {*(inner._keep_in_fp32_modules_strict or ()), f"^{name}$"}
+
+
+def _is_kept(model: Any, dtype: torch.dtype, key: str) -> bool:
+    return any(re.search(glob.replace("*", ".*"), key) for glob in model._get_dtype_plan(dtype))
 
 
 def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
@@ -50,11 +56,6 @@ def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
         built = stock._from_config(copy.deepcopy(model.config), dtype=dtype)
     tensors = (*built.named_parameters(remove_duplicate=False), *built.named_buffers(remove_duplicate=False))
     return {name: tensor.dtype for name, tensor in tensors if tensor.is_floating_point()}
-
-
-def _is_stored(model: nn.Module, buffer: str) -> bool:
-    path, _, attribute = buffer.rpartition(".")
-    return attribute not in model.get_submodule(path)._non_persistent_buffers_set
 
 
 def _outermost_transformers_models(module: nn.Module) -> Iterator[Any]:

@@ -109,7 +109,7 @@ def load_slice(
             parameter.data = homes[name].copy_(parameter) if has_home else parameter.data.to(dtypes[name])
     if weights is not None:
         weights.fill_buffers(model, device)
-    match_pretrained(model, dtype)
+    match_pretrained(model, dtype, training=False)
     model.to(device).eval()
     return split
 
