@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from rankwise.kernel_cache import compile_kernel
-from rankwise.split_backward import is_conv1d, linear
+from rankwise.split_backward import is_conv1d, is_plain, linear
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _CACHE_LINE = 64
@@ -33,9 +34,10 @@ def load_kernel() -> Callable[..., None]:
 
 
 def use_kernel(model: nn.Module) -> None:
-    """For a model that will never need a gradient. Call this before it is split."""
+    """Call this before the model is split. A layer with its own forward or a computed weight is left alone."""
     for module in model.modules():
-        if (is_conv1d(module) or type(module).forward is nn.Linear.forward) and "weight" in module._parameters:
+        is_stock = (is_conv1d(module) or type(module).forward is nn.Linear.forward) and "forward" not in vars(module)
+        if is_stock and {"weight", "bias"} <= module._parameters.keys():
             module.forward = partial(_forward, load_kernel(), module._parameters, is_conv1d(module))
 
 
@@ -51,13 +53,29 @@ def homes(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         yield name, flat.view(parameter.shape[::-1]).t() if parameter in transposed else flat.view(parameter.shape)
 
 
+def _fits_kernel(input: Tensor, matrix: Tensor, bias: Tensor | None) -> bool:
+    """The kernel reads raw memory, and knows nothing of autograd, autocast or tensor subclasses."""
+    if not (is_plain(input, matrix) and input.is_cpu and matrix.is_cpu and matrix.dim() == 2 and input.dim()):
+        return False
+    width = matrix.shape[1]
+    return (
+        input.shape[-1] == width
+        and 0 < input.numel() <= _MOST_TOKENS * width
+        and input.dtype == matrix.dtype in _DTYPES
+        and (bias is None or bias.dtype == matrix.dtype)
+        and matrix.is_contiguous()
+        and not (torch.is_grad_enabled() and (input.requires_grad or matrix.requires_grad))
+        and not torch.is_autocast_enabled("cpu")
+        and forward_ad.unpack_dual(input).tangent is None
+    )
+
+
 def _forward(kernel: Callable[..., None], parameters: dict[str, Any], transposed: bool, input: Tensor) -> Tensor:
     weight, bias = parameters["weight"], parameters["bias"]
     matrix = weight.t() if transposed else weight
-    rows, width = matrix.shape
-    is_few_tokens = input.shape[-1] == width and 0 < input.numel() <= _MOST_TOKENS * width
-    if not (is_few_tokens and input.dtype == matrix.dtype in _DTYPES and matrix.is_contiguous()):
+    if not _fits_kernel(input, matrix, bias):
         return linear(input, weight, bias, transposed)
+    rows, width = matrix.shape
     vectors, count = input.float().contiguous(), input.numel() // width
     out = vectors.new_empty((*input.shape[:-1], rows))
     kernel(matrix.data_ptr(), matrix.itemsize, rows, width, count, vectors.data_ptr(), out.data_ptr())

@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from rankwise.errors import UnsupportedError
+from rankwise.shards import Shard
 from rankwise.tensor_parallel.partition import Cut, even_range
 
 Transform = Callable[[Tensor], Tensor]
@@ -74,6 +77,10 @@ class Peers:
         """Join the ranks' slices of a last dimension of `width`."""
         return _apply(features, partial(self._join, width=width), self._own_slice)
 
+    def gather_weight(self, weight: Tensor, shard: Shard) -> Tensor:
+        """The whole of a weight of which this rank holds `shard`, for a computation that every rank repeats."""
+        return _apply(weight, partial(self._join_shards, shard=shard), shard.take)
+
     def scatter(self, features: Tensor) -> Tensor:
         """Keep this rank's slice of the last dimension."""
         return _apply(features, self._own_slice, partial(self._join, width=features.shape[-1]))
@@ -86,7 +93,9 @@ class Peers:
         self._timed(dist.all_gather, list(stacked), tensor.contiguous())
         return stacked
 
-    def _timed(self, collective: Callable[..., object], *tensors: object) -> None:
+    def _timed(self, collective: Callable[..., object], *tensors: Any) -> None:
+        if forward_ad.unpack_dual(tensors[-1]).tangent is not None:
+            raise UnsupportedError(f"Forward-mode AD cannot cross the collectives of tp={self.size}. Use tp=1.")
         start = perf_counter()
         collective(*tensors, group=self.group)
         self.wait_seconds += perf_counter() - start
@@ -107,6 +116,14 @@ class Peers:
         for copy, total in zip(copies, self._sum_in_place(heads)[cut.copied_head], strict=True):
             copy.copy_(total)
         return gradient
+
+    def _join_shards(self, weight: Tensor, shard: Shard) -> Tensor:
+        whole = weight.new_zeros(shard.shape)
+        parts = weight.split([stop - start for start, stop in shard.ranges], shard.dim)
+        for (start, stop), part in zip(shard.ranges, parts, strict=True):
+            if (start, stop) in shard.owned:
+                whole.narrow(shard.dim, start, stop - start).copy_(part)
+        return self._sum_in_place(whole)
 
     def _own_slice(self, features: Tensor) -> Tensor:
         start, stop = even_range(features.shape[-1], self.rank, self.size)

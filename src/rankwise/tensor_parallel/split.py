@@ -18,13 +18,14 @@ from rankwise.tensor_parallel.partition import even_range, share_heads
 from rankwise.tensor_parallel.peers import Peers, Transform
 from rankwise.tensor_parallel.randomness import share_random_state
 from rankwise.tensor_parallel.reading import SUMMED, Reading, ancestors, join, output_dim, output_width, read_plan
+from rankwise.tensor_parallel.unsplit import Unsplit
 
 
 class SplitModel:
     """What the rest of training needs to know about a model that has been split."""
 
-    def __init__(self, shards: dict[str, Shard], loss: TokenLoss, peers: Peers) -> None:
-        self.shards = shards
+    def __init__(self, shards: dict[str, Shard], loss: TokenLoss, peers: Peers, unsplit: Unsplit | None) -> None:
+        self.shards, self.unsplit = shards, unsplit
         self._loss = loss
         self._peers = peers
 
@@ -46,20 +47,32 @@ class SplitModel:
 
 
 def split_model(
-    model: nn.Module, plan: Plan, group: dist.ProcessGroup | None, *, rank: int | None = None, size: int | None = None
+    model: nn.Module,
+    plan: Plan,
+    group: dist.ProcessGroup | None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    checkable: bool = False,
 ) -> SplitModel:
-    """Keep this rank's slice of every layer that `plan` names. Without a group, `rank` and `size` give just shapes."""
+    """Keep this rank's slice of every layer that `plan` names. Without a group, `rank` and `size` give just shapes.
+
+    A `checkable` model can also run unsplit, to check the plan.
+    """
     peers = Peers(group, group.rank(), group.size()) if group is not None else Peers(None, rank or 0, size or 1)
     reading = read_plan(model, plan, peers.rank, peers.size) if peers.size > 1 else Reading({})
     shards = _shards(model, reading, peers)
     split_backward.convert(model)
+    unsplit = Unsplit(model, plan, reading, shards, peers) if peers.size > 1 and checkable else None
     _substitute_parameters(model, reading, peers)
     head_is_split = plan.head is not None and reading.modules.get(plan.head) == "colwise_gather_output"
     loss = TokenLoss(model, plan, peers if head_is_split else Peers())
     _wrap_modules(model, reading, peers)
     _cut_parameters(model, reading, shards)
     _shrink_attributes(model, reading, peers)
-    return SplitModel(shards, loss, peers)
+    if unsplit:
+        unsplit.install()
+    return SplitModel(shards, loss, peers, unsplit)
 
 
 def _shards(model: nn.Module, reading: Reading, peers: Peers) -> dict[str, Shard]:

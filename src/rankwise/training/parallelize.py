@@ -24,12 +24,14 @@ from rankwise.training.hf.adapters import Adapter, has_adapter
 from rankwise.training.hf.dtypes import match_pretrained
 from rankwise.training.hf.refusals import refuse_partial_saves
 from rankwise.training.holdings import Holdings
+from rankwise.training.modes import start_training
 from rankwise.training.objective import Objective
 from rankwise.training.planning import complete_plan
 from rankwise.training.settings import BUCKET_MB, Settings, require_same_job
 from rankwise.training.starting_weights import StartingWeights
 from rankwise.training.tensor_files import TensorFiles
 from rankwise.training.trainer import Trainer
+from rankwise.training.verification import PlainModel, Verifier
 
 
 def parallelize(
@@ -70,11 +72,13 @@ def parallelize(
     catalog, axes = Catalog.of(model), Axes.of(mesh)
     tp, dp, pp = axes
     require_same_job(settings, schedule, catalog)
-    plan = complete_plan(model, plan, tp.size, pp.size, recompute)
+    start_training(model)
+    given, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
     start = StartingWeights(model, weights, axes)
     adapter = Adapter(model) if has_adapter(model) else None
 
-    split = split_model(model, plan, tp.group)
+    plain = PlainModel(model)
+    split = split_model(model, plan, tp.group, checkable=True)
     pipeline = Pipeline(model, plan, pp.group, schedule, microbatches, mesh.device, memory_limit, dist.group.WORLD)
     for block in pipeline.blocks if recompute else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -100,7 +104,12 @@ def parallelize(
         together(partial(require_elementwise, stepper, remedy="tp=1"))
     objective = Objective(model, plan, split.token_loss, mesh.device, settings.compute_dtype)
     lr_scheduler = scheduler(stepper) if scheduler else None
-    return Trainer(model, mesh, settings, objective, split, pipeline, replica, holdings, stepper, lr_scheduler, adapter)
+    verifier = Verifier(model, plain, given, settings, axes, mesh.device, split.unsplit)
+    trainer = Trainer(
+        model, mesh, settings, objective, split, pipeline, replica, holdings, stepper, lr_scheduler, adapter, verifier
+    )
+    plain.note_changes(communicates=tp.size > 1 or replica.zero == 3)
+    return trainer
 
 
 def _partitions(pipeline: Pipeline) -> list[list[str]]:

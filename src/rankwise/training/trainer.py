@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from rankwise.data_parallel import Replica, Skips, sum_of_squares
+from rankwise.data_parallel.buffers import BufferBroadcast
 from rankwise.errors import InputError
 from rankwise.mesh import Mesh
+from rankwise.module_state import preserved
 from rankwise.pipeline import Pipeline
 from rankwise.tensor_parallel import SplitModel
-from rankwise.training import audit, same_batch, verification
+from rankwise.training import audit, same_batch
 from rankwise.training.axes import Axes
 from rankwise.training.checkpoint import protocol
+from rankwise.training.direct_calls import DirectCalls
 from rankwise.training.hf.adapters import Adapter
 from rankwise.training.hf.export import export
 from rankwise.training.hf.loading import is_causal_language_model
@@ -30,6 +34,7 @@ from rankwise.training.objective import Batch, Objective
 from rankwise.training.randomness import Randomness
 from rankwise.training.settings import Settings
 from rankwise.training.ties import Ties
+from rankwise.training.verification import Verifier
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Trainer:
         optimizer: Optimizer,
         scheduler: LRScheduler | None,
         adapter: Adapter | None,
+        verifier: Verifier,
     ) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InputError(
@@ -78,6 +84,9 @@ class Trainer:
         self._axes = axes = Axes.of(mesh)
         self._ties = Ties(pipeline.ties, holdings.parameters, mesh)
         self._randomness = Randomness((axes.dp.rank, axes.pp.rank), mesh.device, alone=mesh.size() == 1)
+        self._verifier = verifier
+        self._broadcast_buffers = BufferBroadcast(model, replica.peers)
+        self._direct_calls = DirectCalls(model, split, mesh, axes.tp.group if axes.pp.size == 1 else None)
         self._skips = Skips()
         self._own_wait = 0.0
         if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
@@ -85,8 +94,12 @@ class Trainer:
 
     def step(self, batch: Batch) -> StepResult:
         """Train on one global batch, of which `batch` is this dp rank's share."""
+        if self._verifier.unsplit:
+            self._check_plan(batch)
         waited = self._waited()
         result = self._compute_gradients(batch)
+        with self._waiting():
+            self._broadcast_buffers()
         self.steps += 1
         if math.isfinite(result.grad_norm):
             self._update(result.grad_norm)
@@ -100,7 +113,7 @@ class Trainer:
         self._replica.zero_grad()
         with self._waiting():
             microbatches, tokens = self._objective.microbatches(batch, self.settings.microbatches, self._axes.dp.group)
-        with self._randomness.in_use():
+        with self._randomness.in_use(), self._direct_calls.suspended():
             loss = self.pipeline.run(microbatches, self._objective.loss, self._replica.weight_pass)
         self._replica.finish()
         with self._waiting():
@@ -139,31 +152,45 @@ class Trainer:
     def evaluate(self, batch: Batch) -> StepResult:
         """The loss of a global batch in evaluation mode. It changes nothing."""
         microbatches, tokens = self._objective.microbatches(batch, self.settings.microbatches, self._axes.dp.group)
-        with self._evaluation_mode():
+        self._broadcast_buffers()
+        with self._evaluation_mode(), self._direct_calls.suspended():
             loss = self.pipeline.evaluate(microbatches, self._objective.loss)
         self._replica.rest()
         return self._totals(batch, loss, sum_of_squares([], self.mesh.device), tokens)
 
     def probe(self, batch: Batch) -> StepResult:
         """As `evaluate`, but with a backward pass for the gradient's norm. It changes nothing."""
-        try:
-            with self._evaluation_mode(), self._randomness.unchanged():
-                return self._compute_gradients(batch)
-        finally:
-            self._replica.zero_grad()
+        with self._trial(), self._evaluation_mode():
+            return self._compute_gradients(batch)
 
     def verify(self, batch: Batch, reference: Callable[[], nn.Module] | None = None) -> float:
-        """Compare one batch's gradients, without dropout, with those of one process, and change nothing.
+        """Compare one batch's gradients, without dropout, with the plain model's in one process. It changes nothing.
 
-        Raises `TrainingError`, naming the first parameter that differs; otherwise returns the largest relative error.
-        `reference` builds the unsplit model, on rank 0 alone. A transformers model needs none.
+        Raises `TrainingError`, saying what differs; otherwise returns the largest relative error.
+        `reference` builds another model to compare with, on rank 0 alone.
         """
+
+        def step() -> float:
+            with preserved(self.model):
+                return self._compute_gradients(batch).loss
+
+        with self._trial():
+            return self._verifier.verify(self._edited_holdings(), batch, step, reference)
+
+    def _check_plan(self, batch: Batch) -> None:
+        def backward() -> None:
+            with self._randomness.unchanged():
+                self._compute_gradients(batch)
+
+        with self._trial(), self._evaluation_mode():
+            self._verifier.check_plan(self._holdings, partial(self.evaluate, batch), backward)
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """Around passes that must leave no trace."""
         try:
-            with self._evaluation_mode(), self._randomness.unchanged():
-                loss = self._compute_gradients(batch).loss
-            build = reference or verification.builder_for(self.model)
-            one_process = verification.OneProcess(build, self._objective, self.settings.microbatches, self.mesh.device)
-            return verification.verify(one_process, self._edited_holdings(), self._axes, batch, loss)
+            with self._randomness.unchanged():
+                yield
         finally:
             self._replica.zero_grad()
 
