@@ -88,6 +88,7 @@ def test_plot_draws_a_panel_for_each_node(layout, tmp_path):
         ("a=2 --ranks-per-host 0", "positive"),
         ("a=2 --plot picture.doc", ".png"),
         ("a=2 --colour", "--colour"),
+        ("a=4096 b=4096 --json", "at most 4,194,304"),
         ("missing.toml", "No such file"),
     ],
 )

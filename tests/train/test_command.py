@@ -4,63 +4,24 @@ import os
 import signal
 import sys
 import time
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from rankwise.cli.app import run
 from rankwise.launch import supervisor
-from rankwise.training.data.batches import Sequences
-from rankwise.training.data.corpus import open_corpus
-from rankwise.training.run import sizes
-from rankwise.training.run.loop import Run
-from tests.models import assert_same_weights, tiny_model, train_in_one_process
+from rankwise.training.run.lock import locked
+from rankwise.training.run.optimizer import build_optimizer
+from rankwise.training.run.options import Options
+from rankwise.training.trainer import Trainer
+from tests.models import assert_same_weights
+from tests.train.command import SGD, files_in, logged, one_process, save_model, sequences, train, weights
 from tests.train.texts import TEXT, small_tokenizer
 
-SGD = "--optimizer sgd --lr 0.1 --decay none --batch 12 --seq 16"
-
-
-def save_model(folder, family="llama", **overrides):
-    tiny_model(family, vocab_size=300, **overrides).save_pretrained(folder)
-    small_tokenizer().save_pretrained(folder)
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sizes, "usable_cores", lambda: 1)
-    save_model("model")
-    (tmp_path / "data.txt").write_text(TEXT[:8000], encoding="utf-8")
-    (tmp_path / "held.txt").write_text(TEXT[8000:8500], encoding="utf-8")
-    return tmp_path
-
-
-def train(flags):
-    defaults = [
-        word for pair in (("--model", "model"), ("--data", "data.txt")) if pair[0] not in flags for word in pair
-    ]
-    return run(["train", "--device", "cpu", *defaults, *flags.split()])
-
-
-def weights(path):
-    return AutoModelForCausalLM.from_pretrained(path).state_dict()
-
-
-def logged(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def sequences(path):
-    return Sequences(open_corpus([path], "text", small_tokenizer(), lambda _: None), 16, rank=0, ranks=1)
-
-
-def one_process(folder, steps):
-    model, data = AutoModelForCausalLM.from_pretrained("model"), sequences(folder / "data.txt")
-    batches = [data.shuffled(12 * step, 12, seed=0) for step in range(steps)]
-    return model, train_in_one_process(model, batches, partial(torch.optim.SGD, lr=0.1), clip=1.0)
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.mark.parametrize(
@@ -112,11 +73,11 @@ def test_sigterm_saves_and_the_run_resumes_at_another_layout(folder, capfd):
 
 
 def test_sigterm_lets_the_export_finish(monkeypatch):
-    def export(self, out, export=Run.export):
+    def export(self, out, export=Trainer.export, **how):
         os.kill(os.getpid(), signal.SIGTERM)
-        export(self, out)
+        export(self, out, **how)
 
-    monkeypatch.setattr(Run, "export", export)
+    monkeypatch.setattr(Trainer, "export", export)
     assert train(f"{SGD} --steps 1 --dp 2 --out out") == 0
     assert weights("out")
 
@@ -142,7 +103,9 @@ def test_a_launchers_ranks_are_joined_and_must_agree(folder, ranks):
         return ranks.run(2, train_under_a_launcher, folder, f"{SGD} --steps 2 {flags}", backend=None, fresh=True)
 
     assert statuses("--seed {rank}") == [2, 2]
-    assert statuses("--out out --log log") == [0, 0]
+    with locked(folder / "out"):
+        assert statuses("--out out") == [2, 2]
+    assert statuses("--out out --log log --resume") == [0, 0]
     assert len(logged(folder / "log")) == 2
     assert_same_weights(weights("out"), one_process(folder, steps=2)[0].state_dict())
 
@@ -152,6 +115,39 @@ def test_skipped_steps_are_reported_and_then_stop_the_run(folder, capfd):
     shown = capfd.readouterr()
     assert shown.out.count("step 2 was skipped") == shown.err.count("not finite") == 1
     assert [logged(folder / "log")[1][key] for key in ("skipped", "grad_norm")] == [True, None]
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gpt2", "--dp 2 --zero 3"), ("llama", "--pp 2")])
+def test_weight_decay_leaves_norms_and_biases_alone(folder, family, layout):
+    def optimizer(parameters):
+        parameters = list(parameters)
+        groups = [{"params": [each for each in parameters if each.ndim == ndim]} for ndim in (1, 2)]
+        return torch.optim.SGD([groups[0], groups[1] | {"weight_decay": 0.5}], lr=0.1)
+
+    save_model("model", family)
+    assert train(f"{SGD} --steps 2 --weight-decay 0.5 {layout} --out out") == 0
+    assert_same_weights(weights("out"), one_process(folder, 2, optimizer)[0].state_dict())
+
+
+def test_weight_decay_leaves_norms_and_biases_alone_that_are_matrices():
+    model = torch.nn.ModuleDict({"linear": torch.nn.Linear(2, 2), "norm": torch.nn.LayerNorm((2, 2))})
+    model.down_proj_bias = torch.nn.Parameter(torch.zeros(2, 2))
+    decayed, _ = build_optimizer(Options(), model, list(model.parameters())).param_groups
+    assert [id(each) for each in decayed["params"]] == [id(model["linear"].weight)]
+
+
+def test_export_dtype_rounds_the_exported_weights(folder):
+    assert train(f"{SGD} --steps 1 --save-every 1 --out out") == 0
+    exact = load_file("out/model.safetensors")
+    rounded = {name: tensor.bfloat16() for name, tensor in exact.items()}
+    assert {tensor.dtype for tensor in exact.values()} == {torch.float32}
+    assert train("--out out --resume --export-dtype bf16") == 0
+    torch.testing.assert_close(load_file("out/model.safetensors"), rounded, rtol=0, atol=0)
+
+
+def test_dry_run_answers_for_the_largest_batch(capsys):
+    assert run(["train", "--model", "model", "--batch", str(1 << 24), "--dry-run"]) == 0
+    assert "16,777,216 sequences" in capsys.readouterr().out
 
 
 def test_spawned_ranks_get_their_own_copy_of_a_random_model(folder, monkeypatch):
@@ -198,21 +194,27 @@ def test_dry_run_needs_neither_weights_nor_data(folder, capsys):
         ("--save-every 2", "needs --out"),
         ("--out model", "--overwrite"),
         ("--out data.txt/out", "not a folder"),
-        ("--out out --resume", "no finished checkpoint"),
+        ("--out out --resume model", "no finished checkpoint"),
+        ("--out model --resume", "--overwrite"),
+        ("--dry-run --pp 100000", "at most 1,024"),
+        ("--dry-run --pp 300", "Use pp of 4 or less"),
+        ("--dry-run --batch 1000000000000", "at most 16,777,216"),
+        ("--pp 12 --out new/out", "Use pp of 4 or less"),
+        ("--dp 100000", "Cannot start 100000 ranks"),
+        ("--batch 16000000 --seq 64", "needs at least"),
         ("--log held.txt", "not empty"),
         ("--log data.txt --overwrite", "--log and --data"),
     ],
 )
-def test_bad_input_is_one_message_and_changes_nothing(folder, capfd, flags, message):
-    def files():
-        return {path: path.read_bytes() for path in folder.rglob("*.*") if "cache" not in path.parts}
-
+def test_bad_input_is_one_message_and_changes_nothing(folder, capfd, monkeypatch, flags, message):
+    monkeypatch.delattr(supervisor, "supervise")  # No rank may start.
     (folder / "empty.txt").touch()
-    before = files()
+    before = files_in(folder)
     capfd.readouterr()
     assert train(flags) == 2
     shown = capfd.readouterr().err
     assert message in shown
     assert shown.startswith("rankwise: ")
     assert shown.count("rankwise: ") == 1
-    assert files() == before
+    assert files_in(folder) == before
+    assert not (folder / "new").exists()

@@ -10,6 +10,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter, Token, convert
 
+from rankwise.cli.out_of_memory import explaining_out_of_memory
 from rankwise.errors import InputError, RankwiseError
 
 _COMMANDS = {
@@ -32,7 +33,8 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     try:
-        status = _app()(arguments)
+        with explaining_out_of_memory("Use smaller sizes, or fewer ranks."):
+            status = _app()(arguments)
         sys.stdout.flush()
     except (CycloptsError, InputError) as error:
         return _report(str(error), BAD_INPUT)
@@ -73,7 +75,7 @@ def _converted(hint: Any, tokens: Sequence[Token]) -> Any:
 
 def _default_text(default: object) -> str | None:
     """That a switch is off, or an option not given, goes without saying."""
-    return None if default is None or default is False or default in ((), []) else str(default)
+    return None if default is None or default is False or default in ((), [], "") else str(default)
 
 
 def _expected_failures() -> tuple[type[Exception], ...]:

@@ -3,8 +3,11 @@
 from json import dumps
 from pathlib import Path
 
+from rankwise.errors import InputError
 from rankwise.layout import Layout, text
 from rankwise.layout.hosts import Hosts
+
+_MOST_RANKS_LISTED = 1 << 22
 
 
 def layout(
@@ -35,6 +38,11 @@ def layout(
     parsed = Layout.parse(tree)
     if ranks is not None:
         parsed = parsed.resolve(ranks)
+    if (json or plot or ranks_per_host) and parsed.world_size > _MOST_RANKS_LISTED:
+        raise InputError(
+            f"This layout has {parsed.world_size:,} ranks, and --json, --plot and --ranks-per-host take at most "
+            f"{_MOST_RANKS_LISTED:,}. Leave them out, or use smaller sizes."
+        )
     hosts = None if ranks_per_host is None else Hosts.evenly(parsed.world_size, ranks_per_host)
     if json:
         shown = dumps(text.tree_json(parsed, hosts) if rank is None else text.rank_json(parsed, rank, hosts))

@@ -1,28 +1,42 @@
 """`rankwise train`"""
 
 import signal
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from rankwise import launch
-from rankwise.errors import TrainingError
+from rankwise.cli.out_of_memory import explaining_out_of_memory
+from rankwise.errors import RankwiseError
+from rankwise.training.run.lock import locked
 from rankwise.training.run.log import StepLog
 from rankwise.training.run.options import Options
-from rankwise.training.run.paths import check_data, check_outputs, resume_folder
+from rankwise.training.run.paths import check_data, check_outputs, require_writable
 
 if TYPE_CHECKING:
     from rankwise.cli.train_display import Display
     from rankwise.training.run.loop import Run
+    from rankwise.training.run.resuming import SavedRun
     from rankwise.training.run.setup import Setup
 
+_NO_FLAGS = Options()
+_LESS_MEMORY = (
+    "Try more --microbatches, --recompute, --precision bf16, or a higher --zero, --tp or --pp. "
+    "--dry-run shows what each would need."
+)
 
-def train(*, options: Annotated[Options, Parameter(name="*")]) -> int:
+
+def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> int:
     """Train a transformers causal language model on any mix of tp, dp and pp."""
-    options.check()
     job = launch.find_job()
+    saved = _saved_run(options)
+    if saved:
+        options = saved.complete(options, job)
+    options.check()
     if options.dry_run:
         with launch.importing():
             from rankwise.cli.train_dry_run import show_dry_run
@@ -30,38 +44,48 @@ def train(*, options: Annotated[Options, Parameter(name="*")]) -> int:
             show_dry_run(options, job)
         return 0
     check_data(options)
-    if job is None:  # Under a launcher the outputs are on rank 0's host, and are checked once the ranks have met.
-        check_outputs(options)
+    with explaining_out_of_memory(_LESS_MEMORY), ExitStack() as stack:
+        if job is None:  # Under a launcher the outputs are on rank 0's host, and are checked once the ranks have met.
+            _lock(options.out, stack)
+            check_outputs(options, saved.path if saved else None)
+        with launch.importing():
+            from rankwise.cli.train_display import tokenizing
+            from rankwise.training.run.setup import prepare
 
+            with tokenizing(shown=job is None or job.rank == 0) as tokenized:
+                setup = prepare(options, job, saved, tokenized)
+        ranks = setup.sizes.layout.world_size
+        return launch.run(
+            _on_rank, setup, ranks=ranks, backend=options.backend, device=setup.device, timeout=options.timeout
+        )
+
+
+def _saved_run(options: Options) -> "SavedRun | None":
+    if options.resume is None:
+        return None
     with launch.importing():
-        from rankwise.cli.train_display import tokenizing
-        from rankwise.training.checkpoint.folder import latest_save
-        from rankwise.training.run.setup import prepare
+        from rankwise.training.run.resuming import SavedRun, save_to_resume
 
-        if job is None and (source := resume_folder(options)):
-            latest_save(source)
-        with tokenizing(shown=job is None or job.rank == 0) as tokenized:
-            setup = prepare(options, job, tokenized)
-    ranks = setup.sizes.layout.world_size
-    return launch.run(
-        _on_rank, setup, ranks=ranks, backend=options.backend, device=setup.device, timeout=options.timeout
-    )
+    save = save_to_resume(options)
+    return SavedRun.read(save) if save else None
+
+
+def _lock(out: Path | None, stack: ExitStack) -> None:
+    if out:
+        require_writable("out", out)
+        stack.enter_context(locked(out))
 
 
 def _on_rank(setup: "Setup") -> int:
-    from torch import OutOfMemoryError
-
     from rankwise.cli.train_display import Display
+    from rankwise.training.agreement import on_first_rank
     from rankwise.training.run.loop import Run
 
-    try:
+    with ExitStack() as stack:
+        if setup.job:
+            on_first_rank(lambda: _lock(setup.options.out, stack))
         run = Run(setup)
         return _carry_out(run, Display(run))
-    except OutOfMemoryError as error:
-        raise TrainingError(
-            f"{error}\nTry more --microbatches, --recompute, --precision bf16, or a higher --zero, --tp or --pp. "
-            "--dry-run shows what each would need."
-        ) from None
 
 
 def _carry_out(run: "Run", display: "Display") -> int:
@@ -71,29 +95,45 @@ def _carry_out(run: "Run", display: "Display") -> int:
         display.verified(run.verify())
     if run.trainer.steps == 0:
         display.held_out(0, run.held_out_loss())
+    unwritten: list[str] = []
     with run.deferring_sigterm():
+        report = None
         if run.trainer.steps < run.setup.steps:
-            _train(run, display)
+            _train(run, display, unwritten)
+            report = run.trainer.pipeline.report()
+        run.finish()
+        if report:
+            display.summary(report)
+        if report and options.trace and run.mesh.rank() == 0:
+            with _noting_failure(f"--trace {options.trace}", unwritten):
+                options.trace.parent.mkdir(parents=True, exist_ok=True)
+                report.write_trace(options.trace)
+                display.traced()
         if run.stopped:
             display.stopped()
-            return 128 + signal.SIGTERM
-        if options.out:
-            run.export(options.out)
+        elif options.out:
             display.exported()
-    return 0
+    if unwritten:
+        raise RankwiseError(" ".join(unwritten))
+    return 128 + signal.SIGTERM if run.stopped else 0
 
 
-def _train(run: "Run", display: "Display") -> None:
+def _train(run: "Run", display: "Display", unwritten: list[str]) -> None:
     options, writes = run.setup.options, run.mesh.rank() == 0
     with ExitStack() as stack:
         log = stack.enter_context(closing(StepLog(options.log, run.trainer.steps))) if options.log and writes else None
         stack.enter_context(display.progress())
         for record in stack.enter_context(closing(run.steps())):
             display.step(record)
-            if log:
-                log.write(asdict(record))
-    report = run.trainer.pipeline.report()
-    if options.trace and writes:
-        options.trace.parent.mkdir(parents=True, exist_ok=True)
-        report.write_trace(options.trace)
-    display.summary(report)
+            if log and not unwritten:
+                with _noting_failure(f"--log {options.log} from step {record.step} on", unwritten):
+                    log.write(asdict(record))
+
+
+@contextmanager
+def _noting_failure(what: str, unwritten: list[str]) -> Iterator[None]:
+    """A log or a trace is not worth the run, so its failure is reported once the model is written."""
+    try:
+        yield
+    except OSError as error:
+        unwritten.append(f"Could not write {what}: {error.strerror}.")

@@ -78,11 +78,10 @@ class Display:
         yield "device", f"{setup.device}{threads}, {options.precision}"
         yield "model", options.model + (", with random weights" if options.random_weights else "")
         others = f" and {counted(len(options.data) - 1, 'more file')}" if options.data[1:] else ""
-        epochs = setup.steps * sizes.batch / (setup.corpus.tokens // setup.seq)
         yield "data", f"{options.data[0]}{others}: {setup.corpus.tokens:,} tokens, seed {options.seed}"
         yield (
             "steps",
-            f"{setup.steps:,} of {counted(sizes.batch, 'sequence')} of {setup.seq} tokens, {epochs:.3g} epochs",
+            f"{setup.steps:,} of {counted(sizes.batch, 'sequence')} of {setup.seq} tokens, {setup.epochs:.3g} epochs",
         )
         yield "optimizer", self._optimizer()
         recompute = ", recompute" if options.recompute else ""
@@ -93,15 +92,18 @@ class Display:
             yield "pipeline", f"schedule {options.schedule}; layers by pp rank: {' | '.join(held)}"
         saves = f", with a checkpoint every {counted(options.save_every, 'step')}" if options.save_every else ""
         yield "output", f"{options.out}{saves}" if options.out else "none: without --out, the trained model is not kept"
-        if options.resume is not None:
+        if setup.saved:
             yield "resumed", "; ".join([f"after step {run.trainer.steps}", *run.changes])
+        elif options.resume is not None:
+            yield "resumed", "no: there is no checkpoint yet, so the run starts"
 
     def _optimizer(self) -> str:
         options, rate = self._options, self._setup.learning_rate
         decay = "no" if options.decay == "none" else options.decay
+        everywhere = " on all parameters" if options.decay_all and options.weight_decay else ""
         return (
             f"{options.optimizer}, lr {options.lr:g}, {counted(rate.warmup, 'warm-up step')}, {decay} decay, "
-            f"weight decay {options.weight_decay:g}, clip {options.clip or 'none'}"
+            f"weight decay {options.weight_decay:g}{everywhere}, clip {options.clip or 'none'}"
         )
 
     def verified(self, error: float) -> None:
@@ -157,8 +159,9 @@ class Display:
                 f"Pipeline bubble in the last step ({report.schedule.name}): "
                 f"{report.measured_bubble:.1%} measured, {report.predicted_bubble:.1%} predicted."
             )
-        if self._options.trace:
-            self._console.print(f"The last step's timeline is in {self._options.trace}, for https://ui.perfetto.dev.")
+
+    def traced(self) -> None:
+        self._console.print(f"The last step's timeline is in {self._options.trace}, for https://ui.perfetto.dev.")
 
     def stopped(self) -> None:
         out = self._options.out

@@ -9,6 +9,7 @@ from rankwise.launch import Job, choose_device
 from rankwise.layout.text import ranks_text
 from rankwise.training.hf.loading import build_model
 from rankwise.training.memory import estimate
+from rankwise.training.run.optimizer import STATES_A_PARAMETER
 from rankwise.training.run.options import Options
 from rankwise.training.run.setup import read_schedule, sequence_length, settings_of
 from rankwise.training.run.sizes import Sizes
@@ -28,7 +29,7 @@ def show_dry_run(options: Options, job: Job | None) -> None:
         sequences=sizes.batch,
         length=seq,
         schedule=read_schedule(options),
-        optimizer_states=2 if options.optimizer == "adamw" else 0,
+        optimizer_states=STATES_A_PARAMETER[options.optimizer],
         shares_host=sizes.shares_host,
     )
     table = Table("ranks", "layers", box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)

@@ -20,6 +20,7 @@ from rankwise.training.planning import complete_plan
 from rankwise.training.settings import BUCKET_MB, Settings
 
 _PROBE_LENGTHS = (2, 4, 6)
+_TOKENS_FOR_FULL_CHUNKS = 1 << 24  # More tokens only make a longer list of the same chunks.
 _KEPT_FOR_W = 0.7  # of a recomputed block's activations, while its weight gradients wait
 # Both as measured on CPU ranks by benchmarks/dry_run.py.
 _WORKSPACE_BYTES = 30 << 20
@@ -65,7 +66,8 @@ def estimate(
     rows = math.ceil(sequences / dp / settings.microbatches)
     block, boundary = (rows * size for size in _bytes_a_sequence(model, blocks, length, dtype))
     vocabulary, width = model.get_output_embeddings().weight.shape
-    logits = chunks_of(rows * length, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
+    tokens = min(rows * length, _TOKENS_FOR_FULL_CHUNKS)
+    logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
     shares = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
@@ -86,6 +88,17 @@ def estimate(
         sizes = 4 * optimizer_states * elements, activations, _WORKSPACE_BYTES + _ALLOCATOR_SLACK * allocated
         found.append(RankMemory(share.blocks, weights, gradients, *map(int, sizes)))
     return found
+
+
+def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: int) -> int:
+    """Bytes that all ranks together need at any layout, with `tokens` in their microbatches. Runs no part of it."""
+    parameters = sum(weight.numel() for weight in model.parameters())
+    blocks = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+    dtype = settings.compute_dtype or torch.float32
+    hidden_states = tokens * model.get_input_embeddings().weight.shape[1] * dtype.itemsize
+    # A block keeps its input, and without recomputing at least its queries, keys and values too.
+    activations = hidden_states * blocks * (1 if settings.recompute else 4)
+    return 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)
 
 
 def _bytes_a_sequence(

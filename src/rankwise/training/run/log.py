@@ -2,12 +2,12 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankwise.errors import RankwiseError
+from rankwise.errors import InputError
+from rankwise.training.run.lock import try_lock
 from rankwise.training.run.paths import is_stored
 
 
@@ -16,17 +16,20 @@ class StepLog:
 
     def __init__(self, path: Path, steps_done: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if is_stored(path):
-            os.truncate(path, _bytes_up_to(path, steps_done))
         self._file = path.open("ab", buffering=0)
+        if is_stored(path) and not try_lock(self._file):
+            self._file.close()
+            raise InputError(f"Another run is writing to --log {path}. Choose another path.")
+        # Earlier lines go only when there is a step to replace them.
+        self._bytes_kept = _bytes_up_to(path, steps_done) if is_stored(path) else None
 
     def write(self, record: Mapping[str, Any]) -> None:
+        if self._bytes_kept is not None:
+            self._file.truncate(self._bytes_kept)
+            self._bytes_kept = None
         # JSON has no NaN.
         fields = {key: value if math.isfinite(value) else None for key, value in record.items() if value is not None}
-        try:
-            self._file.write(f"{json.dumps(fields)}\n".encode())
-        except OSError as error:
-            raise RankwiseError(f"Cannot write --log {self._file.name}: {error.strerror}.") from None
+        self._file.write(f"{json.dumps(fields)}\n".encode())
 
     def close(self) -> None:
         self._file.close()

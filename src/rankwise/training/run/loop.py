@@ -1,7 +1,7 @@
 """One rank's part in a run: steps, with evaluations and saves between them, and the export."""
 
+import math
 import os
-import shutil
 import signal
 import time
 import warnings
@@ -15,21 +15,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.errors import InputError
+from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.launch.resources import threads_per_rank
 from rankwise.mesh import init
 from rankwise.training.agreement import gather_from_all, on_first_rank
 from rankwise.training.axes import Axes
-from rankwise.training.checkpoint.folder import saves_in, writing
+from rankwise.training.checkpoint.folder import remove_save, saves_in, writing
 from rankwise.training.data.batches import Sequences
 from rankwise.training.parallelize import parallelize
+from rankwise.training.run.optimizer import build_optimizer, set_rates
 from rankwise.training.run.options import flag
-from rankwise.training.run.paths import CHECKPOINTS, check_outputs, continues_in_place, resume_folder
+from rankwise.training.run.paths import CHECKPOINTS, RUN_FILE, check_outputs, continues_in_place, run_file_content
+from rankwise.training.run.resuming import description_to_save, save_to_resume
 from rankwise.training.run.setup import Setup, settings_of
 
-_OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
-# With any of these changed, a checkpoint's place in the data or its optimizer state would mean something else.
-_KEPT_ON_RESUME = ("data", "seq", "seed", "optimizer")
+_PROBE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class StepRecord:
 
 
 class Run:
-    """Every method is collective."""
+    """Every method is collective. The caller holds the lock on --out."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self._options = setup, setup.options
@@ -59,7 +59,11 @@ class Run:
         neighbours = self.mesh.hosts.ranks[self.mesh.hosts.of_rank[self.mesh.rank()]]
         torch.set_num_threads(threads_per_rank(len(neighbours), os.cpu_count() or 1))
         self._require_same_recipe()
-        on_first_rank(partial(check_outputs, self._options))
+        self.changes = setup.saved.changes(setup.recipe) if setup.saved else []
+        """The flags that differ from those of the run that was resumed."""
+        self._last_save = setup.saved.path if setup.saved else None
+        self._saves_to_replace = on_first_rank(self._check_outputs)
+        self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
         dp = Axes.of(self.mesh).dp
         self._training = Sequences(setup.corpus, setup.seq, dp.rank, dp.size)
         self._held_out = Sequences(setup.held_out, setup.seq, dp.rank, dp.size) if setup.held_out else None
@@ -67,35 +71,23 @@ class Run:
         self.trainer = parallelize(
             setup.model,
             self.mesh,
-            partial(_OPTIMIZERS[self._options.optimizer], fused=True),
+            partial(build_optimizer, self._options, setup.model),
             schedule=setup.schedule,
             weights=setup.weights,
             **asdict(settings_of(self._options, setup.sizes)),
         )
-        self._sequences_done = 0
+        self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
+        self._last_update_position = max(self._sequences_done - setup.sizes.batch, 0)
+        self._last_step: StepRecord | None = None
         self._signalled = False
         self.stopped = False
         """Whether SIGTERM, on any rank, ended the run before its last step."""
-        self.changes: list[str] = []
-        """The flags that differ from those of the run that was resumed."""
-        if source := resume_folder(self._options):
-            self._resume(source)
-
-    def _recipe(self) -> dict[str, Any]:
-        """What decides the trained weights, whatever the layout."""
-        setup, flags = self.setup, ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "precision")
-        return {
-            "data": f"({setup.corpus.tokens:,} tokens, checksum {setup.corpus.digest[:12]})",
-            "seq": setup.seq,
-            "batch": setup.sizes.batch,
-            "steps": setup.steps,
-            "warmup": setup.learning_rate.warmup,
-        } | {name: getattr(self._options, name) for name in flags}
 
     def _require_same_recipe(self) -> None:
-        pauses = ("save_every", "eval_every", "eval_batches", "verify")
-        own = self._recipe() | {name: getattr(self._options, name) for name in pauses}
-        own |= {name: getattr(self._options, name) is not None for name in ("out", "resume")}
+        pauses = ("save_every", "eval_every", "eval_batches", "verify", "export_dtype")
+        own = self.setup.recipe | {name: getattr(self._options, name) for name in pauses}
+        own["out"] = self._options.out is not None
+        own["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
         own["eval_data"] = self.setup.held_out and self.setup.held_out.digest[:12]
         first, *others = gather_from_all(own)
         for rank, theirs in enumerate(others, start=1):
@@ -105,51 +97,107 @@ class Run:
                     "Give every rank the same flags and files."
                 )
 
-    def _resume(self, source: Path) -> None:
-        saved = self.trainer.load(source)
-        if not (isinstance(saved, dict) and {"sequences", "recipe"} <= saved.keys()):
-            raise InputError(f"{source} was not saved by `rankwise train`. Export it, and give that as --model.")
-        for name, now in self._recipe().items():
-            if (before := saved["recipe"][name]) == now:
-                continue
-            if name in _KEPT_ON_RESUME:
-                raise InputError(
-                    f"{source} was saved with {flag(name)} {before}, and this run has {now}. "
-                    "Resume with the same, or start a new run with an exported model as --model."
-                )
-            self.changes.append(f"{flag(name)} was {before}")
-        if self.trainer.steps > self.setup.steps:
-            raise InputError(f"{source} is at step {self.trainer.steps}, past --steps {self.setup.steps}. Raise it.")
-        self._sequences_done = saved["sequences"]
+    def _check_outputs(self) -> list[Path]:
+        """Returns another run's saves in --out, of which only --overwrite allows any."""
+        options = self._options
+        if save_to_resume(options) != self._last_save:
+            raise InputError("Another run saved a newer checkpoint while this one started. Repeat the command.")
+        check_outputs(options, self._last_save, self._summary())
+        is_new = not continues_in_place(options, self._last_save)
+        return saves_in(options.out / CHECKPOINTS) if options.out and is_new else []
+
+    def _summary(self) -> dict[str, Any]:
+        return self.setup.recipe | {"model": self.setup.identity.weights}
 
     def verify(self) -> float:
         """The largest relative error of the next step's gradients, beside those of one process."""
-        return self.trainer.verify(self._next_batch())
+        return self.trainer.verify(self._batch_at(self._sequences_done))
 
     def steps(self) -> Generator[StepRecord]:
-        """Train. A step is yielded before it is saved, so that a log is never behind a checkpoint."""
-        on_first_rank(self._remove_another_runs_saves)
+        """Train, up to `finish`. A step is yielded before it is saved, so that a log is never behind a checkpoint."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ was skipped")  # The record says so, once for all ranks.
-            while self.trainer.steps < self.setup.steps and not self.stopped:
-                yield self._step()
-                if self._options.out and (self.stopped or self._is_due(self._options.save_every)):
-                    progress = {"sequences": self._sequences_done, "recipe": self._recipe()}
-                    self.trainer.save(self._options.out / CHECKPOINTS, progress)
+            while not self._is_over():
+                self._last_step = self._step()
+                yield self._last_step
+                is_due = self._is_due(self._options.save_every) and not (self._is_over() or self._last_step.skipped)
+                if is_due and self._options.out:
+                    self._require_not_diverged()
+                    self._save(self._options.out)
 
-    def _remove_another_runs_saves(self) -> None:
-        """Only --overwrite gets here with any. Left in place, they are what a later --resume would continue."""
-        if self._options.out and not continues_in_place(self._options):
-            for save in saves_in(self._options.out / CHECKPOINTS):
+    def _is_over(self) -> bool:
+        return self.stopped or self.trainer.steps >= self.setup.steps
+
+    def finish(self) -> None:
+        """Write the last checkpoint and, unless the run was stopped, the model."""
+        out = self._options.out
+        self._require_not_diverged()
+        is_skipped = self._last_step is not None and self._last_step.skipped
+        if out and (self.stopped or is_skipped):
+            self._save(out)
+        if self.stopped:
+            return
+        if is_skipped:
+            raise TrainingError(
+                f"The run ended on a skipped step, {self.trainer.steps}, whose gradient is not finite. "
+                "Lower --lr, or check the data."
+                + (f" The weights are saved in {self._last_save}: add --resume to export them anyway." if out else "")
+            )
+        if out is None:
+            return
+        try:
+            if self._options.save_every and self._last_step:
+                self._save(out)
+        except CheckpointError as error:
+            self._export(out)  # It is a third of a checkpoint's size, and may still fit.
+            raise CheckpointError(f"{error} The trained model was written to {out}.") from None
+        self._export(out)
+
+    def _require_not_diverged(self) -> None:
+        """Finite weights can be so large that nothing computed from them is. A part of a known good batch tells."""
+        batch = self._batch_at(self._last_update_position)
+        rows = self.setup.sizes.microbatches
+        result = self.trainer.probe({key: value[:rows, :_PROBE_TOKENS] for key, value in batch.items()})
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            kept = f" The last checkpoint is {self._last_save}." if self._last_save else ""
+            raise TrainingError(
+                f"The run has diverged: after step {self.trainer.steps} the loss or its gradient is not finite, "
+                f"so these weights were not written.{kept} Lower --lr, or check the model and the data."
+            )
+
+    def _save(self, out: Path) -> None:
+        self.trainer.save(out / CHECKPOINTS, self._description | {"sequences": self._sequences_done})
+        self._last_save = on_first_rank(lambda: saves_in(out / CHECKPOINTS)[-1])
+        self._remove_replaced_saves()
+
+    def _export(self, out: Path) -> None:
+        def write_run_file() -> None:
+            with writing(out):
+                (out / RUN_FILE).write_bytes(run_file_content(self._summary()))
+
+        on_first_rank(write_run_file)
+        self.trainer.export(out, dtype=self._options.export_dtype, tokenizer=self.setup.processor)
+        self._remove_replaced_saves()
+
+    def _remove_replaced_saves(self) -> None:
+        """Once this run has written something. Left in place, they are what a later --resume would continue."""
+
+        def remove() -> None:
+            for save in filter(Path.exists, self._saves_to_replace):
                 with writing(save):
-                    shutil.rmtree(save)
+                    remove_save(save)
+
+        if self._saves_to_replace:
+            on_first_rank(remove)
+            self._saves_to_replace = []
 
     def _step(self) -> StepRecord:
         start = time.perf_counter()
         lr = self.setup.learning_rate.at(self.trainer.steps + 1)
-        for group in self.trainer.optimizer.param_groups:
-            group.update(lr=lr, weight_decay=self._options.weight_decay)
-        result = self.trainer.step(self._next_batch())
+        set_rates(self.trainer.optimizer, lr, self._options.weight_decay)
+        result = self.trainer.step(self._batch_at(self._sequences_done))
+        if not result.skipped:
+            self._last_update_position = self._sequences_done
         self._sequences_done += self.setup.sizes.batch
         totals = torch.tensor([result.wait_seconds, self._signalled], dtype=torch.float64)
         dist.all_reduce(totals)
@@ -171,8 +219,8 @@ class Run:
             eval_loss=self.held_out_loss() if evaluates else None,
         )
 
-    def _next_batch(self) -> dict[str, torch.Tensor]:
-        return self._training.shuffled(self._sequences_done, self.setup.sizes.batch, self._options.seed)
+    def _batch_at(self, position: int) -> dict[str, torch.Tensor]:
+        return self._training.shuffled(position, self.setup.sizes.batch, self._options.seed)
 
     def _is_due(self, every: int | None) -> bool:
         return every is not None and (self.trainer.steps % every == 0 or self.trainer.steps == self.setup.steps)
@@ -183,14 +231,6 @@ class Run:
         batches = self._held_out.in_order(self.setup.sizes.batch, self._options.eval_batches)
         results = [self.trainer.evaluate(batch) for batch in batches]
         return sum(result.loss * result.tokens for result in results) / sum(result.tokens for result in results)
-
-    def export(self, out: Path) -> None:
-        def write_tokenizer() -> None:
-            with writing(out):
-                self.setup.tokenizer.save_pretrained(out)
-
-        self.trainer.export(out)
-        on_first_rank(write_tokenizer)
 
     @contextmanager
     def deferring_sigterm(self) -> Iterator[None]:

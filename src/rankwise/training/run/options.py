@@ -1,32 +1,38 @@
 """The flags of `rankwise train`. Each docstring is its flag's help."""
 
-import math
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from cyclopts import Group, Parameter
 
 from rankwise.errors import InputError
+from rankwise.schedules.actions import MAX_FORWARDS, MAX_STAGES
 
 _INPUT, _TRAINING, _LAYOUT, _OUTPUT, _CHECKS = (
     Parameter(group=Group(title, sort_key=position))
     for position, title in enumerate(("Model and data", "Training", "Layout", "Output", "Checks"))
 )
 _FILES = Parameter(consume_multiple=1, json_list=False)
-_MINIMUMS = dict.fromkeys(("steps", "batch", "microbatches", "tp", "pp", "eval_batches"), 1) | {
-    **dict.fromkeys(("save_every", "eval_every", "audit_every"), 1),
-    **dict.fromkeys(("lr", "warmup", "weight_decay", "clip", "seed"), 0),
-    "seq": 2,
+_RANGES: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("steps", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
+    **dict.fromkeys(("batch", "tp"), (1, 1 << 24)),
+    "seq": (2, 1 << 24),
+    "pp": (1, MAX_STAGES),
+    "microbatches": (1, MAX_FORWARDS),
+    "warmup": (0, 10**12),
+    "seed": (0, (1 << 64) - 1),
+    **dict.fromkeys(("lr", "weight_decay", "clip"), (0, sys.float_info.max)),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    model: Annotated[str, _INPUT]
-    """A transformers causal language model: a folder, or a name on huggingface.co."""
+    model: Annotated[str, _INPUT] = ""
+    """A transformers causal language model: a folder, or a name on huggingface.co. Required for a new run."""
     data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
-    """One or more text, JSON Lines (.jsonl) or Parquet files. Required, except with --dry-run."""
+    """One or more text, JSON Lines (.jsonl) or Parquet files. Required for a new run, except with --dry-run."""
     eval_data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
     """Held-out files, whose loss is measured before the first step and after the last."""
     text_field: Annotated[str, _INPUT] = "text"
@@ -49,7 +55,9 @@ class Options:
     optimizer: Annotated[Literal["adamw", "sgd"], _TRAINING] = "adamw"
     """Fused AdamW, or plain SGD."""
     weight_decay: Annotated[float, _TRAINING] = 0.0
-    """Applies to every parameter."""
+    """Applies to weight matrices and embeddings, and not to norms or biases."""
+    decay_all: Annotated[bool, Parameter(parse=False)] = False
+    """Not a flag. A run that release 0.1.0 began decays its norms and biases too."""
     clip: Annotated[float, _TRAINING] = 1.0
     """The largest global gradient norm, or 0 for no clipping."""
     precision: Annotated[Literal["fp32", "bf16"], _TRAINING] = "fp32"
@@ -80,14 +88,16 @@ class Options:
 
     out: Annotated[Path | None, _OUTPUT] = None
     """A new or empty folder for the trained model, its tokenizer and the checkpoints."""
+    export_dtype: Annotated[Literal["fp32", "bf16"], _OUTPUT] = "fp32"
+    """Of the weights in --out. bf16 takes half the space, and rounds them. Checkpoints are never rounded."""
     overwrite: Annotated[bool, _OUTPUT] = False
-    """Write to --out, --log and --trace even if they are not empty. Removes another run's checkpoints from --out."""
+    """Write to --out, --log and --trace even if they are not empty. Replaces another run's model and checkpoints."""
     log: Annotated[Path | None, _OUTPUT] = None
     """A file for one JSON line a step."""
     save_every: Annotated[int | None, _OUTPUT] = None
     """Save a checkpoint in --out after every so many steps, and after the last. SIGTERM saves one too."""
     resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
-    """Continue from the newest checkpoint in --out, or in the folder given, at any layout."""
+    """Continue from the newest checkpoint in --out, if any, or in the folder given. Flags left out are as saved."""
     trace: Annotated[Path | None, _OUTPUT] = None
     """A file for a Perfetto timeline of the last step."""
 
@@ -102,20 +112,37 @@ class Options:
     dry_run: Annotated[bool, _CHECKS] = False
     """Print the layout, and each rank's layers and memory. Loads no weights and starts no ranks."""
 
+    if TYPE_CHECKING:
+        given: frozenset[str] = field(init=False)
+        """The flags that were given, even if with their default value."""
+
+    def __new__(cls, **given: Any) -> Self:
+        options = super().__new__(cls)
+        object.__setattr__(options, "given", frozenset(given))
+        return options
+
+    def with_defaults(self, defaults: dict[str, Any]) -> Self:
+        """A copy that takes from `defaults` the flags that were not given."""
+        open_flags = {field.name for field in fields(self)} - self.given
+        options = replace(self, **{name: value for name, value in defaults.items() if name in open_flags})
+        object.__setattr__(options, "given", self.given)
+        return options
+
     def check(self) -> None:
-        for name, minimum in _MINIMUMS.items():
+        for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not minimum <= value < math.inf:
-                raise InputError(f"{flag(name)} is {value}, and must be a finite number, at least {minimum}.")
-        if self.seed >= 1 << 64:
-            raise InputError(f"--seed is {self.seed}, and must be below 2**64.")
+            if value is not None and not least <= value <= most:
+                limit = f" and at most {most:,}" if isinstance(most, int) else ""
+                raise InputError(f"{flag(name)} is {value}, and must be a finite number, at least {least}{limit}.")
+        if self.resume == [] and self.out is None:
+            raise InputError("--resume needs a folder to resume from. Give one after it, or give --out.")
+        if not self.model:
+            raise InputError("--model is missing. Give a model's folder, or its name on huggingface.co.")
         if not (self.data or self.dry_run):
             raise InputError("--data is missing. Give a text, JSON Lines or Parquet file.")
         for name, needed in (("save_every", "out"), ("eval_every", "eval_data")):
             if getattr(self, name) and not getattr(self, needed):
                 raise InputError(f"{flag(name)} needs {flag(needed)}. Give both, or neither.")
-        if self.resume == [] and self.out is None:
-            raise InputError("--resume needs a folder to resume from. Give one after it, or give --out.")
 
 
 def flag(name: str) -> str:

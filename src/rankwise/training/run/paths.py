@@ -1,28 +1,24 @@
 """The paths that a run reads and writes, checked first so that it loses neither its own work nor anyone's files."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from rankwise.errors import InputError
+from rankwise.training.run.lock import LOCK_FILE
 from rankwise.training.run.options import Options, flag
 
 CHECKPOINTS = "checkpoints"
+# Says which run the model in --out is from, so that the same command may replace it.
+RUN_FILE = ".rankwise-run.json"
 # How our own files begin. A run replaces those of an earlier run, and nothing else.
 _OWN_BEGINNINGS = {"log": b'{"step": ', "trace": b'{"traceEvents": '}
 
 
-def resume_folder(options: Options) -> Path | None:
-    """The checkpoints of an earlier run's --out, or whatever other folder --resume names."""
-    if options.resume is None:
-        return None
-    folder = options.resume[0] if options.resume else Path(options.out or "")
-    return folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder
-
-
-def continues_in_place(options: Options) -> bool:
+def continues_in_place(options: Options, save: Path | None) -> bool:
     """Whether the run resumes from a checkpoint in its own --out."""
-    source = resume_folder(options)
-    return bool(source and options.out and source.resolve().is_relative_to((options.out / CHECKPOINTS).resolve()))
+    return bool(save and options.out and save.resolve().is_relative_to((options.out / CHECKPOINTS).resolve()))
 
 
 def check_data(options: Options) -> None:
@@ -35,19 +31,21 @@ def check_data(options: Options) -> None:
             raise InputError(f"{path} is not a regular file. Write the data to one first.")
 
 
-def check_outputs(options: Options) -> None:
+def check_outputs(options: Options, save: Path | None, run: dict[str, Any] | None = None) -> None:
+    """`save` is what the run resumes from, and `run` its own `RUN_FILE`, once that is known."""
     written = {name: path for name in ("out", *_OWN_BEGINNINGS) if (path := getattr(options, name))}
     taken = {path.resolve(): name for name in ("data", "eval_data") for path in getattr(options, name)}
     for name, path in written.items():
         if (other := taken.setdefault(path.resolve(), name)) != name:
             raise InputError(f"{flag(name)} and {flag(other)} are both {path}. Choose another path for {flag(name)}.")
-        _require_writable(name, path)
-        if not options.overwrite and _holds_other_things(name, path, options):
-            resume = "--resume to continue its run, or " if any(path.glob(f"{CHECKPOINTS}/save-*")) else ""
+        require_writable(name, path)
+        is_taken = _holds_another_run(path, options, save, run) if name == "out" else _is_another_file(name, path)
+        if is_taken and not options.overwrite:
+            resume = "a bare --resume to continue its run, or " if any(path.glob(f"{CHECKPOINTS}/save-*")) else ""
             raise InputError(f"{flag(name)} {path} is not empty. Choose another path, or add {resume}--overwrite.")
 
 
-def _require_writable(name: str, path: Path) -> None:
+def require_writable(name: str, path: Path) -> None:
     existing = next(candidate for candidate in (path, *path.absolute().parents) if os.path.exists(candidate))
     needs_folder = name == "out" or existing != path
     if existing.is_dir() != needs_folder:
@@ -57,9 +55,25 @@ def _require_writable(name: str, path: Path) -> None:
         raise InputError(f"Cannot write {flag(name)} {path}: {existing} is not writable. Choose another path.")
 
 
-def _holds_other_things(name: str, path: Path, options: Options) -> bool:
-    if name == "out":
-        return path.is_dir() and not continues_in_place(options) and any(path.iterdir())
+def _holds_another_run(out: Path, options: Options, save: Path | None, run: dict[str, Any] | None) -> bool:
+    if not out.is_dir() or continues_in_place(options, save):
+        return False
+    own = {LOCK_FILE}
+    if options.resume is not None and not any(out.glob(f"{CHECKPOINTS}/save-*")):
+        # The same command may have been here before, and have finished or been killed without a save.
+        if (out / RUN_FILE).is_file() and (run is None or (out / RUN_FILE).read_bytes() == run_file_content(run)):
+            return False
+        files = (path.resolve() for path in (options.log, options.trace) if path)
+        own |= {path.relative_to(out.resolve()).parts[0] for path in files if out.resolve() in path.parents}
+        own |= {CHECKPOINTS, RUN_FILE}
+    return any(entry.name not in own for entry in out.iterdir())
+
+
+def run_file_content(run: dict[str, Any]) -> bytes:
+    return f"{json.dumps(run, indent=1, sort_keys=True)}\n".encode()
+
+
+def _is_another_file(name: str, path: Path) -> bool:
     if not is_stored(path):
         return False
     with path.open("rb") as file:
@@ -67,5 +81,9 @@ def _holds_other_things(name: str, path: Path, options: Options) -> bool:
 
 
 def is_stored(path: Path) -> bool:
-    """Whether this is an existing file, and not a stream. /dev/stdout is a stream even when it leads to a file."""
-    return path.is_file() and path.parent not in (Path("/dev"), Path("/dev/fd"))
+    return path.is_file() and not is_stream(path)
+
+
+def is_stream(path: Path) -> bool:
+    """/dev/stdout is a stream even when it leads to a file."""
+    return path.parent in (Path("/dev"), Path("/dev/fd")) or path.is_fifo()

@@ -5,16 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import nn
 
 from rankwise.errors import InputError
 from rankwise.launch import Job, choose_device
+from rankwise.launch.supervisor import require_startable
+from rankwise.limits import available_memory
+from rankwise.pipeline import preview
 from rankwise.schedules import KINDS, Schedule
+from rankwise.schedules.actions import check_size
 from rankwise.tensor_parallel.reading import read_plan
 from rankwise.training.data.corpus import Corpus, open_corpus
-from rankwise.training.hf.loading import build_model, open_model, open_tokenizer
+from rankwise.training.hf.blocks import find_blocks
+from rankwise.training.hf.identity import ModelIdentity
+from rankwise.training.hf.loading import build_model, open_model, open_processor, open_tokenizer
+from rankwise.training.memory import lower_bound
 from rankwise.training.planning import complete_plan
+from rankwise.training.run.optimizer import STATES_A_PARAMETER
 from rankwise.training.run.options import Options
+from rankwise.training.run.resuming import SavedRun
 from rankwise.training.run.sizes import LearningRate, Sizes
 from rankwise.training.settings import Settings
 from rankwise.training.tensor_files import TensorFiles
@@ -25,6 +35,8 @@ _USUAL_SEQ = 128
 @dataclass(frozen=True)
 class Setup:
     options: Options
+    job: Job | None
+    saved: SavedRun | None
     sizes: Sizes
     seq: int
     learning_rate: LearningRate
@@ -32,7 +44,8 @@ class Setup:
     device: str
     model: nn.Module
     weights: TensorFiles | None
-    tokenizer: Any
+    identity: ModelIdentity
+    processor: Any
     corpus: Corpus
     held_out: Corpus | None
 
@@ -40,32 +53,95 @@ class Setup:
     def steps(self) -> int:
         return self.learning_rate.steps
 
+    @property
+    def epochs(self) -> float:
+        """Passes over the data at the last step."""
+        step, sequences = (self.saved.step, self.saved.sequences) if self.saved else (0, 0)
+        return (sequences + (self.steps - step) * self.sizes.batch) / (self.corpus.tokens // self.seq)
 
-def prepare(options: Options, job: Job | None, tokenized: Callable[[int], None]) -> Setup:
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What decides the trained weights, whatever the layout."""
+        flags = ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "precision")
+        return {
+            "data": self.corpus.description,
+            "seq": self.seq,
+            "batch": self.sizes.batch,
+            "steps": self.steps,
+            "warmup": self.learning_rate.warmup,
+        } | {name: getattr(self.options, name) for name in flags}
+
+
+def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized: Callable[[int], None]) -> Setup:
     """`tokenized` is told of each part of the data as it is done, in tokens."""
     device, schedule = choose_device(options.device), read_schedule(options)
     sizes = Sizes.of(options, job, device)
-    _refuse_before_downloading(options)
+    check_size(options.pp, sizes.microbatches)
+    is_local = job is None
+    if is_local:
+        require_startable(sizes.layout.world_size)
+    # The config alone is enough to refuse these, before weights are fetched or drawn.
+    if options.tp > 1 or options.pp > 1 or options.random_weights:
+        outline = build_model(options.model)
+        _require_splittable(outline, options, sizes, schedule)
+        if is_local and device == "cpu":
+            _require_room(outline, options, sizes)
     model, weights = open_model(options.model, options.random_weights)
+    if is_local and device == "cpu":
+        _require_room(model, options, sizes)
+    identity = ModelIdentity.of(model, weights)
+    if saved:
+        saved.require_same_model(options, identity)
     seq = sequence_length(options, model)
     tokenizer = open_tokenizer(options.model)
 
-    def corpus_of(files: list[Path], sequences: int) -> Corpus:
-        corpus = open_corpus(files, options.text_field, tokenizer, tokenized)
+    def corpus_of(files: list[Path], sequences: int, resumes: str | None = None) -> Corpus:
+        corpus = open_corpus(files, options.text_field, tokenizer, tokenized, resumes)
         _require_fit(corpus, str(files[0]) + (" and the rest" if files[1:] else ""), sequences, seq, model)
         return corpus
 
     held_out = corpus_of(options.eval_data, sequences=1) if options.eval_data else None
-    corpus = corpus_of(options.data, sizes.batch)
-    learning_rate = LearningRate.of(options, options.steps or corpus.tokens // seq // sizes.batch)
-    return Setup(options, sizes, seq, learning_rate, schedule, device, model, weights, tokenizer, corpus, held_out)
+    corpus = corpus_of(options.data, sizes.batch, saved.recipe["data"] if saved else None)
+    count = corpus.tokens // seq
+    steps = saved.last_step(options, sizes.batch, count) if saved else options.steps or count // sizes.batch
+    return Setup(
+        options=options,
+        job=job,
+        saved=saved,
+        sizes=sizes,
+        seq=seq,
+        learning_rate=LearningRate.of(options, steps),
+        schedule=schedule,
+        device=device,
+        model=model,
+        weights=weights,
+        identity=identity,
+        processor=open_processor(options.model, tokenizer),
+        corpus=corpus,
+        held_out=held_out,
+    )
 
 
-def _refuse_before_downloading(options: Options) -> None:
-    """The config alone shows whether tp can split the model."""
+def _require_splittable(outline: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
     if options.tp > 1:
-        outline = build_model(options.model)
         read_plan(outline, complete_plan(outline, None, options.tp, options.pp, options.recompute), 0, options.tp)
+    blocks = find_blocks(outline)
+    # With a block for each rank there is no doubt, and no need to search for a schedule twice.
+    if blocks is not None and options.pp > len(outline.get_submodule(blocks)._modules):
+        plan = complete_plan(outline, None, 1, options.pp, options.recompute)
+        preview(outline, plan, options.pp, schedule, sizes.microbatches)
+
+
+def _require_room(model: nn.Module, options: Options, sizes: Sizes) -> None:
+    """Refuse what cannot fit in this host. Linux would grant the memory, and then kill some process."""
+    tokens = sizes.batch // sizes.microbatches * sequence_length(options, model)
+    needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
+    memory = available_memory() + sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
+    if needed > memory and needed > memory + psutil.swap_memory().free:
+        raise InputError(
+            f"This run needs at least {needed / 1e9:,.1f} GB of memory, and {memory / 1e9:,.1f} GB are available. "
+            "Try more --microbatches, --recompute, a shorter --seq or a smaller model. --dry-run shows what each needs."
+        )
 
 
 def settings_of(options: Options, sizes: Sizes) -> Settings:

@@ -33,9 +33,11 @@ class Sizes:
         dp = layout.world_size // (options.tp * options.pp)
         wanted = options.microbatches or (2 * options.pp if options.pp > 1 else 1)
         batch = options.batch or _next_multiple(_USUAL_BATCH, dp * wanted)
-        unit = dp * (options.microbatches or 1)
+        # A resumed run's saved number of microbatches gives way to a layout that it does not fit.
+        required = options.microbatches if "microbatches" in options.given else None
+        unit = dp * (required or 1)
         if batch % unit:
-            divisor = f"dp={dp}" + (f" times --microbatches {options.microbatches}" if options.microbatches else "")
+            divisor = f"dp={dp}" + (f" times --microbatches {required}" if required else "")
             raise InputError(
                 f"--batch {batch} does not divide by {divisor}. It counts sequences over all ranks: "
                 f"use a multiple of {unit}, such as {_next_multiple(batch, unit)}."
@@ -93,9 +95,9 @@ class LearningRate:
     @classmethod
     def of(cls, options: Options, steps: int) -> "LearningRate":
         warmup = min(steps // 10, _MOST_WARMUP_STEPS) if options.warmup is None else options.warmup
-        if warmup > steps:
+        if warmup > steps and "warmup" in options.given:
             raise InputError(f"--warmup {warmup} is longer than the run's {steps} steps. Use fewer, or more --steps.")
-        return cls(options.lr, warmup, options.decay, steps)
+        return cls(options.lr, min(warmup, steps), options.decay, steps)
 
     def at(self, step: int) -> float:
         """Steps count from 1."""
