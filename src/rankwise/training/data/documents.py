@@ -41,7 +41,7 @@ def format_of(path: Path) -> str:
     if not path.is_file():  # a pipe can be read only once
         return "text"
     with _opened(path) as file:
-        start = file.buffer.read(_PART_CHARACTERS).removeprefix(codecs.BOM_UTF8)
+        start = bytes(file.buffer.read(_PART_CHARACTERS)).removeprefix(codecs.BOM_UTF8)
     if start.startswith(b"PAR1\x15"):
         return "parquet"
     line = start.lstrip().partition(b"\n")[0].rstrip()

@@ -53,10 +53,10 @@ class Encoder:
             yield from (future.result() for future in running)
 
     def _encode_batch(self, pieces: list[Piece], opens_stream: bool) -> np.ndarray:
-        before_document, parts = np.array(self._between + self._opening, self.dtype), []
+        tokens: list[int] = []
         for piece, ids in zip(pieces, self._encode([piece.text for piece in pieces]), strict=True):
-            parts += [before_document, ids] if piece.first else [ids[piece.repeated :]]
-        return np.concatenate(parts, dtype=self.dtype, casting="unsafe")[len(self._between) if opens_stream else 0 :]
+            tokens += self._between + self._opening + ids if piece.first else ids[piece.repeated :]
+        return np.array(tokens, self.dtype)[len(self._between) if opens_stream else 0 :]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._engine is None:
