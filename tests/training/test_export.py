@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM
 
 import rankwise as rw
-from benchmarks import tiny_configs
+from benchmarks import architectures, tiny_configs
 from rankwise.training import publishing
 from rankwise.training.hf import model_files
 from rankwise.training.hf.generation import load_slice
@@ -327,3 +327,13 @@ def export_after_bf16(out):
 
 def test_bf16_training_rounds_no_frozen_weight_or_router_bias(ranks, tmp_path):
     ranks.run(1, export_after_bf16, tmp_path)
+
+
+def test_the_sweep_in_bf16_sees_a_wrong_scale_or_a_lost_gradient(tmp_path):
+    model = tiny_configs.tiny_model("llama")
+    model.save_pretrained(tmp_path)
+    reference = architectures.TrainingInBf16(model, tmp_path)
+    loss, right, key = reference.rounded_loss, reference.rounded, "model.layers.1.self_attn.v_proj.weight"
+    assert reference.fault(loss, right) is None
+    assert reference.fault(loss, {name: 1.05 * update for name, update in right.items()})
+    assert reference.fault(loss, right | {key: 0 * right[key]})

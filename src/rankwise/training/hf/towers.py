@@ -23,7 +23,7 @@ class Towers:
 
 def language_keys(whole: Any, language_model: Any) -> dict[str, str]:
     """`Towers.keys`. The head is found by its role, and the decoder by its class."""
-    keys = {}
+    keys: dict[str, str] = {}
     for name, child in language_model.named_children():
         is_head = child is language_model.get_output_embeddings()
         for path, module in whole.named_modules():
