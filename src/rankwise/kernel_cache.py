@@ -1,17 +1,23 @@
-"""Compiles a Numba kernel once for a user and a machine, and loads it from the cache after that."""
+"""Compiles a Numba kernel once for a user and a machine, and loads it from the cache after that.
+
+Numba runs whatever machine code it finds. So each kernel has a folder of its own, with a checksum that is written last.
+"""
 
 import hashlib
 import inspect
 import os
-import stat
-import tempfile
+import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from rankwise.private_folders import private_folder, private_temporary_folder
+
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # kernels allocate nothing
+_CHECKSUM = "checksum"
 
 
 def compile_kernel(function: Callable, for_c: bool = False, types: tuple[Any, ...] = ()) -> Any:
@@ -21,14 +27,20 @@ def compile_kernel(function: Callable, for_c: bool = False, types: tuple[Any, ..
     """
     import numba
 
-    folder = _cache_folder(Path(inspect.getfile(function)).parent)
-    options: dict[str, Any] = {"cache": folder is not None, **OPTIONS}
     types = types or (numba.int64,) * len(inspect.signature(function).parameters)
-    with _one_process_at_a_time(folder / function.__name__) if folder else nullcontext(), _our_cache(numba.config):
+
+    def build(cached: bool) -> Any:
+        options: dict[str, Any] = {"cache": cached, **OPTIONS}
         if for_c:
             return numba.cfunc(numba.void(*types), **options)(function)
         # `compile` returns the bare entry point, which skips the dispatcher's look at the argument types.
         return numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function).compile(types)
+
+    if parent := _cache_folder(Path(inspect.getfile(function)).parent):
+        folder = parent / f"{function.__name__}-{_variant(function, for_c, types)}"
+        with suppress(OSError), _intact_or_rebuilding(folder), _caching_in(folder, function):  # the disk may be full
+            return build(cached=True)
+    return build(cached=False)
 
 
 @cache
@@ -36,35 +48,63 @@ def _cache_folder(sources: Path) -> Path | None:
     """A folder that only this user can write to, since the cache holds code. It is named after the kernels' source."""
     source = b"".join(file.read_bytes() for file in sorted(sources.glob("*.py")))
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for root in (Path(home, "rankwise"), Path(tempfile.gettempdir(), f"rankwise-{os.getuid()}")):
+    for find_root in (lambda: private_folder(Path(home, "rankwise")), private_temporary_folder):
         with suppress(OSError):
-            root.mkdir(0o700, parents=True, exist_ok=True)
-            status = root.lstat()
-            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022:
-                folder = root / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}"
+            if root := find_root():
+                folder = root / f"kernels-{_digest(source)}"
                 folder.mkdir(0o700, exist_ok=True)
                 (folder / "lock").touch()
                 return folder
     return None
 
 
+def _variant(function: Callable, *signature: object) -> str:
+    """All else that the machine code depends on. Hosts with different CPUs may share a home folder."""
+    import numba
+    from numba.core.registry import cpu_target
+
+    cpu = cpu_target.target_context.codegen().magic_tuple()
+    return _digest(repr((function.__module__, signature, sys.version_info[:2], numba.__version__, cpu)).encode())
+
+
 @contextmanager
-def _one_process_at_a_time(compiled: Path) -> Iterator[None]:
-    """The first rank compiles and leaves the file `compiled`; the others wait and then read its work."""
+def _intact_or_rebuilding(folder: Path) -> Iterator[None]:
+    """The first rank to find the folder missing or damaged empties it and compiles. The others wait, and then load."""
     import fcntl
 
-    with open(compiled.with_name("lock"), "w") as lock:
-        with suppress(OSError):  # some network file systems have no locks; then every rank compiles
-            if not compiled.exists():
+    if not _is_intact(folder):
+        with open(folder.with_name("lock"), "w") as lock:
+            with suppress(OSError):  # some network file systems have no locks; then every rank compiles
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if compiled.exists():
-                fcntl.flock(lock, fcntl.LOCK_UN)
-        yield
-        compiled.touch()
+            if not _is_intact(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(0o700, exist_ok=True)
+                yield
+                (folder / _CHECKSUM).write_text(_checksum(folder))
+                return
+    yield
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder).encode()
+    except OSError:
+        return False
+
+
+def _checksum(folder: Path) -> str:
+    return " ".join(_digest(file.read_bytes()) for file in sorted(folder.glob("*.nb[ic]"))) + "\n"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 @contextmanager
-def _our_cache(config: Any) -> Iterator[None]:
+def _caching_in(folder: Path, function: Callable) -> Iterator[None]:
+    from numba import config
+
+    vars(function)["cache_folder"] = folder  # the function is all that Numba gives a locator
     usual, config.CACHE_LOCATOR_CLASSES = config.CACHE_LOCATOR_CLASSES, f"{__name__}.CacheLocator"
     try:
         yield
@@ -75,15 +115,15 @@ def _our_cache(config: Any) -> Iterator[None]:
 class CacheLocator:
     """Numba's own locators watch only the file that a kernel is in, and would miss a change to its helpers."""
 
-    def __init__(self, file: str) -> None:
-        self._folder = _cache_folder(Path(file).parent)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
     @classmethod
-    def from_function(cls, _function: Callable, file: str) -> "CacheLocator":
-        return cls(file)
+    def from_function(cls, function: Callable, _file: str) -> "CacheLocator":
+        return cls(vars(function)["cache_folder"])
 
     def ensure_cache_path(self) -> None:
-        """`_cache_folder` has made it."""
+        """`_intact_or_rebuilding` has made it."""
 
     def get_cache_path(self) -> str:
         return str(self._folder)
