@@ -1,5 +1,8 @@
 import os
 import socket
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 import torch
@@ -30,6 +33,33 @@ def test_a_batch_script_or_salloc_shell_is_not_a_rank(change):
     assert find_job(SRUN | change) is None
 
 
+PTY = SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000", "PMI_RANK": "0", "PMI_SIZE": "8"}
+PRINT_JOB = f"{sys.executable} -c 'from rankwise.launch import find_job; print(find_job())'"
+
+
+def test_a_command_typed_into_sruns_shell_runs_alone_and_one_that_srun_starts_does_not():
+    script = f"export SLURM_TASK_PID=$$; {PRINT_JOB}; true"
+    start = partial(subprocess.check_output, env=os.environ | PTY, text=True)
+    assert start(["sh"], input=script) == "None\n"
+    assert "launcher='srun', rank=0, world_size=8" in start(["sh", "-c", script])
+    assert find_job(PTY) is None
+
+
+def test_pmi_belongs_to_srun_unless_mpiexec_set_it():
+    assert find_job(SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8"}).launcher == "srun"
+    job = find_job(SRUN | {"PMI_RANK": "3", "PMI_SIZE": "16", "MPI_LOCALNRANKS": "2", "MPI_LOCALRANKID": "1"})
+    assert (job.launcher, job.rank, job.world_size, job.local_rank, job.store_file) == ("mpiexec", 3, 16, 1, None)
+    with pytest.raises(rw.InputError, match="PMI_SIZE"):
+        find_job({"PMI_RANK": "1"})
+
+
+def test_mpiexec_ranks_meet_with_their_own_job_only_even_through_a_wrapper():
+    script = f'export PMI_SIZE=2 MPI_LOCALNRANKS=2; PMI_RANK=0 {PRINT_JOB}; PMI_RANK=1 sh -c "{PRINT_JOB}; true"; true'
+    jobs = [subprocess.check_output(["sh", "-c", script], text=True).splitlines() for _ in range(2)]
+    first, second = ({line.partition("store_file=")[2] for line in job} for job in jobs)
+    assert len(first) == len(second) == 1 and first != second
+
+
 def test_the_innermost_launcher_wins():
     job = find_job(SRUN | {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"})
     assert (job.launcher, job.rank, job.world_size) == ("torchrun", 1, 2)
@@ -49,7 +79,7 @@ def join_by_variables(rank, world, _init_method, rank_name, size_name, variables
     return total.item()
 
 
-@pytest.mark.parametrize("names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")])
+@pytest.mark.parametrize("names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"), ("PMI_RANK", "PMI_SIZE")])
 def test_init_joins_at_the_master_address(ranks, names):
     with socket.create_server(("127.0.0.1", 0)) as free:
         variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
@@ -60,6 +90,11 @@ def test_init_joins_mpirun_on_one_host_without_an_address(ranks, tmp_path):
     variables = {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "PMIX_SERVER_TMPDIR": str(tmp_path)}
     names = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     assert ranks.run(2, join_by_variables, *names, variables, backend=None, fresh=True) == [3, 3]
+
+
+def test_init_joins_mpiexec_on_one_host_without_an_address(ranks, tmp_path):
+    variables = {"MPI_LOCALNRANKS": "2", "TMPDIR": str(tmp_path)}
+    assert ranks.run(2, join_by_variables, "PMI_RANK", "PMI_SIZE", variables, backend=None, fresh=True) == [3, 3]
 
 
 def test_a_missing_address_is_explained(monkeypatch):

@@ -48,9 +48,8 @@ def test_ranks_share_the_cores_even_after_the_parent_used_its_threads(monkeypatc
         torch.set_num_threads(before)
 
 
-def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path):
-    monkeypatch.setattr(resources, "_CPU_QUOTA", tmp_path / "cpu.max")
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
+def test_a_containers_quota_limits_the_cores(monkeypatch):
+    monkeypatch.setattr(resources, "cpu_quota", lambda: 0.5)
     assert resources.usable_cores() == 1
 
 

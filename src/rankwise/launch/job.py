@@ -4,12 +4,17 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
+
 from rankwise.errors import InputError
+from rankwise.private_folders import private_temporary_folder
 
 # SLURM numbers its own steps (batch script, interactive shell) from here up.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+_PMI_JOB_NAMES = ("PMI_JOBID", "I_MPI_HYDRA_UUID", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Job:
 
 def find_job(environ: Mapping[str, str] = os.environ) -> Job | None:
     """The innermost launcher wins: srun may start torchrun or mpirun, whose ranks inherit its variables."""
-    return _from_torch_variables(environ) or _from_open_mpi(environ) or _from_slurm(environ)
+    return _from_torch_variables(environ) or _from_open_mpi(environ) or _from_pmi(environ) or _from_slurm(environ)
 
 
 def _from_torch_variables(environ: Mapping[str, str]) -> Job | None:
@@ -64,17 +69,71 @@ def _from_open_mpi(environ: Mapping[str, str]) -> Job | None:
     return Job("mpirun", rank, world_size, _number(environ, "OMPI_COMM_WORLD_LOCAL_RANK"), address, port, store_file)
 
 
+def _from_pmi(environ: Mapping[str, str]) -> Job | None:
+    """The mpiexec of MPICH, Intel MPI and their relatives."""
+    rank, world_size = _number(environ, "PMI_RANK"), _number(environ, "PMI_SIZE")
+    local_size = _number(environ, "MPI_LOCALNRANKS") or _number(environ, "PMI_LOCAL_SIZE")
+    # srun sets PMI's variables too, but not those of mpiexec.
+    as_in_slurm = rank == _number(environ, "SLURM_PROCID") and world_size in (None, _slurm_tasks(environ))
+    from_srun = rank is not None and as_in_slurm and "MPI_LOCALNRANKS" not in environ
+    if from_srun or world_size == 1 or (rank is None and not environ.get("PMI_ID")):
+        return None
+    if rank is None or world_size is None:
+        raise InputError(
+            "An MPI launcher started this process, but did not set both PMI_RANK and PMI_SIZE. "
+            "Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT on every rank."
+        )
+    local_rank = _number(environ, "MPI_LOCALRANKID" if "MPI_LOCALRANKID" in environ else "PMI_LOCAL_RANK")
+    address, store_file = environ.get("MASTER_ADDR"), None
+    port = _port(environ, job_name=" ".join(environ.get(name, "") for name in _PMI_JOB_NAMES))
+    if not address and local_size == world_size and (folder := private_temporary_folder()):
+        launcher = _pmi_launcher()
+        store_file = str(folder / f"store-{launcher.pid}-{launcher.create_time():.0f}")
+    return Job("mpiexec", rank, world_size, local_rank, address, port, store_file)
+
+
+def _pmi_launcher() -> psutil.Process:
+    """mpiexec names no job, so this process stands for it: the nearest ancestor that is not a rank's wrapper script."""
+    ancestors = psutil.Process().parents()
+    for ancestor in ancestors:
+        try:
+            variables = ancestor.environ()
+        except psutil.Error:
+            return ancestor
+        if any(variables.get(name) != os.environ.get(name) for name in ("PMI_RANK", "PMI_SIZE", "PMI_FD")):
+            return ancestor
+    return ancestors[-1]
+
+
 def _from_slurm(environ: Mapping[str, str]) -> Job | None:
     rank, step = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_STEP_ID")
-    world_size = _number(environ, "SLURM_STEP_NUM_TASKS") or _number(environ, "SLURM_NTASKS")
+    world_size = _slurm_tasks(environ)
     # A batch script or an salloc shell has these variables too, but is a single process.
     outside_srun = environ.get("ENVIRONMENT") == "BATCH" if step is None else step >= _SLURM_SPECIAL_STEPS
     if rank is None or world_size is None or world_size == 1 or outside_srun:
         return None
+    if rank == 0 and "SLURM_PTY_PORT" in environ and not _is_task_command(_number(environ, "SLURM_TASK_PID")):
+        return None  # typed into the shell of `srun --pty bash`, whose other tasks do not run it
     nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
     address = environ.get("MASTER_ADDR") or (_first_host(nodes) if nodes else None)
     port = _port(environ, job_name=f"{environ.get('SLURM_JOB_ID')}.{step}")
     return Job("srun", rank, world_size, _number(environ, "SLURM_LOCALID"), address, port)
+
+
+def _slurm_tasks(environ: Mapping[str, str]) -> int | None:
+    return _number(environ, "SLURM_STEP_NUM_TASKS") or _number(environ, "SLURM_NTASKS")
+
+
+def _is_task_command(task: int | None) -> bool:
+    """Whether this process is srun's task, or descends from it with no interactive shell or interpreter between."""
+    with suppress(psutil.Error):
+        for process in (psutil.Process(), *psutil.Process().parents()):
+            arguments = process.cmdline()[1:]
+            if all(argument.startswith("-") for argument in arguments) or arguments[-1] == "-i":
+                return False
+            if process.pid == task:
+                return True
+    return False
 
 
 def _first_host(nodes: str) -> str:

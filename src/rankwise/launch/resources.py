@@ -5,12 +5,12 @@ import os
 import platform
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+from rankwise.limits import cpu_quota
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_HARD = 2
 
@@ -20,11 +20,7 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if sys.platform == "linux":
         cores = min(cores, len(os.sched_getaffinity(0)))
-    if _CPU_QUOTA.exists():
-        quota, period = _CPU_QUOTA.read_text().split()
-        if quota != "max":
-            cores = min(cores, int(quota) // int(period))
-    return max(1, cores)
+    return max(1, int(min(cores, cpu_quota())))
 
 
 def threads_per_rank(ranks: int, cores: int) -> int:

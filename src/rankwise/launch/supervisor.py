@@ -20,8 +20,10 @@ from rankwise.errors import InputError, RankwiseError
 from rankwise.launch import resources
 from rankwise.launch.worker import FORWARDED_SIGNALS, Call, Failure, Task, work
 from rankwise.launch.world import GroupSettings
+from rankwise.limits import open_file_shortage, raise_open_file_limit
 
 _MOST_RANKS = 512
+_FILES_PER_RANK, _SPARE_FILES = 4, 32  # the last rank inherits three pipes for each of the others, and adds a socket
 # After a failure or Ctrl-C, how long the other ranks have before SIGTERM, and then before SIGKILL.
 _GRACE_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 10.0
@@ -39,6 +41,9 @@ def require_startable(ranks: int) -> None:
 
 def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
     require_startable(world_size)
+    raise_open_file_limit()
+    if shortage := open_file_shortage(_FILES_PER_RANK * world_size + _SPARE_FILES):
+        raise InputError(f"Cannot start {world_size} ranks: {shortage}")
     threads = resources.threads_per_rank(world_size, resources.usable_cores())
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:

@@ -12,6 +12,7 @@ from rankwise.backend.registration import register
 from rankwise.errors import InputError
 from rankwise.launch.devices import choose_device, claim_device
 from rankwise.launch.job import Job
+from rankwise.limits import raise_open_file_limit
 
 
 @dataclass(frozen=True)
@@ -75,4 +76,5 @@ def leave() -> None:
 
 
 def _init(rank: int, world_size: int, settings: GroupSettings, **rendezvous: Any) -> None:
+    raise_open_file_limit()  # before rank 0's store takes a socket for each rank
     dist.init_process_group(settings.backend, rank=rank, world_size=world_size, timeout=settings.timeout, **rendezvous)

@@ -2,18 +2,16 @@
 
 import socket
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from rankwise.errors import InputError
+from rankwise.limits import available_memory
 from rankwise.probe.names import size_name
 
 T = TypeVar("T")
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Control:
@@ -68,6 +66,4 @@ class Control:
     def _free_memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
-        limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-        free = psutil.virtual_memory().available
-        return min(free, int(limit)) if limit.isdigit() else free
+        return available_memory()
