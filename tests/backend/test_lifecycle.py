@@ -3,9 +3,11 @@
 import errno
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import nullcontext
 from datetime import timedelta
@@ -22,7 +24,7 @@ import rankwise as rw
 from rankwise import kernel_cache
 from rankwise.backend import registration
 from rankwise.backend.kernels.compiled import load_kernels
-from tests.backend.oracle import Case
+from tests.backend.oracle import TRANSPORTS, Case, group_on
 
 SOURCE = str(Path(rw.__file__).parents[1])
 
@@ -110,6 +112,43 @@ def test_a_reused_group_name_may_have_other_members(ranks):
     ranks.run(3, other_subgroups_on_one_store, backend=None)
 
 
+def restarted(rank, world, _address, path, late):
+    store = dist.FileStore(path, -1)
+    if late is None:  # the first attempt: rank 1 fails before init, and its launcher ends rank 0
+        threading.Timer(0.3 * (1 - rank), os._exit, [1]).start()
+        time.sleep(10 * rank)
+    time.sleep(0.4 * (rank == late))
+    dist.init_process_group("rankwise", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=10))
+    Case("all_reduce").check(dist.new_group())
+    return "done"
+
+
+def test_a_restart_on_the_same_store_recovers_from_a_death_before_init(ranks, tmp_path):
+    for late in (0, 1):
+        attempt = partial(ranks.run, 2, restarted, str(tmp_path / f"store{late}"), backend=None)
+        assert attempt(None, fresh=True) == [ranks.DIED] * 2
+        assert attempt(late) == ["done"] * 2
+
+
+def short_of_files():
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    tight = psutil.Process().num_fds() + 30
+    resource.setrlimit(resource.RLIMIT_NOFILE, (tight, hard))
+    groups = [dist.new_group() for _ in range(12)]
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > tight
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30,) * 2)
+    with pytest.raises(rw.CollectiveError, match=r"rank 1 .* open files .* `ulimit -n`"):
+        groups.extend(dist.new_group() for _ in range(30))
+    Case("all_reduce").check(groups[-1])
+    return len(groups)
+
+
+def test_the_soft_limit_on_open_files_is_raised_and_all_ranks_agree_on_the_hard_one(ranks):
+    first, second = ranks.run(2, short_of_files, fresh=True)
+    assert first == second > 12
+
+
 # Where the victim dies: having come and said nothing, between two steps, while kernels load, and as Gloo connects.
 SET_UP_STAGES = ("routes.connect", "shm.connect._first_in_sight", "shm.connect.load_kernels", "routes.connect_gloo")
 
@@ -165,6 +204,40 @@ def forked_workers():
 
 def test_forked_children_do_no_harm(ranks):
     assert ranks.run(2, forked_workers, fresh=True) == [[64]] * 2
+
+
+def child_calls(transport):
+    group, rank = group_on(transport), dist.get_rank()
+    total, message = torch.ones(1), torch.zeros(1)
+    if rank == 0:
+        pending = [dist.all_reduce(total, group=group, async_op=True), dist.irecv(message, 1, group)]
+        if (child := os.fork()) == 0:
+            attempts = [work.wait for work in pending] + [dist.new_group, partial(dist.barrier, group)]
+            attempts += [partial(call, total * 100, 1, group) for call in (dist.send, dist.recv, dist.broadcast)]
+            refused = 0
+            try:
+                for attempt in attempts:
+                    with pytest.raises(rw.UnsupportedError, match="forked child"):
+                        attempt()
+                    refused += 1
+                del group, pending, attempts, attempt
+                dist.destroy_process_group()
+            finally:
+                os._exit(refused)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        dist.barrier()
+        assert all(work.wait() for work in pending) and message.item() == 5
+    else:
+        dist.barrier()
+        dist.all_reduce(total, group=group)
+        dist.send(message + 5, 0, group)
+    assert total.item() == 2
+    Case("all_reduce").check(group)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_forked_child_cannot_pass_as_the_rank(ranks, transport):
+    ranks.run(2, child_calls, transport, fresh=True)
 
 
 OBSTACLES = [

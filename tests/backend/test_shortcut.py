@@ -1,5 +1,6 @@
 """The shortcut reads torch's own structures. It must work on this torch, and decline all that it cannot do rightly."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -33,6 +34,19 @@ def unusual_tensors():
     assert summed.item() == 2 - 4j
     with pytest.raises(rw.InputError, match="one dtype"):
         dist.group.WORLD.allgather([[one.clone(), one.int()]], [one], blocking(dist.distributed_c10d.AllgatherOptions))
+
+
+def freed_storage():
+    whole = torch.ones(1000)
+    view = whole[100:]
+    whole.untyped_storage().resize_(0)
+    for call in (dist.all_reduce, partial(dist.send, dst=1 - dist.get_rank())):
+        with pytest.raises(rw.InputError, match="storage was freed"):
+            call(view)
+
+
+def test_a_view_of_freed_storage_is_refused(ranks):
+    ranks.run(2, freed_storage)
 
 
 def blocking(make_options):

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import signal
+import subprocess
 import time
 from dataclasses import dataclass, field
 
@@ -75,6 +76,9 @@ class Fault:
                 return flat[1:]
             case "sleep":
                 time.sleep(3600)
+            case "pause":
+                own = os.getpid()
+                subprocess.run(f"kill -STOP {own}; sleep 2.2; kill -CONT {own}; sleep 0.2", shell=True, check=True)
             case "raise":
                 raise RuntimeError("the cable is loose")
             case "die" | "freeze":

@@ -12,6 +12,11 @@ def test_a_rank_that_never_makes_its_call(ranks):
     assert "faults.py" in report["blame"][0]
 
 
+def test_a_job_paused_past_the_timeout_has_not_hung(ranks):
+    fault = {"pattern": "pause", "only": "all_reduce", "calls": [2]}
+    assert check_faulty(ranks, 1, fault, timeout=2)["verdict"] == "CLEAN"
+
+
 def test_wrong_results_before_an_exception_are_kept(ranks):
     spoils = {"pattern": "missing", "receiver": 0, "calls": [1]}
     report = check_faulty(ranks, 3, spoils, {"pattern": "raise", "receiver": 2, "calls": [3]}, fresh=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rankwise.backend.errors import StalledRankError
 from rankwise.backend.work import Work
+from rankwise.clock import wait_for
 
 _JOIN_SECONDS = 1.0
 
@@ -25,7 +26,7 @@ class Awaited(Work):
         self._ended = threading.Event()
 
     def block(self, seconds: float | None) -> None:
-        if not self._ended.wait(seconds):
+        if not (wait_for(self._ended.wait, seconds) if seconds else self._ended.wait()):
             raise StalledRankError(f"The peer has still not made its call after {seconds:g} s.")
 
     def finish(self, error: BaseException | None = None) -> None:

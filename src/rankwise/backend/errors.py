@@ -57,5 +57,13 @@ class StalledRankError(CollectiveError):
         return cls("\n".join(lines + [f"  rank {rank} {states[rank]}" for rank in sorted(states)]), states)
 
 
+def reentered(rank: int) -> CollectiveError:
+    return CollectiveError(
+        f"rank {rank} called a collective from a signal handler that had interrupted another on the same group. "
+        "Set a flag in the handler, and communicate after it has returned.",
+        [rank],
+    )
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)

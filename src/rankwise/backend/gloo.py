@@ -21,6 +21,7 @@ from torch import Tensor
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.moves import as_bytes
 from rankwise.backend.rendezvous import Rendezvous, died_in_set_up
+from rankwise.backend.transport import Transport
 
 COLLECTIVE_TAG, BULLETIN_TAG, _UNANSWERED_TAG = range(3)
 PAYLOAD_TAGS = range(3, 1 << 20)
@@ -33,6 +34,16 @@ _REMEDY = "On every host, set GLOO_SOCKET_IFNAME to the network interface that r
 Gloo = Any  # a ProcessGroupGloo, most of whose methods torch's type stubs leave out
 
 
+class _GlooBackend(dist.ProcessGroupGloo):
+    """torch's `_set_pg_timeout` goes to a group's backend, not to the group."""
+
+    transport: Transport
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        super()._set_default_timeout(timeout)
+        self.transport.timeout = timeout.total_seconds()
+
+
 def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     """Where one rank cannot reach another, Gloo keeps that other waiting for hours. Here both raise."""
     _check_interfaces(rendezvous)
@@ -41,7 +52,7 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
 
     def connect() -> None:
         try:
-            outcome.put(dist.ProcessGroupGloo(store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout))
+            outcome.put(_GlooBackend(store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout))
         except Exception as error:
             outcome.put(error)
 

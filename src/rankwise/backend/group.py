@@ -3,10 +3,13 @@
 # torch's stubs give each method several forms and other names for its parameters.
 # mypy: disable-error-code="override, assignment"
 
+import ctypes
+import os
 import sys
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,14 +17,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.autograd.graph import increment_version
 
 from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.registration import NAME
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.routes import Routes
 from rankwise.backend.shortcut import make_message_shortcuts, make_shortcut
-from rankwise.backend.work import Work
+from rankwise.backend.work import Work, refuse_forked_child
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.limits import raise_open_file_limit
 
 # Plain integers: looking up an enum member costs as much as a call.
 ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, GATHER, SCATTER, ALL_TO_ALL, BARRIER = map(int, Kind)
@@ -36,7 +41,17 @@ def transport(group: dist.ProcessGroup | None = None) -> str:
 
 
 class Group(dist.ProcessGroup):
+    """Calls increment the version counters of the same outputs as Gloo's, so that autograd sees those writes.
+
+    Counting any others would break programs that run on Gloo. `kernels/direct.py` has the same rule for the shortcut.
+    """
+
+    forked = False  # this is the copy in a rank's forked child
+
     def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
+        if getattr(dist.group.WORLD, "forked", False):
+            refuse_forked_child()
+        raise_open_file_limit()
         super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._store, self._rank, self._size = store, rank, len(ranks)
         self.routes = Routes(Rendezvous(store, rank, ranks, timeout))
@@ -48,6 +63,7 @@ class Group(dist.ProcessGroup):
         self._shortcut, self._finished = make_shortcut(self.routes.host, self.routes.sequencer), Work([])
         self._send_at_once, self._recv_at_once = make_message_shortcuts(self.routes.host)
         self._close = weakref.finalize(self, _close, self.routes)
+        os.register_at_fork(after_in_child=partial(_disable_in_child, weakref.ref(self)))
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors = tensors if isinstance(tensors, list) else [tensors]
@@ -62,6 +78,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(ALL_GATHER, opts, output, input):
             return self._finished
         self._check_flat("all_gather", output, input)
+        increment_version(output)
         call = make_call(ALL_GATHER, input.dtype, 0, 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
@@ -69,6 +86,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(REDUCE_SCATTER, opts, output, input):
             return self._finished
         self._check_flat("reduce_scatter", input, output)
+        increment_version(output)
         call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
@@ -93,6 +111,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(ALL_GATHER, opts, parts, tensor):
             return self._finished
         call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
+        increment_version(parts)
         return self.routes.start(call, self._one_each("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
@@ -100,6 +119,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(REDUCE_SCATTER, opts, tensor, parts):
             return self._finished
         call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
+        increment_version(tensor)
         return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
@@ -108,6 +128,7 @@ class Group(dist.ProcessGroup):
         (tensor,), root = inputs, self._checked(opts.rootRank)
         parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
         call = make_call(GATHER, tensor.dtype, 0, root, _place(tensor))
+        increment_version(parts)
         return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
@@ -123,6 +144,7 @@ class Group(dist.ProcessGroup):
             return self._finished
         outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
         call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
+        increment_version(outputs)
         return self.routes.start(call, outputs, inputs, opts.asyncOp, outputs)
 
     def all_to_all_single(
@@ -197,7 +219,7 @@ class Group(dist.ProcessGroup):
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.routes.set_timeout(timeout.total_seconds())
+        self.routes.gloo._set_default_timeout(timeout)
 
     def shutdown(self) -> None:
         self._close()
@@ -210,6 +232,8 @@ class Group(dist.ProcessGroup):
         result = [tensor for parts in outputs for tensor in as_list(parts)]
         last = len(inputs) - 1
         calls = [make_call(kind, input.dtype, op, 0, _place(input), last - index) for index, input in enumerate(inputs)]
+        if kind != ALL_REDUCE:
+            increment_version(result)
         work: dist.Work = Work(result)
         for call, output, input in zip(calls, outputs, inputs, strict=True):
             work = self.routes.start(call, output, input, opts.asyncOp, result)
@@ -261,6 +285,17 @@ def _check_alike(name: str, first: Tensor, second: Tensor) -> None:
             f"{name} needs tensors of one dtype on one device, "
             f"not {first.dtype} on {first.device} and {second.dtype} on {second.device}."
         )
+
+
+def _disable_in_child(reference: "weakref.ref[Group]") -> None:
+    """A forked child shares the rank's memory and sockets, so peers would take its calls for the rank's."""
+    if (group := reference()) is None:
+        return
+    group.forked = True
+    group._shortcut = group._send_at_once = group._recv_at_once = refuse_forked_child
+    vars(group.routes).update(dict.fromkeys(("start", "send", "recv"), refuse_forked_child))
+    # Never freed: the destructors of Gloo and of the store would take down what the parent still uses.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
 def _close(routes: Routes) -> None:

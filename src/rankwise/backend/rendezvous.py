@@ -5,7 +5,9 @@ import os
 import select
 import socket
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,37 +15,42 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise.backend.errors import DeadRankError, StalledRankError, name_ranks
+from rankwise.clock import RunningClock
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.25
+_REPLACEMENT_SECONDS = 10  # for a restarted rank to take the place of its dead predecessor
 
 
 class Rendezvous:
+    """Making one waits for every rank. `store` then holds no keys of an earlier group, or of an earlier attempt."""
+
     def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
-        # A store outlives its groups, and torch reuses their names. Counting uses keeps old keys out of sight.
-        use = store.add(f"uses/{len(ranks)}/{rank}", 1)
-        self.store = dist.PrefixStore(f"{len(ranks)}/use{use}", store)
         self.rank, self.ranks, self.timeout = rank, list(ranks), timeout
+        # A store outlives its groups and torchrun's restarts, and torch reuses group names, even for other ranks.
+        self._lasting = dist.PrefixStore(f"{len(ranks)}-{zlib.crc32(repr(self.ranks).encode())}", store)
+        self._generation = 0
         self._machine = _machine()
-        self._processes: list[list[int]] = []  # the world rank and process id of those that have come, on this machine
+        self._processes: dict[int, int] = {}  # by world rank, the ids of those that have come on this machine
+        self._use = self._lasting.add(f"uses/{rank}", 1)
         if self._machine:
-            self.store.append(self._machine, f"{self.ranks[rank]}:{os.getpid()} ")  # type: ignore[attr-defined]
+            entry = f"{self.ranks[rank]}:{os.getpid()}:{self._use} "
+            self._lasting.append(self._machine, entry)  # type: ignore[attr-defined]
+        self._ticket = self._lasting.add("tickets", 1)
+        with self._explaining_a_lost_store():
+            self._wait("joined", timeout, self._join)
 
     def gather(self, topic: str, value: Any, allowance: timedelta = timedelta()) -> list[Any]:
         """Every rank's value, which must suit JSON. `allowance` is added to the timeout."""
-        keys = {rank: f"{topic}/{rank}" for rank in self.ranks}
-        try:
-            self.store.set(keys[self.ranks[self.rank]], json.dumps(value))
-            self._wait(keys, (self.timeout + allowance).total_seconds())
-            return [json.loads(value) for value in self.store.multi_get(list(keys.values()))]
-        except dist.DistNetworkError:  # the store may have been in the rank that died
-            self.blame_the_dead()
-            raise
+        with self._explaining_a_lost_store():
+            self.store.set(f"{topic}/{self.ranks[self.rank]}", json.dumps(value))
+            self._wait(topic, self.timeout + allowance)
+            return [json.loads(value) for value in self.store.multi_get([f"{topic}/{rank}" for rank in self.ranks])]
 
     def dead(self) -> list[int]:
         """The world ranks that came on this machine and have ended, or that the default group knows to be killed."""
         world = getattr(dist.group.WORLD, "routes", None)
         killed = set(world.host.killed() if world else ()).intersection(self.ranks)
-        return sorted(killed.union(rank for rank, process in self._processes if _has_ended(process)))
+        return sorted(killed.union(rank for rank, process in self._processes.items() if _has_ended(process)))
 
     def blame_the_dead(self) -> None:
         """Raise if a death explains a broken connection."""
@@ -51,22 +58,64 @@ class Rendezvous:
         if dead := self.dead():
             raise died_in_set_up(dead)
 
-    def _wait(self, keys: dict[int, str], seconds: float) -> None:
-        start = time.monotonic()
+    @contextmanager
+    def _explaining_a_lost_store(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistNetworkError:  # the store may have been in the rank that died
+            self.blame_the_dead()
+            raise
+
+    def _join(self) -> None:
+        """Move to rank 0's generation of keys, which is named after its ticket.
+
+        Rank 0 publishes it with the last ticket given out. An earlier rank 0 cannot have seen this rank's ticket.
+        """
+        if self.rank == 0:
+            generation = self._ticket
+            self._lasting.set("generation", f"{generation} {self._lasting.add('tickets', 0)}")
+        else:
+            generation, last_ticket = map(int, self._lasting.compare_set("generation", "", "0 0").split())
+            generation = generation if last_ticket >= self._ticket else 0
+        store = dist.PrefixStore(str(generation), self._lasting)
+        # Rank 0 may still be in the generation that this rank joined last time.
+        if generation > self._generation and store.add(f"joined/{self.ranks[self.rank]}", 1) == 1:
+            self._generation, self.store = generation, store
+
+    def _wait(self, topic: str, timeout: timedelta, before_each_look: Callable[[], None] = lambda: None) -> None:
+        clock, seconds = RunningClock(), timeout.total_seconds()
         while True:
-            dead, waited = self.dead(), time.monotonic() - start
-            complete = self.store.check(list(keys.values()))
-            if self._machine:
-                entries = self.store.get(self._machine).split()
-                self._processes = [[int(number) for number in entry.split(b":")] for entry in entries]
+            dead, waited = self.dead(), clock.now()
+            before_each_look()
+            complete = self._generation and self.store.check([f"{topic}/{rank}" for rank in self.ranks])
+            self._note_processes(bool(complete), waited)
             if complete:
                 return
             if dead:
                 raise died_in_set_up(dead)
-            if waited > seconds and (missing := [rank for rank, key in keys.items() if not self.store.check([key])]):
+            if waited > seconds and (missing := self._missing(topic)):
                 message = f"{name_ranks(missing)} did not join the new group within {seconds:g} s."
                 raise StalledRankError(message, missing)
-            time.sleep(min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE))
+            time.sleep(min(_SHORTEST_PAUSE + waited / 20, _LONGEST_PAUSE))
+
+    def _missing(self, topic: str) -> list[int]:
+        if self._generation:
+            return [rank for rank in self.ranks if not self.store.check([f"{topic}/{rank}"])]
+        uses = [self._lasting.add(f"uses/{index}", 0) for index in range(len(self.ranks))]
+        return [rank for index, rank in enumerate(self.ranks) if index == 0 or uses[index] < self._use]
+
+    def _note_processes(self, all_have_come: bool, waited: float) -> None:
+        """A process that was dead when first seen may belong to an earlier attempt, and be replaced soon."""
+        if not self._machine:
+            return
+        entries = (map(int, entry.split(b":")) for entry in self._lasting.get(self._machine).split())
+        latest = {rank: (process, use) for rank, process, use in entries}
+        # torchrun ends the peers of a rank that dies, so there it always does.
+        overdue = waited > _REPLACEMENT_SECONDS and "TORCHELASTIC_RESTART_COUNT" not in os.environ
+        for rank, (process, use) in latest.items():
+            known = self._processes.get(rank) == process
+            if known or all_have_come or (overdue and use == self._use) or not _has_ended(process):
+                self._processes[rank] = process
 
 
 def died_in_set_up(ranks: list[int]) -> DeadRankError:

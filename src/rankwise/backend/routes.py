@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from rankwise.backend.calls import Call, Kind, Parts, Place, as_list
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.meeting import Meeting
 from rankwise.backend.cuda.route import CudaRoute
+from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import connect_gloo
 from rankwise.backend.hosts.transport import HostsTransport
 from rankwise.backend.notices import say_once
@@ -21,10 +23,14 @@ from rankwise.backend.shm.connect import connect
 from rankwise.backend.transport import Transport
 from rankwise.backend.work import Work
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.limits import open_file_shortage
+
+_SPARE_FILES = 16  # beside a socket for each peer: the segment, Gloo's listener and the store, and some for set-up
 
 
 class Routes:
     def __init__(self, rendezvous: Rendezvous) -> None:
+        _require_open_files(rendezvous)
         neighbours = connect(rendezvous)
         self.gloo = connect_gloo(rendezvous)
         self.host: Transport
@@ -32,6 +38,7 @@ class Routes:
             self.host = neighbours.transport
         else:
             self.host = HostsTransport(self.gloo, rendezvous, neighbours)
+        self.gloo.transport = weakref.proxy(self.host)
         if neighbours.obstacle and rendezvous.rank == 0:
             say_once(f"rankwise is using Gloo, since shared memory cannot be had. {neighbours.obstacle}")
         self.sequencer = Sequencer(self.host.waiting_for)
@@ -85,9 +92,6 @@ class Routes:
             )
         return self._cuda
 
-    def set_timeout(self, seconds: float) -> None:
-        self.host.timeout = seconds
-
     def close(self, abort: bool) -> None:
         if os.getpid() != self._process:  # a forked child must not speak for its parent
             return
@@ -116,3 +120,11 @@ class Routes:
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, call.op.name)
         self.gloo.allreduce([output], options).wait()
+
+
+def _require_open_files(rendezvous: Rendezvous) -> None:
+    """A rank that ran out half-way would raise alone, and leave its peers waiting."""
+    shortages = rendezvous.gather("files", open_file_shortage(len(rendezvous.ranks) + _SPARE_FILES))
+    for rank, shortage in zip(rendezvous.ranks, shortages, strict=True):
+        if shortage:
+            raise CollectiveError(f"rank {rank} cannot make another group: {shortage}", [rank])

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from rankwise.backend.calls import Call, Parts
 from rankwise.backend.errors import StalledRankError, name_ranks
 from rankwise.backend.work import Work
+from rankwise.clock import wait_for
 
 Job = Callable[[Call, Parts, Parts], None]
 
@@ -123,7 +125,7 @@ class _Queued(Work):
     def block(self, seconds: float | None) -> None:
         if seconds is None:
             self.sequencer.help_with(self)
-        if self.running.acquire(timeout=seconds or -1):
+        if wait_for(partial(self.running.acquire, True), seconds) if seconds else self.running.acquire():
             self.running.release()
         elif not self.done:
             late = self.sequencer.waiting_for()

@@ -2,7 +2,13 @@
 
 Asking torch for a tensor's facts and a call's options costs Python 1.5 µs, three times as long as a small collective.
 So a kernel reads them, tensors through torch's C functions and options from their structs. What it declines, bad
-arguments included, takes the general path.
+arguments included, takes the general path. It takes only:
+
+- a `torch.Tensor` itself, since a subclass may only wrap its data;
+- on the CPU, strided, contiguous, not empty, and with its storage allocated;
+- with no negative bit, and of a real dtype, which rules out a conjugate bit;
+- for a collective, an idle and healthy group, and an input that does not overlap the output;
+- for a message, no earlier send to that peer, or no other receive, still pending.
 """
 
 import ctypes
@@ -37,8 +43,13 @@ _OPTIONS = {
     Kind.SCATTER: c10d.ScatterOptions,
     Kind.ALL_TO_ALL: c10d.AllToAllOptions,
 }
-_GETTERS = ("get_device_type", "get_layout", "is_contiguous", "get_dtype", "get_data_ptr", "get_numel")
+_GETTERS = (
+    *("get_device_type", "get_layout", "is_contiguous", "get_dtype"),
+    *("get_data_ptr", "get_numel", "get_storage_offset"),
+)
 _IS_NEG = "_ZN2at6native6is_negERKNS_6TensorE"  # at::native::is_neg, which the C interface lacks
+_BUMP_VERSION = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"  # torch::autograd::impl::bump_version
+_TENSOR_WORDS = 16  # a TensorImpl has more than these
 
 
 def make_shortcut(transport: Transport, sequencer: Sequencer) -> Shortcut:
@@ -80,7 +91,8 @@ def torch_tables() -> tuple[np.ndarray, ...]:
     options, dtypes = np.zeros(len(Kind), records.OPTIONS_FIELDS), np.zeros(128, records.DTYPE_FACTS)
     library = ctypes.CDLL(torch._C.__file__)
     try:
-        for name, symbol in [*((name, f"aoti_torch_{name}") for name in _GETTERS), ("is_neg", _IS_NEG)]:
+        symbols = {name: f"aoti_torch_{name}" for name in _GETTERS} | dict(is_neg=_IS_NEG, bump_version=_BUMP_VERSION)
+        for name, symbol in symbols.items():
             facts[name] = ctypes.cast(library[symbol], ctypes.c_void_p).value
         for kind, maker in _OPTIONS.items():
             options[kind] = (
@@ -95,6 +107,7 @@ def torch_tables() -> tuple[np.ndarray, ...]:
                 return ()
             library.aoti_torch_get_dtype(ctypes.byref(_body(tensor)), ctypes.byref(code))
             dtypes[code.value] = (DTYPES.index(name), tensor.itemsize, sum(can_reduce(name, op) << op for op in Op))
+        facts["version_counter"] = _find_version_counter()
     except (AttributeError, LookupError):
         return ()
     facts["tensor_type"], facts["list_type"], facts["region_of"] = id(torch.Tensor), id(list), id(region_of)
@@ -105,6 +118,24 @@ def torch_tables() -> tuple[np.ndarray, ...]:
 def _body(instance: object) -> ctypes.c_int64:
     """The first word after Python's header, where torch keeps the address of the C++ object."""
     return ctypes.c_int64.from_address(id(instance) + object.__basicsize__)
+
+
+def _find_version_counter() -> int:
+    """The word of a TensorImpl that `detach()` shares, `.data` does not, and an inference tensor leaves null."""
+    with torch.inference_mode(False):
+        base = torch.empty(1, device="cpu")
+        tensors = [base, base.detach(), base.data]
+    with torch.inference_mode():
+        tensors.append(torch.empty(1, device="cpu"))
+    words = [(ctypes.c_int64 * _TENSOR_WORDS).from_address(tensor._cdata) for tensor in tensors]
+    found = [
+        index
+        for index, (own, detached, data, inference) in enumerate(zip(*words, strict=True))
+        if own == detached != data and own and data and not inference
+    ]
+    if len(found) != 1:
+        raise LookupError("version counter")
+    return found[0]
 
 
 def _find_field(options: Any, name: str, values: Sequence[Any]) -> int:

@@ -1,12 +1,22 @@
 """The handle of an operation that may still be running."""
 
+import os
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
+
+from rankwise.errors import UnsupportedError
+
+
+def refuse_forked_child(*_: object) -> NoReturn:
+    raise UnsupportedError(
+        f"Process {os.getpid()} is a forked child of a rank, such as a DataLoader worker, and cannot use the rank's "
+        "process groups. Communicate in the rank itself."
+    )
 
 
 class Work(dist.Work):
@@ -20,6 +30,7 @@ class Work(dist.Work):
         dist.Work.__init__(self)
         self.tensors = tensors
         self._promises: list[Future] = []
+        self.process = os.getpid()
 
     def block(self, seconds: float | None) -> None:
         """Return once `done` is set, or raise after that many seconds."""
@@ -33,6 +44,8 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self.done:
+            if self.process != os.getpid():
+                refuse_forked_child()
             self.block(timeout.total_seconds() if timeout else None)
         if self.error:
             raise self.error

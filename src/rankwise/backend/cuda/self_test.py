@@ -1,13 +1,12 @@
 """Proves the IPC path on this hardware before any of the user's data takes it."""
 
-import time
-
 import torch
 from torch import Tensor
 
 from rankwise.backend.calls import Kind, make_call
 from rankwise.backend.cuda.ipc import BROKEN, IDLE, Abandoned, Ipc
 from rankwise.backend.cuda.meeting import Obstacle
+from rankwise.clock import poll
 
 LIMIT_SECONDS = 20.0
 SMALL_ROUNDS = 34  # some ROCm releases lose an event's order after its 32nd use
@@ -45,9 +44,7 @@ class _Trial:
 
     def name_stalled_link(self) -> None:
         trace, self._ipc.trace = self._ipc.trace or [], None
-        deadline = time.monotonic() + LIMIT_SECONDS
-        while not self._stream.query() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        poll(self._stream.query, LIMIT_SECONDS, 0.002)
         for peer, before, after in trace:
             if before.query() and not after.query():
                 raise Obstacle(f"{self._link(peer)} stalled for {LIMIT_SECONDS:g} s in the self-test.")

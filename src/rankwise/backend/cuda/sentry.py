@@ -1,7 +1,6 @@
 """Looks after unfinished flights. A peer may die after its header was sent, while this host waits for its GPU."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +10,7 @@ from rankwise.backend.cuda.flights import Flight
 from rankwise.backend.errors import CollectiveError, DeadRankError
 from rankwise.backend.notices import log
 from rankwise.backend.transport import Transport
+from rankwise.clock import poll
 
 _TICK_SECONDS = 0.5
 
@@ -52,9 +52,7 @@ class Sentry:
 
     def close(self) -> None:
         """Let the GPU finish, unless the group has failed."""
-        deadline = time.monotonic() + self._host.timeout
-        while not self._host.failure and self._in_the_air() and time.monotonic() < deadline:
-            time.sleep(0.001)
+        poll(lambda: self._host.failure or not self._in_the_air(), self._host.timeout, 0.001)
         self._over.set()
         self._thread.join()
         if self._host.failure or self._in_the_air():

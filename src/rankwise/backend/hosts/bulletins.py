@@ -1,7 +1,6 @@
 """Short notes on how a rank is doing, which reach a peer whatever its main thread is busy with."""
 
 import json
-import time
 from collections import deque
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from rankwise.backend.gloo import BULLETIN_TAG, ConnectionLost, Posted, Wires
+from rankwise.clock import RunningClock
 
 BULLETIN_BYTES = 4096
 _SLOTS = 2  # for each peer, so that a rank's last words leave at once though an earlier note is unread
@@ -19,8 +19,8 @@ News = dict[str, Any]
 class Bulletins:
     """Receives are always posted, and a note has arrived once its last byte has. For one thread at a time."""
 
-    def __init__(self, wires: Wires) -> None:
-        self._wires = wires
+    def __init__(self, wires: Wires, clock: RunningClock) -> None:
+        self._wires, self._clock = wires, clock
         self._slots = torch.zeros(len(wires.peers) + 1, _SLOTS, BULLETIN_BYTES, dtype=torch.uint8, device="cpu")
         self._texts = self._slots.numpy()
         self._receives: dict[int, deque[Posted]] = {peer: deque() for peer in wires.peers}
@@ -39,7 +39,7 @@ class Bulletins:
             self._unconfirmed[peer].append(self._wires.send(note, peer, BULLETIN_TAG))
             self.told[peer] += 1
         except ConnectionLost:
-            self.lost.setdefault(peer, time.monotonic())
+            self.lost.setdefault(peer, self._clock.now())
 
     def confirmed(self, peer: int) -> int:
         """How many of them it is known to have read."""
@@ -63,4 +63,4 @@ class Bulletins:
         try:
             self._receives[peer].append(self._wires.recv(self._slots[peer, slot], peer, BULLETIN_TAG))
         except ConnectionLost:
-            self.lost.setdefault(peer, time.monotonic())
+            self.lost.setdefault(peer, self._clock.now())

@@ -8,6 +8,7 @@ from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankE
 from rankwise.backend.gloo import Wires
 from rankwise.backend.headers import Header
 from rankwise.backend.hosts.bulletins import BULLETIN_BYTES, Bulletins, News
+from rankwise.clock import RunningClock
 
 PROBE_SECONDS = 0.3
 _POLL_SECONDS = 0.002
@@ -16,9 +17,9 @@ _POLL_SECONDS = 0.002
 class Roster:
     """Peers are ranks within the group. Errors name world ranks."""
 
-    def __init__(self, wires: Wires, ranks: list[int]) -> None:
-        self._ranks = ranks
-        self._bulletins = Bulletins(wires)
+    def __init__(self, wires: Wires, ranks: list[int], clock: RunningClock) -> None:
+        self._ranks, self._clock = ranks, clock
+        self._bulletins = Bulletins(wires, clock)
         self._lock = threading.RLock()
         self._news: dict[int, News] = {}
         self._next_probe = dict.fromkeys(wires.peers, 0.0)
@@ -35,7 +36,7 @@ class Roster:
 
     def probe(self, peers: Iterable[int]) -> None:
         """`ask`, for a caller that polls. Peers read only a few notes a tick, and a verdict would queue behind more."""
-        now = time.monotonic()
+        now = self._clock.now()
         due = [peer for peer in peers if self._next_probe[peer] <= now]
         self._next_probe.update(dict.fromkeys(due, now + PROBE_SECONDS))
         self.ask(due)
@@ -51,7 +52,7 @@ class Roster:
 
     def roll_call(self, peers: Iterable[int], seconds: float) -> list[int]:
         """The peers that neither answer in that time, nor are known to have finished with the group."""
-        silent, deadline = [peer for peer in peers if not self._has_finished(peer)], time.monotonic() + seconds
+        silent, deadline = [peer for peer in peers if not self._has_finished(peer)], self._clock.now() + seconds
         with self._lock:
             self.ask(silent)
             asked = dict(self._bulletins.told)
@@ -60,12 +61,12 @@ class Roster:
                 self.listen()
                 unanswered = [peer for peer in silent if self._bulletins.confirmed(peer) < asked[peer]]
             silent = [peer for peer in unanswered if not self._has_finished(peer)]
-            if not silent or time.monotonic() > deadline:
+            if not silent or self._clock.now() > deadline:
                 return silent
             time.sleep(_POLL_SECONDS)
 
     def gone(self, peers: Iterable[int], for_seconds: float = 0) -> list[int]:
-        since = time.monotonic() - for_seconds
+        since = self._clock.now() - for_seconds
         return [peer for peer in peers if self._bulletins.lost.get(peer, since + 1) <= since]
 
     def killed(self, peers: Iterable[int]) -> list[int]:

@@ -1,6 +1,5 @@
 """The two kinds of step that a collective across hosts is made of, each under the watch."""
 
-import time
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -42,7 +41,7 @@ class Steps:
                 if not meeting and message.peer is not None:
                     errand.peers = [message.peer]
                 message.wait()
-                errand.moved_at = time.monotonic()
+                errand.moved_at = self._watch.clock.now()
 
         if posted:
             self._watch.run(errand, wait_for_each)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.backend.calls import Call, Op, Parts
-from rankwise.backend.errors import CollectiveError
+from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.gloo import Gloo, Wires
 from rankwise.backend.headers import Header, find_mismatch, make_header
 from rankwise.backend.hosts.messages import Messages
@@ -55,6 +55,8 @@ class HostsTransport:
     def collective(self, call: Call, output: Parts, input: Parts, moves_data: bool = True) -> None:
         self._watch.check()
         header, roster = make_header(call, output, input, self._rank, self._size), self._watch.roster
+        if roster.busy:
+            self._watch.fail(reentered(self._ranks[self._rank]))
         roster.busy, roster.last_call, roster.calls = True, header, roster.calls + 1
         relay = self._by_rank if call.op == Op.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
         try:

@@ -6,7 +6,6 @@ all the others, so one that exits because of another's death is not blamed for i
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -17,6 +16,7 @@ from rankwise.backend.errors import CollectiveError, DeadRankError
 from rankwise.backend.gloo import ConnectionLost, Wires
 from rankwise.backend.hosts.roster import PROBE_SECONDS, Roster
 from rankwise.backend.transport import Transport
+from rankwise.clock import RunningClock
 
 _TICK_SECONDS = 0.05
 _GRACE_SECONDS = 0.5  # a peer's last message may have arrived just before it left
@@ -33,16 +33,17 @@ class Errand(Awaited):
     def __init__(self, watch: "Watch", tensors: list[Tensor], peers: list[int], describe: Callable[[], str]) -> None:
         super().__init__(tensors)
         self.watch, self.peers, self.describe = watch, peers, describe
-        self.moved_at, self.limit = time.monotonic(), math.inf
+        self.moved_at, self.limit = watch.clock.now(), math.inf
 
     def block(self, seconds: float | None) -> None:
-        self.moved_at, self.limit = time.monotonic(), seconds or self.watch.timeout
+        self.moved_at, self.limit = self.watch.clock.now(), seconds or self.watch.timeout
         super().block(None)
 
 
 class Watch:
     def __init__(self, wires: Wires, rank: int, ranks: list[int], timeout: float, local: Transport | None) -> None:
-        self.timeout, self.roster = timeout, Roster(wires, ranks)
+        self.clock = RunningClock()  # the watching thread reads it at every tick
+        self.timeout, self.roster = timeout, Roster(wires, ranks, self.clock)
         self.failure: CollectiveError | None = None
         self._wires, self._own, self._local = wires, ranks[rank], local
         self._errands: set[Errand] = set()
@@ -136,7 +137,7 @@ class Watch:
             self._adopt_verdict()
             self._look_for_the_dead()
             for errand in list(self._errands):
-                if time.monotonic() - errand.moved_at > errand.limit:
+                if self.clock.now() - errand.moved_at > errand.limit:
                     self._time_out(errand)
         # An answer proves that the peer has all that was sent before, which closing the connection could discard.
         self.roster.roll_call(self._wires.peers, _PARTING_SECONDS)
@@ -148,7 +149,7 @@ class Watch:
             self.condemn(verdict)
 
     def _look_for_the_dead(self) -> None:
-        now = time.monotonic()
+        now = self.clock.now()
         slow = [errand for errand in list(self._errands) if now - errand.moved_at > PROBE_SECONDS]
         self.roster.probe({peer for errand in slow for peer in errand.peers})
         for errand in slow:

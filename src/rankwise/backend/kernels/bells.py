@@ -4,7 +4,7 @@ from rankwise.backend.kernels.intrinsics import add, helper, load, now_ns, pause
 
 SLEEPERS = 8
 _FUTEX, _WAIT, _WAKE = 202, 0, 1
-_NAP_NS = 50_000_000  # between looks at signals, dead peers and the timeout
+NAP_NS = 50_000_000  # between looks at signals, dead peers and the timeout
 
 
 @helper
@@ -18,7 +18,7 @@ def ring(bell: int) -> None:
 def nap(bell: int, seen: int) -> None:
     """Sleep until the bell rings after `seen`, a signal comes, or the nap ends. Count yourself a sleeper first."""
     limit = scratch()
-    words_at(limit)[0], words_at(limit)[1] = 0, _NAP_NS
+    words_at(limit)[0], words_at(limit)[1] = 0, NAP_NS
     syscall(_FUTEX, bell, _WAIT, seen & 0xFFFFFFFF, limit, 0, 0)
 
 

@@ -4,7 +4,7 @@ from rankwise.backend.kernels import words
 from rankwise.backend.kernels.all_reduce import all_reduce
 from rankwise.backend.kernels.exchange import exchange
 from rankwise.backend.kernels.intrinsics import helper, lane_at
-from rankwise.backend.kernels.records import FINISHED, MISMATCHED, WANTS_THREADS
+from rankwise.backend.kernels.records import FINISHED, MISMATCHED, REENTERED, WANTS_THREADS
 from rankwise.backend.kernels.steps import DISAGREED, meet
 from rankwise.backend.kernels.words import Kind, kind_of
 
@@ -21,13 +21,17 @@ def collective(
     `region` is the `rw.empty` mapping of the input, or of an all-gather's output.
     """
     lane = lane_at(lane_address)
+    if lane.busy:
+        return REENTERED
+    lane.busy = 1
     if kind_of(word) == Kind.BARRIER.value:
-        return MISMATCHED if meet(lane, word, 0, 0, 0, 0, 0) == DISAGREED else FINISHED
-    if kind_of(word) == Kind.ALL_REDUCE.value:
+        status = MISMATCHED if meet(lane, word, 0, 0, 0, 0, 0) == DISAGREED else FINISHED
+    elif kind_of(word) == Kind.ALL_REDUCE.value:
         status = all_reduce(lane, lanes, word, output, output_bytes, region)
     else:
         status = exchange(lane, lanes, word, output, output_bytes, input, input_bytes, region)
     if status == WANTS_THREADS:
         lane.word, lane.output, lane.output_bytes = word, output, output_bytes
         lane.input, lane.input_bytes, lane.region = input, input_bytes, region
+    lane.busy = 0
     return status

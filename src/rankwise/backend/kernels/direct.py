@@ -32,6 +32,7 @@ _OPTIONS_BYTES, _DTYPE_BYTES = OPTIONS_FIELDS.itemsize, DTYPE_FACTS.itemsize
 _TYPE, _BODY, _ITEMS = 1, 2, 3  # words of a Python object. A list's body is its length.
 _REDUCE_SCATTER, _GATHER, _SCATTER = Kind.REDUCE_SCATTER.value, Kind.GATHER.value, Kind.SCATTER.value
 _ALL_GATHER, _BROADCAST, _SPLIT = Kind.ALL_GATHER.value, Kind.BROADCAST.value, Pattern.SPLIT.value
+_ALL_TO_ALL = Kind.ALL_TO_ALL.value
 _UNFIT = -1  # in place of a dtype
 
 
@@ -70,6 +71,11 @@ def direct(torch_address: int, lane_address: int, kind: int, options: int, outpu
         region = ask_python(torch.region_of, output)
     if not region and source_bytes >= IN_PLACE_BYTES:
         region = ask_python(torch.region_of, input)
+    if target == LISTED and kind in (_ALL_GATHER, _GATHER, _ALL_TO_ALL):
+        for peer in range(lane.size):
+            _increment_version(torch, words_at(words_at(output)[_ITEMS])[peer])
+    elif target != LISTED and kind in (_ALL_GATHER, _REDUCE_SCATTER):
+        _increment_version(torch, output)
     word = word_of(kind, op, facts.index, root)
     return collective(lane_address, 1, word, target, target_bytes, source, source_bytes, region)
 
@@ -131,10 +137,19 @@ def _read_tensor(torch: Any, tensor: int) -> tuple[int, int, int]:
     if _get(torch.get_layout, handle) != 0 or not _get(torch.is_contiguous, handle):  # strided
         return 0, 0, _UNFIT
     dtype, address = _get(torch.get_dtype, handle), _get(torch.get_data_ptr, handle)
-    nbytes = _get(torch.get_numel, handle) * _dtype_at(torch.dtypes + dtype * _DTYPE_BYTES).itemsize
-    if address == 0 or nbytes == 0 or call_c(torch.is_neg, (handle,)) & 1:
+    itemsize = _dtype_at(torch.dtypes + dtype * _DTYPE_BYTES).itemsize  # 0 for dtypes that are left out
+    nbytes = _get(torch.get_numel, handle) * itemsize
+    has_storage = address > _get(torch.get_storage_offset, handle) * itemsize
+    if not has_storage or nbytes == 0 or call_c(torch.is_neg, (handle,)) & 1:
         return 0, 0, _UNFIT
     return address, nbytes, dtype
+
+
+@helper
+def _increment_version(torch: Any, tensor: int) -> None:
+    """An inference tensor has no counter, and torch would throw a C++ exception that nothing here can catch."""
+    if words_at(words_at(tensor)[_BODY])[torch.version_counter]:
+        call_c(torch.bump_version, (tensor + _BODY * 8,))
 
 
 @helper

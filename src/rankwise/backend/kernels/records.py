@@ -42,17 +42,20 @@ LANE = _record(
     "reducer",  # a C function
     *("sources", "targets"),  # room for an address for each rank
     "longest",  # part on any rank, in the current call
+    "busy",  # in a call, from which `watch` may run a signal handler
     *OPERANDS,  # of a call that wants threads
 )
 
 LISTED = -1  # in place of an address: the spans are already in the table
 HEADERS_ONLY = -1  # in place of a region: compare headers, and move no data
 IN_PLACE_BYTES = 32 << 10  # below it, trays are quicker than the second step that reading in place needs
-FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS, DECLINED = range(5)
+FINISHED, MISMATCHED, OVERLAPPING, WANTS_THREADS, DECLINED, REENTERED = range(6)
 
 TORCH = _record(
     *("tensor_type", "list_type"),
-    *("get_device_type", "get_layout", "is_contiguous", "get_dtype", "get_data_ptr", "get_numel", "is_neg"),  # in C
+    *("get_device_type", "get_layout", "is_contiguous", "get_dtype", "get_data_ptr", "get_numel"),  # in C
+    *("get_storage_offset", "is_neg", "bump_version"),  # likewise
+    "version_counter",  # the word of a TensorImpl that points to it
     "region_of",  # a Python callable
     "options",  # an OPTIONS_FIELDS for each kind of call
     "dtypes",  # a DTYPE_FACTS for each of torch's dtype codes

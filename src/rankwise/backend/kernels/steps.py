@@ -7,7 +7,7 @@ Counters never reset.
 
 from typing import Any
 
-from rankwise.backend.kernels.bells import SLEEPERS, nap, ring, spin_until
+from rankwise.backend.kernels.bells import NAP_NS, SLEEPERS, nap, ring, spin_until
 from rankwise.backend.kernels.intrinsics import (
     add,
     call_python,
@@ -30,6 +30,7 @@ DISAGREED, NONE_SHARED, SOME_SHARED, ALL_SHARED = range(4)
 
 _GLANCE_NS = 1_000
 _BACKGROUND_SPIN_NS = 10_000  # a background thread that spins takes the core from its own rank's computation
+_LONGEST_GAP_NS = 6 * NAP_NS  # a longer nap means that the process was paused, as in `rankwise.clock`
 _THREADED_BYTES = 4 << 20
 _ALL_REDUCE = Kind.ALL_REDUCE.value
 
@@ -99,7 +100,7 @@ def _all_arrived(lane: Lane) -> bool:
 
 @helper
 def _sleep_until_all_arrive(lane: Lane) -> None:
-    start = now_ns()
+    waited, read_at = 0, now_ns()
     while True:
         seen = load(lane.bell)
         add(lane.bell + SLEEPERS, 1)
@@ -108,8 +109,10 @@ def _sleep_until_all_arrive(lane: Lane) -> None:
         add(lane.bell + SLEEPERS, -1)
         if _all_arrived(lane):
             return
+        previous, read_at = read_at, now_ns()
+        waited += min(read_at - previous, _LONGEST_GAP_NS)
         if load(lane.bell) == seen:
-            call_python(lane.watch, now_ns() - start)
+            call_python(lane.watch, waited)
 
 
 @helper

@@ -4,6 +4,7 @@ Whoever waits or polls moves all of the rank's messages along. When nobody does,
 """
 
 import ctypes
+import os
 import threading
 import time
 from collections import deque
@@ -22,6 +23,7 @@ from rankwise.backend.shm.health import Health
 from rankwise.backend.shm.lane import SPIN_NS
 from rankwise.backend.shm.rings import Rings
 from rankwise.backend.work import Work
+from rankwise.clock import RunningClock
 
 _GRACE_SECONDS = 0.001  # most transfers are waited for at once, and then the thread would only be in the way
 _GLANCE_NS = 10_000  # for a message that is about to come; filing a receive takes half as long
@@ -42,7 +44,7 @@ class Transfer(Work):
         self.mailbox.drive(self, seconds)
 
     def is_completed(self) -> bool:
-        if not self.done:
+        if not self.done and self.process == os.getpid():
             with suppress(CollectiveError):
                 self.mailbox.advance()
         return self.done
@@ -137,12 +139,13 @@ class Mailbox:
         """Advance until the transfer is done. The timeout counts from the last time that the transfer moved."""
         self._drivers.append(transfer)
         try:
-            since, moved, limit = time.monotonic(), transfer.moved, seconds or self._health.timeout
+            clock, since, moved, limit = None, 0.0, transfer.moved, seconds or self._health.timeout
             self.advance(transfer)
             while not transfer.done and not self._step(transfer, self._spin_ns):
+                clock = clock or RunningClock()  # most transfers never get this far
                 if transfer.moved != moved:
-                    since, moved = time.monotonic(), transfer.moved
-                elif time.monotonic() - since > limit:
+                    since, moved = clock.now(), transfer.moved
+                elif clock.now() - since > limit:
                     self._health.condemn(self._health.stalled(self._partners(transfer), self._name(transfer), limit))
         finally:
             self._drivers.remove(transfer)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rankwise.backend.calls import Call, Kind, Parts
 from rankwise.backend.crew import Awaited, Crew
-from rankwise.backend.errors import CollectiveError
+from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.headers import Header, find_mismatch
 from rankwise.backend.kernels.compiled import Kernels
 from rankwise.backend.kernels.records import (
@@ -16,6 +16,7 @@ from rankwise.backend.kernels.records import (
     LISTED,
     MISMATCHED,
     OVERLAPPING,
+    REENTERED,
     SPAN,
     TABLES,
     WANTS_THREADS,
@@ -94,6 +95,8 @@ class SharedMemoryTransport:
         """Deal with a kernel that did not finish. False means that the input overlaps the output: copy it."""
         if status == MISMATCHED:
             self.health.fail(self._mismatch())
+        if status == REENTERED:
+            self.health.fail(reentered(self.health.ranks[self.health.segment.rank]))
         if status == WANTS_THREADS:
             self._on_all_lanes()
         return status != OVERLAPPING

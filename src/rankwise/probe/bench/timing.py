@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from rankwise.backend.memory import empty_shared
+from rankwise.clock import RunningClock
 from rankwise.probe.communicators import Call
 from rankwise.probe.control import Control
 
@@ -46,10 +47,10 @@ class Gate:
 
 
 def _wait_politely(counters: memoryview, place: int, turn: int) -> None:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+    clock = RunningClock()
     while counters[place] < turn:
         os.sched_yield()
-        if time.monotonic() > deadline:
+        if clock.now() > TIMEOUT_SECONDS:
             raise TimeoutError(f"rank {place // _WORDS_APART} did not come to the next call")
 
 

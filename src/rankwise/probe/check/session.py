@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import mesh
+from rankwise.clock import RunningClock
 from rankwise.errors import InputError
 from rankwise.layout import WORLD, Layout
 from rankwise.probe.check import environment
@@ -25,6 +25,7 @@ from rankwise.probe.control import Control
 from rankwise.probe.names import dtype_name, size_name
 
 _SET_UP_SECONDS = 120  # beyond the timeout: a library may compile kernels
+_GLOO_TIMEOUT = timedelta(days=20)  # Gloo's would count a pause of the job, so hangs are left to the watchdog
 _REPLAY_SECONDS = 10
 _FOLLOW_UP_CALLS, _FOLLOW_UP_SECONDS = 1000, 10
 _AMPLE_FAILURES = 100  # of a follow-up, after which more would say no more
@@ -43,7 +44,8 @@ class Session:
         self.skipped: set[str] = set()
         self.checker: Checker | None = None
         self.latest: Call | None = None
-        self.deadline = time.monotonic() + _SET_UP_SECONDS + settings.timeout
+        self.clock = RunningClock()
+        self.deadline = _SET_UP_SECONDS + settings.timeout
         self._numbers = itertools.count()
         by_time = settings.duration is not None and settings.steps is None
         self.steps = (
@@ -69,11 +71,13 @@ class Session:
         return {node: checker.communicator.transport(typical) for node, checker in self.checkers.items()}
 
     def _beat(self) -> None:
-        self.deadline = time.monotonic() + self.settings.timeout
+        self.deadline = self.clock.now() + self.settings.timeout
 
     def _set_up(self) -> dict[str, Checker]:
         settings = self.settings
-        control = Control(settings.device, timedelta(seconds=settings.backend_timeout))
+        if dist.get_backend() == "gloo":
+            dist.distributed_c10d._set_pg_timeout(_GLOO_TIMEOUT)
+        control = Control(settings.device, _GLOO_TIMEOUT)
         control.require_same(settings)
         self.hosts = control.hosts
         self.environments = control.gather(environment.describe(self.device, settings.communicator))

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rankwise.backend.errors import CollectiveError
+from rankwise.clock import poll, wait_for
 from rankwise.errors import InputError
 from rankwise.probe.check.hangs import Status, locate
 from rankwise.probe.check.session import Session
@@ -71,7 +72,7 @@ class Watchdog:
             self._ask(lambda: self._await(["reported"]))
 
     def _is_late(self) -> bool:
-        return time.monotonic() > self._session.deadline
+        return self._session.clock.now() > self._session.deadline
 
     def _listen(self) -> None:
         # If the store goes, either rank 0 has finished or the worker will soon fail too.
@@ -95,14 +96,12 @@ class Watchdog:
         return {rank: pickle.loads(self._store.get(key)) for rank, key in enumerate(keys) if self._store.check([key])}
 
     def _await(self, keys: list[str]) -> None:
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while not self._store.check(keys) and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
+        poll(lambda: self._store.check(keys), _ANSWER_SECONDS, _TICK_SECONDS)
 
     def _ask(self, question: Callable[[], T]) -> T | None:
         """The store may itself be dead or cut off."""
         _, answer = _in_background(question)
-        wait([answer], _ANSWER_SECONDS + _SETTLE_SECONDS)
+        wait_for(lambda seconds: wait([answer], seconds).done, _ANSWER_SECONDS + _SETTLE_SECONDS)
         self.store_is_lost = not answer.done() or answer.exception() is not None
         return None if self.store_is_lost else answer.result()
 
