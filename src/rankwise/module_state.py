@@ -3,8 +3,8 @@
 These functions visit no child and no parameter, so they need no communication when the model is sharded.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -34,16 +34,30 @@ def write_extra_state(module: nn.Module, extra: Mapping[str, Any]) -> None:
         )
 
 
+def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """A function that puts these modules' buffers and extra state back as they are now."""
+    saved = []
+    for module in modules:
+        extra = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), read_extra_state(module))
+        values = {name: held.detach().clone() for name, held in module._buffers.items() if held is not None}
+        saved.append((module, extra, (dict(vars(module)), dict(module._buffers), values)))
+
+    def restore() -> None:
+        for module, extra, buffers in reversed(saved):
+            _restore_buffers(module, *buffers)
+            write_extra_state(module, extra)
+
+    return restore
+
+
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Undo what a trial pass does to the model's buffers and extra state."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            extra = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), read_extra_state(module))
-            values = {name: held.detach().clone() for name, held in module._buffers.items() if held is not None}
-            undo.callback(write_extra_state, module, extra)
-            undo.callback(_restore_buffers, module, dict(vars(module)), dict(module._buffers), values)
+    restore = snapshot(model.modules())
+    try:
         yield
+    finally:
+        restore()
 
 
 def _restore_buffers(

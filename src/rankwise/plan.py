@@ -55,6 +55,8 @@ class Plan:
     head: str | None = None
     """The layer that makes the logits, so that the loss can be fused with it."""
     loss: Callable[[Any, Any], Any] | None = None
-    """`loss(output, batch)`, a mean. The default is a causal language model's cross-entropy."""
+    """`loss(output, microbatch)`, a mean. The default is the model's own loss, or else next-token cross-entropy."""
     auxiliary_loss: Callable[[Any], Any] | None = None
     """`auxiliary_loss(output)`, a mean that is added to the default loss, such as a router's balancing term."""
+    count: Callable[[Any], Any] | None = None
+    """`count(microbatch)`: how many things the loss is a mean over. A `loss` without it is a mean over rows."""

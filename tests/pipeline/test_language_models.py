@@ -116,8 +116,7 @@ def shared_keys_and_per_layer_inputs():
 def carried(build):
     torch.manual_seed(0)
     model = build()
-    # A router's loss is a microbatch's own, so only one microbatch equals the whole batch.
-    assert_trains_alike(model, batches(2, size=3), schedule="zb-h1", recompute=True)
+    assert_trains_alike(model, batches(2, size=3), schedule="zb-h1", recompute=True, microbatches=2)
 
 
 @pytest.mark.parametrize("build", [router_loss, shared_keys_and_per_layer_inputs])

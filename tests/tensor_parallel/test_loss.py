@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.profiler import profile
 
-from benchmarks import tiny_configs
 from rankwise import InputError, Plan, UnsupportedError, WeightGradStore
 from rankwise.tensor_parallel import cross_entropy, split_model
 from tests.models import batches
@@ -143,25 +142,6 @@ def test_a_retained_graph_can_run_backward_twice():
     loss = split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
     first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second)
-
-
-def _match_own_loss(architecture, setting, value):
-    model = tiny_configs.tiny_model(architecture)
-    without = model(**BATCH).loss
-    setattr(model if hasattr(model, setting) else model.config, setting, value)
-    whole = copy.deepcopy(model)
-    wanted = whole(**BATCH).loss
-    wanted.backward()
-    split = split_here(model)
-    loss = split.token_loss(lambda: model(IDS), TARGETS) / (TARGETS != -100).sum()
-    loss.backward()
-    assert wanted > without + 1e-3
-    torch.testing.assert_close(loss, wanted)
-    assert_same_gradients(model, split, whole)
-
-
-def test_a_routers_balancing_loss_is_included(ranks):
-    ranks.run(2, _match_own_loss, "mixtral", "output_router_logits", True)
 
 
 @pytest.mark.parametrize(

@@ -224,7 +224,8 @@ def refusals():
     refused("function of the parameters", optimizer=SGD(regressor().parameters()))
     refused("needs one", scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
     refused("which layers", model=regressor, layout=dict(tp=2))
-    refused("not a causal language model", model=lambda: tiny_model().model)
+    with pytest.raises(rw.InputError, match="returned no loss"):
+        make(tiny_model().model, dict(dp=2)).step(batches()[0])
     with pytest.raises(rw.InputError, match="labels"):
         make(tiny_model(), dict(dp=2)).step({"input_ids": torch.ones(2, 4, dtype=torch.long)})
 

@@ -138,13 +138,18 @@ class Pipeline:
 
     @torch.inference_mode(False)  # it would hide the changes that blocks make in place
     @torch.no_grad()
-    def evaluate(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> Tensor:
-        """The sum of the losses of any number of microbatches, by forward passes alone."""
+    def evaluate(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss, seeded: bool = False) -> Tensor:
+        """The sum of the losses of any number of microbatches, by forward passes alone.
+
+        `seeded` draws the random numbers that `run` would.
+        """
         total, most = torch.zeros((), device=self._link.device), self.schedule.microbatches
         for start in range(0, len(microbatches), most):
             some = microbatches[start : start + most]
             order = [action for action in self._order if action.kind == "F" and action.microbatch < len(some)]
-            total = total + self._execute(order, self._forward(some, compute_loss), _no_weight_pass, nullcontext)
+            forward = self._forward(some, compute_loss)
+            with seeding(forward, len(self.stages), self._link.device) if seeded else nullcontext(forward) as forward:
+                total = total + self._execute(order, forward, _no_weight_pass, nullcontext)
         return total
 
     def _execute(self, order: list[Action], forward: Forward, weight_pass: WeightPass, meter: Meter) -> Tensor:

@@ -35,17 +35,19 @@ class Logits:
     steps: tuple[Transform, ...] = ()
 
 
-def cross_entropy(logits: Logits, targets: Tensor, extra: Tensor, scale: Tensor | float) -> Tensor:
+def cross_entropy(
+    logits: Logits, targets: Tensor, extra: Tensor, scale: Tensor | float, may_defer: bool = True
+) -> Tensor:
     """`scale` times the sum of `extra` and of the losses of the targets that are not ignored. Equal on every rank.
 
-    Where there are several chunks and a backward is due, that does all the work, and only then completes the result.
+    With `may_defer`, several chunks and a backward due, that does all the work, and only then completes the result.
     """
     source, targets = logits.source.reshape(targets.numel(), logits.source.shape[-1]), targets.reshape(-1)
     if logits.weight is not None and source.is_cpu:
         # Prompts and padding then cost nothing. On an accelerator, this would wait for the device.
         counted = (targets != IGNORED).nonzero().squeeze(1)
         source, targets = source.index_select(0, counted), targets[counted]
-    task = _Task(targets, logits.vocabulary, logits.steps, scale, torch.is_grad_enabled())
+    task = _Task(targets, logits.vocabulary, logits.steps, scale, may_defer and torch.is_grad_enabled())
     with torch.autocast(source.device.type, enabled=False):
         return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, task)
 
@@ -65,7 +67,7 @@ class _Task:
     vocabulary: Vocabulary
     steps: tuple[Transform, ...]
     scale: Tensor | float
-    may_run_backward: bool
+    defers: bool
 
     def spans(self, source: Tensor, weight: Tensor | None) -> list[slice]:
         if weight is None:
@@ -96,7 +98,8 @@ class _Chunk:
 
     def into_gradient(self, upstream: Tensor) -> Tensor:
         """Softmax less one-hot, scaled and carried back through the steps. Uses the chunk up."""
-        out, scale = self._raw if self._is_ours else torch.empty_like(self._raw), upstream * self._counted
+        out = self._raw if self._is_ours else torch.empty_like(self._raw)
+        scale = upstream.to(self._mass_here.dtype) * self._counted
         per_token = (scale * self._mass_here, self._columns, -scale * self._held)
         for raw, out_block, softmax_scale, columns, target_term in _blocks(self._raw, out, *per_token):
             with torch.set_grad_enabled(bool(self._steps)):
@@ -129,7 +132,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.weight, ctx.task, ctx.store, ctx.chunk, ctx.incomplete = weight, task, active_store(), None, None
         total = extra.to(torch.promote_types(source.dtype, torch.float32)) * task.scale
         spans = task.spans(source, weight)
-        if len(spans) > 1 and task.may_run_backward and any(ctx.needs_input_grad):
+        if len(spans) > 1 and task.defers and any(ctx.needs_input_grad):
             ctx.incomplete = total.detach()
             return total
         matrix = None if weight is None else weight.to(source.dtype)

@@ -1,61 +1,76 @@
 """The loss of an unmodified language model, with its head held back so that the two can be fused."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rankwise import split_backward
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.plan import Plan
 from rankwise.split_backward import SplitLinear, is_plain
 from rankwise.tensor_parallel.cross_entropy import IGNORED, Logits, cross_entropy
 from rankwise.tensor_parallel.layers import Vocabulary
 from rankwise.tensor_parallel.peers import Peers
-from rankwise.tensor_parallel.pending import PendingLogits
+from rankwise.tensor_parallel.pending import HeadCall, PendingLogits
 from rankwise.tensor_parallel.reading import ancestors, base_layer, matches, output_dim, output_width
 
 
 class _Head:
-    """The linear layer that makes the logits. Build this before the layer is cut or wrapped."""
+    """The linear layer that makes the logits. Build this before the layer is cut or wrapped, and `seal` it after."""
 
     def __init__(self, module: nn.Module, peers: Peers, weight_stays: bool) -> None:
         self._module: Any = module
-        self._local_forward = module.forward
-        self._fusable = weight_stays and type(module) in (nn.Linear, SplitLinear)
+        self._local_forward = self._sealed_forward = module.forward
+        self._fusable = weight_stays and type(module) in (nn.Linear, SplitLinear) and has_stock_forward(module)
         self.vocabulary = Vocabulary(output_width(module), peers)
         self._was_called = False
 
+    def seal(self) -> None:
+        self._sealed_forward = self._module.forward
+
     @contextmanager
     def held_back(self) -> Iterator[None]:
-        forward, self._module.forward = self._module.forward, self._pending_forward
-        self._was_called = False
+        module, forward = self._module, self._module.forward
+        # A forward that was replaced since must run. Backward hooks need the real output, as it leaves the module.
+        if forward != self._sealed_forward or any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
+            yield
+            return
+        module.forward, self._was_called = self._pending_forward, False
         try:
             yield
         finally:
-            self._module.forward = forward
+            module.forward = forward
         if self.vocabulary.peers.size > 1 and not self._was_called:
             raise UnsupportedError(
                 "The plan splits the head, but the model made its logits without calling it. "
                 "Call the head, or leave it and any embedding tied to it out of Plan.tp."
             )
 
-    def _pending_forward(self, hidden: Tensor) -> Tensor:
+    def _pending_forward(self, input: Tensor) -> Tensor:
         self._was_called, peers = True, self.vocabulary.peers
-        if peers.size > 1:
-            hidden = peers.sum_gradient(hidden)
-        if torch.compiler.is_compiling():  # a stand-in cannot be traced
+        hidden = peers.sum_gradient(input) if peers.size > 1 else input
+        # A stand-in can be neither traced nor recomputed, and a checkpoint would do the second.
+        if torch.compiler.is_compiling() or _is_checkpointed():
             return self._gathered(self._local_forward(hidden))
+        device = hidden.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         if self._fusable and is_plain(hidden, self._module.weight):
+            trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
+            hidden = hidden.clone()  # the model may change it in place before the product is taken
+            call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
             description = self._describe_product(hidden)
+
+            def finish(source: Tensor) -> Tensor:
+                return self._gathered(self._local_forward(source))
         else:
-            description = Logits(self._local_forward(hidden), self.vocabulary)
-
-        def compute() -> Tensor:
-            return self._gathered(description.source if description.weight is None else self._local_forward(hidden))
-
-        return PendingLogits.of(description, compute, like=description.source)
+            call = HeadCall(self._local_forward(hidden), (), torch.is_grad_enabled(), autocast)
+            description = Logits(call.source, self.vocabulary)
+            # A copy, because the model may change its logits in place after taking their loss.
+            finish = self._gathered if peers.size > 1 else torch.clone  # type: ignore[assignment]
+        return PendingLogits.of(description, description.source, call, finish, lambda: finish(call.source))
 
     def _gathered(self, local: Tensor) -> Tensor:
         peers = self.vocabulary.peers
@@ -66,6 +81,18 @@ class _Head:
         casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
         return Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
+
+
+def _is_checkpointed() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    """Whether the instance's forward is its class's, or the equal one that `split_backward.convert` gives it."""
+    forward = vars(module).get("forward")
+    origin = getattr(getattr(forward, "func", None), "__module__", "")
+    return forward is None or origin.startswith(split_backward.__name__)
 
 
 def _find_head(model: nn.Module, plan: Plan, peers: Peers) -> _Head | None:
@@ -85,9 +112,25 @@ class TokenLoss:
         self._head = _find_head(model, plan, vocabulary_peers)
         self._auxiliary_loss = plan.auxiliary_loss
 
-    def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float) -> Tensor:
-        with self._head.held_back() if self._head else nullcontext():
+    def seal(self) -> None:
+        """Note the head's forward as it is now. One that replaces it later is never bypassed."""
+        if self._head:
+            self._head.seal()
+
+    def held_back(self) -> AbstractContextManager[None]:
+        """Meanwhile the head returns `PendingLogits`, so that a cross-entropy of them is fused with it."""
+        return self._head.held_back() if self._head else nullcontext()
+
+    def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        with self.held_back():
             output = run_model()
+        return self.of(output, targets, scale)
+
+    def of(self, output: Any, targets: Tensor, scale: Tensor | float) -> Tensor:
+        """`scale` times the cross-entropy of a model's `output`, summed over the shifted `targets` that are not -100.
+
+        If the result needs a gradient, read it only after backward: with many tokens, backward fills it in.
+        """
         logits = logits_of(output)
         if logits.shape[:-1].numel() != targets.numel():
             raise InputError(

@@ -1,13 +1,12 @@
 """Split a model in place: cut its parameters, then wrap the forwards at which the ranks must communicate."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from rankwise import split_backward
 from rankwise.plan import Plan
@@ -26,20 +25,13 @@ class SplitModel:
 
     def __init__(self, shards: dict[str, Shard], loss: TokenLoss, peers: Peers, unsplit: Unsplit | None) -> None:
         self.shards, self.unsplit = shards, unsplit
-        self._loss = loss
+        self.token_loss = loss
         self._peers = peers
 
     @property
     def wait_seconds(self) -> float:
         """The time spent in this model's collectives so far."""
         return self._peers.wait_seconds
-
-    def token_loss(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        """Run the model, and give `scale` times its cross-entropy summed over the shifted `targets` that are not -100.
-
-        If the result needs a gradient, read it only after backward: with many tokens, backward fills it in.
-        """
-        return self._loss(run_model, targets, scale)
 
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
@@ -72,6 +64,7 @@ def split_model(
     _shrink_attributes(model, reading, peers)
     if unsplit:
         unsplit.install()
+    loss.seal()
     return SplitModel(shards, loss, peers, unsplit)
 
 

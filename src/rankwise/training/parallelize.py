@@ -102,7 +102,7 @@ def parallelize(
     stepper = replica.optimizer(optimizer)
     if tp.size > 1:
         together(partial(require_elementwise, stepper, remedy="tp=1"))
-    objective = Objective(model, plan, split.token_loss, mesh.device, settings.compute_dtype)
+    objective = Objective(model, plan, split.token_loss, axes, microbatches, mesh.device, settings.compute_dtype)
     lr_scheduler = scheduler(stepper) if scheduler else None
     verifier = Verifier(model, plain, given, settings, axes, mesh.device, split.unsplit)
     trainer = Trainer(

@@ -4,10 +4,10 @@ from dataclasses import fields, replace
 
 from torch import nn
 
-from rankwise.errors import InputError, UnsupportedError
+from rankwise.errors import InputError
 from rankwise.plan import Plan
 from rankwise.training.hf.blocks import collected_outputs, find_blocks, find_places
-from rankwise.training.hf.loading import is_causal_language_model, is_transformers_model
+from rankwise.training.hf.loading import is_transformers_model
 
 
 def complete_plan(model: nn.Module, plan: Plan | None, tp: int, pp: int, recompute: bool) -> Plan:
@@ -27,11 +27,6 @@ def complete_plan(model: nn.Module, plan: Plan | None, tp: int, pp: int, recompu
 def _from_transformers(model: nn.Module, plan: Plan, tp: int, pp: int) -> Plan:
     from rankwise.training.hf.tensor_plan import plan_for
 
-    if plan.loss is None and not is_causal_language_model(model):
-        raise UnsupportedError(
-            f"{type(model).__name__} is not a causal language model, so the default loss does not fit it. "
-            "Pass plan=Plan(loss=lambda output, batch: output.loss)."
-        )
     found = plan_for(model, plan.blocks, 1 if plan.tp else tp)
     if pp > 1 and not plan.pp:
         found = replace(found, pp=find_places(model, plan.blocks), collected=collected_outputs)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rankwise.errors import InputError
 from rankwise.mesh import Mesh
-from rankwise.training.objective import Batch
+from rankwise.training.microbatches import Batch
 
 _SAMPLES = 4096
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,7 +30,8 @@ from rankwise.training.hf.adapters import Adapter
 from rankwise.training.hf.export import export
 from rankwise.training.hf.loading import is_causal_language_model
 from rankwise.training.holdings import Holdings
-from rankwise.training.objective import Batch, Objective
+from rankwise.training.microbatches import Batch
+from rankwise.training.objective import ComputeLoss, Microbatch, Objective
 from rankwise.training.randomness import Randomness
 from rankwise.training.settings import Settings
 from rankwise.training.ties import Ties
@@ -46,7 +47,7 @@ class StepResult:
     grad_norm: float
     """Before clipping; 0 for an evaluation."""
     tokens: int
-    """The valid tokens of the global batch, or its samples under a `Plan.loss`."""
+    """The valid tokens of the global batch, or its samples under a `Plan.loss`, or its `Plan.count`."""
     skipped: bool = False
     """Whether a non-finite gradient left the weights and the optimizer as they were."""
     wait_seconds: float = 0.0
@@ -90,7 +91,9 @@ class Trainer:
         self._skips = Skips()
         self._own_wait = 0.0
         if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
-            self._refuse_a_wrong_cut()
+            with self._direct_calls.suspended():
+                objective.check(pipeline)
+            replica.rest()
 
     def step(self, batch: Batch) -> StepResult:
         """Train on one global batch, of which `batch` is this dp rank's share."""
@@ -110,15 +113,22 @@ class Trainer:
         return replace(result, wait_seconds=self._waited() - waited + self.pipeline.wait_seconds)
 
     def _compute_gradients(self, batch: Batch) -> StepResult:
-        self._replica.zero_grad()
-        with self._waiting():
-            microbatches, tokens = self._objective.microbatches(batch, self.settings.microbatches, self._axes.dp.group)
         with self._randomness.in_use(), self._direct_calls.suspended():
-            loss = self.pipeline.run(microbatches, self._objective.loss, self._replica.weight_pass)
-        self._replica.finish()
+            loss, tokens = self._objective.run(batch, self._forward_backward, partial(self._forward, seeded=True))
         with self._waiting():
             self._ties.sum_gradients()
         return self._totals(batch, loss, sum_of_squares(self._holdings.owned_gradients(), self.mesh.device), tokens)
+
+    def _forward_backward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss) -> Tensor:
+        self._replica.zero_grad()
+        loss = self.pipeline.run(microbatches, compute_loss, self._replica.weight_pass)
+        self._replica.finish()
+        return loss
+
+    def _forward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss, seeded: bool = False) -> Tensor:
+        loss = self.pipeline.evaluate(microbatches, compute_loss, seeded)
+        self._replica.rest()
+        return loss
 
     def _totals(self, batch: Batch, loss: Tensor, squares: Tensor, tokens: Tensor) -> StepResult:
         totals = torch.stack([loss.detach().double() * (self._axes.tp.rank == 0), squares])
@@ -151,11 +161,9 @@ class Trainer:
 
     def evaluate(self, batch: Batch) -> StepResult:
         """The loss of a global batch in evaluation mode. It changes nothing."""
-        microbatches, tokens = self._objective.microbatches(batch, self.settings.microbatches, self._axes.dp.group)
         self._broadcast_buffers()
         with self._evaluation_mode(), self._direct_calls.suspended():
-            loss = self.pipeline.evaluate(microbatches, self._objective.loss)
-        self._replica.rest()
+            loss, tokens = self._objective.run(batch, self._forward, self._forward)
         return self._totals(batch, loss, sum_of_squares([], self.mesh.device), tokens)
 
     def probe(self, batch: Batch) -> StepResult:
@@ -238,12 +246,6 @@ class Trainer:
             self._edited_holdings(), self.optimizer, self.scheduler, self._randomness, layout, self._replica.editing
         )
 
-    def _refuse_a_wrong_cut(self) -> None:
-        ids = torch.ones((1, 8), dtype=torch.long)
-        (microbatch,), _ = self._objective.microbatches({"input_ids": ids, "labels": ids}, 1, None)
-        self.pipeline.check(microbatch, self._objective.loss)
-        self._replica.rest()
-
     @contextmanager
     def _evaluation_mode(self) -> Iterator[None]:
         modes = {module: module.training for module in self.model.modules()}
@@ -261,4 +263,4 @@ class Trainer:
         self._own_wait += time.perf_counter() - start
 
     def _waited(self) -> float:
-        return self._own_wait + self._replica.wait_seconds + self._split.wait_seconds
+        return self._own_wait + self._objective.wait_seconds + self._replica.wait_seconds + self._split.wait_seconds

@@ -71,7 +71,8 @@ def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
 
     tensors = [*model.named_parameters(), *model.named_buffers()]
     zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
-    inputs = {"input_ids": torch.ones((1, 8), dtype=torch.long), "use_cache": False}
+    ids = torch.ones((1, 8), dtype=torch.long)
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng([]), suppress(_FirstBlock):
         for module in model.modules():
             hooks.callback(module.register_forward_pre_hook(note).remove)

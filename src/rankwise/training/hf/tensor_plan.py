@@ -1,14 +1,13 @@
 """A `Plan` for a transformers model, from its `tp_plan` or, for well-known families without one, its layers' names."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rankwise.errors import UnsupportedError
 from rankwise.plan import Heads, Plan
+from rankwise.tensor_parallel.loss import has_stock_forward
 from rankwise.tensor_parallel.reading import join, matches
 from rankwise.training.hf.module_plans import (
     KNOWN_STYLES,
@@ -63,7 +62,7 @@ def plan_for(model: nn.Module, blocks: str | None, tp_size: int) -> Plan:
             elif type(module).__name__ == "PrefixEncoder":
                 raise _refusal(tp_size, name, "prefix tuning makes keys and values for all of the heads")
         tp |= _plan_vocabulary(model, core)
-    return Plan(blocks=blocks, tp=tp, heads=heads, head=head, auxiliary_loss=_auxiliary_loss(core))
+    return Plan(blocks=blocks, tp=tp, heads=heads, head=head)
 
 
 def _plan_modules(
@@ -121,34 +120,21 @@ def _plan_from_names(core: Any) -> dict[str, str]:
     return plan
 
 
+def _is_stock(module: nn.Module) -> bool:
+    """Any other forward may need the whole vocabulary, as a softmax does."""
+    package = type(module).forward.__module__.partition(".")[0]
+    return has_stock_forward(module) and package in ("torch", "transformers", "peft", "rankwise")
+
+
 def _plan_vocabulary(model: nn.Module, core: Any) -> Entries:
     """Split the embedding and the head, unless one shares a weight with something that is not split with it."""
     embedding, head = core.get_input_embeddings(), core.get_output_embeddings()
     chosen: dict[nn.Module, str] = {embedding: "embedding_rowwise"} if isinstance(embedding, nn.Embedding) else {}
     if is_linear(head):
         chosen[head] = "colwise_gather_output"
+    chosen = {module: style for module, style in chosen.items() if all(map(_is_stock, module.modules()))}
     inside = {inner for module in chosen for inner in module.modules()}
     outside = {weight for module in set(model.modules()) - inside for weight in module.parameters(recurse=False)}
     if any(weight in outside for module in chosen for weight in module.parameters()):
         return {}
     return {name: chosen[module] for name, module in model.named_modules(remove_duplicate=False) if module in chosen}
-
-
-def _auxiliary_loss(core: Any) -> Callable[[Any], Tensor | None] | None:
-    """The term that the model would add to its own loss, if it were given the labels."""
-    if coefficient := getattr(core, "z_loss_coefficient", 0):
-        return partial(_z_loss, coefficient)
-    for holder in (core, core.config.get_text_config()):
-        for name in ("router_aux_loss_coef", "aux_loss_coef"):
-            if (coefficient := getattr(holder, name, None)) is not None:
-                return partial(_router_loss, coefficient)
-    return None
-
-
-def _z_loss(coefficient: float, output: Any) -> Tensor:
-    return coefficient * output.logits.logsumexp(dim=-1).pow(2).mean()
-
-
-def _router_loss(coefficient: float, output: Any) -> Tensor | None:
-    balance = getattr(output, "aux_loss", None)
-    return None if balance is None else coefficient * balance

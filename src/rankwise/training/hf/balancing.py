@@ -1,0 +1,69 @@
+"""The balancing loss of a mixture of experts, as the whole batch's.
+
+That loss is experts * sum(f * p), where f is the share of tokens sent to each expert and p the mean router probability.
+f has no gradient, so once the whole batch's is known, each microbatch adds its own tokens' part of p.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_NAME = "load_balancing_loss_func"
+_ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
+
+Listener = Callable[[Tensor, Tensor, Tensor], None]
+"""Takes the microbatch's own loss, and the results of `_statistics`."""
+
+
+def find_balancing(model: nn.Module) -> list[ModuleType]:
+    """The modules of transformers in which the model's classes find the usual balancing loss."""
+    names = {kind.__module__ for each in set(map(type, model.modules())) for kind in each.__mro__}
+    modules = [sys.modules[name] for name in sorted(names) if name.startswith("transformers.models.")]
+    functions = {module: getattr(module, _NAME) for module in modules if hasattr(module, _NAME)}
+    return [module for module, found in functions.items() if list(inspect.signature(found).parameters) == _ARGUMENTS]
+
+
+@contextmanager
+def listening(module: ModuleType, listener: Listener) -> Iterator[None]:
+    """Tell `listener` of each balancing loss that `module` computes."""
+    original = getattr(module, _NAME)
+
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        loss = original(*args, **kwargs)
+        if isinstance(loss, Tensor) and not torch.compiler.is_compiling():
+            listener(loss, *_statistics(*args, **kwargs))
+        return loss
+
+    setattr(module, _NAME, reporting)
+    try:
+        yield
+    finally:
+        setattr(module, _NAME, original)
+
+
+def _statistics(
+    gate_logits: Sequence[Tensor], num_experts: int, top_k: int = 2, attention_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Over all layers: each expert's summed probability; and each expert's tokens, followed by the number of tokens."""
+    device = gate_logits[0].device
+    probabilities = torch.zeros(num_experts, device=device)
+    load = torch.zeros(num_experts + 1, dtype=torch.float64, device=device)
+    for logits in gate_logits:
+        scores = logits.softmax(-1)
+        mask = load.new_ones(len(scores)) if attention_mask is None else attention_mask.flatten().to(load)
+        probabilities = probabilities + (scores.float() * mask.float()[:, None]).sum(0)
+        load.index_add_(0, scores.topk(top_k).indices.flatten(), mask.repeat_interleave(top_k))
+        load[-1] += mask.sum()
+    return probabilities, load
+
+
+def share_of_loss(probabilities: Tensor, whole_load: Tensor) -> Tensor:
+    """A microbatch's share of the whole batch's loss."""
+    weights = len(probabilities) * whole_load[:-1] / whole_load[-1].clamp(min=1).square()
+    return (probabilities * weights.float()).sum()
