@@ -207,11 +207,9 @@ class Trainer:
         self._replica.rest()
         audit.audit_model(self.model, self._holdings.parameters, self._replica.zero, self._axes.dp.group)
 
-    def full_state_dict(self) -> dict[str, Tensor]:
+    def full_state_dict(self) -> dict[str, Any]:
         """Whole tensors under the model's own names, on rank 0's CPU. Other ranks get an empty dict."""
-        catalog = self._holdings.catalog
-        whole = self._edited_holdings().weights().gather(catalog.shapes)
-        return {key: whole[name] for key, name in catalog.names.items() if whole}
+        return self._edited_holdings().state_dict()
 
     def save(self, path: str | Path, extra: Any = None) -> None:
         """Add a save to the checkpoint folder `path`, with rank 0's `extra`, such as the position in the data."""
