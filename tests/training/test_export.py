@@ -18,11 +18,13 @@ from transformers import AutoModelForCausalLM
 
 import rankwise as rw
 from benchmarks import architectures, tiny_configs
+from rankwise.cli.app import run
 from rankwise.training import publishing
 from rankwise.training.hf import model_files
 from rankwise.training.hf.generation import load_slice
 from rankwise.training.hf.loading import open_model, open_processor
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
+from tests.train.texts import TEXT, small_tokenizer
 
 SGD = partial(torch.optim.SGD, lr=0.1)
 BATCHES = batches(1, size=4)
@@ -95,6 +97,25 @@ def test_the_files_are_those_of_save_pretrained(ranks, tmp_path, architecture, l
     for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         assert json.loads((tmp_path / name / "config.json").read_text())["architectures"] == [type(model).__name__]
         assert type(model).from_pretrained(tmp_path / name).get_input_embeddings().weight.dtype == dtype
+
+
+def test_train_exports_a_multimodal_model_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = multimodal("qwen3_5")
+    model.resize_token_embeddings(300, mean_resizing=False)
+    model.bfloat16().save_pretrained("in")
+    small_tokenizer().save_pretrained("in")
+    write(tmp_path, {"in/video_preprocessor_config.json": b"{}", "data.txt": TEXT[:2000].encode()})
+    before = contents(tmp_path / "in")
+    flags = "--model in --data data.txt --out out --device cpu --dp 1 --steps 1 --batch 2 --seq 8 --export-dtype bf16"
+    assert run(["train", *flags.split()]) == 0
+    assert contents(tmp_path / "out").keys() >= before.keys()
+    got, source = stored(tmp_path / "out"), stored(tmp_path / "in")
+    assert got.keys() == source.keys()
+    tower = [key for key in source if ".visual." in key]
+    assert tower
+    assert_same_weights({key: got[key] for key in tower}, {key: source[key] for key in tower}, tolerance=0)
+    assert not got["lm_head.weight"].equal(source["lm_head.weight"])
 
 
 def base_for(case):
