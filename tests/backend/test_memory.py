@@ -17,7 +17,9 @@ from tests.backend.oracle import Arena, Case, all_gather_flat
 
 
 def mapped_regions():
-    return Path("/proc/self/maps").read_text().count("memfd:rankwise")
+    """How many there are. Each is mapped twice: shared, and privately for forked children."""
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:rankwise" in line]
+    return len({line.split()[5] for line in lines})
 
 
 def own_and_shared():

@@ -6,14 +6,15 @@ from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.backend.kernels.records import PAGE, REGION, round_up
 from rankwise.backend.shm.files import SharedFile
+from rankwise.backend.shm.forks import make_private_on_fork
 from rankwise.errors import InputError
+from rankwise.limits import available_memory
 
 Shape = int | Sequence[int]
 
@@ -67,7 +68,7 @@ def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> to
     first = dist.get_rank(group) == 0
     with ExitStack() as cleanup:
         try:
-            fits = nbytes < psutil.virtual_memory().available  # reserving more would wake the OOM killer
+            fits = nbytes < available_memory()  # reserving more would wake the OOM killer
             file = cleanup.enter_context(SharedFile.create()) if first and fits else None
         except OSError:
             file = None
@@ -78,8 +79,9 @@ def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> to
                 cleanup.enter_context(file)
             if file:
                 region = file.map(nbytes, own, huge=nbytes >= _HUGE_BYTES)
+                make_private_on_fork(region, file.descriptor)
         except OSError:
-            pass
+            region = None
         if first and region is not None:
             head = torch.empty(0, dtype=torch.uint8, device="cpu").set_(region[: REGION.itemsize]).numpy()
             head.view(REGION)[0] = (secrets.randbits(62) + 1, nbytes)

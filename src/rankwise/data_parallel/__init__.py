@@ -1,5 +1,6 @@
 """Data parallelism at ZeRO stages 0 to 3. Read `replica.py` first: it shows how the other files fit together."""
 
+from rankwise.data_parallel.aliases import require_no_aliases
 from rankwise.data_parallel.changes import as_words
 from rankwise.data_parallel.footprint import footprint
 from rankwise.data_parallel.module import DataParallel
@@ -17,5 +18,6 @@ __all__ = [
     "as_words",
     "footprint",
     "require_elementwise",
+    "require_no_aliases",
     "sum_of_squares",
 ]

@@ -1,13 +1,16 @@
 """Our hooks into autograd: taking over a parameter's gradient, and learning when backward ends."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rankwise.data_parallel.gradients import Gradient
+
+if TYPE_CHECKING:
+    from rankwise.data_parallel.reducer import Reducer
 
 
 def in_backward() -> bool:
@@ -35,20 +38,20 @@ class AfterBackward:
 class Sink:
     """Sends all of a parameter's gradient to a reducer for as long as that lives, instead of to `.grad`."""
 
-    def __init__(
-        self,
-        gradient: Gradient,
-        lend: Callable[[Gradient], tuple[Tensor, bool]],
-        receive: Callable[[Gradient, Tensor | None], None],
-    ) -> None:
+    def __init__(self, gradient: Gradient, reducer: "Reducer") -> None:
         parameter: Any = gradient.member.parameter
         if (previous := getattr(parameter, "grad_sink", None)) is not None:
             previous.release()
         # Autograd holds this node weakly, and would make a new one without our hook.
         self._accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
-        route = parameter.grad_sink = _Route(gradient, lend, receive)
+        route = parameter.grad_sink = _Route(gradient, reducer)
         handle = self._accumulator.register_prehook(route.receive)
         route.release = weakref.finalize(self, _release, handle, vars(parameter))
+
+
+def reducer_of(parameter: Tensor) -> "Reducer | None":
+    route = getattr(parameter, "grad_sink", None)
+    return route.reducer() if isinstance(route, _Route) else None
 
 
 def _release(handle: Any, attributes: dict[str, Any]) -> None:
@@ -62,20 +65,45 @@ class _Route:
 
     release: Callable[[], object]
 
-    def __init__(self, gradient: Gradient, lend: Any, receive: Any) -> None:
-        self._gradient = weakref.ref(gradient)
-        self._lend: Any = weakref.WeakMethod(lend)
-        self._receive: Any = weakref.WeakMethod(receive)
+    def __init__(self, gradient: Gradient, reducer: "Reducer") -> None:
+        self._gradient: Any = weakref.ref(gradient)
+        self.reducer: Any = weakref.ref(reducer)
 
     def __call__(self) -> tuple[Tensor, bool]:
-        return self._lend()(self._gradient())
+        return self.reducer().lend(self._gradient())
 
     def receive(self, values: tuple[Tensor | None]) -> tuple[None]:
-        self._receive()(self._gradient(), values[0])
+        gradient = self._gradient()
+        _postpone_hooks(gradient.member.parameter)
+        self.reducer().receive(gradient, values[0])
         return (None,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickled parameter is an ordinary one
+
+
+class _Postponed:
+    """Stands for a post-accumulate hook, which autograd would run before the gradient is in `.grad`."""
+
+    def __init__(self, hook: Callable[[Tensor], None]) -> None:
+        self.hook = hook
+
+    def __call__(self, parameter: Tensor) -> None:
+        if reducer_of(parameter) is None:  # the wrapper is gone
+            self.hook(parameter)
+
+
+def _postpone_hooks(parameter: Tensor) -> None:
+    if hooks := parameter._post_accumulate_grad_hooks:
+        hooks.update({key: _Postponed(hook) for key, hook in hooks.items() if not isinstance(hook, _Postponed)})
+
+
+@torch.no_grad()
+def run_post_accumulate_hooks(parameters: Iterable[Tensor]) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        calls = [(hook, p) for p in parameters for hook in (p._post_accumulate_grad_hooks or {}).values()]
+    for hook, parameter in calls:
+        (hook.hook if isinstance(hook, _Postponed) else hook)(parameter)
 
 
 class StreamOrder:

@@ -1,6 +1,5 @@
 """Notices a model that changes its own weights while it runs, which zero=3 cannot keep."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -10,9 +9,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rankwise.data_parallel.weights import FlatWeights, Member
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
-# Comparing values reads all weights twice, so it is done in the first few forward passes and then now and again.
-_FIRST_PASSES = 2
-_THEN_EVERY = 100
 
 
 def as_words(values: Tensor) -> Tensor:
@@ -20,44 +16,65 @@ def as_words(values: Tensor) -> Tensor:
     return values.detach().reshape(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
 
 
-def _checksum(member: Member) -> int:
-    """A wrapping sum of the weight's bits, which runs at the speed of memory."""
-    with _disable_current_modes():  # a pipeline that watches the model's operators would take this for a use
-        words = as_words(member.parameter)
-        return int(words.sum(dtype=words.dtype))
+def _checksums(rows: Sequence[Tensor]) -> Tensor:
+    """A wrapping sum of each row of words, which runs at the speed of memory."""
+    return torch.stack([words.sum(dtype=words.dtype) for words in rows])
 
 
 class Changes:
-    """Version counters show most changes for free. Only the values show one that was made through `.data`."""
+    """Version counters show most changes for free. Only checksums show one that was made through `.data`.
+
+    Gathered weights are summed after the gather and before they are freed. Of one shared copy each rank sums only its
+    own slice, before and after the pass, since any rank's write lands there.
+    """
 
     def __init__(self, flats: Sequence[FlatWeights]) -> None:
         self.members = [member for flat in flats for member in flat.members]
-        self._forwards: Counter[bool] = Counter()  # those that train, and those that do not
-        self._compares_values = False
+        self._own_words = {
+            flat: [as_words(flat.own[member.in_own]) for member in flat.members]
+            for flat in flats
+            if flat.whole is not None
+        }
         self._versions: list[int] = []
-        self._checksums: dict[Member, int] = {}
+        self._before: dict[FlatWeights, Tensor] = {}
+        self._differences: dict[FlatWeights, Tensor] = {}
         self._changed: set[Member] = set()
 
-    def begin_pass(self, is_forward: bool) -> None:
-        self._versions = [member.parameter._version for member in self.members]
+    def begin_pass(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            self._versions = [member.parameter._version for member in self.members]
+        self._before.clear()
+        self._differences.clear()
         self._changed.clear()
-        before = self._forwards[torch.is_grad_enabled()]
-        self._compares_values = is_forward and (before < _FIRST_PASSES or before % _THEN_EVERY == 0)
-        self._forwards[torch.is_grad_enabled()] += is_forward
 
-    def after_gathering(self, flat: FlatWeights) -> None:
-        if self._compares_values:
-            self._checksums.update({member: _checksum(member) for member in flat.members})
+    def record(self, flat: FlatWeights) -> None:
+        self._before[flat] = self._sum(flat)
 
-    def before_freeing(self, flat: FlatWeights) -> None:
-        for member in flat.members if self._checksums else ():
-            if member in self._checksums and self._checksums.pop(member) != _checksum(member):
+    def compare(self, flat: FlatWeights) -> None:
+        """The result stays on the device until the pass ends."""
+        if (before := self._before.pop(flat, None)) is not None:
+            after = self._sum(flat)
+            with _disable_current_modes():
+                self._differences[flat] = (before != after) | self._differences.get(flat, False)
+
+    def _sum(self, flat: FlatWeights) -> Tensor:
+        with _disable_current_modes():  # a pipeline that watches the model's operators would take this for a use
+            return _checksums(self._own_words.get(flat) or [as_words(member.parameter) for member in flat.members])
+
+    def compare_addresses(self, flat: FlatWeights, views: Sequence[Tensor]) -> None:
+        """`weight.data = other` leaves the shared copy as it was."""
+        for member, view in zip(flat.members, views, strict=True):
+            if member.parameter.data_ptr() != view.data_ptr() and not member.parameter.equal(view):
                 self._changed.add(member)
 
     def end_pass(self) -> int:
         """The place among `members` of the first that has changed, or their number if none has."""
         versions, self._versions = self._versions, []
-        for place, (member, version) in enumerate(zip(self.members, versions, strict=False)):
-            if member.parameter._version != version or member in self._changed:
-                return place
+        while self._differences:
+            flat, differs = self._differences.popitem()
+            self._changed.update(member for member, flag in zip(flat.members, differs.tolist(), strict=True) if flag)
+        with torch._C.DisableTorchFunctionSubclass():
+            for place, (member, version) in enumerate(zip(self.members, versions, strict=False)):
+                if member.parameter._version != version or member in self._changed:
+                    return place
         return len(self.members)

@@ -5,21 +5,26 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from rankwise.data_parallel.autograd import AfterBackward
+from rankwise.data_parallel.autograd import AfterBackward, in_backward
+from rankwise.data_parallel.buffers import BufferBroadcast
 from rankwise.data_parallel.lockstep import Wish
 from rankwise.data_parallel.replica import Replica
-from rankwise.split_backward import WeightGradStore, active_store
+from rankwise.errors import TrainingError
+from rankwise.split_backward import WeightGradStore, active_store, refuse_pending
 
 
 class Driver:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, replica: Replica, buffers: BufferBroadcast | None) -> None:
+        self._replica, self._broadcast_buffers = replica, buffers
         self.syncs = True
         self._backward: weakref.ref[AfterBackward] | None = None
         self._has_gradients = self._reduction_owed = False
         self._stores: weakref.WeakSet[WeightGradStore] = weakref.WeakSet()
-        replica.reducer.on_gradient = self._on_gradient
+        self._unreduced: list[tuple[Tensor, int]] = []  # what `.grad` shows after no_sync(), with its version
+        self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        replica.reducer.on_gradient, replica.reducer.on_step = self._on_gradient, self._on_step
         if replica.gatherer:
             replica.gatherer.on_backward = self._on_backward
 
@@ -70,11 +75,35 @@ class Driver:
             self._end_gradients()
 
     def _end_gradients(self) -> None:
+        reducer = self._replica.reducer
         if self._reduction_owed and not self._is_deferred():
-            self._reduction_owed = False
-            self._replica.reducer.finish()
+            self._finish()
         else:
-            self._replica.reducer.visible.refresh()
+            reducer.visible.refresh()
+            if self._replica.peers.size > 1 and not self._replica.zero:
+                self._unreduced = [(g.shown, g.shown._version) for g in reducer.gradients if g.shown is not None]
+
+    def _on_step(self, optimizer: Optimizer) -> None:
+        """A plain optimizer knows nothing of `no_sync()`, so reduce what the last backward left."""
+        if optimizer not in self._checked:
+            self._replica.refuse_new_parameters(optimizer)
+            self._checked.add(optimizer)
+        if self._replica.zero or not self._replica.reducer.unfinished or in_backward():
+            return
+        if any(gradient._version != version for gradient, version in self._unreduced):
+            raise TrainingError(
+                "The gradients were changed, as by clip_grad_norm_, before they were averaged over the ranks: the "
+                "last backward ran inside no_sync(). Run the last backward of each step outside it."
+            )
+        refuse_pending(gradient.member.parameter for gradient in self._replica.reducer.gradients)
+        self._finish()
+
+    def _finish(self) -> None:
+        self._reduction_owed, self._unreduced = False, []
+        # DDP waits for the next forward, which hangs if only one rank then evaluates.
+        if self._broadcast_buffers:
+            self._broadcast_buffers()
+        self._replica.reducer.finish()
 
     def _is_deferred(self) -> bool:
         return bool(self._stores) and any(gradient.is_deferred for gradient in self._replica.reducer.gradients)

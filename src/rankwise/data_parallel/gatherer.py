@@ -33,6 +33,11 @@ class Unit:
     pinned: bool = False
 
 
+def _storage_id(tensor: Tensor) -> int:
+    """Not its address: the zero tangents of forward-mode AD have none."""
+    return tensor.untyped_storage()._cdata
+
+
 class Gatherer:
     def __init__(self, flats: Sequence[FlatWeights], blocks: int, peers: Peers, lockstep: Lockstep) -> None:
         self._peers, self._lockstep = peers, lockstep
@@ -70,6 +75,7 @@ class Gatherer:
         except BaseException:
             if self._leave(unit):
                 self._drop()
+                self._changes.begin_pass()  # forget this one
             raise
         if self._leave(unit):
             self.close()
@@ -88,11 +94,12 @@ class Gatherer:
             self._use(unit)
         elif self._depth:
             unit.pinned = True
-            self._use(unit)
+            with torch._C._DisableFuncTorch():
+                self._use(unit)
 
     def locate(self, tensor: Tensor) -> tuple[Unit, int] | None:
         """The unit and buffer that `tensor` is a view of, if it is a gathered weight."""
-        place = self._places.get(tensor.untyped_storage().data_ptr()) if self._places else None
+        place = self._places.get(_storage_id(tensor)) if self._places and torch._C._has_storage(tensor) else None
         return place if place and place[0].wholes[place[1]].dtype == tensor.dtype else None
 
     def fetch(self, unit: Unit, index: int) -> Tensor:
@@ -101,22 +108,28 @@ class Gatherer:
         return unit.wholes[index]
 
     def _open(self) -> None:
-        if in_backward():
-            if self.on_backward:
-                self.on_backward()
-        elif not self.is_open:
+        if in_backward() and self.on_backward:
+            self.on_backward()
+        if self.is_open:
+            return
+        self._changes.begin_pass()
+        if not in_backward():
+            for flat, _ in self._shared:
+                self._changes.record(flat)
             self._lockstep.meet(Wish.FORWARD)  # every rank has finished changing its slices
-        if not self.is_open:
-            self.is_open = True
-            self._changes.begin_pass(is_forward=not in_backward())
-            for flat, views in self._shared:
-                flat.point(views)
-                self._changes.after_gathering(flat)
-            self._use(self.units[0])
+        self.is_open = True
+        for flat, views in self._shared:
+            flat.point(views)
+        self._use(self.units[0])
 
     def close(self) -> None:
         """Collective. No rank goes on to change its slices while another still needs them."""
-        first_changed = min(self._lockstep.meet(Wish.REST, self._drop()))
+        self._drop()
+        if self._shared:
+            self._lockstep.meet(Wish.REST)  # any rank may write to our slices until its own pass ends
+            for flat, _ in self._shared:
+                self._changes.compare(flat)
+        first_changed = min(self._lockstep.meet(Wish.REST, self._changes.end_pass()))
         # On one shared copy every rank's change would count, and on a gathered one none.
         if first_changed < len(members := self._changes.members):
             raise UnsupportedError(
@@ -124,16 +137,15 @@ class Gatherer:
                 "keep. Change it between steps, make it a buffer, or use zero=2."
             )
 
-    def _drop(self) -> int:
-        """Make the parameters slices again, and return the place of the first that the pass changed."""
+    def _drop(self) -> None:
+        """Make the parameters slices again."""
         if self.is_open:
-            for flat, _ in self._shared:
-                self._changes.before_freeing(flat)
+            for flat, views in self._shared:
+                self._changes.compare_addresses(flat, views)
                 flat.point(None)
         for unit in list(self._resident):
             self._free(unit)
         self.is_open = False
-        return self._changes.end_pass()
 
     def _use(self, unit: Unit) -> None:
         if self._shared or not unit.flats or (unit.is_whole and self._latest == (unit, in_backward())):
@@ -155,8 +167,9 @@ class Gatherer:
         with torch.inference_mode(False):
             for index, (flat, whole) in enumerate(zip(unit.flats, unit.wholes, strict=True)):
                 flat.point([member.view(whole) for member in flat.members])
-                self._places[whole.data_ptr()] = unit, index
-                self._changes.after_gathering(flat)
+                self._places[_storage_id(whole)] = unit, index
+                if not in_backward():
+                    self._changes.record(flat)
         unit.is_whole = True
 
     def _following(self, unit: Unit) -> Unit | None:
@@ -191,8 +204,8 @@ class Gatherer:
     def _free(self, unit: Unit) -> None:
         self._wait(unit)
         for flat, whole in zip(unit.flats, unit.wholes, strict=True):
-            self._changes.before_freeing(flat)
+            self._changes.compare(flat)
             flat.point(None)
-            self._places.pop(whole.data_ptr(), None)
+            self._places.pop(_storage_id(whole), None)
         unit.wholes, unit.is_whole, unit.pinned = [], False, False
         self._resident.discard(unit)

@@ -41,7 +41,7 @@ def surround(module: nn.Module, name: str, context: Callable[[], AbstractContext
 
 
 class _Uncompiled:
-    """Keeps torch.compile out of a context's own code, which reshapes parameters and waits for peers."""
+    """Keeps torch.compile and torch.func out of a context's own code, which reshapes parameters and waits for peers."""
 
     def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         self._make = context
@@ -49,11 +49,13 @@ class _Uncompiled:
     @torch._disable_dynamo
     def __enter__(self) -> None:
         self._context = self._make()
-        self._context.__enter__()
+        with torch._C._DisableFuncTorch():
+            self._context.__enter__()
 
     @torch._disable_dynamo
     def __exit__(self, *exception: Any) -> bool | None:
-        return self._context.__exit__(*exception)
+        with torch._C._DisableFuncTorch():
+            return self._context.__exit__(*exception)
 
 
 class WatchedParameters(dict[str, nn.Parameter | None]):
@@ -93,6 +95,11 @@ def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
 def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[object]:
     if gatherer.outlives_forward or not torch.is_grad_enabled():
         return nullcontext()
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        raise UnsupportedError(
+            "torch.func.grad, vjp, jacrev and hessian do not work at zero=3, which must gather weights again during "
+            "backward. Use torch.autograd.grad, or zero=2."
+        )
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if outer and isinstance(outer[0], _Packer) and outer[0].gatherer is gatherer:
         return nullcontext()
@@ -109,12 +116,21 @@ class _Packer:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_plain and (place := self.gatherer.locate(tensor)):
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return lambda: self.gatherer.fetch(*place).as_strided(*geometry)
+            owner = tensor if tensor._base is None else tensor._base
+            # Any other owner would keep the gathered block in memory.
+            parameter = owner if isinstance(owner, nn.Parameter) else None
+            return partial(self._fetch, place, geometry, parameter, tensor._version)
         if self._outer is None:
             return partial(_unchanged, tensor.detach(), tensor._version)
         pack, unpack = self._outer
         # A parameter will be a slice again by then, but its alias stays whole.
         return partial(unpack, pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor))
+
+    def _fetch(self, place: tuple[Unit, int], geometry: Any, parameter: Tensor | None, version: int) -> Tensor:
+        whole = self.gatherer.fetch(*place)
+        if parameter is not None:
+            _unchanged(parameter, version)
+        return whole.as_strided(*geometry)
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rankwise.data_parallel.buckets import Buckets
+from rankwise.data_parallel.buffers import BufferBroadcast
 from rankwise.data_parallel.driver import Driver
 from rankwise.data_parallel.norms import sum_of_squares
 from rankwise.data_parallel.replica import Replica
@@ -35,10 +36,10 @@ class DataParallel(nn.Module):
         *,
         compute_dtype: torch.dtype | None = None,
         share_weights: bool = True,
+        broadcast_buffers: bool = True,
     ) -> None:
         super().__init__()
         self.module, self._compute_dtype = module, compute_dtype
-        self._frozen = [(name, each) for name, each in module.named_parameters() if not each.requires_grad]
         self._replica = Replica(
             module,
             dist.group.WORLD if group is None else group,
@@ -51,7 +52,9 @@ class DataParallel(nn.Module):
             average=True,
         )
         self._replica.reducer.visible.rounded = True
-        self._driver = Driver(self._replica)
+        self._driver = Driver(
+            self._replica, BufferBroadcast(module, self._replica.peers) if broadcast_buffers else None
+        )
         self.register_load_state_dict_pre_hook(_add_module_prefix)
 
     @property
@@ -60,12 +63,8 @@ class DataParallel(nn.Module):
         return self._replica.buckets
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        for name, parameter in self._frozen:
-            if parameter.requires_grad and torch.is_grad_enabled():
-                raise UnsupportedError(
-                    f"{name} was frozen when the model was wrapped, so no bucket has room for its gradient. "
-                    "Wrap the model with it trainable, and freeze it afterwards."
-                )
+        if torch.is_grad_enabled():
+            self._replica.refuse_unfrozen()
         if self._compute_dtype:
             args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs))
         output = self.module(*args, **kwargs)
@@ -92,6 +91,8 @@ class DataParallel(nn.Module):
         optimizer = self._replica.optimizer(factory)
         self._replica.reducer.visible.rounded = False
         FiniteGuard(optimizer, self._squared_norm)
+        if self._replica.zero:  # a GradScaler then shows itself to the step, which refuses it
+            optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
         return optimizer
 
     @torch.no_grad()

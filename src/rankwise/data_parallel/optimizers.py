@@ -1,7 +1,7 @@
 """Turns an optimizer built on a model's own parameters into one that updates this rank's slices, or refuses it."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,13 @@ _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelt
 _PROBE_SHAPE = (136, 130)  # optimizers tend to factor or quantise only above 128 by 128
 
 
+def is_stock_elementwise(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in _ELEMENTWISE
+
+
 def require_elementwise(optimizer: optim.Optimizer, remedy: str) -> None:
     """Refuse an optimizer whose update of an element depends on the rest of its tensor, as Muon's and LAMB's do."""
-    if type(optimizer) in _ELEMENTWISE:
+    if is_stock_elementwise(optimizer):
         return
     groups = [group for group in optimizer.param_groups if group["params"]]
     try:
@@ -37,25 +41,37 @@ def _updates_parts_like_the_whole(optimizer: optim.Optimizer, group: dict[str, A
     # Rows differ in scale, so that any statistic of a whole tensor differs between its parts.
     values = torch.randn(4, *_PROBE_SHAPE, generator=generator) * torch.linspace(0.1, 3, _PROBE_SHAPE[0])[:, None]
     values = values.to(group["params"][0].device)
-    whole = _trained(optimizer, group, [values]) - values[0].view(-1)
-    parts = _trained(optimizer, group, values.flatten(1).tensor_split([4096], dim=1)) - values[0].view(-1)
+    whole = _trained(optimizer, group, values) - values[0].view(-1)
+    # Each part has an optimizer of its own, as on ranks, which shows a statistic that is shared between tensors.
+    stacks = values.flatten(1).tensor_split([4096], dim=1)
+    parts = torch.cat([_trained(optimizer, group, stack) for stack in stacks]) - values[0].view(-1)
     return bool((whole - parts).norm() < 1e-3 * whole.norm())
 
 
-def _trained(optimizer: optim.Optimizer, group: dict[str, Any], tensors: Sequence[Tensor]) -> Tensor:
-    """Step a copy of the optimizer. Each of `tensors` is a stack of starting values, then each step's gradient."""
-    parameters = [torch.nn.Parameter(stack[0].clone()) for stack in tensors]
+def _trained(optimizer: optim.Optimizer, group: dict[str, Any], stack: Tensor) -> Tensor:
+    """Step a copy of the optimizer. `stack` holds the starting values, then each step's gradient."""
+    parameter = torch.nn.Parameter(stack[0].clone())
     trial = object.__new__(type(optimizer))
     vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-    trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": parameters}]
+    trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": [parameter]}]
     trial._optimizer_step_pre_hooks, trial._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
     if group.get("lr") is not None:
         trial.param_groups[0]["lr"] = 0.1  # large enough to show, also where a warm-up starts at zero
-    for step in range(1, len(tensors[0])):
-        for parameter, stack in zip(parameters, tensors, strict=True):
-            parameter.grad = stack[step].clone()
+    for gradient in stack[1:]:
+        parameter.grad = gradient.clone()
         trial.step()
-    return torch.cat([parameter.detach().view(-1) for parameter in parameters])
+    return parameter.detach().view(-1)
+
+
+def wrap_closure(
+    args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A step pre-hook's arguments with `around(closure)` to be called for the closure, or None if there is none."""
+    if callable(closure := kwargs.get("closure")):
+        return args, {**kwargs, "closure": partial(around, closure)}
+    if len(args) > 1 and callable(args[1]):  # the optimizer itself comes first
+        return (args[0], partial(around, args[1]), *args[2:]), kwargs
+    return None
 
 
 def require_known(optimizer: object, parameters: Sequence[Tensor]) -> None:

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.backend import memory
+from rankwise.backend.rendezvous import Rendezvous
+from rankwise.clock import RunningClock
 
 # torch 2.13 renamed these two, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -29,8 +31,8 @@ class Peers:
             self._can_average = "gloo" not in dist.get_backend_config(group)
 
     def _private_store(self, group: dist.ProcessGroup) -> dist.Store:
-        store = dist.distributed_c10d._get_process_group_store(group)
-        return dist.PrefixStore(f"replica{store.add(f'replicas/{self.rank}', 1)}", store)
+        store = dist.PrefixStore("replica", dist.distributed_c10d._get_process_group_store(group))
+        return Rendezvous(store, self.rank, self.world_ranks, dist.default_pg_timeout).store
 
     def _gloo_beside(self) -> Any:
         """Decisions travel between hosts, since reading one back from NCCL would stall the host on its GPU."""
@@ -91,9 +93,9 @@ class Peers:
         """Whether every rank calls this within `seconds`. Unlike a barrier, giving up leaves the group usable."""
         while not self._move_arrivals(before := self._arrivals(), 1):
             pass
-        deadline = time.monotonic() + seconds
+        clock = RunningClock()
         while (now := self._arrivals())[0] // self.size == before[0] // self.size:
-            if time.monotonic() > deadline and self._move_arrivals(now, -1):
+            if clock.now() > seconds and self._move_arrivals(now, -1):
                 return False
             time.sleep(0.002)
         return True

@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from rankwise.data_parallel.autograd import Sink, StreamOrder, in_backward
+from rankwise.data_parallel.autograd import Sink, StreamOrder, in_backward, run_post_accumulate_hooks
 from rankwise.data_parallel.gradients import FlatGradients, Gradient, write
 from rankwise.data_parallel.lockstep import Lockstep, Wish
 from rankwise.data_parallel.peers import Peers
 from rankwise.data_parallel.staging import Staging
 from rankwise.data_parallel.visible import VisibleGradients
 from rankwise.data_parallel.weights import FlatWeights, carve
+from rankwise.errors import UnsupportedError
 
 
 class Reducer:
@@ -31,6 +33,7 @@ class Reducer:
         self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
         self.visible = VisibleGradients(self.gradients, sliced=zero > 0)
         self.on_gradient: Callable[[], None] | None = None
+        self.on_step: Callable[[Optimizer], None] | None = None  # any optimizer is about to update the parameters
         self.unfinished = False
         self._streams = StreamOrder(peers.device)
         self._in_flight: deque[FlatGradients] = deque()
@@ -38,7 +41,7 @@ class Reducer:
         self._awaited: dict[FlatGradients, set[Gradient]] = {}
         self._deferred: Gradient | None = None
         self._never_used: set[Gradient] | None = None
-        self._sinks = [Sink(gradient, self._lend, self._receive) for gradient in self.gradients]
+        self._sinks = [Sink(gradient, self) for gradient in self.gradients]
 
     def open_round(self, flats: Iterable[FlatGradients]) -> None:
         self._enter()
@@ -77,6 +80,7 @@ class Reducer:
         self._never_used = {gradient for gradient in candidates if not gradient.used}
         self.unfinished = False
         self.visible.show()
+        run_post_accumulate_hooks(gradient.member.parameter for gradient in self.gradients if gradient.used)
 
     def clear(self, gradients: Iterable[Gradient], set_to_none: bool) -> None:
         self.abandon_round()
@@ -95,7 +99,7 @@ class Reducer:
         self.visible.take_back()
         self.unfinished = True
 
-    def _lend(self, gradient: Gradient) -> tuple[Tensor, bool]:
+    def lend(self, gradient: Gradient) -> tuple[Tensor, bool]:
         """A layer asks where to write its weight's gradient."""
         if not in_backward():
             self._note_deferred(gradient)
@@ -115,8 +119,13 @@ class Reducer:
         elif previous is not gradient:
             self._complete(previous)
 
-    def _receive(self, gradient: Gradient, value: Tensor | None) -> None:
+    def receive(self, gradient: Gradient, value: Tensor | None) -> None:
         """Autograd has all of a parameter's gradient from this pass; None if layers wrote it themselves."""
+        if value is not None and torch.is_grad_enabled():
+            raise UnsupportedError(
+                "backward(create_graph=True) cannot leave a differentiable .grad, since gradients go into buckets. "
+                "Use torch.autograd.grad(..., create_graph=True), and call a plain backward() on the final loss."
+            )
         if self.on_gradient:
             self.on_gradient()
         self._enter()

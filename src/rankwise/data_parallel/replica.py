@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rankwise import split_backward
-from rankwise.data_parallel import optimizers, survey
+from rankwise.data_parallel import global_hooks, optimizers, survey
+from rankwise.data_parallel.aliases import require_no_aliases
+from rankwise.data_parallel.autograd import reducer_of
 from rankwise.data_parallel.buckets import Buckets, plan_buckets
 from rankwise.data_parallel.gatherer import Gatherer
 from rankwise.data_parallel.interception import intercept
@@ -19,7 +22,7 @@ from rankwise.data_parallel.peers import Peers
 from rankwise.data_parallel.reducer import Reducer
 from rankwise.data_parallel.state_dicts import WholeTensors
 from rankwise.data_parallel.weights import Slice, Weights
-from rankwise.errors import InputError
+from rankwise.errors import InputError, UnsupportedError
 
 
 class Replica:
@@ -50,6 +53,8 @@ class Replica:
         self.lockstep = Lockstep(peers)
         partitions = [list(dict(model.named_parameters()))] if partitions is None else partitions
         found = survey.classify(model, partitions, blocks if zero == 3 else (), compute_dtype)
+        require_no_aliases(model)
+        global_hooks.install()
         facts = [f"zero={zero}, bucket_mb={bucket_mb:g}, compute_dtype={compute_dtype}"]
         survey.require_same_everywhere(facts + survey.describe(model, found), peers)
         for buffer in model.buffers():
@@ -58,7 +63,8 @@ class Replica:
                     buffer.data = buffer.contiguous()
                 peers.broadcast(buffer.detach())
 
-        self._parameters = {name: parameter for name, parameter, _ in found}
+        self._model, self._parameters = model, {name: parameter for name, parameter, _ in found}
+        self._frozen = [(name, parameter) for name, parameter, kind in found if not kind.trainable]
         buckets = plan_buckets(found, bucket_mb, peers.size if zero else 1)
         self.buckets = Buckets(bucket for bucket in buckets if bucket.kind.trainable)
         self.weights = Weights(buckets, self._parameters, peers, zero, share_weights)
@@ -98,7 +104,26 @@ class Replica:
         split_backward.refuse_pending(self._parameters.values())
         if self.gatherer:
             self.gatherer.close()
+        self.refuse_unfrozen()
         self.reducer.finish()
+
+    @torch._disable_dynamo
+    def refuse_unfrozen(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for name in (name for name, parameter in self._frozen if parameter.requires_grad):
+                raise UnsupportedError(
+                    f"{name} was frozen when the model was wrapped, so no bucket has room for its gradient. "
+                    "Wrap the model with it trainable, and freeze it afterwards."
+                )
+
+    def refuse_new_parameters(self, optimizer: Optimizer) -> None:
+        updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        updated -= set(map(id, self._parameters.values()))
+        for name in (name for name, parameter in self._model.named_parameters() if id(parameter) in updated):
+            raise UnsupportedError(
+                f"{name} was added to the model after it was wrapped, so its gradient is not averaged over the ranks. "
+                "Add and replace layers first, and wrap the model last."
+            )
 
     def zero_grad(self) -> None:
         """Set every gradient to None, and drop what is left of a step that raised."""
@@ -119,6 +144,7 @@ class Replica:
     def absorb_edits(self, frozen_too: bool = False) -> None:
         """Collective: carry what a user wrote to the model's parameters into the slices."""
         self.rest()
+        self.weights.return_moved(self._model)
         for flat in self.weights.flats:
             if frozen_too or flat.bucket.kind.trainable:
                 flat.absorb_edits()
@@ -150,14 +176,42 @@ class Replica:
         optimizers.rebind(optimizer, self._members)
         optimizers.tie_state_to_slices(optimizer, self._members)
         optimizer.register_step_pre_hook(self._before_step)
-        optimizer.register_step_post_hook(lambda *_: self.weights.publish())
+        optimizer.register_step_post_hook(self._after_step)
         self._extend_zero_grad(optimizer)
         return optimizer
 
-    def _before_step(self, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(reducer_of(gradient.member.parameter) is not self.reducer for gradient in self.reducer.gradients):
+            raise UnsupportedError(
+                "The model has been wrapped again since this optimizer was built, so its gradients go elsewhere. "
+                "Wrap it once, or build the optimizer from the new wrapper."
+            )
+        if self.zero and hasattr(optimizer, "grad_scale"):
+            raise UnsupportedError(
+                f"A GradScaler cannot be used at zero={self.zero}: each rank would check only its own slice for "
+                "overflow. Use bf16, which needs no loss scaling, or zero=0."
+            )
         split_backward.refuse_pending(self._parameters.values())
         self.absorb_edits()
         self.settle()
+        return optimizers.wrap_closure(args, kwargs, partial(self._run_closure, optimizer))
+
+    def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        if not optimizers.is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
+            self.weights.publish()
+        loss = closure()
+        self.settle()
+        if isinstance(optimizer, torch.optim.LBFGS) and self.peers.size > 1:
+            # It decides by the loss, so ranks that saw different ones would take different steps.
+            loss = torch.as_tensor(loss, device=self.peers.device).detach() / self.peers.size
+            dist.all_reduce(loss, group=self.peers.group)
+        return loss
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.weights.publish()
+        # As in plain PyTorch, a graph that saved the old weights must raise in backward.
+        updated = {id(t) for group in optimizer.param_groups for t in group["params"] if t.grad is not None}
+        torch.autograd.graph.increment_version([m.parameter for m in self._members if id(m.slice.tensor) in updated])
 
     def settle(self) -> None:
         """Make the slices' gradients final, whatever has happened to them since the last backward."""

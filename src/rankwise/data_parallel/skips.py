@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise.data_parallel.optimizers import wrap_closure
 from rankwise.errors import TrainingError
 
 MOST_SKIPS_IN_A_ROW = 5
@@ -36,19 +38,30 @@ class FiniteGuard:
         self._hidden: dict[Tensor, Tensor] = {}
         self._unread: tuple[Tensor, torch.Event, int] | None = None
         self._has_set_flag = False
-        optimizer.register_step_pre_hook(self._hide)
+        self._is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._restore)
 
-    def _hide(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._restore(optimizer)  # in case the last step raised
         self._steps += 1
-        # A closure has yet to compute its gradient, and a GradScaler, which sets `found_inf`, does its own skipping.
-        if any(map(callable, (*args, *kwargs.values()))) or hasattr(optimizer, "found_inf"):
-            return
+        if hasattr(optimizer, "found_inf"):  # set by a GradScaler, which does its own skipping
+            return None
+        if (arguments := wrap_closure(args, kwargs, partial(self._hide_after, optimizer))) is None:
+            self._hide(optimizer)
+        return arguments
+
+    def _hide_after(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        self._restore(optimizer)  # an optimizer may call its closure several times
+        loss = closure()
+        self._hide(optimizer)
+        return loss
+
+    def _hide(self, optimizer: Optimizer) -> None:
         tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
         gradients = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
         is_bad = ~self._squared_norm(list(gradients.values())).isfinite()
-        if not is_bad.is_cpu and getattr(optimizer, "_step_supports_amp_scaling", False):
+        if not is_bad.is_cpu and self._is_fused:
             self._skip_on_device(optimizer, is_bad)
         elif self._count(is_bad, self._steps):
             self._hidden = gradients
@@ -69,7 +82,7 @@ class FiniteGuard:
         if not is_bad:
             self._skips.in_a_row = 0
             return False
-        self._skips.add(step, stacklevel=4)
+        self._skips.add(step, stacklevel=5)
         return True
 
     def _restore(self, optimizer: Any, *_: Any) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from rankwise.data_parallel.buckets import Entry, Kind
 from rankwise.data_parallel.dtypes import compute_dtypes, master_dtype
+from rankwise.data_parallel.global_hooks import DDP_REFUSAL
 from rankwise.data_parallel.interception import WatchedParameters
 from rankwise.data_parallel.peers import Peers
 from rankwise.errors import InputError, UnsupportedError
@@ -52,6 +53,8 @@ def classify(
     """The parameters that `partitions` names, each once and in the model's order."""
     if any(isinstance(module._parameters, WatchedParameters) for module in model.modules()):
         raise UnsupportedError("This model is already sliced by zero=3. Load its state_dict() into a new one.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise UnsupportedError(DDP_REFUSAL)
     partition_of = {name: index for index, names in enumerate(partitions) for name in names}
     block_of = _sole_blocks(model, blocks)
     dtypes = compute_dtypes(model, compute_dtype)

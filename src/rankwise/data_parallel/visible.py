@@ -45,15 +45,16 @@ class VisibleGradients:
     def __init__(self, gradients: Sequence[Gradient], sliced: bool) -> None:
         self._gradients, self._sliced = gradients, sliced
         self._markers: dict[Gradient, Tensor] = {}
-        self._showing = False
+        self._showing = True
         self.rounded = False  # whether 16-bit parameters at zero=0 get a copy that a plain optimizer can use
 
     def show(self) -> None:
-        for gradient in self._gradients:
-            if gradient.used:
-                self._show(gradient)
-            elif gradient.held or gradient.shown is not None:
-                gradient.clear()
+        with torch._C.DisableTorchFunctionSubclass():  # skips the cost of zero=3's edit guards
+            for gradient in self._gradients:
+                if gradient.used:
+                    self._show(gradient)
+                elif gradient.held or gradient.shown is not None:
+                    gradient.clear()
         self._showing = True
 
     def _show(self, gradient: Gradient) -> None:
@@ -80,14 +81,24 @@ class VisibleGradients:
         if not self._showing:
             return
         self._showing = False
-        for gradient in self._gradients:
-            on_parameter, on_slice = gradient.member.parameter.grad, gradient.member.slice.tensor.grad
-            if gradient.shown is not None and (on_parameter is None or on_slice is None):
-                gradient.clear()
-            elif on_slice is not None and on_slice is not gradient.own:
-                gradient.replace(on_slice)
-            elif on_parameter is not None and on_parameter is not gradient.own and self._shows_copies():
-                gradient.replace(on_parameter)
+        with torch._C.DisableTorchFunctionSubclass():
+            for gradient in self._gradients:
+                self._take_back(gradient)
+
+    def _take_back(self, gradient: Gradient) -> None:
+        on_parameter, on_slice = gradient.member.parameter.grad, gradient.member.slice.tensor.grad
+        if gradient.shown is not None and (on_parameter is None or on_slice is None):
+            gradient.clear()
+        elif on_slice is not None and on_slice is not gradient.own:
+            gradient.replace(on_slice)
+        elif on_parameter is not None and on_parameter is not gradient.own and type(on_parameter) is not HeldElsewhere:
+            if self._sliced:
+                gradient.member.parameter.grad, self._showing = gradient.shown, True
+                raise UnsupportedError(
+                    f"The .grad of {gradient.member.slice.name} was assigned, but at zero=1 and above each rank's "
+                    "optimizer holds the gradient. Use backward(), change it in a register_hook(), or use zero=0."
+                )
+            gradient.replace(on_parameter)
 
     def _shows_copies(self) -> bool:
         return self.rounded and not self._sliced

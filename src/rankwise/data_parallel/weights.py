@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rankwise.data_parallel.aliases import require_no_aliases
 from rankwise.data_parallel.buckets import Bucket
+from rankwise.data_parallel.edits import EditGuard, refuse_conversion
 from rankwise.data_parallel.peers import Peers
-from rankwise.errors import UnsupportedError
 
 
 class Slice(NamedTuple):
@@ -59,6 +60,11 @@ class FlatWeights:
         self._homes = [self._home(member) for member in self.members]
         for member, home in zip(self.members, self._homes, strict=True):
             _move(member.parameter, home)
+        self._guards = [
+            EditGuard(m.parameter, m.slice.name, (m.shape, m.slice.start, m.slice.stop))
+            for m in (self.members if zero == 3 else ())
+        ]
+        self._guard(True)
 
     def _place(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> Member:
         first, last = self.own_range.start, self.own_range.stop
@@ -98,24 +104,33 @@ class FlatWeights:
 
     def point(self, views: Sequence[Tensor] | None) -> None:
         """Make the parameters be `views`, or with None what they are between passes."""
+        self._guard(False)
         for member, view in zip(self.members, views or self._homes, strict=True):
             member.parameter.data = view
+        if views is None:
+            self._guard(True)
+
+    def _guard(self, is_on: bool) -> None:
+        for guard in self._guards:
+            guard.switch(is_on)
+
+    def moved(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """The parameters whose `.data` a user has replaced, each with its home. At zero=3 the guards copy it back."""
+        found = []
+        for member, home in () if self._guards else zip(self.members, self._homes, strict=True):
+            data = member.parameter.data
+            if (data.shape, data.dtype, data.device) != (home.shape, home.dtype, home.device):
+                refuse_conversion(member.slice.name, data)
+            if data.data_ptr() != home.data_ptr() or not data.is_contiguous():
+                found.append((member.parameter, home))
+        return found
 
     def round_master(self) -> None:
         if self.master is not self.own:
             self.own.copy_(self.master)
 
     def absorb_edits(self) -> None:
-        """Keep what a user wrote to the parameters, which the next update would otherwise overwrite or miss."""
-        for member, home in zip(self.members, self._homes, strict=True):
-            data = member.parameter.data
-            if (data.shape, data.dtype, data.device) != (home.shape, home.dtype, home.device):
-                raise UnsupportedError(
-                    f"{member.slice.name} became {data.dtype} {list(data.shape)} on {data.device} after wrapping. "
-                    "Move, cast and resize the model first, and wrap it last."
-                )
-            if data.data_ptr() != home.data_ptr():
-                member.parameter.data = home.copy_(data)
+        """Carry what a user wrote to 16-bit parameters into the master, or the next update would overwrite it."""
         if self.master is self.own:
             return
         rounded = self.master.to(self.own.dtype)
@@ -173,6 +188,14 @@ class Weights:
         self.flats = [
             FlatWeights(bucket, parameters, peers, zero, whole) for bucket, whole in zip(buckets, wholes, strict=True)
         ]
+
+    def return_moved(self, model: nn.Module) -> None:
+        """After `parameter.data = value`, copy the value into the bucket and point the parameter there again."""
+        if moved := [pair for flat in self.flats for pair in flat.moved()]:
+            require_no_aliases(model)
+            values = [parameter.data.clone() for parameter, _ in moved]  # one may lie in another's home
+            for (parameter, home), value in zip(moved, values, strict=True):
+                parameter.data = home.copy_(value)
 
     def publish(self, frozen_too: bool = False) -> None:
         """Carry changes to the slices into the weights that forward reads."""

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from rankwise.split_backward.operations import embedding, linear
 
+_STOCK_MODULES = (nn.Linear.__module__, nn.Embedding.__module__, "transformers.pytorch_utils")
+
 
 class SplitLinear(nn.Linear):
     """nn.Linear to the bit, except that inside a `WeightGradStore` its weight gradient waits for `pop`."""
@@ -44,18 +46,22 @@ def convert(model: nn.Module) -> None:
             continue
         if is_conv1d(module) or type(module).forward is nn.Linear.forward:
             module.forward = partial(_linear_forward, module, is_conv1d(module))
-        elif isinstance(module, nn.Embedding) and _is_simple_lookup(module):
+        elif isinstance(module, nn.Embedding) and type(module).forward is nn.Embedding.forward:
             module.forward = partial(_embedding_forward, module)  # type: ignore[method-assign]
 
 
-def _is_simple_lookup(module: nn.Embedding) -> bool:
-    unusual = module.sparse or module.scale_grad_by_freq or module.max_norm is not None
-    return type(module).forward is nn.Embedding.forward and not unusual
+def _has_stock_forward(module: nn.Module) -> bool:
+    """False once the module's class, or that class's `forward`, has been replaced, before conversion or after."""
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") in _STOCK_MODULES
 
 
 def _linear_forward(module: Any, transposed: bool, input: Tensor) -> Tensor:
+    if not _has_stock_forward(module):
+        return type(module).forward(module, input)
     return linear(input, module.weight, module.bias, transposed)
 
 
 def _embedding_forward(module: nn.Embedding, input: Tensor) -> Tensor:
+    if module.sparse or module.scale_grad_by_freq or module.max_norm is not None or not _has_stock_forward(module):
+        return type(module).forward(module, input)
     return embedding(input, module.weight, module.padding_idx)

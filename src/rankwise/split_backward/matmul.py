@@ -36,11 +36,21 @@ def _has_fast_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def in_forward_ad() -> bool:
+    """Whether any tensor may have a tangent, which only torch's own operators carry on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def _may_leave_torch(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
+    """Other engines read raw memory, so whatever is not plain, or not valid, is left to torch."""
     return (
-        left.is_cpu
-        and left.dtype == right.dtype == dtype
+        left.dtype == right.dtype == dtype
+        and left.dim() >= right.dim() == 2
         and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
+        and left.shape[-1] == right.shape[0]
+        and _is_plain_memory(left)
+        and _is_plain_memory(right)
+        and not in_forward_ad()
         and bool(torch.backends.mkldnn.enabled)
         and not torch._C._len_torch_dispatch_stack()  # such as a FLOP counter
     )
@@ -51,15 +61,11 @@ def _is_thick(left: Tensor, right: Tensor) -> bool:
 
 
 def _suits_our_kernel(left: Tensor, right: Tensor) -> bool:
-    """It reads raw memory, so whatever is not plain, or not valid, is left to torch."""
     return (
-        _may_leave_torch(left, right, torch.float32)
-        and _is_amd_with("avx2")
+        _is_amd_with("avx2")
+        and _may_leave_torch(left, right, torch.float32)
         and torch.get_num_threads() == 1
         and _is_thick(left, right)
-        and left.shape[-1] == right.shape[0]
-        and _is_plain_memory(left)
-        and _is_plain_memory(right)
         and _kernel_loads()
     )
 
@@ -75,16 +81,17 @@ def _is_dense(tensor: Tensor, shape: tuple[int, ...]) -> bool:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return _may_leave_torch(left, right, torch.float32) and _is_amd_with("avx512_f")
+    return _is_amd_with("avx512_f") and _may_leave_torch(left, right, torch.float32)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, where `left` is a matrix or a batch of rows."""
-    if _suits_our_kernel(left, right) and (bias is None or _is_dense(bias, right.shape[1:])):
+    is_bias_dense = bias is None or _is_dense(bias, right.shape[1:])  # neither engine reads its strides
+    if is_bias_dense and _suits_our_kernel(left, right):
         out = left.new_empty((*left.shape[:-1], right.shape[1]))
         multiply_into(out, left if left.dim() == 2 else left.contiguous(), right, bias)
         return out
-    if _suits_onednn(left, right):
+    if is_bias_dense and _suits_onednn(left, right):
         if not (right.is_contiguous() or right.t().is_contiguous()):
             right = right.contiguous()  # oneDNN takes a very slow path for any other strides
         return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
+from torch.utils._device import DeviceContext
 
 from rankwise.errors import TrainingError
 from rankwise.split_backward.gradients import add_product, add_rows, has_own_destination
-from rankwise.split_backward.matmul import product
+from rankwise.split_backward.matmul import in_forward_ad, product
 from rankwise.split_backward.store import WeightGradStore, active_store
 
 
@@ -22,7 +23,7 @@ def linear(
 
     With `exact` every result is torch's own to the bit. Otherwise a faster engine may round differently.
     """
-    if not is_plain(x, weight) or (exact and not weight.requires_grad):
+    if not _is_plain_affine(x, weight, bias, transposed) or (exact and not weight.requires_grad):
         return functional.linear(x, weight.t() if transposed else weight, bias)
     dtype = weight.dtype
     if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
@@ -35,19 +36,34 @@ def linear(
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """`weight[ids]`. A gradient that goes to a bucket touches only those rows, where torch fills a new table."""
-    if torch.is_grad_enabled() and weight.requires_grad and is_plain(ids, weight):
+    is_stock = getattr(functional.embedding, "__globals__", None) is vars(functional)
+    if torch.is_grad_enabled() and weight.requires_grad and is_stock and is_plain(ids, weight):
         return _Embedding.apply(ids, weight, padding_idx)
     return functional.embedding(ids, weight, padding_idx)
 
 
 def is_plain(x: Tensor, weight: Tensor) -> bool:
-    """False under torch.compile, torch.func and tracing, and for tensor subclasses: all need torch's own operators."""
+    """Whether a layer may bypass torch's own operators, which compilers, transforms, modes and subclasses must see."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and type(x) is Tensor
         and type(weight) in (torch.nn.Parameter, Tensor)
         and x.layout == weight.layout == torch.strided
         and not (x.is_nested or x.is_meta or weight.is_complex() or torch._C._are_functorch_transforms_active())
+        and weight.dim() == 2
+        and not (in_forward_ad() or (torch._C._len_torch_function_stack() and _is_function_mode_active()))
+        and functional.linear is torch._C._nn.linear
+    )
+
+
+def _is_function_mode_active() -> bool:
+    """Other than that of `torch.set_default_device`, which changes only factories."""
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def _is_plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> bool:
+    return is_plain(x, weight) and (
+        bias is None or (type(bias) in (torch.nn.Parameter, Tensor) and bias.shape == (weight.shape[transposed],))
     )
 
 
@@ -145,7 +161,8 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding_idx = weight, padding_idx
+        ctx.weight, ctx.size = weight, len(weight)  # at zero=3 the weight may be a slice again by backward
+        ctx.padding_idx = None if padding_idx is None else padding_idx % len(weight)
         return functional.embedding(ids, weight, padding_idx)
 
     @staticmethod
@@ -154,6 +171,6 @@ class _Embedding(torch.autograd.Function):
         rows = grad.reshape(len(ids), grad.shape[-1])
         if ctx.padding_idx is not None:
             rows = rows.masked_fill((ids == ctx.padding_idx).unsqueeze(1), 0)
-        whole = partial(torch.ops.aten.embedding_dense_backward, rows, ids, len(weight), -1, False)
+        whole = partial(torch.ops.aten.embedding_dense_backward, rows, ids, ctx.size, -1, False)
         # Never deferred: it costs next to nothing, and no other rank waits for the backward that it ends.
         return None, deliver(weight, None, partial(add_rows, weight, ids, rows), whole), None

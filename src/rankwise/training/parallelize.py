@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.checkpoint import checkpoint
 
-from rankwise.data_parallel import Replica, require_elementwise
+from rankwise.data_parallel import Replica, require_elementwise, require_no_aliases
 from rankwise.mesh import Mesh
 from rankwise.pipeline import Pipeline
 from rankwise.plan import Plan
@@ -72,6 +72,7 @@ def parallelize(
     catalog, axes = Catalog.of(model), Axes.of(mesh)
     tp, dp, pp = axes
     require_same_job(settings, schedule, catalog)
+    together(partial(require_no_aliases, model))  # splitting would hide them from the replica
     start_training(model)
     given, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
     start = StartingWeights(model, weights, axes)

@@ -16,7 +16,7 @@ def align(storage: UntypedStorage, descriptor: int, nbytes: int) -> UntypedStora
     """Map the file again at the first huge page within `storage`, which must be one huge page longer than `nbytes`."""
     start = round_up(storage.data_ptr(), HUGE_PAGE)
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    if _call_c("mmap", start, nbytes, access, flags, descriptor, 0) != start:
+    if call_c("mmap", start, nbytes, access, flags, descriptor, 0) != start:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     shift = start - storage.data_ptr()
     return storage[shift : shift + nbytes]
@@ -27,15 +27,15 @@ def populate(storage: UntypedStorage, descriptor: int, own: range) -> None:
     first, stop = round_up(own.start, HUGE_PAGE), own.stop & -HUGE_PAGE
     for offset in range(first, stop, HUGE_PAGE):
         os.pwrite(descriptor, b"\0", offset)  # Linux makes no huge page of a range that has no page at all
-    _call_c("madvise", storage.data_ptr() + first, max(0, stop - first), _MADV_COLLAPSE)
+    call_c("madvise", storage.data_ptr() + first, max(0, stop - first), _MADV_COLLAPSE)
     fault_in(storage.data_ptr() + own.start, len(own))
 
 
 def fault_in(address: int, nbytes: int) -> None:
     """Take the page faults of a first touch now, all at once. It may do nothing."""
-    _call_c("madvise", address & -PAGE, nbytes + address % PAGE, _MADV_POPULATE_WRITE)
+    call_c("madvise", address & -PAGE, nbytes + address % PAGE, _MADV_POPULATE_WRITE)
 
 
-def _call_c(name: str, *arguments: int) -> int:
+def call_c(name: str, *arguments: int) -> int:
     prototype = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * len(arguments), use_errno=True)
     return prototype((name, ctypes.CDLL(None)))(*arguments)
