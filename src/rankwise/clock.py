@@ -37,4 +37,9 @@ def wait_for(wait: Callable[[float], object], seconds: float) -> bool:
 
 def poll(condition: Callable[[], object], seconds: float, interval: float) -> bool:
     """Whether `condition` comes to hold within that much running time."""
-    return wait_for(lambda _: condition() or time.sleep(interval), seconds)
+    clock = RunningClock()
+    while not condition():
+        if clock.now() > seconds:
+            return False
+        time.sleep(interval)
+    return True

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import pytest
@@ -73,6 +74,7 @@ def test_bad_variables_are_named(change):
 
 def join_by_variables(rank, world, _init_method, rank_name, size_name, variables):
     os.environ.update(variables, **{rank_name: str(rank), size_name: str(world)})
+    tempfile.tempdir = None  # so that TMPDIR is read again
     mesh = rw.init(rw.Layout(dp=-1), device="cpu", timeout=60)
     total = torch.tensor([rank + 1])
     dist.all_reduce(total, group=mesh.group("dp"))

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.autograd.graph import increment_version
+from torch._C import _increment_version
 
 from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.registration import NAME
@@ -78,7 +78,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(ALL_GATHER, opts, output, input):
             return self._finished
         self._check_flat("all_gather", output, input)
-        increment_version(output)
+        _increment_version([output])
         call = make_call(ALL_GATHER, input.dtype, 0, 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
@@ -86,7 +86,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(REDUCE_SCATTER, opts, output, input):
             return self._finished
         self._check_flat("reduce_scatter", input, output)
-        increment_version(output)
+        _increment_version([output])
         call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
@@ -111,7 +111,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(ALL_GATHER, opts, parts, tensor):
             return self._finished
         call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
-        increment_version(parts)
+        _increment_version(parts)
         return self.routes.start(call, self._one_each("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
@@ -119,7 +119,7 @@ class Group(dist.ProcessGroup):
         if self._shortcut(REDUCE_SCATTER, opts, tensor, parts):
             return self._finished
         call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
-        increment_version(tensor)
+        _increment_version([tensor])
         return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
@@ -128,7 +128,7 @@ class Group(dist.ProcessGroup):
         (tensor,), root = inputs, self._checked(opts.rootRank)
         parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
         call = make_call(GATHER, tensor.dtype, 0, root, _place(tensor))
-        increment_version(parts)
+        _increment_version(parts)
         return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
@@ -144,7 +144,7 @@ class Group(dist.ProcessGroup):
             return self._finished
         outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
         call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
-        increment_version(outputs)
+        _increment_version(outputs)
         return self.routes.start(call, outputs, inputs, opts.asyncOp, outputs)
 
     def all_to_all_single(
@@ -233,7 +233,7 @@ class Group(dist.ProcessGroup):
         last = len(inputs) - 1
         calls = [make_call(kind, input.dtype, op, 0, _place(input), last - index) for index, input in enumerate(inputs)]
         if kind != ALL_REDUCE:
-            increment_version(result)
+            _increment_version(result)
         work: dist.Work = Work(result)
         for call, output, input in zip(calls, outputs, inputs, strict=True):
             work = self.routes.start(call, output, input, opts.asyncOp, result)

@@ -15,14 +15,11 @@ def is_packed(parts: Parts) -> bool:
     """Whether `data_ptr()` and `nbytes` say all about the values. A subclass may only wrap its data."""
     if type(parts) in _PLAIN_TYPES:
         tensor: Tensor = parts  # type: ignore[assignment]
-        return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()) and _has_storage(tensor)
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+            return False
+        offset = tensor.storage_offset()  # which is all the address that a view of freed storage has
+        return tensor.data_ptr() > (offset and offset * tensor.itemsize)
     return type(parts) is list and all(map(is_packed, parts))
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    """A view of freed storage still has its offset for an address."""
-    offset = tensor.storage_offset()
-    return tensor.data_ptr() > (offset and offset * tensor.itemsize)
 
 
 def pack(tensor: Tensor) -> Tensor:
