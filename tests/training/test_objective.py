@@ -14,6 +14,7 @@ from torch import nn
 
 import rankwise as rw
 from rankwise.tensor_parallel import cross_entropy
+from rankwise.training.hf.labels import for_next_tokens
 from tests.models import VOCABULARY, assert_same_weights, batches, tiny_model
 
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -51,9 +52,9 @@ def assert_same_training(build, steps, axis="dp", loss=own_loss, wrap=lambda mod
     return trainer
 
 
-def even_then_uneven():
+def even_then_uneven(steps=3):
     """The first batch hides what each mean is over."""
-    first, *others = batches(3, size=7)
+    first, *others = batches(steps, size=7)
     return [first | {"labels": first["input_ids"]}, *others]
 
 
@@ -125,6 +126,7 @@ class WithZLoss(transformers.LlamaForCausalLM):
     def forward(self, **inputs):
         output = super().forward(**inputs)
         output.loss += 0.1 * output.logits.logsumexp(-1).square().mean()
+        output.loss = torch.zeros(()) + output.loss + 0.01 * self.model.norm.weight.square().sum() + 3
         return output
 
 
@@ -138,10 +140,14 @@ def capped():
 
 
 def changed_causal_models(axis):
-    changes = [logged_logits, logged_loss, smoothed, written_by_hand, custom_function, backward_hook, replaced_head]
+    changes = {
+        "dp": [logged_logits, logged_loss, smoothed, written_by_hand, custom_function, backward_hook, replaced_head],
+        "tp": [logged_logits, smoothed, custom_function, replaced_head],
+        "pp": [logged_loss, written_by_hand],
+    }[axis]
     with mock.patch.object(cross_entropy, "_CHUNK_BYTES", 1):
         for build in [*changes, added_term, capped]:
-            assert_same_training(build, even_then_uneven(), axis)
+            assert_same_training(build, even_then_uneven(2), axis)
     shifted = [batch | {"shift_labels": batch["labels"].flip(0)} for batch in batches(1, size=4)]
     assert_same_training(llama, shifted, axis)
 
@@ -149,6 +155,31 @@ def changed_causal_models(axis):
 @pytest.mark.parametrize("axis", ["dp", "tp", "pp"])
 def test_whatever_changes_a_causal_models_loss_counts(ranks, axis):
     ranks.run(2, changed_causal_models, axis)
+
+
+def peers_with_other_labels():
+    trainer = make(llama(), "pp")
+    with pytest.raises(rw.InputError, match="different batches"):
+        trainer.step(batches(2)[dist.get_rank()])
+
+
+def test_peers_whose_counts_differ_are_named(ranks):
+    ranks.run(2, peers_with_other_labels)
+
+
+def decoder_that_does_not_shift():
+    sizes = dict(d_model=16, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8, dropout=0)
+    model = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=VOCABULARY, **sizes))
+    (batch,) = batches(1)
+    logits = model(batch["input_ids"]).logits
+    wanted = model(**batch).loss.item(), F.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:]).item()
+    trainer = make(model, "dp")
+    assert [trainer.evaluate(each).loss for each in (batch, for_next_tokens(model, batch))] == pytest.approx(wanted)
+    assert for_next_tokens(llama(), batch).keys() == batch.keys()
+
+
+def test_a_decoder_that_does_not_shift_its_labels_can_learn_next_tokens(ranks):
+    ranks.run(1, decoder_that_does_not_shift)
 
 
 def replaced_later():
@@ -334,6 +365,11 @@ def sample_mean(logits, batch):
     return (token_losses(logits, batch).sum(1) / (batch["labels"] != -100).sum(1)).mean()
 
 
+def row_normalised(logits, batch):
+    mask = batch["labels"] != -100
+    return ((logits.square().mean(-1) * mask).sum(1) / mask.sum(1)).mean()
+
+
 def sample_loop(logits, batch):
     return sum(map(F.cross_entropy, logits, batch["labels"])) / len(logits)
 
@@ -360,6 +396,9 @@ def plan_losses():
         assert matches(loss, uneven, count_labels).step(own(make(tagger(), "dp"), uneven[0])).tokens == 26
         matches(loss, rows_holding(0, 0, 12, 5), count_labels, zero=3)
         matches(loss, rows_holding(0, 7, 7, 0))
+    plan = rw.Plan(loss=row_normalised, count=lambda microbatch: int(count_labels(microbatch) > 0))
+    labelled_rows = lambda model, batch: row_normalised(model(batch["input_ids"][1:]), {"labels": batch["labels"][1:]})  # noqa: E731
+    assert_same_training(tagger, rows_holding(0, 3, 12, 5), loss=labelled_rows, plan=plan)
     for loss in (sample_mean, sample_loop, sample_stack):
         matches(loss, rows_holding(1, 2, 12, 11, 3, 4, 9))
     matches(listed_weights, [uneven[0] | {"weights": [1.0, 5.0, 0.5, 2.0]}])

@@ -6,8 +6,9 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise.tensor_parallel.pending import PendingLoss
@@ -42,6 +43,8 @@ class Kind(Enum):
     """Any other sum, whose elements may have been normalised already."""
     SHARE = auto()
     """`value` is already this microbatch's share of the whole batch's term."""
+    CONSTANT = auto()
+    """The same in every microbatch, as a penalty on the weights is."""
     UNKNOWN = auto()
 
 
@@ -68,26 +71,31 @@ class LossTerms(TorchFunctionMode):
         super().__init__()
         self._rows, self._constant, self._grad_enabled = rows, constant, torch.is_grad_enabled()
         self._terms, self._stacks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._constants = WeakIdKeyDictionary()
 
     def of(self, scalar: Tensor) -> Terms:
         """The terms that add up to `scalar`."""
-        return self._terms.get(scalar) or [_term(Kind.UNKNOWN, scalar)]
+        return self._terms.get(scalar) or [_term(Kind.CONSTANT if self._is_constant(scalar) else Kind.UNKNOWN, scalar)]
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or tensor in self._constants
 
     def declare(self, scalar: Tensor, term: Term) -> None:
         self._terms[scalar] = [term]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not args:
+        if torch.compiler.is_compiling() or not args or getattr(func, "__name__", "") == "__get__":
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        in_place = name in _IN_PLACE_OPERATORS or name == "__setitem__" or (name.endswith("_") and name[-2] != "_")
         name = name.strip("_").removeprefix("i") if name in _IN_PLACE_OPERATORS else name.strip("_")
         # Under another grad mode, or inside an autograd Function, a term would not carry the result's gradient.
         follows = torch.is_grad_enabled() == self._grad_enabled and torch._C._is_fwd_grad_enabled()
         terms = self._combine(name, args, kwargs) if follows else None
         result = func(*args, **kwargs)
-        if follows and terms is None and _is_scalar(result):
+        is_constant = self._note_constant(name, args[0] if in_place else result, (args, kwargs))
+        if follows and terms is None and _is_scalar(result) and not is_constant:
             terms = self._reduce(name, result, args, kwargs)
         if follows and name == "stack" and all(_is_scalar(each) and each in self._terms for each in args[0]):
             self._stacks[result] = [term for each in args[0] for term in self._terms[each]]
@@ -99,6 +107,17 @@ class LossTerms(TorchFunctionMode):
         if terms and _is_scalar(result) and (result.dtype.is_floating_point or name == "sum"):
             self._terms[result] = terms
         return result
+
+    def _note_constant(self, name: str, written: Any, inputs: Any) -> bool:
+        """Whether `written` was made from parameters and scalar constants alone."""
+        if not isinstance(written, Tensor):
+            return False
+        tensors = [] if name.startswith("new_") else [each for each in tree_leaves(inputs) if isinstance(each, Tensor)]
+        if all(map(self._is_constant, tensors)) if tensors else _is_scalar(written):
+            self._constants[written] = True
+            return True
+        self._constants.pop(written, None)
+        return False
 
     def _combine(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Terms | None:
         """The terms of a linear function of scalars."""
@@ -115,27 +134,28 @@ class LossTerms(TorchFunctionMode):
             others = self.of(right) if isinstance(right, Tensor) else [_constant(right, left)] if right else []
             return _times(self.of(left), -1 if name == "rsub" else 1) + _times(others, -1 if name == "sub" else 1)
         if name in ("mul", "rmul"):
-            if self._is_reduced(right):
+            if self._is_reduced(right) or (isinstance(right, Tensor) and self._is_constant(left)):
                 left, right = right, left
             return None if self._is_reduced(right) else _times(self.of(left), right)
         return self._divide(self.of(left), right) if name in ("div", "truediv", "true_divide") else None
 
     def _is_reduced(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and any(term.kind is not Kind.UNKNOWN for term in self._terms.get(value, ()))
+        terms = self._terms.get(value, ()) if isinstance(value, Tensor) else ()
+        return any(term.kind not in (Kind.UNKNOWN, Kind.CONSTANT) for term in terms)
 
     def _divide(self, terms: Terms, divisor: Any) -> Terms | None:
         is_tensor = isinstance(divisor, Tensor)
         if is_tensor and divisor.requires_grad:
             return None if self._is_reduced(divisor) else _times(terms, 1 / divisor)
         if divisor is self._constant:
-            return _times(terms, 1 / torch.as_tensor(divisor))
+            return _times(terms, 1 / (divisor + (divisor == 0)))
         count = divisor.reshape(()).clone() if is_tensor else divisor
         divided = []
         for term in terms:
             if term.kind in (Kind.SUM, Kind.LOSS_SUM, Kind.RATIO) or (term.kind is Kind.UNKNOWN and is_tensor):
                 term = replace(term, kind=Kind.RATIO, count=term.count * count)
             else:
-                term = replace(term, factors=(*term.factors, 1 / torch.as_tensor(count)))
+                term = replace(term, factors=(*term.factors, 1 / (count + (count == 0))))
             divided.append(term)
         is_plain_ratio = len(terms) == 1 and terms[0].kind in (Kind.SUM, Kind.LOSS_SUM)
         if is_tensor or divisor != self._rows or is_plain_ratio or any(term.kind is Kind.SHARE for term in terms):
@@ -184,7 +204,7 @@ def _term(kind: Kind, value: Tensor, count: Any = 1) -> Term:
 
 
 def _constant(value: float, like: Tensor) -> Term:
-    return Term(Kind.ROW_MEAN, torch.full((), value, device=like.device))
+    return Term(Kind.CONSTANT, torch.full((), value, device=like.device))
 
 
 def _times(terms: Terms, factor: Any) -> Terms:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from rankwise import module_state
 from rankwise.errors import InputError
@@ -143,8 +144,11 @@ class Objective:
                 table[row, -1] = self._given_count(self.plan.count(part))
             parts.append({"batch": part, "row": row})
         self._sum_over_dp(table)
-        if self.plan.count is not None and not (table[:, -1] >= 0).all():
-            raise InputError("Plan.count must return one number, 0 or more, for each microbatch.")
+        if self.plan.count is not None:
+            given = table[:, -1].tolist()
+            if not all(count >= 0 for count in given):
+                raise InputError("Plan.count must return one number, 0 or more, for each microbatch.")
+            parts = [part | {"is_empty": given[part["row"]] == 0} for part in parts]
         return parts, table[:, :-1], table[:, -1:]
 
     def _given_count(self, count: Any) -> Tensor:
@@ -176,6 +180,8 @@ class Objective:
             with self._token_loss.held_back() if plan.loss is None else nullcontext():
                 output = self._call(batch, watcher, stack, self._call.hides_loss() and not state.is_eager)
             loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
+        if plan.loss is not None and microbatch.get("is_empty"):
+            _stop_gradients(output)
         if plan.loss is None and (loss is None or not self._call.takes_labels):
             return self._next_token_loss(output, batch, state.weights.of_targets(row))
         if not isinstance(loss, Tensor) or loss.shape.numel() != 1:
@@ -215,10 +221,13 @@ class Objective:
     def _review(self, state: _Pass) -> tuple[_Pass, bool, Tensor | None]:
         """The pass with the right weights; whether `state` had them; and counts that fit the whole loss, if any do."""
         weights = state.weights
-        seen = weights.seen * (self._axes.tp.rank == 0)
+        # All ranks judge rank 0's sizes, so that they decide alike even if peers were given different batches.
+        is_first = dist.get_rank() == 0
+        tables = [weights.seen * (self._axes.tp.rank == 0), weights.sizes * is_first, weights.counts * is_first]
+        joined = torch.cat(tables, 1)
         if dist.get_world_size() > 1:
-            self._sum(seen, None)
-        seen, sizes, used = seen.cpu(), weights.sizes.cpu(), weights.counts.cpu()
+            self._sum(joined, None)
+        seen, sizes, used = joined.cpu().split([table.shape[1] for table in tables], 1)
         counts = used if weights.fixed else weighting.counts_seen(seen, sizes, self.plan.loss is not None)
         self._predictor.learn(seen, counts[:, :0] if weights.fixed else counts, sizes)
 
@@ -241,3 +250,10 @@ class Objective:
         start = time.perf_counter()
         dist.all_reduce(tensor, group=group)
         self.wait_seconds += time.perf_counter() - start
+
+
+def _stop_gradients(output: Any) -> None:
+    """A loss over nothing may have a NaN gradient, which a weight of 0 would not remove."""
+    for tensor in tree_leaves(output):
+        if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+            tensor.register_hook(torch.zeros_like)

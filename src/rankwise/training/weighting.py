@@ -101,6 +101,8 @@ class Weights:
                 weight, seen[Seen.OTHER] = is_real, is_real
             elif self.fixed:
                 weight = self._by_mean[row, 0] * (term.count != 0)
+            elif term.kind is Kind.CONSTANT:
+                weight = self._by_size[row, Size.ROWS]
             elif term.kind is Kind.ROW_MEAN:
                 weight, seen[Seen.OTHER] = self._by_size[row, Size.ROWS], is_real
             elif term.kind in (Kind.MEAN, Kind.RATIO) and means < MOST_MEANS:
