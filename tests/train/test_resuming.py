@@ -37,6 +37,14 @@ def test_the_same_command_works_after_a_kill_and_after_its_end(folder, monkeypat
         assert [line["step"] for line in logged(folder / "out/logs/steps")] == [1, 2, 3]
 
 
+def test_a_repeated_command_that_began_from_another_run_continues_its_own(folder, capfd):
+    assert train(f"{SGD} --steps 1 --save-every 1 --out first") == 0
+    assert train("--steps 2 --resume first --out second") == 0
+    assert train("--steps 3 --resume first --out second") == 0
+    assert "after step 2" in capfd.readouterr().out
+    assert_same_weights(weights("second"), one_process(folder, steps=3)[0].state_dict())
+
+
 def test_flags_that_are_not_given_keep_their_saved_values(folder, monkeypatch):
     recipe = "--seq 16 --batch 4 --lr 0.01 --warmup 1 --decay linear --weight-decay 0.5 --clip 0.1 --seed 3 --steps 4"
     assert train(f"{recipe} --dp 2 --zero 2 --microbatches 2 --save-every 2 --out out --log log") == 0

@@ -38,6 +38,6 @@ class ModelIdentity:
 def _differences(first: dict[str, Any], second: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     for key in sorted(first.keys() & second.keys() - _INCIDENTAL):
         if isinstance(first[key], dict) and isinstance(second[key], dict):
-            yield from ((f"{key}.{inner}", *values) for inner, *values in _differences(first[key], second[key]))
+            yield from ((f"{key}.{inner}", one, other) for inner, one, other in _differences(first[key], second[key]))
         elif first[key] != second[key]:
             yield key, first[key], second[key]

@@ -11,10 +11,10 @@ from rankwise.training.checkpoint.folder import latest_save, read_manifest, save
 from rankwise.training.checkpoint.values import decode
 from rankwise.training.hf.identity import ModelIdentity
 from rankwise.training.run.options import Options, flag
-from rankwise.training.run.paths import CHECKPOINTS, is_stream
+from rankwise.training.run.paths import CHECKPOINTS, continues_in_place, is_stream
 
 # Every flag but these is saved, and kept by a resumed run that does not give it.
-_NOT_SAVED = ("overwrite", "resume", "verify", "dry_run")
+_NOT_SAVED = ("overwrite", "verify", "dry_run")
 # How runs behaved before each of these was saved. Add a flag here if its default is something else.
 _BEFORE_IT_WAS_SAVED: dict[str, Any] = {"decay_all": True}
 # With any of these changed, a checkpoint's place in the data or its optimizer state would mean something else.
@@ -23,12 +23,15 @@ _AXES = ("dp", "tp", "pp")
 
 
 def save_to_resume(options: Options) -> Path | None:
-    """A bare --resume takes the newest save in --out, if there is one."""
-    if options.resume:
-        folder = options.resume[0]
-        return latest_save(folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder)
-    saves = saves_in(options.out / CHECKPOINTS) if options.out and options.resume is not None else []
-    return saves[-1] if saves else None
+    """A bare --resume takes the newest save in --out, if there is one. So does a repeat of the command that made it."""
+    own = saves_in(options.out / CHECKPOINTS) if options.out and options.resume is not None else []
+    if not options.resume:
+        return own[-1] if own else None
+    folder = options.resume[0]
+    may_be_repeat = own and not options.overwrite and not continues_in_place(options, folder)
+    if may_be_repeat and SavedRun.read(own[-1]).flags.get("resume") == [folder.absolute()]:
+        return own[-1]
+    return latest_save(folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder)
 
 
 def description_to_save(
