@@ -32,6 +32,7 @@ from benchmarks.tiny_configs import ARCHITECTURES, VOCABULARY, tiny_model
 from rankwise import launch
 from rankwise.tensor_parallel import decoding
 from rankwise.training.hf.generation import Request, generate_ids, load_slice
+from rankwise.training.hf.labels import for_next_tokens
 from rankwise.training.hf.loading import open_model
 from rankwise.training.parallelize import parallelize
 
@@ -79,7 +80,8 @@ class Training:
         mesh, sgd = rw.init(rw.Layout(**{axis: -1})), partial(torch.optim.SGD, lr=1)
         trainer = parallelize(self.model, mesh, sgd, microbatches=2, precision=self.precision)
         rank, size = (dist.get_rank(), dist.get_world_size()) if axis == "dp" else (0, 1)
-        loss = trainer.step({key: value.tensor_split(size)[rank] for key, value in BATCH.items()}).loss
+        share = {key: value.tensor_split(size)[rank] for key, value in BATCH.items()}
+        loss = trainer.step(for_next_tokens(self.model, share)).loss
         weights = trainer.full_state_dict()
         trainer.audit()
         if weights and (fault := self.fault(loss, {name: old - weights[name] for name, old in self.before.items()})):

@@ -8,6 +8,7 @@ switches every name to the new files, and `settle` turns the links back into pla
 import errno
 import os
 import shutil
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def settle(folder: Path) -> None:
         link, file = folder / name, staging / "current" / name
         if link.is_symlink() and os.readlink(link) == _through_current(name):
             if file.exists():
-                file.replace(link)
+                _replace(staging, link, file)
             else:
                 link.unlink()
     for parent in filter(Path.is_dir, {(folder / name).parent for name in names}):
@@ -99,8 +100,14 @@ def _through_current(name: Path) -> str:
 
 
 def _symlink(staging: Path, link: Path, target: str) -> None:
-    (staging / "link").symlink_to(target)
-    (staging / "link").replace(link)
+    (original := staging / uuid.uuid4().hex).symlink_to(target)
+    _replace(staging, link, original)
+
+
+def _replace(staging: Path, path: Path, original: Path) -> None:
+    """Make `path` a hard link of `original`, which stays, since a reader may be part-way through following it."""
+    os.link(original, spare := staging / uuid.uuid4().hex, follow_symlinks=False)
+    spare.replace(path)
 
 
 def _files(root: Path) -> list[Path]:
