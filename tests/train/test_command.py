@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BartConfig, BartForCausalLM
 
 from rankwise.cli.app import run
 from rankwise.launch import supervisor
@@ -134,6 +134,19 @@ def test_weight_decay_leaves_norms_and_biases_alone_that_are_matrices():
     model.down_proj_bias = torch.nn.Parameter(torch.zeros(2, 2))
     decayed, _ = build_optimizer(Options(), model, list(model.parameters())).param_groups
     assert [id(each) for each in decayed["params"]] == [id(model["linear"].weight)]
+
+
+def test_a_model_that_does_not_shift_its_labels_learns_the_next_token(folder):
+    shape = dict(d_model=16, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=16, dropout=0)
+    model = BartForCausalLM(BartConfig(vocab_size=300, max_position_embeddings=16, init_std=0.5, **shape))
+    model.save_pretrained("model")
+    assert train("--batch 12 --seq 16 --steps 1 --lr 0 --log log --eval-data held.txt") == 0
+    (line,) = logged(folder / "log")
+    trained = sequences(folder / "data.txt").shuffled(0, 12, seed=0)["input_ids"]
+    held_out = sequences(folder / "held.txt")
+    for key, ids in (("loss", trained), ("eval_loss", next(held_out.in_order(held_out.count, 1))["input_ids"])):
+        loss = torch.nn.functional.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        assert line[key] == pytest.approx(loss.item(), 1e-5)
 
 
 def test_export_dtype_rounds_the_exported_weights(folder):

@@ -22,6 +22,7 @@ from rankwise.training.agreement import gather_from_all, on_first_rank
 from rankwise.training.axes import Axes
 from rankwise.training.checkpoint.folder import remove_save, saves_in, writing
 from rankwise.training.data.batches import Sequences
+from rankwise.training.hf.labels import for_next_tokens
 from rankwise.training.parallelize import parallelize
 from rankwise.training.run.optimizer import build_optimizer, set_rates
 from rankwise.training.run.options import flag
@@ -220,7 +221,8 @@ class Run:
         )
 
     def _batch_at(self, position: int) -> dict[str, torch.Tensor]:
-        return self._training.shuffled(position, self.setup.sizes.batch, self._options.seed)
+        batch = self._training.shuffled(position, self.setup.sizes.batch, self._options.seed)
+        return for_next_tokens(self.trainer.model, batch)
 
     def _is_due(self, every: int | None) -> bool:
         return every is not None and (self.trainer.steps % every == 0 or self.trainer.steps == self.setup.steps)
@@ -229,7 +231,7 @@ class Run:
         if self._held_out is None:
             return None
         batches = self._held_out.in_order(self.setup.sizes.batch, self._options.eval_batches)
-        results = [self.trainer.evaluate(batch) for batch in batches]
+        results = [self.trainer.evaluate(for_next_tokens(self.trainer.model, batch)) for batch in batches]
         return sum(result.loss * result.tokens for result in results) / sum(result.tokens for result in results)
 
     @contextmanager
