@@ -74,7 +74,7 @@ def other_edits_are_refused_at_zero_3():
         nn.init.eye_(trainer.model.head.weight)
 
 
-def a_late_write_inside_forward_is_refused():
+def a_late_write_inside_a_pass_is_refused():
     def in_place(net, x):
         if dist.get_rank() == 1:
             net.blocks[1][0].weight.data[0, 0] += 1
@@ -90,6 +90,10 @@ def a_late_write_inside_forward_is_refused():
         for route in (in_place, assigned):
             with pytest.raises(rw.UnsupportedError, match=r"changes blocks\.1\.0\.weight in place"):
                 model(inputs(0), route)
+        bias = model.module.head.bias
+        bias.register_hook(lambda gradient, bias=bias: bias.data.sub_(gradient) * 0 + gradient)
+        with pytest.raises(rw.UnsupportedError, match=r"changes head\.bias in place"):
+            model(inputs(0)).sum().backward()
 
 
 def ties_through_data_are_refused():
@@ -154,7 +158,7 @@ def backward_through_weights_from_before_a_step_raises():
     [
         elementwise_edits_match,
         other_edits_are_refused_at_zero_3,
-        a_late_write_inside_forward_is_refused,
+        a_late_write_inside_a_pass_is_refused,
         ties_through_data_are_refused,
         neighbours_in_one_tensor_are_not_ties,
         a_forked_child_changes_only_its_own_copy,

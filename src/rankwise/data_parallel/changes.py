@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from rankwise.data_parallel.autograd import in_backward
 from rankwise.data_parallel.weights import FlatWeights, Member
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
@@ -36,6 +37,7 @@ class Changes:
             if flat.whole is not None
         }
         self._versions: list[int] = []
+        self._has_hooks = False
         self._before: dict[FlatWeights, Tensor] = {}
         self._differences: dict[FlatWeights, Tensor] = {}
         self._changed: set[Member] = set()
@@ -43,12 +45,11 @@ class Changes:
     def begin_pass(self) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             self._versions = [member.parameter._version for member in self.members]
-        self._before.clear()
-        self._differences.clear()
-        self._changed.clear()
+            self._has_hooks = any(member.parameter._backward_hooks for member in self.members)
 
     def record(self, flat: FlatWeights) -> None:
-        self._before[flat] = self._sum(flat)
+        if self._has_hooks or not in_backward():  # without gradient hooks, backward only repeats forward's code
+            self._before[flat] = self._sum(flat)
 
     def compare(self, flat: FlatWeights) -> None:
         """The result stays on the device until the pass ends."""
@@ -69,12 +70,13 @@ class Changes:
 
     def end_pass(self) -> int:
         """The place among `members` of the first that has changed, or their number if none has."""
-        versions, self._versions = self._versions, []
+        versions, changed = self._versions, self._changed
+        self._versions, self._changed, self._before = [], set(), {}
         while self._differences:
             flat, differs = self._differences.popitem()
-            self._changed.update(member for member, flag in zip(flat.members, differs.tolist(), strict=True) if flag)
+            changed.update(member for member, flag in zip(flat.members, differs.tolist(), strict=True) if flag)
         with torch._C.DisableTorchFunctionSubclass():
             for place, (member, version) in enumerate(zip(self.members, versions, strict=False)):
-                if member.parameter._version != version or member in self._changed:
+                if member.parameter._version != version or member in changed:
                     return place
         return len(self.members)

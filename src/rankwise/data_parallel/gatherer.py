@@ -75,7 +75,7 @@ class Gatherer:
         except BaseException:
             if self._leave(unit):
                 self._drop()
-                self._changes.begin_pass()  # forget this one
+                self._changes.end_pass()
             raise
         if self._leave(unit):
             self.close()
@@ -113,9 +113,9 @@ class Gatherer:
         if self.is_open:
             return
         self._changes.begin_pass()
+        for flat, _ in self._shared:
+            self._changes.record(flat)
         if not in_backward():
-            for flat, _ in self._shared:
-                self._changes.record(flat)
             self._lockstep.meet(Wish.FORWARD)  # every rank has finished changing its slices
         self.is_open = True
         for flat, views in self._shared:
@@ -168,8 +168,7 @@ class Gatherer:
             for index, (flat, whole) in enumerate(zip(unit.flats, unit.wholes, strict=True)):
                 flat.point([member.view(whole) for member in flat.members])
                 self._places[_storage_id(whole)] = unit, index
-                if not in_backward():
-                    self._changes.record(flat)
+                self._changes.record(flat)
         unit.is_whole = True
 
     def _following(self, unit: Unit) -> Unit | None:
