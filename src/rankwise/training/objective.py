@@ -135,7 +135,7 @@ class Objective:
         if self.plan.loss is None and self._is_causal:
             batch = self._with_token_labels(batch)
         table = torch.zeros((self._parts, len(Size) + 1), dtype=torch.float64, device=self._device)
-        parts = []
+        parts: list[Microbatch] = []
         for row, (part, held) in enumerate(
             microbatches.cut(batch, rows, self._count), self._axes.dp.rank * self._count
         ):
