@@ -51,11 +51,12 @@ class Reference:
             return self.plan.loss(output, batch), output
         auxiliary = self.plan.auxiliary_loss and self.plan.auxiliary_loss(output)
         loss = field(output, "loss")
-        if loss is None and isinstance(output, tuple | list) and output[0].dim() == 0:
-            loss = output[0]
+        leading = output[0] if isinstance(output, tuple | list) else output
+        if loss is None and isinstance(leading, Tensor) and leading.dim() == 0:
+            loss = leading
         if loss is None:
-            logits = output if isinstance(output, Tensor) else field(output, "logits")
-            logits = output[0] if logits is None else logits
+            logits = field(output, "logits")
+            logits = leading if logits is None else logits
             loss = F.cross_entropy(logits.flatten(0, -2), _next_tokens(batch).flatten().long())
         return loss if auxiliary is None else loss + auxiliary, output
 
@@ -65,6 +66,8 @@ class Reference:
         arguments = inspect.signature(getattr(self.model, "_orig_mod", self.model).forward).parameters
         takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
         given = {key: value for key, value in batch.items() if takes_all or key in arguments}
+        if self.plan.loss is None and "labels" not in arguments and not any(map(is_transformers_model, self.model.modules())):
+            given.pop("labels", None)
         first = next(iter(arguments.values()))
         if first.name in given or (first.default is not first.empty and given) or first.kind is first.VAR_KEYWORD:
             return self.model(**{"use_cache": False, **given} if is_causal_language_model(self.model) else given)

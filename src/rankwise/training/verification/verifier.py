@@ -17,7 +17,7 @@ from rankwise.plan import Plan
 from rankwise.tensor_parallel.unsplit import Unsplit
 from rankwise.training.agreement import gather_from_all, on_first_rank
 from rankwise.training.axes import Axes
-from rankwise.training.holdings import Holdings
+from rankwise.training.holdings import Holdings, Scattered
 from rankwise.training.settings import Settings
 from rankwise.training.verification.balancing import amplified, follows_microbatches
 from rankwise.training.verification.dropout import evaluating, random_modules
@@ -62,13 +62,12 @@ class Verifier:
         shares = [each for each in gather_from_all(share if is_first else None) if each]
         trained = gather_from_all({piece.name: piece.tensor.requires_grad for piece in holdings.parameters})
         trains = {name: flag for of_rank in trained for name, flag in of_rank.items()}
-        weights = holdings.weights()
         is_half = _computes_in_half(self.settings, holdings, self.device)
-        state = weights.gather(weights.shapes)
         if build:
-            state = {key: state[name] for key, name in holdings.catalog.names.items() if state}
-            opened = partial(self._built, cache(build), state, trains)
+            opened = partial(self._built, cache(build), holdings.state_dict(), trains)
         else:
+            weights = Scattered(holdings.catalog, ((piece, piece.tensor) for piece in holdings.pieces))
+            state = weights.gather(weights.shapes)
             for name, tensor in state.items():
                 tensor = widened(tensor).to(self.device)
                 state[name] = nn.Parameter(tensor, trains[name]) if name in trains else tensor
