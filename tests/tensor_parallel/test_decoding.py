@@ -27,6 +27,21 @@ def test_any_shape_of_layer_and_input_gives_torchs_result(dtype, tolerance):
             torch.testing.assert_close([linear(x), conv(x)], wanted, atol=tolerance, rtol=tolerance)
 
 
+def test_what_the_kernel_cannot_see_goes_to_torch():
+    torch.manual_seed(0)
+    x, replaced, computed = torch.randn(8), nn.Linear(8, 4), nn.Linear(8, 4)
+    replaced.forward = torch.tanh
+    nn.utils.parametrize.register_parametrization(computed, "bias", nn.Tanh())
+    wanted = [x.tanh(), computed(x)]
+    torch.testing.assert_close([_sped_up(layer, torch.float32)(x) for layer in (replaced, computed)], wanted)
+    layer = _sped_up(nn.Linear(8, 4), torch.float32)
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    layer(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.sum(0))
+    assert layer.to("meta")(x.detach().to("meta")).is_meta
+
+
 def test_nan_spreads_and_a_wrong_input_is_torchs_error():
     layer = _sped_up(nn.Linear(40, 6, bias=False), torch.float32)
     layer.weight[4, 33] = torch.nan

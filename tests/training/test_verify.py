@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import rankwise as rw
+from rankwise.training.verification.tolerances import mismatches
 from tests.models import assert_same_weights, batches, tiny_model
 from tests.training.test_trainer import make, own
 
@@ -97,6 +98,19 @@ def test_in_bf16_a_gradient_that_is_5_percent_too_large_fails(ranks):
     ranks.run(2, verify_scaled_gradients)
 
 
+def test_in_bf16_outlier_channels_raise_no_alarm_and_hide_no_fault():
+    """As in a pretrained model: 4% of noise everywhere, and one channel that holds most of a norm, off by half."""
+    torch.manual_seed(0)
+    wanted = {str(index): torch.randn(512) for index in range(20)}
+    wanted["0"][7] = 200
+    got = {name: gradient + 0.04 * torch.randn(512) for name, gradient in wanted.items()}
+    got["0"][7] = 100
+    assert not mismatches(got, wanted, is_half=True)
+    assert "whole model" in mismatches({name: 1.05 * each for name, each in got.items()}, wanted, is_half=True)[0]
+    got["3"][:170] = 0
+    assert "of 3 is wrong" in mismatches(got, wanted, is_half=True)[0]
+
+
 def preference_loss(output, batch):
     chosen, rejected = output.logits.log_softmax(-1).gather(-1, batch["input_ids"][..., None]).mean((1, 2)).chunk(2)
     return -F.logsigmoid(chosen - rejected).mean()
@@ -150,6 +164,8 @@ def verify_balancing():
 
     ids = batches()[0]["input_ids"]
     batch = {"input_ids": ids, "labels": ids}
+    for precision in ("fp32", "bf16"):
+        trainer(transformers.MixtralForCausalLM, 1e-3, microbatches=3, precision=precision).verify(batch)
     assert trainer(OwnBalancing, 1e-6).verify(batch) < 1e-4
     assert trainer(OwnBalancing, 0.0, microbatches=3).verify(batch) < 1e-4
     for precision in ("fp32", "bf16"):

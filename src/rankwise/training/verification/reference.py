@@ -66,7 +66,11 @@ class Reference:
         arguments = inspect.signature(getattr(self.model, "_orig_mod", self.model).forward).parameters
         takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
         given = {key: value for key, value in batch.items() if takes_all or key in arguments}
-        if self.plan.loss is None and "labels" not in arguments and not any(map(is_transformers_model, self.model.modules())):
+        if (
+            self.plan.loss is None
+            and "labels" not in arguments
+            and not any(map(is_transformers_model, self.model.modules()))
+        ):
             given.pop("labels", None)
         first = next(iter(arguments.values()))
         if first.name in given or (first.default is not first.empty and given) or first.kind is first.VAR_KEYWORD:
@@ -75,8 +79,8 @@ class Reference:
         return self.model(batch[key], **{name: value for name, value in given.items() if name != key})
 
     def _count(self, batch: Batch) -> float:
-        if count := getattr(self.plan, "count", None):
-            return float(count(batch))
+        if self.plan.count is not None:
+            return float(self.plan.count(batch))
         labels = batch.get("labels", batch.get("shift_labels"))
         if self.plan.loss is not None or not isinstance(labels, Tensor) or labels.is_floating_point():
             return rows_of(batch)

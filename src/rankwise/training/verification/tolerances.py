@@ -1,7 +1,8 @@
 """Tells a wrong gradient from a rounded one."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import median
 from typing import NamedTuple, Self
 
 import torch
@@ -13,18 +14,22 @@ _FLOOR = 1e-3
 TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 0.25
 _SCALE_TOLERANCE = 0.025
-_NOISE_IN_SCALE = 0.5
-_FEWEST_ELEMENTS = 16
+_MOST_FAR_OFF = 0.2
+# In bf16, SmolLM2-135M's worst gradient is off by up to 0.8, where the usual spread of its elements is 0.03.
+_NOISE_IN_NORM = 50
+_LARGEST_TOLERANCE = 2
+_FEWEST_ELEMENTS = 8
+_SAMPLES = 1 << 16
 _CHUNK = 1 << 20
+
+Gradients = Mapping[str, Tensor]
 
 
 class Difference(NamedTuple):
     """Sums over the elements of a gradient `got` and its reference `wanted`. Those of shards add up."""
 
-    elements: float = 0
     wanted_squared: float = 0
     error_squared: float = 0
-    error_times_wanted: float = 0
 
     @classmethod
     def of(cls, got: Tensor | None, wanted: Tensor | None) -> Self:
@@ -40,8 +45,7 @@ class Difference(NamedTuple):
             wide = torch.promote_types(theirs.dtype, torch.float64)
             reference = theirs.to(wide)
             error = ours.to(wide) - reference
-            sums = (torch.vdot(*pair).real for pair in ((reference, reference), (error, error), (error, reference)))
-            parts.append(cls(len(error), *map(float, sums)))
+            parts.append(cls(float(reference.norm()) ** 2, float(error.norm()) ** 2))
         return cls.total(parts)
 
     @classmethod
@@ -49,35 +53,74 @@ class Difference(NamedTuple):
         return cls(*map(sum, zip(*parts, strict=True)))
 
 
-def relative_errors(differences: Mapping[str, Difference]) -> dict[str, float]:
-    floor = _floor(differences)
-    return {name: math.sqrt(each.error_squared / max(each.wanted_squared, floor)) for name, each in differences.items()}
+def relative_errors(sums: Mapping[str, Difference]) -> dict[str, float]:
+    floor = _floor(sums)
+    return {name: math.sqrt(each.error_squared / max(each.wanted_squared, floor)) for name, each in sums.items()}
 
 
-def mismatches(differences: Mapping[str, Difference], is_half: bool) -> list[str]:
+def differences(got: Gradients, wanted: Gradients) -> dict[str, Difference]:
+    return {name: Difference.of(got.get(name), wanted.get(name)) for name in dict.fromkeys([*wanted, *got])}
+
+
+def mismatches(got: Gradients, wanted: Gradients, is_half: bool) -> list[str]:
     """A phrase for each gradient that rounding does not explain."""
-    tolerance = _HALF_PRECISION_TOLERANCE if is_half else TOLERANCE
-    found = [
-        f"the gradient of {name} is off by {error:.2g} of its size, where {tolerance:g} is allowed"
-        for name, error in relative_errors(differences).items()
+    sums = differences(got, wanted)
+    errors, found, tolerance = relative_errors(sums), [], TOLERANCE
+    if is_half:
+        floor = _floor(sums)
+        ratios = {name: _Ratio.of(got.get(name), wanted[name]) for name in wanted if sums[name].wanted_squared > floor}
+        found = list(_wrong_ratios(ratios))
+        noise = median([ratio.spread for ratio in ratios.values()] or [0])
+        tolerance = max(_HALF_PRECISION_TOLERANCE, min(_NOISE_IN_NORM * noise, _LARGEST_TOLERANCE))
+    return found + [
+        f"the gradient of {name} is off by {error:.2g} of its size, where {tolerance:.2g} is allowed"
+        for name, error in errors.items()
         if not error <= tolerance
     ]
-    if is_half:
-        floor = _floor(differences)
-        for name, difference in {"the whole model": Difference.total(differences.values()), **differences}.items():
-            if (scale := _wrong_scale(difference, floor)) is not None:
-                found.append(f"the gradient of {name} is {scale:.3f} times what it should be")
-    return found
 
 
-def _floor(differences: Mapping[str, Difference]) -> float:
-    return _FLOOR**2 * Difference.total(differences.values()).wanted_squared or 1.0
+def _floor(sums: Mapping[str, Difference]) -> float:
+    return _FLOOR**2 * Difference.total(sums.values()).wanted_squared or 1.0
 
 
-def _wrong_scale(difference: Difference, floor: float) -> float | None:
-    """Projected on the reference, rounding errors mostly cancel and a wrong scale does not."""
-    if difference.elements < _FEWEST_ELEMENTS or difference.wanted_squared < floor:
-        return None
-    excess = difference.error_times_wanted / difference.wanted_squared
-    noise = math.sqrt(max(difference.error_squared / difference.wanted_squared - excess**2, 0))
-    return 1 + excess if abs(excess) > _SCALE_TOLERANCE + _NOISE_IN_SCALE * noise else None
+class _Ratio(NamedTuple):
+    """Of a gradient's elements to the larger half of its reference's.
+
+    A median, and not a least-squares projection: in a pretrained model a few outlier channels hold most of some
+    gradients' norm, and bf16 gets those wrong by half.
+    """
+
+    elements: int
+    median: float
+    spread: float
+    """The median distance from the median."""
+    far_off: float
+    """The share of elements that are about 100% off, or more."""
+
+    @classmethod
+    def of(cls, got: Tensor | None, wanted: Tensor) -> Self:
+        wanted = wanted.to_dense().flatten()
+        got = torch.zeros_like(wanted) if got is None else got.to_dense().flatten()
+        sampled = slice(None, None, int(wanted.count_nonzero()) // _SAMPLES | 1)
+        got, wanted = got[sampled], wanted[sampled]
+        sizes = wanted.abs()
+        larger = sizes >= sizes[sizes > 0].median()
+        ratios = (got[larger] / wanted[larger]).real
+        middle = ratios.median()
+        far_off = ((ratios - 1).abs() > 0.9).float().mean()
+        return cls(len(ratios), float(middle), float((ratios - middle).abs().median()), float(far_off))
+
+
+def _wrong_ratios(ratios: Mapping[str, _Ratio]) -> Iterator[str]:
+    """Rounding scatters the ratios around 1, and a wrong scale moves them all."""
+    if ratios:
+        scale, spread = (
+            median(values) for values in zip(*((r.median, r.spread) for r in ratios.values()), strict=True)
+        )
+        if abs(scale - 1) > _SCALE_TOLERANCE + spread / math.sqrt(len(ratios)):
+            yield f"the gradient of the whole model is {scale:.3f} times what it should be"
+    for name, ratio in ratios.items():
+        if ratio.elements >= _FEWEST_ELEMENTS and abs(ratio.median - 1) > _SCALE_TOLERANCE + ratio.spread:
+            yield f"the gradient of {name} is {ratio.median:.3f} times what it should be"
+        elif ratio.elements >= _FEWEST_ELEMENTS and ratio.far_off > _MOST_FAR_OFF:
+            yield f"{ratio.far_off:.0%} of the gradient of {name} is wrong"

@@ -24,12 +24,17 @@ from rankwise.training.verification.dropout import evaluating, random_modules
 from rankwise.training.verification.plain_model import PlainModel, widened
 from rankwise.training.verification.plan_check import check_plan
 from rankwise.training.verification.reference import Batch, Reference, field, microbatches
-from rankwise.training.verification.tolerances import TOLERANCE, Difference, mismatches, relative_errors
+from rankwise.training.verification.tolerances import (
+    TOLERANCE,
+    Difference,
+    Gradients,
+    differences,
+    mismatches,
+    relative_errors,
+)
 
 _HALF_PRECISION_LOSS_TOLERANCE = 0.05
 _ONE_CALL = "use dp=1 and microbatches=1"
-
-Gradients = Mapping[str, Tensor]
 
 
 @dataclass
@@ -146,7 +151,7 @@ class _OneProcess:
     def compare_balancing(self, gradients: Gradients, random: set[str]) -> None:
         whole, cut = (self._gradients(random, cut, amplify=True)[1] for cut in (False, True))
         pairs = (gradients, whole), (gradients, cut), (cut, whole)
-        if follows_microbatches(*(Difference.total(_differences(*pair).values()) for pair in pairs)):
+        if follows_microbatches(*(Difference.total(differences(*pair).values()) for pair in pairs)):
             raise TrainingError(
                 "This layout does not match one process: the step takes the router's balancing loss (aux_loss) over "
                 f"each microbatch, and not over the whole batch. Leave that loss out, or {_ONE_CALL}."
@@ -164,13 +169,12 @@ class _OneProcess:
                 "nothing to compare. Verify a batch that has labels."
             )
 
-        differences = _differences(gradients, wanted)
-        found = mismatches(differences, is_half)
+        found = mismatches(gradients, wanted, is_half)
         loss_error = abs(loss - wanted_loss) / max(abs(wanted_loss), 1e-6)
         if not loss_error <= (_HALF_PRECISION_LOSS_TOLERANCE if is_half else TOLERANCE):
             found.append(f"the loss is {loss:.5g}, not {wanted_loss:.5g}")
         if not found:
-            return max(loss_error, *relative_errors(differences).values())
+            return max(loss_error, *relative_errors(differences(gradients, wanted)).values())
         others = f", and {len(found) - 1} more checks fail" if len(found) > 1 else ""
         cause = calls > 1 and self._blame_microbatches(wanted_loss, wanted, random, calls)
         raise TrainingError(
@@ -189,7 +193,7 @@ class _OneProcess:
 
     def _blame_microbatches(self, wanted_loss: float, wanted: Gradients, random: set[str], calls: int) -> str | None:
         cut_loss, cut = self._gradients(random, cut=True)
-        if not mismatches(_differences(cut, wanted), is_half=False):
+        if not mismatches(cut, wanted, is_half=False):
             return None
         return (
             f"Cutting the batch changes the plain model's result too: its loss is {wanted_loss:.5g} on the whole batch "
@@ -234,7 +238,3 @@ class _OneProcess:
             raise TrainingError(
                 f"verify could not run the plain model in one process: {type(error).__name__}: {error}"
             ) from error
-
-
-def _differences(got: Gradients, wanted: Gradients) -> dict[str, Difference]:
-    return {name: Difference.of(got.get(name), wanted.get(name)) for name in dict.fromkeys([*wanted, *got])}
