@@ -55,8 +55,12 @@ def verify_dropped_term():
     """The planted fault: a step that loses what the user added to the loss."""
     model = tiny_model(layers=1)
     stock = model.loss_function
-    has_term = lambda: model.lm_head.forward.__class__.__name__ == "method"  # noqa: E731  (only when unsplit)
-    model.loss_function = lambda logits, **rest: stock(logits, **rest) + has_term() * logits.square().mean()
+
+    def loss_function(logits, **rest):
+        is_plain = "forward" not in vars(model.model.layers[0].mlp.up_proj)
+        return stock(logits, **rest) + is_plain * logits.square().mean()
+
+    model.loss_function = loss_function
     fails(make(model, {}), batches()[0], "does not match")
 
 

@@ -22,8 +22,8 @@ from rankwise.training.verification.tolerances import Difference, relative_error
 # Gradients are not: rounding in one layer can send a token to another expert in the next.
 _OUTPUT_TOLERANCE = {False: 2e-3, True: 2e-2}
 _GRADIENT_TOLERANCE = {False: 0.05, True: 0.4}
-# In a pretrained model, rounding puts the worst gradient up to 40 times further off than the best tenth.
-_NOISE_IN_WORST = 80
+# In a pretrained model, rounding puts the worst gradient up to 25 times further off than the best tenth.
+_NOISE_IN_WORST = 50
 
 
 def check_plan(

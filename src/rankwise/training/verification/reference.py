@@ -66,11 +66,8 @@ class Reference:
         arguments = inspect.signature(getattr(self.model, "_orig_mod", self.model).forward).parameters
         takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
         given = {key: value for key, value in batch.items() if takes_all or key in arguments}
-        if (
-            self.plan.loss is None
-            and "labels" not in arguments
-            and not any(map(is_transformers_model, self.model.modules()))
-        ):
+        takes_labels = "labels" in arguments or any(map(is_transformers_model, self.model.modules()))
+        if self.plan.loss is None and not takes_labels:
             given.pop("labels", None)
         first = next(iter(arguments.values()))
         if first.name in given or (first.default is not first.empty and given) or first.kind is first.VAR_KEYWORD:

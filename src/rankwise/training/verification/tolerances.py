@@ -114,9 +114,8 @@ class _Ratio(NamedTuple):
 def _wrong_ratios(ratios: Mapping[str, _Ratio]) -> Iterator[str]:
     """Rounding scatters the ratios around 1, and a wrong scale moves them all."""
     if ratios:
-        scale, spread = (
-            median(values) for values in zip(*((r.median, r.spread) for r in ratios.values()), strict=True)
-        )
+        scale = median(ratio.median for ratio in ratios.values())
+        spread = median(ratio.spread for ratio in ratios.values())
         if abs(scale - 1) > _SCALE_TOLERANCE + spread / math.sqrt(len(ratios)):
             yield f"the gradient of the whole model is {scale:.3f} times what it should be"
     for name, ratio in ratios.items():
