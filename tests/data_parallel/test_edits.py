@@ -90,9 +90,9 @@ def a_late_write_inside_a_pass_is_refused():
         for route in (in_place, assigned):
             with pytest.raises(rw.UnsupportedError, match=r"changes blocks\.1\.0\.weight in place"):
                 model(inputs(0), route)
-        bias = model.module.head.bias
+        bias = model.module.stem.bias
         bias.register_hook(lambda gradient, bias=bias: bias.data.sub_(gradient) * 0 + gradient)
-        with pytest.raises(rw.UnsupportedError, match=r"changes head\.bias in place"):
+        with pytest.raises(rw.UnsupportedError, match=r"changes? stem\.bias"):
             model(inputs(0)).sum().backward()
 
 

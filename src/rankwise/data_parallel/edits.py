@@ -27,8 +27,9 @@ _ELEMENTWISE = frozenset(
 )
 _READS_VALUES = frozenset({"item", "__float__", "__int__", "__bool__", "tolist"})
 _WRITES = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__"})
+_VIEW_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 # These neither change the shard's values nor return any.
-_UNWATCHED = frozenset({"grad", "_base", "requires_grad", "requires_grad_", "share_memory_", "detach_", "_version"})
+_UNWATCHED = frozenset({"size", "dim", "numel", "data_ptr", "requires_grad_", "share_memory_", "detach_"})
 
 
 @dataclass(eq=False)
@@ -73,8 +74,10 @@ def _torch_function(_: type, func: Callable[..., Any], types: Any, args: Any = (
     name, kwargs = getattr(func, "__name__", ""), kwargs or {}
     with torch._C.DisableTorchFunctionSubclass():
         if name in ("__get__", "__set__"):
-            attribute = func.__self__.__name__ if hasattr(func.__self__, "__name__") else ""  # type: ignore[attr-defined]
-            if (name, attribute) == ("__set__", "data"):
+            attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            if attribute not in _VIEW_ATTRIBUTES:
+                return func(*args)
+            if name == "__set__" and attribute == "data":
                 return _assign(*args)
             name = attribute
         if name in _UNWATCHED or name.startswith("new_"):
