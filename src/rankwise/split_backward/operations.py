@@ -57,8 +57,9 @@ def is_plain(x: Tensor, weight: Tensor) -> bool:
 
 
 def _is_function_mode_active() -> bool:
-    """Other than that of `torch.set_default_device`, which changes only factories."""
-    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+    """Other than that of `torch.set_default_device`, which changes only factories, and those that only observe."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode) is not DeviceContext and not getattr(mode, "only_observes", False) for mode in modes)
 
 
 def _is_plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import getmodule
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class _Head:
     def __init__(self, module: nn.Module, peers: Peers, weight_stays: bool) -> None:
         self._module: Any = module
         self._local_forward = self._sealed_forward = module.forward
-        self._fusable = weight_stays and type(module) in (nn.Linear, SplitLinear) and has_stock_forward(module)
+        self._fusable = weight_stays and has_stock_forward(module)
         self.vocabulary = Vocabulary(output_width(module), peers)
         self._was_called = False
 
@@ -57,7 +58,7 @@ class _Head:
             return self._gathered(self._local_forward(hidden))
         device = hidden.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        if self._fusable and is_plain(hidden, self._module.weight):
+        if self._fusable and _has_linear_class(self._module) and is_plain(hidden, self._module.weight):
             trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
             hidden = hidden.clone()  # the model may change it in place before the product is taken
             call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
@@ -81,6 +82,12 @@ class _Head:
         casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
         return Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
+
+
+def _has_linear_class(module: nn.Module) -> bool:
+    """False once the class, or the class's forward, has been replaced."""
+    kind = type(module)
+    return kind in (nn.Linear, SplitLinear) and getattr(kind.forward, "__globals__", None) is vars(getmodule(kind))
 
 
 def _is_checkpointed() -> bool:

@@ -67,6 +67,8 @@ class LossTerms(TorchFunctionMode):
         constant: a divisor that is the whole batch's, and so no count of this microbatch.
     """
 
+    only_observes = True  # so that `is_plain` keeps the fast paths
+
     def __init__(self, rows: int | None, constant: Any) -> None:
         super().__init__()
         self._rows, self._constant, self._grad_enabled = rows, constant, torch.is_grad_enabled()

@@ -21,6 +21,7 @@ from rankwise.tensor_parallel.cross_entropy import IGNORED
 from rankwise.training import microbatches, weighting
 from rankwise.training.axes import Axes
 from rankwise.training.hf import balancing
+from rankwise.training.hf.labels import for_next_tokens
 from rankwise.training.hf.loading import is_causal_language_model, is_transformers_model
 from rankwise.training.loss_terms import Kind, LossTerms, Term, weighted_sum
 from rankwise.training.microbatches import Batch
@@ -109,7 +110,8 @@ class Objective:
         ids = torch.ones((1, 8), dtype=torch.long, device=self._device)
         sizes = torch.ones((1, len(Size)), dtype=torch.float64, device=self._device)
         state = replace(self._new_pass(sizes, sizes, True), is_eager=True)
-        pipeline.check({"batch": {"input_ids": ids, "labels": ids}, "row": 0}, partial(self._loss, state))
+        batch = for_next_tokens(self._model, {"input_ids": ids, "labels": ids})
+        pipeline.check({"batch": batch, "row": 0}, partial(self._loss, state))
 
     def _snapshot(self) -> Callable[[], None]:
         """A function that undoes what passes do from now on to buffers and to the random state."""

@@ -16,6 +16,8 @@ def for_next_tokens(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor
     model is given no `labels`, so that it returns only logits and the trainer takes their loss on `shift_labels`.
     """
     core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not type(core).forward.__module__.startswith("transformers."):
+        return dict(batch)
     if "loss_function" in inspect.unwrap(type(core).forward).__code__.co_names and core.config.model_type != "git":
         return dict(batch)
     inputs = {key: value for key, value in batch.items() if key != "labels"}
