@@ -87,6 +87,7 @@ def test_shares_of_other_lengths_and_lists_are_joined(ranks):
 
 
 def verify_scaled_gradients():
+    assert 1e-3 < make(tiny_model(layers=1).bfloat16(), dict(tp=2)).verify(batches()[0]) < 0.1
     for scaled, named in [("", "the whole model"), ("0.mlp.up_proj", "up_proj"), ("model.norm", "model.norm")]:
         model = tiny_model(layers=2)
         trainer = make(model, dict(dp=2), precision="bf16")

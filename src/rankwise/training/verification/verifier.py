@@ -54,7 +54,7 @@ class Verifier:
         if self.unsplit is None:
             return
         is_needed = any(gather_from_all(bool(self.plan.tp) or self.unsplit.runs_foreign_code()))
-        is_half = _computes_in_half(self.settings, holdings, self.device)
+        is_half = self._computes_in_half()
         if not is_needed or check_plan(self.unsplit, holdings, forward, backward, is_half):
             self.unsplit = None
 
@@ -67,7 +67,7 @@ class Verifier:
         shares = [each for each in gather_from_all(share if is_first else None) if each]
         trained = gather_from_all({piece.name: piece.tensor.requires_grad for piece in holdings.parameters})
         trains = {name: flag for of_rank in trained for name, flag in of_rank.items()}
-        is_half = _computes_in_half(self.settings, holdings, self.device)
+        is_half = self._computes_in_half()
         if build:
             opened = partial(self._built, cache(build), holdings.state_dict(), trains)
         else:
@@ -106,12 +106,11 @@ class Verifier:
             parameter.requires_grad_(trains.get(name, parameter.requires_grad))
         yield model
 
-
-def _computes_in_half(settings: Settings, holdings: Holdings, device: torch.device) -> bool:
-    """Collective."""
-    is_cast = settings.compute_dtype is not None or torch.is_autocast_enabled(device.type)
-    dtypes = {piece.tensor.dtype for piece in holdings.parameters}
-    return any(gather_from_all(is_cast or bool(dtypes & {torch.bfloat16, torch.float16})))
+    def _computes_in_half(self) -> bool:
+        """Collective."""
+        is_cast = self.settings.compute_dtype is not None or torch.is_autocast_enabled(self.device.type)
+        dtypes = {parameter.dtype for parameter in self.model.parameters()}
+        return any(gather_from_all(is_cast or bool(dtypes & {torch.bfloat16, torch.float16})))
 
 
 @dataclass(frozen=True)
