@@ -94,7 +94,9 @@ class _Postponed:
 
 
 def _postpone_hooks(parameter: Tensor) -> None:
-    if hooks := parameter._post_accumulate_grad_hooks:
+    with torch._C.DisableTorchFunctionSubclass():  # skips the cost of zero=3's edit guards
+        hooks = parameter._post_accumulate_grad_hooks
+    if hooks:
         hooks.update({key: _Postponed(hook) for key, hook in hooks.items() if not isinstance(hook, _Postponed)})
 
 
