@@ -154,7 +154,7 @@ class _Call:
         is_statistic |= any(memory.is_statistic for memory, _ in self._records)
         record = _Memory(self._records[0][0].shard, False, self._is_elementwise, is_statistic), True
         for tensor in self._tensors:
-            if (source := _record(tensor)) and torch._C._is_alias_of(output, tensor):
+            if (source := _record(tensor)) and torch._C._is_alias_of(output, tensor):  # type: ignore[attr-defined]
                 record = source[0], self._is_elementwise
         output.__class__ = FromShard
         vars(output)["_shard_record"] = record
@@ -191,7 +191,7 @@ def _are_aligned(tensors: Sequence[Tensor]) -> bool:
 class FromShard(Tensor):
     """A tensor computed from a shard. It prints and pickles as a plain one."""
 
-    __torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_torch_function)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain(self))

@@ -95,7 +95,7 @@ def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
 def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[object]:
     if gatherer.outlives_forward or not torch.is_grad_enabled():
         return nullcontext()
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         raise UnsupportedError(
             "torch.func.grad, vjp, jacrev and hessian do not work at zero=3, which must gather weights again during "
             "backward. Use torch.autograd.grad, or zero=2."
