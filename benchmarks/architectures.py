@@ -29,12 +29,12 @@ from safetensors.torch import load_file
 
 import rankwise as rw
 from benchmarks.tiny_configs import ARCHITECTURES, VOCABULARY, tiny_model
-from rankwise import launch
-from rankwise.tensor_parallel import decoding
-from rankwise.training.hf.generation import Request, generate_ids, load_slice
-from rankwise.training.hf.labels import for_next_tokens
-from rankwise.training.hf.loading import open_model
-from rankwise.training.parallelize import parallelize
+from rankwise.distributed import launch
+from rankwise.generate import Request, generate_ids, load_slice
+from rankwise.hf.labels import for_next_tokens
+from rankwise.hf.loading import open_model
+from rankwise.parallel.tensor import decoding
+from rankwise.train.parallelize import parallelize
 
 LAYOUTS = ["tp=2", "pp=2", "generate=2"]
 IN_BF16 = " bf16"

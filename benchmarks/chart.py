@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.collectives import bench
-from rankwise.probe.names import size_name
+from rankwise.diagnostics.names import size_name
 
 PICTURE = Path(__file__).parents[1] / "docs/images/speed.png"
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]

@@ -16,11 +16,11 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from rankwise import launch
-from rankwise.probe.check.run import run
-from rankwise.probe.check.settings import Settings
-from rankwise.probe.check.workloads import Workload
-from rankwise.probe.collectives import Case
+from rankwise.diagnostics.check.run import run
+from rankwise.diagnostics.check.settings import Settings
+from rankwise.diagnostics.check.workloads import Workload
+from rankwise.diagnostics.collectives import Case
+from rankwise.distributed import launch
 
 
 def all_cases(settings: Settings) -> list[Case]:

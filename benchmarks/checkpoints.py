@@ -24,9 +24,9 @@ from torch.distributed.fsdp import fully_shard
 
 import rankwise as rw
 from benchmarks.workloads import ADAMW
-from rankwise import launch
-from rankwise.data_parallel.survey import find_blocks
-from rankwise.training.hf.loading import open_model
+from rankwise.distributed import launch
+from rankwise.hf.loading import open_model
+from rankwise.parallel.data.parameters import find_blocks
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 ROUNDS = 3

@@ -17,7 +17,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from rankwise.probe.names import size_name
+from rankwise.diagnostics.names import size_name
 
 MAIN_THREE = "all_reduce,reduce_scatter,all_gather"
 
@@ -109,7 +109,7 @@ def crowded() -> None:
 
 
 def startup() -> None:
-    from rankwise.backend.kernels.compiled import load_kernels
+    from rankwise.backend.shm.kernels.compiled import load_kernels
 
     load_kernels()  # so that the cache is warm
     environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "GLOO_SOCKET_IFNAME": "lo"}

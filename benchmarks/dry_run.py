@@ -17,11 +17,11 @@ import transformers
 
 import rankwise as rw
 from benchmarks.workloads import ADAMW, Workload, share
-from rankwise import launch
-from rankwise.training.agreement import gather_from_all
-from rankwise.training.hf.loading import build_model, open_model
-from rankwise.training.memory import estimate
-from rankwise.training.settings import Settings
+from rankwise.distributed import launch
+from rankwise.distributed.agreement import gather_from_all
+from rankwise.hf.loading import build_model, open_model
+from rankwise.train.memory import estimate
+from rankwise.train.settings import Settings
 
 CASES = [
     ("llama-42m", 4, 128, dict(dp=2), Settings(zero=0)),

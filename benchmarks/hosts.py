@@ -17,8 +17,8 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
-from tests.hosts.namespaces import INTERFACE, CannotMakeHosts, TwoHosts
-from tests.hosts.traffic import bytes_for, calls_on
+from tests.internode.namespaces import INTERFACE, CannotMakeHosts, TwoHosts
+from tests.internode.traffic import bytes_for, calls_on
 from tests.pool import Ranks
 
 
@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--rate", default="1gbit", help="each way, as tc writes it")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["tests.hosts.traffic"])
+    multiprocessing.set_forkserver_preload(["tests.internode.traffic"])
     try:
         hosts = TwoHosts()
     except CannotMakeHosts as reason:

@@ -19,8 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.contenders import all_contenders
 from benchmarks.workloads import Workload
-from rankwise import launch
-from rankwise.pipeline.watching import storages, watching
+from rankwise.distributed import launch
+from rankwise.parallel.pipeline.watching import storages, watching
 
 
 def peak_activations(step, batch):

@@ -23,9 +23,9 @@ from rich.table import Table
 from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.corpora import documents, write_corpus
-from rankwise import launch
-from rankwise.backend.kernels.compiled import load_kernels
+from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.cli import app, train_display  # noqa: F401  (what `train` imports)
+from rankwise.distributed import launch
 
 VOCABULARY = 1024
 STEPS = 2000

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.contenders import all_contenders
-from rankwise.launch import DEFAULT_TIMEOUT, resources, world
+from rankwise.distributed.launch import DEFAULT_TIMEOUT, resources, world
 
 SAME_MATMUL = "/mkl"
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from transformers import AutoTokenizer
 
 from benchmarks.corpora import write_corpus
-from rankwise.training.data.corpus import open_corpus
+from rankwise.data.corpus import open_corpus
 
 
 def ours(path, tokenizer, cache):

@@ -28,8 +28,8 @@ from rich.table import Table
 from benchmarks.contenders import all_contenders
 from benchmarks.teams import SAME_MATMUL, Team
 from benchmarks.workloads import LLAMAS, Workload
-from rankwise.backend.kernels.compiled import load_kernels
-from rankwise.split_backward.gemm import load_kernel
+from rankwise.backend.shm.kernels.compiled import load_kernels
+from rankwise.ops.gemm import load_kernel
 
 DEFAULT_CONTENDERS = ["ddp", "fsdp2", "zero1", "zero3", "trainer3"]
 

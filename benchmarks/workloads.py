@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 import torch
 import transformers
 
-from rankwise.split_backward import is_conv1d
+from rankwise.ops.layers import is_conv1d
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 LLAMAS = {

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import torch._dynamo  # noqa: F401  (optimizers and activation checkpointing import it on first use)
 
-import rankwise.training.hf.tensor_plan
-import rankwise.training.parallelize  # noqa: F401
-from rankwise.backend.kernels.compiled import load_kernels
-from rankwise.split_backward.gemm import load_kernel
+import rankwise.hf.tensor_plan
+import rankwise.train.parallelize  # noqa: F401
+from rankwise.backend.shm.kernels.compiled import load_kernels
+from rankwise.ops.gemm import load_kernel
 
 with suppress(OSError):  # on this machine the backend falls back to Gloo
     load_kernels()

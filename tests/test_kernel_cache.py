@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from rankwise import kernel_cache
+from rankwise.ops import jit
 
 
 def double(number):
@@ -12,7 +12,7 @@ def double(number):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "_cache_folder", lambda _sources: tmp_path)
+    monkeypatch.setattr(jit, "_cache_folder", lambda _sources: tmp_path)
     return tmp_path
 
 
@@ -29,17 +29,17 @@ def writes(cache):
     ],
 )
 def test_a_damaged_kernel_is_rebuilt_once(cache, pattern, damage):
-    kernel_cache.compile_kernel(double)
+    jit.compile_kernel(double)
     (file,) = cache.rglob(pattern)
     file.write_bytes(damaged := damage(file.read_bytes()))
-    assert kernel_cache.compile_kernel(double)(21) == 42
+    assert jit.compile_kernel(double)(21) == 42
     assert file.read_bytes() != damaged
     rebuilt = writes(cache)
-    assert kernel_cache.compile_kernel(double)(21) == 42
+    assert jit.compile_kernel(double)(21) == 42
     assert writes(cache) == rebuilt
 
 
 def test_a_full_disk_only_loses_the_cache(cache):
     with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "no room")):
-        assert kernel_cache.compile_kernel(double)(21) == 42
+        assert jit.compile_kernel(double)(21) == 42
     assert not writes(cache)

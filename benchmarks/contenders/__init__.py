@@ -1,4 +1,4 @@
-"""Ways to take a training step. Each module here has a `CONTENDERS` table, and `training.py` can time any mix."""
+"""Ways to take a training step. Each module here has a `CONTENDERS` table, and `train.py` can time any mix."""
 
 import pkgutil
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def parallelized(axes, ranks=None, **options):
         place = (mesh.rank("dp"), mesh.size("dp")) if "dp" in axes else (0, 1)
         return lambda batch: trainer.step(share(batch, *place)).loss
 
-    return Contender(prepare, ours=True, ranks=ranks, imports=("rankwise.training.parallelize",))
+    return Contender(prepare, ours=True, ranks=ranks, imports=("rankwise.train.parallelize",))
 
 
 def all_contenders():

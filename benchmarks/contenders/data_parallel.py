@@ -9,7 +9,7 @@ import torch.distributed as dist
 import rankwise as rw
 from benchmarks.contenders import Contender, parallelized, plain_loop
 from benchmarks.workloads import ADAMW, share
-from rankwise.data_parallel.survey import find_blocks
+from rankwise.parallel.data.parameters import find_blocks
 
 
 def one_process(workload):

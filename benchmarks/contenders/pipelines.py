@@ -8,9 +8,9 @@ from torch import nn
 
 from benchmarks.contenders import Contender, parallelized
 from benchmarks.workloads import ADAMW
-from rankwise.pipeline import preview
+from rankwise.parallel.pipeline import preview
 from rankwise.schedules import KINDS
-from rankwise.training.planning import complete_plan
+from rankwise.train.planning import complete_plan
 
 
 class LlamaStage(nn.Module):

@@ -11,8 +11,8 @@ from transformers.distributed import DistributedConfig
 
 from benchmarks.contenders import Contender, parallelized
 from benchmarks.workloads import ADAMW
-from rankwise.training.hf.generation import Request, generate_ids, load_slice
-from rankwise.training.hf.loading import open_model
+from rankwise.generate import Request, generate_ids, load_slice
+from rankwise.hf.loading import open_model
 
 PROMPT_LENGTH = 8
 

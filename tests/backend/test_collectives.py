@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.backend.kernels.words import DTYPES, Op, can_reduce
+from rankwise.backend.shm.kernels.opcodes import DTYPES, Op, can_reduce
 from tests.backend.oracle import (
     COLLECTIVES,
     COPIES,

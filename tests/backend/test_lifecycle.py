@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise import kernel_cache
 from rankwise.backend import registration
-from rankwise.backend.kernels.compiled import load_kernels
+from rankwise.backend.shm.kernels.compiled import load_kernels
+from rankwise.ops import jit
 from tests.backend.oracle import TRANSPORTS, Case, group_on
 
 SOURCE = str(Path(rw.__file__).parents[1])
@@ -283,7 +283,7 @@ def test_compiling_does_not_count_against_the_timeout(ranks):
 def test_the_kernel_cache_avoids_folders_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    choose = partial(kernel_cache._cache_folder.__wrapped__, tmp_path)
+    choose = partial(jit._cache_folder.__wrapped__, tmp_path)
     assert choose().parent == tmp_path / "home" / "rankwise"
     choose().parent.chmod(0o777)
     assert choose().parent == tmp_path / f"rankwise-{os.getuid()}"

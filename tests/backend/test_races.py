@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.backend.calls import Kind, make_call
-from rankwise.backend.kernels.records import HEADER, LINE
+from rankwise.backend.shm.kernels.records import HEADER, LINE
 from tests.backend.oracle import COLLECTIVES, Arena, Case, values
 
 OPERATIONS = int(os.environ.get("RANKWISE_SOAK", 2000))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.backend import shortcut
+from rankwise.backend.shm import fastpath
 from tests.backend.oracle import COLLECTIVES, Arena, Case, reduce_scatter_flat
 
 
@@ -60,10 +60,10 @@ def test_it_declines_unusual_tensors(ranks):
 
 
 def unknown_torch():
-    with mock.patch.object(shortcut, "_IS_NEG", "no_such_function"):
-        tables = shortcut.torch_tables.__wrapped__()
+    with mock.patch.object(fastpath, "_IS_NEG", "no_such_function"):
+        tables = fastpath.torch_tables.__wrapped__()
     assert tables == ()
-    with mock.patch.object(shortcut, "torch_tables", (lambda: tables) if dist.get_rank() else shortcut.torch_tables):
+    with mock.patch.object(fastpath, "torch_tables", (lambda: tables) if dist.get_rank() else fastpath.torch_tables):
         group = dist.new_group()
     for collective in COLLECTIVES:
         Case(collective, (20_000,)).check(group)

@@ -17,7 +17,7 @@ from torch.futures import Future
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rankwise.backend.errors import CollectiveError
-from rankwise.backend.group import Group
+from rankwise.backend.process_group import Group
 from rankwise.backend.shm.files import SharedFile
 
 

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rankwise.backend import routes
 from rankwise.backend.calls import Kind, Place, as_list, make_call
 from rankwise.backend.cuda import channels, route, self_test
+from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.meeting import Meeting
 from tests.backend import oracle
 from tests.cuda.mock_gpu import MockGpu
 
@@ -111,7 +111,7 @@ def mock_rig(path, gpu=None, new_group=dist.new_group):
             (route, "SLOT_BYTES", SMALL_SLOT),
             (channels, "SLOT_BYTES", SMALL_SLOT),
             (self_test, "SMALL_ROUNDS", 3),
-            (Meeting, "_gather_array", _at_once(Meeting._gather_array)),
+            (Bootstrap, "_gather_array", _at_once(Bootstrap._gather_array)),
             (oracle, "bits", lambda tensor: bits(rig.read(tensor))),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))

@@ -17,7 +17,7 @@ from tests.backend.oracle import Case
 from tests.backend.test_faults import die_after, failure_of
 from tests.cuda.mock_gpu import Event, MockGpu
 from tests.cuda.rigs import COPY_ENGINE, HOST, IPC, NCCL, mock_rig, on_paths, open_rig, world_for
-from tests.hosts.pretence import group_across
+from tests.internode.pretence import group_across
 
 PATIENCE = 10  # seconds
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.backend import routes
-from rankwise.backend.group import Group
+from rankwise.backend.process_group import Group
 from tests.backend.test_ecosystem import stock_ddp
 from tests.cuda.mock_gpu import PromptGpu
 from tests.cuda.rigs import IPC, pass_off_as_cuda

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
-from rankwise.data_parallel import Replica
+from rankwise.parallel.data import ZeroEngine
 from tests.data_parallel.oracle import SGD, STAGES, inputs, layers, seeded
 
 
@@ -31,7 +31,7 @@ def replicate(stage, **options):
     names = list(dict(model.named_parameters()))
     group = dist.group.WORLD if dist.get_world_size() > 1 else None
     options.update(zero=3 if stage == "gathered" else stage, share_weights=stage != "gathered", bucket_mb=0.001)
-    replica = Replica(model, group, partitions=[names[:12], names[12:]], blocks=list(model.blocks), **options)
+    replica = ZeroEngine(model, group, partitions=[names[:12], names[12:]], blocks=list(model.blocks), **options)
     start = seeded(TwoStages).state_dict()
     with replica.editing():
         for name, first, last, tensor in replica.slices:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
-from rankwise.data_parallel import state_dicts
+from rankwise.parallel.data import state_dicts
 from tests.data_parallel.oracle import Net, inputs, layers, seeded, wrap
 from tests.models import tiny_model
 
@@ -96,7 +96,7 @@ def test_on_two_ranks(ranks, scenario, stage):
 
 def most_blocks_in_memory():
     model = wrap(nn.Sequential(*layers(8)), "gathered", bucket_mb=25)
-    peers, storages, alive = model._replica.peers, [], []
+    peers, storages, alive = model._engine.peers, [], []
     all_gather = peers.all_gather
 
     def counted(whole, own):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
-from rankwise.data_parallel import sum_of_squares
+from rankwise.parallel.data import sum_of_squares
 from tests.data_parallel.oracle import SGD, STAGES, Net, inputs, plain_loss, seeded, train, wrap
 
 
@@ -26,7 +26,7 @@ def test_buckets_fill_in_reverse_and_print():
 
 def reductions_before_the_stem_has_its_gradient():
     def route(net, x):
-        x.register_hook(lambda _: started.append(len(model._replica.reducer._in_flight)))
+        x.register_hook(lambda _: started.append(len(model._engine.reducer._in_flight)))
         return net.blocks[1](net.blocks[0](x))
 
     model, started = wrap(Net(), 0), []
@@ -103,7 +103,7 @@ def memory_is_returned():
     for stage in STAGES:
         model = wrap(Net(), stage)
         train(model, model.optimizer(SGD), plain_loss, [0], backwards=(1,))
-        kept = [weakref.ref(model._replica.reducer), weakref.ref(model.module.head.weight)]
+        kept = [weakref.ref(model._engine.reducer), weakref.ref(model.module.head.weight)]
         del model
         gc.collect(), gc.collect()
         assert [each() for each in kept] == [None, None], stage

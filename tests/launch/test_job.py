@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.launch import find_job
+from rankwise.distributed.launch import find_job
 
 SRUN = {
     "SLURM_PROCID": "5",
@@ -35,7 +35,7 @@ def test_a_batch_script_or_salloc_shell_is_not_a_rank(change):
 
 
 PTY = SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000", "PMI_RANK": "0", "PMI_SIZE": "8"}
-PRINT_JOB = f"{sys.executable} -c 'from rankwise.launch import find_job; print(find_job())'"
+PRINT_JOB = f"{sys.executable} -c 'from rankwise.distributed.launch import find_job; print(find_job())'"
 
 
 def test_a_command_typed_into_sruns_shell_runs_alone_and_one_that_srun_starts_does_not():

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise import launch
-from rankwise.launch import resources
+from rankwise.distributed import launch
+from rankwise.distributed.launch import resources
 
 
 def gathered(value):

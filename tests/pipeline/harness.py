@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
-from rankwise.pipeline import Pipeline
+from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
+from rankwise.ops.layers import convert
+from rankwise.parallel.pipeline import Pipeline
 from rankwise.plan import Plan
-from rankwise.split_backward import convert
-from rankwise.training.hf.blocks import collected_outputs, find_blocks, find_places
 from tests.models import assert_same_weights
 
 WIDTH = 6

@@ -8,11 +8,11 @@ import transformers
 from torch import nn
 
 from rankwise.errors import InputError, UnsupportedError
-from rankwise.pipeline import preview
-from rankwise.pipeline.balance import balance
+from rankwise.hf.blocks import find_blocks, find_places
+from rankwise.parallel.pipeline import preview
+from rankwise.parallel.pipeline.balance import balance
 from rankwise.plan import Plan
 from rankwise.schedules import named
-from rankwise.training.hf.blocks import find_blocks, find_places
 from tests.models import tiny_model
 from tests.pipeline.harness import language_plan, stack
 

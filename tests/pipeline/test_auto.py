@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rankwise as rw
-from rankwise.pipeline import Pipeline
-from rankwise.pipeline.tuning import Tuner
+from rankwise.parallel.pipeline import Pipeline
+from rankwise.parallel.pipeline.tuning import Tuner
 from rankwise.plan import Plan
 from rankwise.schedules import Costs, simulate
 from tests.models import batches, tiny_model

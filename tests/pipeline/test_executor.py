@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rankwise.errors import InputError
-from rankwise.pipeline import Pipeline
-from rankwise.pipeline.post import Link
+from rankwise.parallel.pipeline import Pipeline
+from rankwise.parallel.pipeline.p2p import Link
 from rankwise.plan import Plan
 from rankwise.schedules import KINDS
 from tests.models import batches, share, tiny_model

@@ -8,9 +8,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import rankwise as rw
-from rankwise.tensor_parallel import split_model
-from rankwise.training.hf.blocks import find_blocks
-from rankwise.training.hf.tensor_plan import plan_for
+from rankwise.hf.blocks import find_blocks
+from rankwise.hf.tensor_plan import plan_for
+from rankwise.parallel.tensor import split_model
 from tests.models import assert_same_weights, batches, train_in_one_process
 
 SGD = partial(torch.optim.SGD, lr=0.1)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from rankwise import SplitConv1D
-from rankwise.tensor_parallel import decoding
+from rankwise.parallel.tensor import decoding
 
 
 def _sped_up(layer, dtype):

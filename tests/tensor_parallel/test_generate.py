@@ -9,8 +9,8 @@ from transformers import MambaConfig, PreTrainedTokenizerFast
 
 import rankwise as rw
 from rankwise.cli.app import run
-from rankwise.training.hf.generation import Request, generate_ids, load_slice
-from rankwise.training.hf.loading import open_model
+from rankwise.generate import Request, generate_ids, load_slice
+from rankwise.hf.loading import open_model
 from tests.models import VOCABULARY, batches, tiny_model
 
 PROMPT = torch.tensor([[5, 40, 7]])

@@ -8,7 +8,8 @@ from torch import nn
 from torch.profiler import profile
 
 from rankwise import InputError, Plan, UnsupportedError, WeightGradStore
-from rankwise.tensor_parallel import cross_entropy, split_model
+from rankwise.ops import cross_entropy
+from rankwise.parallel.tensor import split_model
 from tests.models import batches
 from tests.tensor_parallel.oracle import assert_same_gradients, plain_loss, shifted, split_here
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import rankwise as rw
 from rankwise import Heads, InputError, Plan, Split, UnsupportedError
-from rankwise.tensor_parallel import split_model
-from rankwise.tensor_parallel.partition import cut_heads
+from rankwise.parallel.tensor import split_model
+from rankwise.parallel.tensor.partition import cut_heads
 from tests.models import assert_same_weights
 from tests.tensor_parallel.oracle import SGD, assert_same_gradients, perturb, plain_loss, split_here
 

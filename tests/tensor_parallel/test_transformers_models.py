@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 from benchmarks import tiny_configs
 from rankwise import UnsupportedError
-from rankwise.tensor_parallel import split_model
-from rankwise.training.hf.tensor_plan import plan_for
+from rankwise.hf.tensor_plan import plan_for
+from rankwise.parallel.tensor import split_model
 from tests.models import FAMILIES, VOCABULARY, batches, tiny_model
 from tests.tensor_parallel.oracle import assert_matches_whole, shifted, split_here
 

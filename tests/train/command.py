@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rankwise.cli.app import run
-from rankwise.training.data.batches import Sequences
-from rankwise.training.data.corpus import open_corpus
+from rankwise.data.batches import Sequences
+from rankwise.data.corpus import open_corpus
 from tests.models import tiny_model, train_in_one_process
 from tests.train.texts import small_tokenizer
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rankwise.training.run import sizes
+from rankwise.train.run import sizes
 from tests.train.command import save_model
 from tests.train.texts import TEXT
 

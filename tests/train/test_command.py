@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, BartConfig, BartForCausalLM
 
 from rankwise.cli.app import run
-from rankwise.launch import supervisor
-from rankwise.training.run.lock import locked
-from rankwise.training.run.optimizer import build_optimizer
-from rankwise.training.run.options import Options
-from rankwise.training.trainer import Trainer
+from rankwise.distributed.launch import supervisor
+from rankwise.train.run.lock import locked
+from rankwise.train.run.optimizer import build_optimizer
+from rankwise.train.run.options import Options
+from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights
 from tests.train.command import SGD, files_in, logged, one_process, save_model, sequences, train, weights
 from tests.train.texts import TEXT, small_tokenizer

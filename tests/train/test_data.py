@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from rankwise import InputError
-from rankwise.training.data import cuts, documents, tokenizing
-from rankwise.training.data.batches import Sequences, permuted
-from rankwise.training.data.corpus import open_corpus
+from rankwise.data import cuts, documents, tokenizing
+from rankwise.data.batches import Sequences, permuted
+from rankwise.data.corpus import open_corpus
 from tests.train.texts import TEXT, small_tokenizer
 
 DOCUMENTS = ["The first.\nOf two lines", "Zweite \u2028 größer", TEXT[:20_000]]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rankwise.errors import CheckpointError, InputError
-from rankwise.training.run.lock import locked
-from rankwise.training.trainer import Trainer
+from rankwise.train.run.lock import locked
+from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights
 from tests.train.command import SGD, files_in, logged, one_process, train, weights
 

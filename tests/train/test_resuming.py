@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from rankwise.cli.app import run
-from rankwise.launch import Job
-from rankwise.training.run import loop
-from rankwise.training.run.options import Options
-from rankwise.training.run.resuming import SavedRun
-from rankwise.training.trainer import Trainer
+from rankwise.distributed.launch import Job
+from rankwise.train.run import loop
+from rankwise.train.run.options import Options
+from rankwise.train.run.resuming import SavedRun
+from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights, tiny_model
 from tests.train.command import SGD, files_in, logged, one_process, save_model, sequences, train, weights
 from tests.train.texts import TEXT

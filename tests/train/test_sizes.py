@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from rankwise.launch import Job
-from rankwise.training.run import sizes
-from rankwise.training.run.options import Options
-from rankwise.training.run.sizes import LearningRate, Sizes
+from rankwise.distributed.launch import Job
+from rankwise.train.run import sizes
+from rankwise.train.run.options import Options
+from rankwise.train.run.sizes import LearningRate, Sizes
 
 TORCHRUN = Job("torchrun", rank=0, world_size=12, local_rank=0, address="127.0.0.1", port=29500)
 

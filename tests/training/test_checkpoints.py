@@ -12,10 +12,10 @@ from torch import nn
 from torch.optim.lr_scheduler import MultiStepLR
 
 import rankwise as rw
+from rankwise.checkpoint import folder
+from rankwise.checkpoint.sharded_state import Piece
+from rankwise.checkpoint.tensors import SavedTensors
 from rankwise.shards import Shard
-from rankwise.training.checkpoint import folder
-from rankwise.training.checkpoint.tensors import SavedTensors
-from rankwise.training.holdings import Piece
 from tests.models import assert_same_weights, batches, share, tiny_model
 
 DATA = batches(4)

@@ -18,11 +18,11 @@ from transformers import AutoModelForCausalLM
 
 import rankwise as rw
 from benchmarks import architectures, tiny_configs
+from rankwise.checkpoint import publishing
 from rankwise.cli.app import run
-from rankwise.training import publishing
-from rankwise.training.hf import model_files
-from rankwise.training.hf.generation import load_slice
-from rankwise.training.hf.loading import open_model, open_processor
+from rankwise.generate import load_slice
+from rankwise.hf import model_files
+from rankwise.hf.loading import open_model, open_processor
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 from tests.train.texts import TEXT, small_tokenizer
 

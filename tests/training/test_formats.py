@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
 import rankwise as rw
-from rankwise.training.checkpoint.folder import FORMAT_VERSION
+from rankwise.checkpoint.folder import FORMAT_VERSION
 from tests.models import assert_same_weights
 
 FORMATS = Path(__file__).with_name("formats")

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import rankwise as rw
-from rankwise.training.memory import estimate
-from rankwise.training.settings import Settings
+from rankwise.train.memory import estimate
+from rankwise.train.settings import Settings
 from tests.models import batches, share, tiny_model
 
 

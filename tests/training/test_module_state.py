@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import rankwise as rw
-from rankwise.training.checkpoint.values import decode, encode
+from rankwise.checkpoint.values import decode, encode
 
 BATCH = {"input": torch.arange(8.0).view(2, 4) / 8}
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.5)

@@ -13,8 +13,8 @@ import transformers
 from torch import nn
 
 import rankwise as rw
-from rankwise.tensor_parallel import cross_entropy
-from rankwise.training.hf.labels import for_next_tokens
+from rankwise.hf.labels import for_next_tokens
+from rankwise.ops import cross_entropy
 from tests.models import VOCABULARY, assert_same_weights, batches, tiny_model
 
 SGD = partial(torch.optim.SGD, lr=0.1)

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import rankwise as rw
-from rankwise.training.verification.tolerances import mismatches
+from rankwise.train.verify.tolerances import mismatches
 from tests.models import assert_same_weights, batches, tiny_model
 from tests.training.test_trainer import make, own
 

@@ -16,7 +16,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rankwise.backend.kernels.words import DTYPES, Kind, Op, Pattern, can_reduce, decode, encode, patterns
+from rankwise.backend.shm.kernels.opcodes import DTYPES, Kind, Op, Pattern, can_reduce, decode, encode, patterns
 from rankwise.errors import UnsupportedError
 
 Parts = Tensor | list[Tensor]

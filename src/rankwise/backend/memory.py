@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.backend.kernels.records import PAGE, REGION, round_up
 from rankwise.backend.shm.files import SharedFile
 from rankwise.backend.shm.forks import make_private_on_fork
+from rankwise.backend.shm.kernels.records import PAGE, REGION, round_up
 from rankwise.errors import InputError
 from rankwise.limits import available_memory
 

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.backend.calls import Call, Kind, Parts, Place, as_list
+from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.meeting import Meeting
 from rankwise.backend.cuda.route import CudaRoute
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import connect_gloo
-from rankwise.backend.hosts.transport import HostsTransport
+from rankwise.backend.internode.transport import HostsTransport
 from rankwise.backend.notices import say_once
 from rankwise.backend.packing import is_packed, pack, run_packed
 from rankwise.backend.rendezvous import Rendezvous
@@ -104,10 +104,10 @@ class Routes:
         if self._cuda:
             self._cuda.channels.close()
 
-    def _meeting(self) -> Meeting:
+    def _meeting(self) -> Bootstrap:
         rendezvous, homes = self._rendezvous, {rank: host[0] for host in self._hosts for rank in host}
         in_order = [homes[rank] for rank in sorted(homes)]
-        return Meeting(self.host, self.host.collective, rendezvous.store, rendezvous.rank, rendezvous.ranks, in_order)
+        return Bootstrap(self.host, self.host.collective, rendezvous.store, rendezvous.rank, rendezvous.ranks, in_order)
 
     def _strided(self, call: Call, output: Parts, input: Parts) -> None:
         run_packed(self.host.collective, self._rendezvous.rank, call, output, input)

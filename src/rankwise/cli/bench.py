@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rankwise import launch
+from rankwise.distributed import launch
 from rankwise.errors import InputError
 
 
@@ -64,10 +64,10 @@ def bench(
         plot: Draw them to this .png, .svg or .pdf file.
     """
     with launch.importing():
-        from rankwise.probe import names, starting
-        from rankwise.probe.bench import command
-        from rankwise.probe.bench.settings import Settings, size_range
-        from rankwise.probe.collectives import COLLECTIVES
+        from rankwise.diagnostics import names, starting
+        from rankwise.diagnostics.bench import command
+        from rankwise.diagnostics.bench.settings import Settings, size_range
+        from rankwise.diagnostics.collectives import COLLECTIVES
 
     if sizes and (minbytes or maxbytes):
         raise InputError("--sizes and -b or -e both give the sizes. Use one or the other.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from rankwise import launch
+from rankwise.distributed import launch
 from rankwise.errors import InputError
 from rankwise.layout import Layout
 
@@ -66,9 +66,9 @@ def check(
         json: Write the report to this file.
     """
     with launch.importing():
-        from rankwise.probe import names, starting
-        from rankwise.probe.check import command
-        from rankwise.probe.check.settings import Replay, Settings, read_decode
+        from rankwise.diagnostics import names, starting
+        from rankwise.diagnostics.check import command
+        from rankwise.diagnostics.check.settings import Replay, Settings, read_decode
 
     for flag, value, least in (("--steps", steps, 1), ("--duration", duration, 1e-3), ("--timeout", timeout, 0.1)):
         names.require_at_least(flag, value, least)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from rankwise import launch
+from rankwise.distributed import launch
 from rankwise.errors import InputError
 
 
@@ -48,7 +48,7 @@ def generate(
     _require("--seed", seed, 0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")
 
     with launch.importing():
-        from rankwise.training.hf.generation import Generation, Request
+        from rankwise.generate import Generation, Request
 
     request = Request(prompt, max_new_tokens, chat, temperature, top_k, top_p, seed)
     kind = launch.choose_device(device)

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from rankwise import launch
 from rankwise.cli.out_of_memory import explaining_out_of_memory
+from rankwise.distributed import launch
 from rankwise.errors import RankwiseError
-from rankwise.training.run.lock import locked
-from rankwise.training.run.log import StepLog
-from rankwise.training.run.options import Options
-from rankwise.training.run.paths import check_data, check_outputs, require_writable
+from rankwise.train.run.lock import locked
+from rankwise.train.run.log import StepLog
+from rankwise.train.run.options import Options
+from rankwise.train.run.paths import check_data, check_outputs, require_writable
 
 if TYPE_CHECKING:
     from rankwise.cli.train_display import Display
-    from rankwise.training.run.loop import Run
-    from rankwise.training.run.resuming import SavedRun
-    from rankwise.training.run.setup import Setup
+    from rankwise.train.run.loop import Run
+    from rankwise.train.run.resuming import SavedRun
+    from rankwise.train.run.setup import Setup
 
 _NO_FLAGS = Options()
 _LESS_MEMORY = (
@@ -50,7 +50,7 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
             check_outputs(options, saved.path if saved else None)
         with launch.importing():
             from rankwise.cli.train_display import tokenizing
-            from rankwise.training.run.setup import prepare
+            from rankwise.train.run.setup import prepare
 
             with tokenizing(shown=job is None or job.rank == 0) as tokenized:
                 setup = prepare(options, job, saved, tokenized)
@@ -64,7 +64,7 @@ def _saved_run(options: Options) -> "SavedRun | None":
     if options.resume is None:
         return None
     with launch.importing():
-        from rankwise.training.run.resuming import SavedRun, save_to_resume
+        from rankwise.train.run.resuming import SavedRun, save_to_resume
 
     save = save_to_resume(options)
     return SavedRun.read(save) if save else None
@@ -78,8 +78,8 @@ def _lock(out: Path | None, stack: ExitStack) -> None:
 
 def _on_rank(setup: "Setup") -> int:
     from rankwise.cli.train_display import Display
-    from rankwise.training.agreement import on_first_rank
-    from rankwise.training.run.loop import Run
+    from rankwise.distributed.agreement import on_first_rank
+    from rankwise.train.run.loop import Run
 
     with ExitStack() as stack:
         if setup.job:

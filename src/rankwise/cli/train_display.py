@@ -8,10 +8,10 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from rankwise.backend.group import transport
-from rankwise.pipeline.timing import Report
-from rankwise.training.run.loop import Run, StepRecord
-from rankwise.training.run.paths import CHECKPOINTS
+from rankwise.backend.process_group import transport
+from rankwise.parallel.pipeline.timing import Report
+from rankwise.train.run.loop import Run, StepRecord
+from rankwise.train.run.paths import CHECKPOINTS
 
 # Where there is no terminal for a bar, about this many steps get a line.
 _LINES_A_RUN = 100

@@ -5,14 +5,14 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from rankwise.cli.train_display import counted, layers_text, plain_console
-from rankwise.launch import Job, choose_device
+from rankwise.distributed.launch import Job, choose_device
+from rankwise.hf.loading import build_model
 from rankwise.layout.text import ranks_text
-from rankwise.training.hf.loading import build_model
-from rankwise.training.memory import estimate
-from rankwise.training.run.optimizer import STATES_A_PARAMETER
-from rankwise.training.run.options import Options
-from rankwise.training.run.setup import read_schedule, sequence_length, settings_of
-from rankwise.training.run.sizes import Sizes
+from rankwise.train.memory import estimate
+from rankwise.train.run.optimizer import STATES_A_PARAMETER
+from rankwise.train.run.options import Options
+from rankwise.train.run.setup import read_schedule, sequence_length, settings_of
+from rankwise.train.run.sizes import Sizes
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "overhead", "total")
 _WIDEST_TABLE = 200

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import float64, from_dtype, int32, njit
 
-from rankwise.kernel_cache import compile_kernel
+from rankwise.ops.jit import compile_kernel
 
 Record = Any  # one element of an array of STREAM or RANK, whose fields Numba offers as attributes
 F, B, W = range(3)

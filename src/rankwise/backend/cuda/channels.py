@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from rankwise.backend.calls import Kind, Place, make_call
-from rankwise.backend.crew import Awaited, Crew
+from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.choice import Choice, choose
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.flights import Flight, FlightWork
-from rankwise.backend.cuda.meeting import Meeting
 from rankwise.backend.cuda.sentry import Sentry
+from rankwise.backend.cuda.stream_work import Flight, FlightWork
 from rankwise.backend.headers import Header, message_header, mismatched_message
 from rankwise.backend.packing import run_packed
+from rankwise.backend.thread_pool import Awaited, ThreadPool
 from rankwise.errors import InputError
 
 SLOT_BYTES = 4 << 20
@@ -29,7 +29,7 @@ _ENVELOPE = torch.uint64  # a dtype that a CPU message received by mistake is un
 
 
 class _Channel:
-    def __init__(self, device: Device, meeting: Meeting, sentry: Sentry) -> None:
+    def __init__(self, device: Device, meeting: Bootstrap, sentry: Sentry) -> None:
         self.meeting, self.turn = meeting, threading.Lock()
         self.offers: dict[int, tuple[Tensor, Flight, Awaited]] = {}
         self._device, self._sentry, self._stream = device, sentry, device.new_stream()
@@ -46,12 +46,12 @@ class _Channel:
 
 
 class Channels:
-    def __init__(self, device: Device, meeting: Meeting, sentry: Sentry) -> None:
+    def __init__(self, device: Device, meeting: Bootstrap, sentry: Sentry) -> None:
         self._device, self._meeting, self._sentry, self._host = device, meeting, sentry, meeting.host
         self._channels: dict[tuple[int, int], _Channel] = {}
         self._lock = threading.Lock()
         self._numbers = count()
-        self._crew = Crew("rankwise-cuda-messages")
+        self._crew = ThreadPool("rankwise-cuda-messages")
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> FlightWork:
         channel, number = self._channel(self._meeting.rank, self._other(peer)), next(self._numbers)

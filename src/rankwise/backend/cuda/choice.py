@@ -4,12 +4,12 @@ import os
 from typing import NamedTuple
 
 from rankwise.backend.calls import Call, Kind
-from rankwise.backend.cuda.carriers import Alone, Carrier, ThroughHost
+from rankwise.backend.cuda.bootstrap import Bootstrap, Obstacle
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.ipc import Ipc
-from rankwise.backend.cuda.meeting import Meeting, Obstacle
 from rankwise.backend.cuda.nccl import Nccl
 from rankwise.backend.cuda.self_test import connect_and_prove
+from rankwise.backend.cuda.transports import Alone, Carrier, ThroughHost
 from rankwise.backend.notices import say_once
 
 
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
         return self.for_copies if call.kind in (Kind.ALL_GATHER, Kind.BROADCAST) else self.usual
 
 
-def choose(device: Device, meeting: Meeting, slot_bytes: int, copies_only: bool = False) -> Choice:
+def choose(device: Device, meeting: Bootstrap, slot_bytes: int, copies_only: bool = False) -> Choice:
     if meeting.size == 1:
         return Choice(alone := Alone(), alone)
     reports = meeting.gather([device.identity, device.has_nccl, os.environ.get("RANKWISE_COPY_ENGINE") == "1"])

@@ -17,9 +17,9 @@ from torch.cuda import Event
 
 from rankwise.backend.arithmetic import reduce_in_order
 from rankwise.backend.calls import Call, Op, Parts
-from rankwise.backend.cuda.carriers import Carrier
+from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.meeting import Meeting
+from rankwise.backend.cuda.transports import Carrier
 from rankwise.backend.moves import as_bytes, copy_unless_in_place, run_as_moves
 
 _ALIGNMENT = 256
@@ -33,7 +33,7 @@ class Abandoned(Exception):
 class Ipc(Carrier):
     name = "CUDA IPC"
 
-    def __init__(self, device: Device, meeting: Meeting, slot_bytes: int) -> None:
+    def __init__(self, device: Device, meeting: Bootstrap, slot_bytes: int) -> None:
         self.device, self.meeting, self.slot_bytes = device, meeting, slot_bytes
         self.trace: list[tuple[int, Event, Event]] | None = None  # the peer, before and after, for each copy
         self._peers = [(meeting.rank + distance) % meeting.size for distance in range(1, meeting.size)]

@@ -12,9 +12,9 @@ from torch._C import _distributed_c10d as c10d
 
 from rankwise.backend.arithmetic import reduce_in_order
 from rankwise.backend.calls import Call, Kind, Op, Parts, make_call
-from rankwise.backend.cuda.carriers import Carrier
+from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.meeting import Meeting
+from rankwise.backend.cuda.transports import Carrier
 from rankwise.backend.moves import as_bytes, copy_unless_in_place, run_as_moves
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -34,7 +34,7 @@ class Nccl(Carrier):
     name = "NCCL"
     waits_for_peers = False
 
-    def __init__(self, device: Device, meeting: Meeting) -> None:
+    def __init__(self, device: Device, meeting: Bootstrap) -> None:
         self._rank, self._size = meeting.rank, meeting.size
         store = dist.PrefixStore("nccl", meeting.store)
         self._backend = device.new_nccl(store, meeting.rank, meeting.ranks, meeting.host.timeout)

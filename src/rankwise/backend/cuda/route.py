@@ -5,12 +5,12 @@ from functools import partial
 from torch import Tensor
 
 from rankwise.backend.calls import Call, Parts
+from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.channels import Channels
 from rankwise.backend.cuda.choice import Choice, choose
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.flights import FlightWork
-from rankwise.backend.cuda.meeting import Meeting
 from rankwise.backend.cuda.sentry import Sentry
+from rankwise.backend.cuda.stream_work import FlightWork
 from rankwise.backend.packing import run_packed
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.work import Work
@@ -21,7 +21,7 @@ SLOT_BYTES = 16 << 20  # large, since on a shared GPU every step costs a context
 class CudaRoute:
     """Made at a rank's first CUDA tensor, which shows its GPU. The path is chosen at the first collective."""
 
-    def __init__(self, device: Device, meeting: Meeting, sequencer: Sequencer) -> None:
+    def __init__(self, device: Device, meeting: Bootstrap, sequencer: Sequencer) -> None:
         self.device, self._meeting, self._sequencer, self._host = device, meeting, sequencer, meeting.host
         self._stream = device.new_stream()
         self._sentry = Sentry(device, meeting.host, meeting.ranks[meeting.rank])

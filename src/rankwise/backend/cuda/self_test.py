@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from rankwise.backend.calls import Kind, make_call
+from rankwise.backend.cuda.bootstrap import Obstacle
 from rankwise.backend.cuda.ipc import BROKEN, IDLE, Abandoned, Ipc
-from rankwise.backend.cuda.meeting import Obstacle
 from rankwise.clock import poll
 
 LIMIT_SECONDS = 20.0

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rankwise.backend.cuda.carriers import Carrier
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.flights import Flight
+from rankwise.backend.cuda.stream_work import Flight
+from rankwise.backend.cuda.transports import Carrier
 from rankwise.backend.errors import CollectiveError, DeadRankError
 from rankwise.backend.notices import log
 from rankwise.backend.transport import Transport

@@ -12,9 +12,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankwise.backend.kernels.compiled import load_kernels
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.shm.files import Offer, SharedFile
+from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.backend.shm.segment import MAX_LANES, Segment
 from rankwise.backend.shm.transport import SharedMemoryTransport
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError
 from rankwise.backend.headers import Header
-from rankwise.backend.kernels.records import HEADER, LINE
+from rankwise.backend.shm.kernels.records import HEADER, LINE
 from rankwise.backend.shm.segment import NOTICE_BYTES, Segment
 
 _NOTICE = np.dtype([("leaving", "i8"), ("posted", "i8"), ("verdict", f"S{NOTICE_BYTES - 16}")])

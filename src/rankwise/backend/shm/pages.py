@@ -6,7 +6,7 @@ import os
 
 from torch import UntypedStorage
 
-from rankwise.backend.kernels.records import PAGE, round_up
+from rankwise.backend.shm.kernels.records import PAGE, round_up
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25

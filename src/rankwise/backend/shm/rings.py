@@ -4,8 +4,8 @@ import threading
 
 import numpy as np
 
-from rankwise.backend.kernels.records import CRATES, MAIL
 from rankwise.backend.shm.cores import CoreChanger
+from rankwise.backend.shm.kernels.records import CRATES, MAIL
 from rankwise.backend.shm.pages import fault_in
 from rankwise.backend.shm.segment import Segment
 

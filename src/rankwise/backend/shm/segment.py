@@ -11,8 +11,8 @@ import ctypes
 
 import numpy as np
 
-from rankwise.backend.kernels.records import LINE, PAGE, RING_DATA, SPAN, TABLES, round_up
 from rankwise.backend.shm.files import SharedFile
+from rankwise.backend.shm.kernels.records import LINE, PAGE, RING_DATA, SPAN, TABLES, round_up
 
 MAX_LANES = 8
 NOTICE_BYTES = 4 * PAGE

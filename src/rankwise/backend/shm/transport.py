@@ -6,11 +6,13 @@ from functools import partial
 from torch import Tensor
 
 from rankwise.backend.calls import Call, Kind, Parts
-from rankwise.backend.crew import Awaited, Crew
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.headers import Header, find_mismatch
-from rankwise.backend.kernels.compiled import Kernels
-from rankwise.backend.kernels.records import (
+from rankwise.backend.shm.channel import Lane
+from rankwise.backend.shm.health import Health
+from rankwise.backend.shm.kernels.compiled import Kernels
+from rankwise.backend.shm.kernels.opcodes import kind_of
+from rankwise.backend.shm.kernels.records import (
     HEADERS_ONLY,
     IN_PLACE_BYTES,
     LISTED,
@@ -21,11 +23,9 @@ from rankwise.backend.kernels.records import (
     TABLES,
     WANTS_THREADS,
 )
-from rankwise.backend.kernels.words import kind_of
-from rankwise.backend.shm.health import Health
-from rankwise.backend.shm.lane import Lane
-from rankwise.backend.shm.mailbox import Mailbox
+from rankwise.backend.shm.p2p import Mailbox
 from rankwise.backend.shm.segment import Segment
+from rankwise.backend.thread_pool import Awaited, ThreadPool
 
 
 def region_of(parts: Parts) -> int:
@@ -43,7 +43,7 @@ class SharedMemoryTransport:
         self.condemn, self.killed = self.health.condemn, self.health.killed
         self._lanes = [Lane(index, self.health, kernels.reducer.address, crowded) for index in range(segment.lanes)]
         self.first_lane = self._lanes[0].address
-        self._helpers = Crew("rankwise-lane")
+        self._helpers = ThreadPool("rankwise-lane")
         self._kernel = kernels.collective
         self.mailbox = Mailbox(self.health, kernels, crowded)
         self.send, self.recv = self.mailbox.send, self.mailbox.recv

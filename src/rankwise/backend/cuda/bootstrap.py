@@ -1,0 +1,86 @@
+"""How ranks that move CUDA tensors tell each other things, host to host. Nothing here waits for a GPU."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rankwise.backend.calls import Call, Kind, Parts, make_call, split_by_peer
+from rankwise.backend.errors import CollectiveError
+from rankwise.backend.moves import copy_unless_in_place
+from rankwise.backend.transport import Transport
+
+_UPWARD_TAG, _DOWNWARD_TAG = -1, -2  # Gloo refuses negative tags, so users have none
+
+
+class Obstacle(Exception):
+    """Why a path cannot be used."""
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    host: Transport
+    collective: Callable[[Call, Parts, Parts], None]  # on CPU tensors, among these ranks
+    store: dist.Store
+    rank: int
+    ranks: list[int]  # world ranks
+    homes: list[int]  # which host each is on
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def highest(self, number: int) -> int:
+        return int(self._gather_array(np.array([number], np.int64)).max())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
+        text = json.dumps(value).encode()
+        padded = np.frombuffer(bytearray(text.ljust(self.highest(len(text)))), np.uint8)
+        return [json.loads(row.tobytes()) for row in self._gather_array(padded)]
+
+    def jointly(self, attempt: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If any rank fails, all raise the same obstacle."""
+        value = reason = None
+        try:
+            value = attempt()
+        except CollectiveError:
+            raise
+        except Obstacle as obstacle:
+            reason = str(obstacle)
+        except Exception as error:
+            reason = f"On rank {self.ranks[self.rank]}: {type(error).__name__}: {error}".splitlines()[0]
+        values, reasons = zip(*self.gather([value, reason]), strict=True)
+        if any(reasons):
+            raise Obstacle(next(filter(None, reasons)))
+        return list(values)
+
+    def of_two(self, sender: int, receiver: int) -> "Bootstrap":
+        """A meeting in which the sender is rank 0, that leaves the other ranks and the other direction alone."""
+        pair, tag = (sender, receiver), _UPWARD_TAG if sender < receiver else _DOWNWARD_TAG
+        own = pair.index(self.rank)
+
+        def collective(call: Call, output: Parts, input: Parts) -> None:
+            receives, sends = split_by_peer(call, output, input, own, 2)
+            sides = (self.host.send, sends[1 - own]), (self.host.recv, receives[1 - own])
+            for work in [start(part, pair[1 - own], tag) for start, part in sides if len(part)]:
+                work.wait()
+            copy_unless_in_place(receives[own], sends[own])
+
+        return replace(
+            self,
+            collective=collective,
+            store=dist.PrefixStore(f"{sender}-to-{receiver}", self.store),
+            rank=own,
+            ranks=[self.ranks[rank] for rank in pair],
+            homes=[self.homes[rank] for rank in pair],
+        )
+
+    def _gather_array(self, own: np.ndarray) -> np.ndarray:
+        rows, part = np.empty((self.size, len(own)), own.dtype), torch.from_numpy(own)
+        self.collective(make_call(Kind.ALL_GATHER, part.dtype), torch.from_numpy(rows), part)
+        return rows

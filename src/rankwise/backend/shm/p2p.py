@@ -1,0 +1,329 @@
+"""Sends and receives. Each ordered pair of ranks has a ring, through which messages stream in the order sent.
+
+Whoever waits or polls moves all of the rank's messages along. When nobody does, a background thread takes over.
+"""
+
+import ctypes
+import os
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from rankwise.backend.calls import Kind, make_call
+from rankwise.backend.errors import CollectiveError
+from rankwise.backend.headers import Header, describe_message, mismatched_message
+from rankwise.backend.packing import unpack
+from rankwise.backend.shm.channel import SPIN_NS
+from rankwise.backend.shm.health import Health
+from rankwise.backend.shm.kernels.compiled import Kernels
+from rankwise.backend.shm.kernels.records import UNSTARTED, WHOLE
+from rankwise.backend.shm.rings import Rings
+from rankwise.backend.work import Work
+from rankwise.clock import RunningClock
+
+_GRACE_SECONDS = 0.001  # most transfers are waited for at once, and then the thread would only be in the way
+_GLANCE_NS = 10_000  # for a message that is about to come; filing a receive takes half as long
+_BROADCAST = int(Kind.BROADCAST)
+
+
+class Transfer(Work):
+    done = False
+    moved = UNSTARTED
+    view: Tensor | None = None
+
+    def __init__(self, mailbox: "Mailbox", tensor: Tensor, peer: int | None, tag: int, word: int) -> None:
+        Work.__init__(self, [tensor])
+        self.mailbox, self.peer, self.tag, self.word = mailbox, peer, tag, word
+        self.address, self.nbytes = tensor.data_ptr(), tensor.nbytes
+
+    def block(self, seconds: float | None) -> None:
+        self.mailbox.drive(self, seconds)
+
+    def is_completed(self) -> bool:
+        if not self.done and self.process == os.getpid():
+            with suppress(CollectiveError):
+                self.mailbox.advance()
+        return self.done
+
+
+class Mailbox:
+    def __init__(self, health: Health, kernels: Kernels, crowded: bool) -> None:
+        segment = health.segment
+        self._health, self._kernels, self._spin_ns = health, kernels, 0 if crowded else SPIN_NS
+        self._rings = Rings(segment, crowded)
+        self._mail = self._rings.address
+        self._posts_ahead = False  # whether the last send came after a receive that was still waiting
+        self._bell = segment.mail_bell(segment.rank)
+        self._rung = ctypes.c_int64.from_address(self._bell)
+        self._lock = threading.RLock()
+        self._sends: dict[int, deque[Transfer]] = {}
+        self._posted: list[Transfer] = []  # receives that no message has matched yet
+        self._reading: dict[int, Transfer] = {}  # by sender
+        self._early: list[Transfer] = []  # messages taken out of a ring to reach a later one
+        self._drivers: list[Transfer] = []
+        self._unattended = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._sent = Work([])
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
+        self._health.check()
+        word, nbytes, moved = make_call(_BROADCAST, tensor.dtype).word, tensor.nbytes, UNSTARTED
+        with self._lock:
+            if peer not in self._sends:
+                moved = self._kernels.push(self._mail, peer, tag, word, tensor.data_ptr(), nbytes, moved)
+                if moved == nbytes:
+                    return self._sent
+            transfer = Transfer(self, tensor, peer, tag, word)
+            transfer.moved = moved
+            self._sends.setdefault(peer, deque()).append(transfer)
+        self._attend_soon()
+        return transfer
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> Work:
+        self._health.check()
+        transfer = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
+        transfer.view = view
+        with self._lock:
+            if not (self._early and self._claim_early(transfer)):
+                self._posted.append(transfer)
+        self._attend_soon()
+        return transfer
+
+    def send_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
+        """The short path of `backend/shm/fastpath.py`, for any tensor. None means that nothing was done."""
+        with self._lock:
+            self._posts_ahead = bool(self._posted)
+            if peer in self._sends or self._health.verdict():
+                return None
+            return self._sent if self._kernels.direct_send(facts, self._mail, id(tensor), peer, tag) else None
+
+    def recv_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
+        """Likewise, for the only receive. A rank that posts ahead of its sends would wait for the message in vain."""
+        with self._lock:
+            if self._posted or self._reading or self._early or self._health.verdict():
+                return None
+            spin_ns = _GLANCE_NS if self._spin_ns and not self._posts_ahead else 0
+            try:
+                moved = self._kernels.direct_recv(facts, self._mail, id(tensor), peer, tag, spin_ns)
+                if moved == UNSTARTED:
+                    return None
+                work = Work([tensor]) if moved == WHOLE else self._resume(tensor, peer, tag, moved)
+            except BaseException as error:
+                self._give_up(error)
+                raise
+        work.source = peer
+        return work
+
+    def advance(self, awaited: Transfer | None = None) -> None:
+        """Move whatever can be moved without waiting. An awaited receive that is alone waits briefly in the kernel."""
+        with self._lock:
+            try:
+                if self._health.failure:
+                    self._health.check()
+                alone = not self._sends and [*self._posted, *self._reading.values()] == [awaited]
+                if alone and awaited and awaited.peer is not None and self._pull(awaited, awaited.peer, self._spin_ns):
+                    return
+                for peer in list(self._sends):
+                    self._write(peer)
+                for peer in self._senders():
+                    self._read(peer)
+            except BaseException as error:
+                self._give_up(error)
+                raise
+
+    def drive(self, transfer: Transfer, seconds: float | None) -> None:
+        """Advance until the transfer is done. The timeout counts from the last time that the transfer moved."""
+        self._drivers.append(transfer)
+        try:
+            clock, since, moved, limit = None, 0.0, transfer.moved, seconds or self._health.timeout
+            self.advance(transfer)
+            while not transfer.done and not self._step(transfer, self._spin_ns):
+                clock = clock or RunningClock()  # most transfers never get this far
+                if transfer.moved != moved:
+                    since, moved = clock.now(), transfer.moved
+                elif clock.now() - since > limit:
+                    self._health.condemn(self._health.stalled(self._partners(transfer), self._name(transfer), limit))
+        finally:
+            self._drivers.remove(transfer)
+            if self._sends or self._posted or self._reading:
+                self._attend_soon()
+
+    def flush(self) -> None:
+        """Deliver the sends that nobody waited for."""
+        with suppress(CollectiveError):
+            for queue in list(self._sends.values()):
+                for transfer in list(queue):
+                    self.drive(transfer, None)
+
+    def close(self) -> None:
+        self._fail_all()
+        self._early.clear()
+        self._unattended.set()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _resume(self, tensor: Tensor, peer: int, tag: int, moved: int) -> Transfer:
+        receive = self._reading[peer] = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
+        receive.source, receive.moved = peer, moved
+        self._attend_soon()
+        return receive
+
+    def _give_up(self, error: BaseException) -> None:
+        self._health.give_up(f"was stopped by {type(error).__name__} in a send or receive")
+        self._fail_all()
+
+    def _step(self, transfer: Transfer, spin_ns: int) -> bool:
+        """Advance, and unless that finishes the transfer wait a while for news. Returns whether it is done."""
+        seen = self._rung.value
+        self.advance()
+        if not transfer.done and not self._kernels.await_bell(self._bell, seen, spin_ns):
+            self._check_peers()
+        return transfer.done
+
+    def _write(self, peer: int) -> None:
+        while queue := self._sends.get(peer):
+            send = queue[0]
+            send.moved = self._kernels.push(
+                self._mail, peer, send.tag, send.word, send.address, send.nbytes, send.moved
+            )
+            if send.moved != send.nbytes:
+                return
+            queue.popleft()
+            if not queue:
+                del self._sends[peer]
+            send.finish()
+
+    def _senders(self) -> list[int] | range:
+        peers = [*self._reading, *[receive.peer for receive in self._posted]]
+        return range(self._health.segment.size) if None in peers else peers  # type: ignore[return-value]
+
+    def _read(self, peer: int) -> None:
+        while receive := self._reading.get(peer) or self._match_next(peer):
+            if not self._pull(receive, peer, 0):
+                return
+
+    def _pull(self, receive: Transfer, peer: int, spin_ns: int) -> bool:
+        """Take what has come for the receive. Returns whether that was all of it."""
+        matched = receive.source >= 0
+        receive.moved = self._kernels.pull(
+            self._mail, peer, receive.tag, receive.word, receive.address, receive.nbytes, receive.moved, spin_ns
+        )
+        if not matched and receive.moved != UNSTARTED:
+            self._posted.remove(receive)
+            receive.source, self._reading[peer] = peer, receive
+        if receive.moved != receive.nbytes:
+            return False
+        del self._reading[peer]
+        self._deliver(receive)
+        return True
+
+    def _match_next(self, peer: int) -> Transfer | None:
+        """Find where the next message in the peer's ring goes. It stays there unless some receive wants that peer."""
+        wanting = [receive for receive in self._posted if receive.peer in (peer, None)]
+        if not wanting:
+            return None
+        tag, word, nbytes = self._kernels.peek(self._mail, peer)
+        if nbytes < 0:
+            return None
+        for receive in wanting:
+            if receive.tag == tag:
+                self._check_fit(receive, peer, word, nbytes)
+                self._posted.remove(receive)
+                break
+        else:
+            receive = Transfer(self, torch.empty(nbytes, dtype=torch.uint8, device="cpu"), peer, tag, word)
+            self._early.append(receive)
+        receive.source = peer
+        self._reading[peer] = receive
+        return receive
+
+    def _claim_early(self, receive: Transfer) -> bool:
+        early = next((it for it in self._early if it.tag == receive.tag and receive.peer in (it.source, None)), None)
+        if early is None:
+            return False
+        self._check_fit(receive, early.source, early.word, early.nbytes)
+        self._early.remove(early)
+        receive.source, receive.moved = early.source, early.moved
+        ctypes.memmove(receive.address, early.address, early.moved)
+        if early.done:
+            self._deliver(receive)
+        else:
+            self._reading[early.source] = receive
+        return True
+
+    def _deliver(self, receive: Transfer) -> None:
+        if receive.view is not None:
+            unpack(receive.view, receive.tensors[0])
+            receive.tensors = [receive.view]
+        receive.finish()
+
+    def _check_fit(self, receive: Transfer, peer: int, word: int, nbytes: int) -> None:
+        if word != receive.word or nbytes != receive.nbytes:
+            sender, own = self._health.ranks[peer], self._health.ranks[self._health.segment.rank]
+            sent, wanted = Header(word, nbytes), Header(receive.word, receive.nbytes)
+            self._health.fail(mismatched_message(receive.tag, sender, sent, own, wanted))
+
+    def _pending(self) -> list[Transfer]:
+        with self._lock:
+            return [*self._reading.values(), *self._posted, *(send for queue in self._sends.values() for send in queue)]
+
+    def _is_send(self, transfer: Transfer) -> bool:
+        return transfer in self._sends.get(transfer.peer, ())  # type: ignore[arg-type]
+
+    def _partners(self, transfer: Transfer) -> list[int]:
+        peer = transfer.source if transfer.source >= 0 else transfer.peer
+        segment = self._health.segment
+        return [other for other in range(segment.size) if other != segment.rank] if peer is None else [peer]
+
+    def _name(self, transfer: Transfer) -> str:
+        verb = "send" if self._is_send(transfer) else "recv"
+        return f"{verb}({describe_message(Header(transfer.word, transfer.nbytes))}, tag={transfer.tag})"
+
+    def _lost_partners(self, transfer: Transfer) -> list[int]:
+        """The ranks whose absence dooms the transfer. A receive from any rank outlives those that left cleanly."""
+        health, partners = self._health, self._partners(transfer)
+        if self._is_send(transfer) and health.is_leaving(partners[0]):
+            return partners
+        gone = [peer for peer in partners if health.segment.is_gone(peer)]
+        return gone if gone == partners else [peer for peer in gone if not health.is_leaving(peer)]
+
+    def _check_peers(self) -> None:
+        with self._lock, suppress(CollectiveError):  # the next advance raises it, and fails every transfer
+            self._health.check()
+            doomed = [(transfer, self._lost_partners(transfer)) for transfer in self._pending()]
+            self.advance()  # a rank's last message may have arrived just before it left
+            for transfer, lost in doomed:
+                if lost and not transfer.done and (transfer.source < 0 or transfer.source in lost):
+                    self._health.fail(self._health.dead(lost, self._name(transfer)))
+
+    def _fail_all(self) -> None:
+        with self._lock:
+            pending = self._pending()
+            self._sends, self._posted, self._reading = {}, [], {}
+        for transfer in pending:
+            try:
+                self._health.check()
+            except CollectiveError as error:
+                transfer.finish(error.with_traceback(None))
+
+    def _attend_soon(self) -> None:
+        if not self._unattended.is_set():
+            self._unattended.set()
+            with self._lock:
+                if self._thread is None:
+                    self._thread = threading.Thread(target=self._attend, name="rankwise-mail", daemon=True)
+                    self._thread.start()
+
+    def _attend(self) -> None:
+        while not self._health.failure:
+            self._unattended.wait()
+            time.sleep(_GRACE_SECONDS)
+            self._unattended.clear()
+            with suppress(CollectiveError):
+                while not self._drivers and (pending := self._pending()):
+                    self._step(pending[0], 0)
+        self._fail_all()

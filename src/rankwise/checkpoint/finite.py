@@ -1,0 +1,52 @@
+"""Keeps the NaNs and infinities of a diverged run out of checkpoints and exports."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.distributed.agreement import together
+from rankwise.errors import TrainingError
+
+
+def require_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None = None) -> None:
+    """Collective: raise `TrainingError` on every rank if a weight, a buffer or `optimizer`'s state is not finite."""
+
+    def check() -> None:
+        for name in _non_finite(sharded_state, optimizer):
+            raise TrainingError(
+                f"{name} holds NaN or infinity: training has diverged. Nothing was written, and what was saved before "
+                "is unchanged. Resume from the last checkpoint with a lower learning rate."
+            )
+
+    together(check)
+
+
+def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None) -> Iterator[str]:
+    for piece in sharded_state.pieces:
+        values = piece.share(piece.tensor)[0]
+        # A tensor that is not trained may hold infinities on purpose, as a mask does.
+        if not _is_finite(values) and (piece.tensor.requires_grad or values.float().isnan().any()):
+            yield piece.name
+    for piece in sharded_state.parameters:
+        for key, value in optimizer.state.get(piece.tensor, {}).items() if optimizer else ():
+            if not _is_finite(value):
+                yield f"The optimizer's {key} for {piece.name}"
+
+
+def _is_finite(value: Any) -> bool:
+    match value:
+        case float():
+            return math.isfinite(value)
+        case list() | tuple():
+            return all(map(_is_finite, value))
+        case dict():
+            return all(map(_is_finite, value.values()))
+        case Tensor() if value.is_floating_point() or value.is_complex():
+            values = value.detach().float() if value.itemsize == 1 else value.detach()  # float8 has no sum
+            # A finite sum proves it in one pass. Only a sum that overflows needs the second.
+            return bool(values.sum().isfinite() or values.isfinite().all())
+    return True

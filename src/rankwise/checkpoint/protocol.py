@@ -1,0 +1,85 @@
+"""The order in which the ranks save and load, agreeing after each phase so that all succeed or all fail."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
+
+from rankwise.checkpoint import folder, modules, optimizer_settings, tensors
+from rankwise.checkpoint.finite import require_finite
+from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.values import decode, encode
+from rankwise.distributed.agreement import on_first_rank, together
+from rankwise.distributed.rng import Randomness
+from rankwise.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    sharded_state: ShardedState
+    optimizer: torch.optim.Optimizer
+    scheduler: LRScheduler | None
+    randomness: Randomness
+    layout: str
+    editing: Callable[[], AbstractContextManager[Any]]
+
+
+def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
+    require_finite(state.sharded_state, state.optimizer)
+    settings = together(lambda: optimizer_settings.describe(state.optimizer, state.scheduler, state.sharded_state))
+    header = {
+        "layout": state.layout,
+        "seed": state.randomness.seed,
+        "progress": on_first_rank(lambda: {key: encode(value) for key, value in progress.items()}),
+        "ties": {key: name for key, name in state.sharded_state.catalog.names.items() if key != name},
+        **modules.merge(together(lambda: modules.describe(state.sharded_state))),
+        "optimizer_settings": list({repr(each): each for each in settings}.values()),
+    }
+    draft = on_first_rank(lambda: folder.begin_save(path))
+    try:
+        parts = together(
+            lambda: tensors.write_part(draft, state.sharded_state, state.optimizer, state.randomness.state())
+        )
+        on_first_rank(lambda: folder.commit(draft, header | tensors.merge(parts)))
+    except CheckpointError:
+        on_first_rank(lambda: shutil.rmtree(draft, ignore_errors=True))
+        raise
+
+
+def load(path: Path, state: TrainingState) -> dict[str, Any]:
+    """Returns the saved `progress`. Every check has passed on every rank before anything changes."""
+    source = on_first_rank(lambda: folder.latest_save(path))
+    manifest = on_first_rank(lambda: folder.read_manifest(source))
+    saved = tensors.SavedTensors(source, manifest)
+    saved_modules = modules.SavedModules(saved, manifest, state.sharded_state)
+
+    def check() -> optimizer_settings.Settings:
+        saved.check_fit(state.sharded_state)
+        saved_modules.check_fit()
+        for number, (name, recorded) in enumerate(manifest["files"].items()):
+            if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
+                folder.verify_file(source / name, recorded)
+        own = optimizer_settings.describe(state.optimizer, None, state.sharded_state)
+        return optimizer_settings.closest(manifest["optimizer_settings"], own)
+
+    settings = together(check)[dist.get_rank()]
+    with state.editing():
+        for piece in state.sharded_state.parameters:
+            saved.read_weights(piece)
+    saved_modules.restore()
+    state.optimizer.state.clear()
+    states = {piece.tensor: saved.optimizer_state(piece) for piece in state.sharded_state.parameters}
+    optimizer_settings.restore(settings, states, state.optimizer, state.scheduler)
+
+    progress = {key: decode(value) for key, value in manifest["progress"].items()}
+    state.randomness.restart(manifest["seed"], progress["steps"])
+    if manifest["layout"] == state.layout:
+        state.randomness.restore(saved.random_state())
+    dist.barrier()  # a save that follows at once must not prune what a slower rank still reads
+    return progress

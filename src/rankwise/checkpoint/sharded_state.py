@@ -1,0 +1,186 @@
+"""The pieces of the whole model that this rank holds, whatever mix of tp, pp and ZeRO made them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rankwise.checkpoint.metadata import StateMetadata
+from rankwise.distributed.agreement import gather_from_all, wire_device
+from rankwise.distributed.axes import Axes
+from rankwise.module_state import read_state
+from rankwise.parallel.data import ZeroEngine
+from rankwise.parallel.pipeline import Pipeline
+from rankwise.shards import Box, Shard, extents, whole_box, within
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`tensor` is this rank's `shard` of a parameter or buffer, flattened, from element `start` on."""
+
+    name: str
+    shard: Shard
+    start: int
+    tensor: Tensor
+    copy: int = 0
+    copies: int = 1
+    """So many data-parallel ranks hold this same piece. They divide the work of counting and saving it."""
+
+    def share(self, values: Tensor) -> tuple[Tensor, int]:
+        """This copy's run of `values` (the weights, their gradient or an optimizer state), and where it starts."""
+        flat = values.detach().reshape(-1)
+        first, last = len(flat) * self.copy // self.copies, len(flat) * (self.copy + 1) // self.copies
+        return flat[first:last], self.start + first
+
+    def owned(self, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
+        """The boxes of `values` that no other rank counts."""
+        return self.shard.boxes(*self.share(values), owned_only=True)
+
+
+@dataclass(frozen=True)
+class ShardedState:
+    catalog: StateMetadata
+    parameters: list[Piece]
+    _model: nn.Module
+    device: torch.device
+    _owns: Mapping[str, bool]
+    """The path of each module that this rank holds, and whether it owns that module's buffers and extra state."""
+    _initial_shapes: Mapping[str, torch.Size | None]
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        catalog: StateMetadata,
+        shards: Mapping[str, Shard],
+        replica: ZeroEngine,
+        pipeline: Pipeline,
+        axes: Axes,
+    ) -> Self:
+        """What several ranks hold is owned by the first of them."""
+        copy, copies = (0, 1) if replica.zero else (axes.dp.rank, axes.dp.size)
+        parameters = []
+        for name, start, _, tensor in replica.slices:
+            is_copy = name in pipeline.ties and pipeline.ties[name][0] != axes.pp.rank
+            shard = replace(shards[name], owned=()) if is_copy else shards[name]
+            parameters.append(Piece(name, shard, start, tensor, copy, copies))
+        owns = {path: owned and axes.tp.rank == axes.dp.rank == 0 for path, owned in pipeline.modules.items()}
+        sharded_state = cls(catalog, parameters, model, replica.peers.device, owns, {})
+        return replace(sharded_state, _initial_shapes=sharded_state._shapes())
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return self.parameters + self.buffers()
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return (
+            (path, module) for path, module in self._model.named_modules(remove_duplicate=False) if path in self._owns
+        )
+
+    def module_state(self, owned_only: bool = True) -> dict[str, Any]:
+        """Buffers and extra state by their paths, read anew since a forward may add, replace or resize them."""
+        return {
+            f"{path}.{key}".lstrip("."): value
+            for path, module in self.modules()
+            if self._owns[path] or not owned_only
+            for key, value in read_state(module).items()
+        }
+
+    def buffers(self) -> list[Piece]:
+        """The buffers, and the extra state that is a tensor, which this rank owns. A tie counts once."""
+        state = self.module_state()
+        first_names = {name: self.catalog.names.get(_key(name), name) for name in state}
+        return [
+            Piece(name, Shard.whole(value.shape), 0, value.to_dense().to(self.device))
+            for name, value in state.items()
+            if isinstance(value, Tensor) and (first_names[name] == name or state.get(first_names[name]) is not value)
+        ]
+
+    def resized(self) -> list[str]:
+        """The buffers and extra state that have appeared, vanished or changed shape since the start."""
+        now, initial = self._shapes(), self._initial_shapes
+        return [name for name, _ in now.items() ^ initial.items()]
+
+    def _shapes(self) -> dict[str, torch.Size | None]:
+        state = self.module_state(owned_only=False)
+        return {name: value.shape if isinstance(value, Tensor) else None for name, value in state.items()}
+
+    def owned_gradients(self) -> Iterator[Tensor]:
+        """Views that, over all ranks, count each element of the gradient once."""
+        for piece in self.parameters:
+            if (grad := piece.tensor.grad) is not None and piece.shard.owned == piece.shard.ranges:
+                yield piece.share(grad)[0]
+            elif grad is not None:
+                yield from (view for _, view in piece.owned(grad))
+
+    def weights(self) -> "Scattered":
+        """The tensors of the model's `state_dict()`, as they are now."""
+        listed = self.catalog.shapes.keys() | self.catalog.names.keys()
+        known = self.catalog.parameters.keys() | self._initial_shapes.keys()
+        shown = (piece for piece in self.pieces if {piece.name, _key(piece.name)} & listed or piece.name not in known)
+        return Scattered(self.catalog, ((piece, piece.tensor) for piece in shown))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective: the whole model's `state_dict()`, on rank 0's CPU. Other ranks get an empty dict."""
+        weights = self.weights()
+        whole = weights.gather(weights.shapes)
+        own = {_key(name): value for name, value in self.module_state().items() if not isinstance(value, Tensor)}
+        extra = {key: value for of_rank in gather_from_all(own) for key, value in of_rank.items()}
+        return {key: whole[name] for key, name in weights.names.items()} | extra if dist.get_rank() == 0 else {}
+
+    def gradients(self) -> "Scattered":
+        grads = ((piece, piece.tensor.grad) for piece in self.parameters if piece.tensor.grad is not None)
+        return Scattered(self.catalog, grads)
+
+
+def _key(path: str) -> str:
+    """The key in `state_dict()` of the entry at `path`."""
+    return path.replace("_checkpoint_wrapped_module.", "")
+
+
+class Scattered:
+    """Tensors that are spread over all ranks, which rank 0 can put together one at a time. Collective."""
+
+    def __init__(self, catalog: StateMetadata, values: Iterable[tuple[Piece, Tensor]]) -> None:
+        self._wire = wire_device()
+        self._views: dict[str, list[tuple[Box, Tensor]]] = {}
+        mine = []
+        for piece, tensor in values:
+            self._views[piece.name] = list(piece.owned(tensor))
+            mine.append((piece.name, piece.shard.shape, tensor.dtype, [box for box, _ in self._views[piece.name]]))
+        self.dtypes: dict[str, torch.dtype] = {}
+        self._sources: dict[str, list[tuple[int, Box]]] = {}
+        shapes = {}
+        for rank, held in enumerate(gather_from_all(mine)):
+            for name, shape, dtype, boxes in held:
+                shapes[name], self.dtypes[name] = shape, dtype
+                self._sources.setdefault(name, []).extend((rank, box) for box in boxes)
+        self.shapes = {name: shapes[name] for name in catalog.shapes if name in shapes} | shapes
+        self.names = {key: name for key, name in catalog.names.items() if name in shapes}
+        """Each key of the model's `state_dict()`, and the name that it is stored under."""
+        self.names |= {_key(name): name for name in shapes if name not in catalog.shapes}
+
+    def gather(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Those whole tensors, on rank 0's CPU. Other ranks get an empty dict."""
+        if dist.get_rank() == 0:
+            return {name: self._receive(name) for name in names}
+        for name in names:
+            for _, view in self._views.get(name, []):
+                dist.send(view.to(self._wire).contiguous(), 0)
+        return {}
+
+    def _receive(self, name: str) -> Tensor:
+        whole = torch.zeros(self.shapes[name], dtype=self.dtypes[name])
+        own = dict(self._views.get(name, []))
+        for rank, box in self._sources[name]:
+            target = whole[within(box, whole_box(whole.shape))]
+            if rank == 0:
+                target.copy_(own[box])
+            else:
+                received = torch.empty(extents(box), dtype=whole.dtype, device=self._wire)
+                dist.recv(received, rank)
+                target.copy_(received)
+        return whole

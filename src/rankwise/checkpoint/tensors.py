@@ -1,0 +1,140 @@
+"""Saves each rank's boxes of the weights and of the optimizer's state, and reads them back into any layout."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.checkpoint import folder
+from rankwise.checkpoint.sharded_state import Piece, ShardedState
+from rankwise.checkpoint.tensor_files import Part, Stored, TensorFiles
+from rankwise.checkpoint.values import decode, dtype_name, encode
+from rankwise.errors import CheckpointError
+from rankwise.shards import Box, Shard, volume, whole_box
+
+Index = dict[str, dict[str, Any]]
+
+# The children of checkpoint_wrapper and torch.compile. A checkpoint opens with or without those wrappers.
+WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
+
+
+def write_part(
+    draft: Path, sharded_state: ShardedState, optimizer: torch.optim.Optimizer, random: dict[str, Tensor]
+) -> Index:
+    """Write this rank's file. Returns its share of the manifest: `files`, `tensors` and `optimizer_state`."""
+    file = draft / f"rank-{dist.get_rank():05}.safetensors"
+    contents: dict[str, Tensor] = {}
+    tensors: dict[str, Any] = {}
+    states: dict[str, Any] = {}
+
+    def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, boxes: Iterator[tuple[Box, Tensor]]) -> None:
+        tensors[name] = {"shape": list(shape), "dtype": dtype_name(dtype), "parts": []}
+        for number, (box, view) in enumerate(boxes):
+            contents[f"{name}#{number}"] = view
+            tensors[name]["parts"].append({"file": file.name, "key": f"{name}#{number}", "box": list(map(list, box))})
+
+    def add_whole(name: str, tensor: Tensor) -> None:
+        add(name, tuple(tensor.shape), tensor.dtype, iter([(whole_box(tensor.shape), tensor)]))
+
+    for piece in sharded_state.buffers():  # copied, since safetensors refuses tensors that overlap
+        add_whole(f"model/{piece.name}", piece.tensor.detach().clone())
+    for piece in sharded_state.parameters:
+        add(f"model/{piece.name}", piece.shard.shape, piece.tensor.dtype, piece.owned(piece.tensor))
+        for key, value in optimizer.state.get(piece.tensor, {}).items() if piece.tensor.numel() else ():
+            name, state = f"optimizer/{piece.name}/{key}", states.setdefault(piece.name, {})
+            if not isinstance(value, Tensor) or key == "step" or value.dim() == 0 < piece.tensor.dim():
+                state[key] = {"value": encode(value)}
+            elif value.shape == piece.tensor.shape:
+                state[key] = {"elementwise": name}
+                add(name, piece.shard.shape, value.dtype, piece.owned(value))
+            elif piece.copy == 0 and piece.shard.owned:
+                state[key] = {"whole": name}
+                add_whole(name, value)
+    for kind, generator_state in random.items():
+        add_whole(f"random/{dist.get_rank()}/{kind}", generator_state)
+    folder.write_tensors(file, contents)
+    return {"files": {file.name: folder.describe(file)}, "tensors": tensors, "optimizer_state": states}
+
+
+def merge(parts: list[Index]) -> Index:
+    """All ranks' shares as one, once it is sure that they cover every tensor."""
+    merged: Index = {"files": {}, "tensors": {}, "optimizer_state": {}}
+    for part in parts:
+        merged["files"] |= part["files"]
+        for name, entry in part["tensors"].items():
+            earlier = merged["tensors"].get(name, {"parts": []})
+            merged["tensors"][name] = entry | {"parts": earlier["parts"] + entry["parts"]}
+        for name, state in part["optimizer_state"].items():
+            merged["optimizer_state"].setdefault(name, {}).update(state)
+    for name, entry in merged["tensors"].items():
+        held, size = sum(volume(part["box"]) for part in entry["parts"]), volume(whole_box(entry["shape"]))
+        if held != size:
+            raise CheckpointError(f"The ranks hold {held} of the {size} elements of {name}, so it cannot be saved.")
+    return merged
+
+
+class SavedTensors:
+    def __init__(self, save: Path, manifest: dict[str, Any]) -> None:
+        self._save, self._entries = save, manifest["tensors"]
+        self._files = TensorFiles({name: self._stored(entry) for name, entry in self._entries.items()})
+        stored = {unwrapped(name[len("model/") :]): name for name in self._entries if name.startswith("model/")}
+        ties = {unwrapped(key): stored.get(unwrapped(name)) for key, name in manifest["ties"].items()}
+        self._stored_names = {key: name for key, name in ties.items() if name} | stored
+        self.names = stored.keys()
+        """The model's tensors in the checkpoint. `shapes` also has the further names of ties."""
+        self._states = {unwrapped(name): state for name, state in manifest["optimizer_state"].items()}
+        self.shapes = {key: self._files.tensors[name].shape for key, name in self._stored_names.items()}
+
+    def _stored(self, entry: dict[str, Any]) -> Stored:
+        parts = (
+            Part(tuple(map(tuple, part["box"])), self._save / part["file"], part["key"]) for part in entry["parts"]
+        )
+        return Stored(tuple(entry["shape"]), tuple(parts))
+
+    def check_fit(self, sharded_state: ShardedState) -> None:
+        for name, shape in sharded_state.catalog.parameters.items():
+            if unwrapped(name) not in self.names or self.shapes[unwrapped(name)] != shape:
+                raise self.misfit(unwrapped(name), list(shape))
+
+    def misfit(self, name: str, here: Any) -> CheckpointError:
+        there = list(self.shapes[name]) if name in self.names else "present" if here == "absent" else "absent"
+        return CheckpointError(
+            f"{self._save} is of another model: {name} is {there} there and {here} here. Nothing was loaded."
+        )
+
+    def read_weights(self, piece: Piece) -> None:
+        self._files.read(self._stored_names[unwrapped(piece.name)], piece.shard, piece.tensor, piece.start)
+
+    def whole(self, name: str) -> Tensor:
+        return self._whole(self._stored_names[name])
+
+    def optimizer_state(self, piece: Piece) -> dict[str, Any]:
+        return {key: self._state(piece, place) for key, place in self._states.get(unwrapped(piece.name), {}).items()}
+
+    def random_state(self) -> dict[str, Tensor]:
+        prefix = f"random/{dist.get_rank()}/"
+        return {name.removeprefix(prefix): self._whole(name) for name in self._entries if name.startswith(prefix)}
+
+    def _state(self, piece: Piece, place: dict[str, Any]) -> Any:
+        if "value" in place:
+            return decode(place["value"])
+        if "whole" in place:
+            return self._whole(place["whole"])
+        values = torch.empty_like(piece.tensor, dtype=self._dtype(place["elementwise"]))
+        self._files.read(place["elementwise"], piece.shard, values, piece.start)
+        return values
+
+    def _whole(self, name: str) -> Tensor:
+        values = torch.empty(self._files.tensors[name].shape, dtype=self._dtype(name))
+        self._files.read(name, Shard.whole(values.shape), values)
+        return values
+
+    def _dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, self._entries[name]["dtype"])

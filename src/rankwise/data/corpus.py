@@ -1,0 +1,153 @@
+"""A corpus as one file of tokens, made once in the user's cache."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rankwise.data.cuts import Cutter, CutterVersion1
+from rankwise.data.documents import format_of, format_of_ending, read_documents
+from rankwise.data.tokenizing import Encoder
+from rankwise.errors import InputError
+
+_FORMAT_VERSION = 2
+_ALWAYS_CHECKED_BYTES = 1 << 30
+_DAYS_KEPT_UNUSED = 30
+_PREFIX = "rankwise-corpus-"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    dtype: str
+    tokens: int
+    largest_token: int
+    digest: str
+    """Of the tokens, so it is the same wherever the files lie."""
+
+    @property
+    def file(self) -> Path:
+        return self.folder / f"{self.digest}.tokens"
+
+    @property
+    def description(self) -> str:
+        """What a run's checkpoint records of its data."""
+        return f"({self.tokens:,} tokens, checksum {self.digest[:12]})"
+
+
+def open_corpus(
+    files: Sequence[Path], field: str, tokenizer: Any, progress: Callable[[int], None], resumes: str | None = None
+) -> Corpus:
+    """The files' tokens, from the cache if nothing has changed. `progress` is told how many each part adds.
+
+    `resumes` is the `description` that a saved run holds. If that run began on version 1's tokens, it keeps them.
+    """
+    open_version = partial(_open_version, files, field, Encoder(tokenizer), progress)
+
+    def as_begun() -> Corpus | None:
+        with suppress(InputError):
+            if resumes is not None and (earlier := open_version(1)).description == resumes:
+                return earlier
+        return None
+
+    try:
+        corpus = open_version(_FORMAT_VERSION)
+    except InputError:
+        if earlier := as_begun():
+            return earlier
+        raise
+    return corpus if corpus.description == resumes else as_begun() or corpus
+
+
+def _open_version(
+    files: Sequence[Path], field: str, encoder: Encoder, progress: Callable[[int], None], version: int
+) -> Corpus:
+    find_format, cutter = (format_of_ending, CutterVersion1) if version == 1 else (format_of, Cutter)
+    # The folder does not depend on the files' contents, so that an edited corpus replaces its earlier tokens.
+    identity = [version, [str(file.resolve()) for file in files], field, encoder.fingerprint]
+    cache = _cache_folder()
+    folder = cache / f"{_PREFIX}{xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())}"
+    stamps = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Of a launcher's ranks, one does the work and the others wait.
+            os.utime(folder)
+            if corpus := _cached(folder, stamps):
+                return corpus
+            _forget_unused(cache)
+            documents = (document for file in files for document in read_documents(file, field, find_format(file)))
+            return _write(folder, stamps, encoder.dtype, encoder.stream(documents, cutter), progress)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep tokens in {cache}: {error.strerror}. Set RANKWISE_TOKENS to a writable folder with room."
+        ) from None
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("RANKWISE_TOKENS"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankwise-tokens")
+
+
+def _cached(folder: Path, stamps: list[list[int]]) -> Corpus | None:
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        about = json.loads((folder / "about.json").read_bytes())
+        fresh = about.pop("stamps") == stamps
+        corpus = Corpus(folder, **about)
+        if fresh and _is_whole(corpus):
+            return corpus
+    return None
+
+
+def _is_whole(corpus: Corpus) -> bool:
+    stat = corpus.file.stat()
+    if stat.st_size != corpus.tokens * np.dtype(corpus.dtype).itemsize:
+        return False
+    # Reading a huge file would delay every start, so it is read only if something has touched it.
+    if stat.st_size > _ALWAYS_CHECKED_BYTES and stat.st_ctime_ns <= (corpus.folder / "about.json").stat().st_mtime_ns:
+        return True
+    with corpus.file.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest() == corpus.digest
+
+
+def _write(
+    folder: Path, stamps: list[list[int]], dtype: np.dtype, parts: Iterator[np.ndarray], progress: Callable[[int], None]
+) -> Corpus:
+    for stale in folder.glob("*.tokens"):
+        stale.unlink()
+    draft, digest, count, largest = folder / "unfinished.tokens", xxhash.xxh3_128(), 0, 0
+    try:
+        with draft.open("wb") as file:
+            for part in parts:
+                file.write(part.data)
+                digest.update(part.data)
+                count, largest = count + len(part), int(part.max(initial=largest))
+                progress(len(part))
+            file.flush()
+            os.fsync(file.fileno())
+        about: dict[str, Any] = dict(dtype=dtype.name, tokens=count, largest_token=largest, digest=digest.hexdigest())
+        corpus = Corpus(folder, **about)
+        draft.rename(corpus.file)
+    finally:
+        draft.unlink(missing_ok=True)
+    (folder / "about.json").write_text(json.dumps(about | {"stamps": stamps}))
+    return corpus
+
+
+def _forget_unused(cache: Path) -> None:
+    for folder in cache.glob(_PREFIX + "[0-9a-f]" * 32):  # Only our own: the user may have chosen a folder in use.
+        with suppress(OSError):  # Another run may be doing the same.
+            if time.time() - folder.stat().st_mtime > _DAYS_KEPT_UNUSED * 24 * 3600:
+                shutil.rmtree(folder)

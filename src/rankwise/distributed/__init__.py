@@ -1,0 +1,1 @@
+"""What every parallelism shares: groups, agreement between ranks, the mesh, random streams and launching."""

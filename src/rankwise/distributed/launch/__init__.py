@@ -1,0 +1,60 @@
+"""Starting ranks on this host, or joining those that torchrun, srun or mpirun started."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from rankwise.distributed.launch.devices import choose_device
+from rankwise.distributed.launch.job import Job, find_job
+from rankwise.errors import InputError
+
+__all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "importing", "run"]
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+Result = TypeVar("Result")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a command's heavy imports. What they make lasts for ever, so the collector need never visit it.
+
+    That shortens both start-up and exit, and lets forked ranks go on sharing those pages.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def run(
+    fn: Callable[..., Result],
+    *args: Any,
+    ranks: int | None,
+    backend: str = "rankwise",
+    device: str = "cpu",
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
+) -> Result:
+    """Call `fn(*args)` on every rank, inside a default process group whose collectives have `timeout`.
+
+    Under a launcher this process is one of the ranks, `ranks` must be None or their number, and the result is this
+    rank's. Otherwise `ranks` processes are started (None is one), the result is rank 0's, and the error that began
+    a failure is raised here. On CUDA they are spawned, not forked, so `fn` and `args` must pickle.
+    """
+    from rankwise.distributed.launch import supervisor, worker, world
+
+    settings = world.GroupSettings.checked(backend, device, timeout)
+    job = find_job()
+    if job is None:
+        return supervisor.supervise(worker.Call(fn, args), 1 if ranks is None else ranks, settings)
+    if ranks not in (None, job.world_size):
+        raise InputError(
+            f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."
+        )
+    world.join(job, settings)
+    result = fn(*args)
+    world.leave()
+    return result

@@ -1,0 +1,168 @@
+"""Starts ranks on this host, waits for them, finds the cause of a failure, and leaves none behind."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch.distributed as dist
+
+from rankwise.distributed.launch import resources
+from rankwise.distributed.launch.worker import FORWARDED_SIGNALS, Call, Failure, Task, work
+from rankwise.distributed.launch.world import GroupSettings
+from rankwise.errors import InputError, RankwiseError
+from rankwise.limits import open_file_shortage, raise_open_file_limit
+
+_MOST_RANKS = 512
+_FILES_PER_RANK, _SPARE_FILES = 4, 32  # the last rank inherits three pipes for each of the others, and adds a socket
+# After a failure or Ctrl-C, how long the other ranks have before SIGTERM, and then before SIGKILL.
+_GRACE_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 10.0
+_POLL_SECONDS = 0.2
+
+
+class RankTraceback(Exception):
+    """Carries a rank's traceback as the cause of its error in the launcher."""
+
+
+def require_startable(ranks: int) -> None:
+    if not 1 <= ranks <= _MOST_RANKS:
+        raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {_MOST_RANKS}.")
+
+
+def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
+    require_startable(world_size)
+    raise_open_file_limit()
+    if shortage := open_file_shortage(_FILES_PER_RANK * world_size + _SPARE_FILES):
+        raise InputError(f"Cannot start {world_size} ranks: {shortage}")
+    threads = resources.threads_per_rank(world_size, resources.usable_cores())
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
+        task = Task(call, world_size, threads, settings, folder, (reader, writer))
+        ranks = _Ranks()
+        try:
+            with _handling(ranks.forward):
+                ranks.start(task)
+                ranks.wait()
+                ranks.terminate()
+        finally:
+            ranks.kill()
+    return ranks.result()
+
+
+class _Ranks:
+    def __init__(self) -> None:
+        self._processes: list[BaseProcess] = []
+        self._pending: dict[int, Connection] = {}
+        self._reports: dict[int, Any] = {}
+        self._deadline = float("inf")
+        self._interrupted = False
+        self._terminating = False
+
+    def start(self, task: Task) -> None:
+        # Forking saves each rank its imports, but CUDA and macOS's libraries do not survive it.
+        forks = task.settings.device == "cpu" and sys.platform == "linux"
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        if forks:
+            resources.prepare_to_fork(kernels=task.settings.backend == "rankwise" and task.world_size > 1)
+        # Signals wait until each rank has its own handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
+        try:
+            for rank in range(task.world_size):
+                self._pending[rank], report = context.Pipe(duplex=False)
+                with report:
+                    process = context.Process(target=work, args=(task, rank, report), name=f"rank {rank}")
+                    process.start()
+                self._processes.append(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def forward(self, number: int, _frame: object) -> None:
+        for process in self._processes:
+            if process.pid is not None and process.is_alive():
+                os.kill(process.pid, number)
+        if number == signal.SIGINT:
+            self._interrupted = True
+            self._start_grace()
+
+    def wait(self) -> None:
+        while self._pending and time.monotonic() < self._deadline:
+            # Polled too, because a dead rank's own children can hold its pipe open.
+            wait(list(self._pending.values()), _POLL_SECONDS)
+            for rank, connection in list(self._pending.items()):
+                if not self._processes[rank].is_alive() or connection.poll():
+                    self._collect(rank)
+
+    def terminate(self) -> None:
+        """Ask the ranks that are still at work to end. They may catch this, to write a report."""
+        self._terminating = True
+        self._deadline = time.monotonic() + (_GRACE_SECONDS if self._interrupted else _LAST_WORDS_SECONDS)
+        for rank in self._pending:
+            self._processes[rank].terminate()
+        self.wait()
+
+    def _collect(self, rank: int) -> None:
+        with self._pending.pop(rank) as connection:
+            try:
+                report = pickle.loads(connection.recv_bytes()) if connection.poll() else self._death(rank)
+            except (EOFError, OSError):
+                report = self._death(rank)
+        self._reports[rank] = report
+        if isinstance(report, Failure) and not self._terminating:
+            self._start_grace()
+
+    def _death(self, rank: int) -> Failure:
+        process = self._processes[rank]
+        process.join(_GRACE_SECONDS)
+        status = process.exitcode or 0
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        hint = " The kernel does that when memory runs out." if status == -signal.SIGKILL else ""
+        # A death is seen late, but comes before the errors that it causes, unless it is our own doing.
+        when = float("inf" if self._terminating else "-inf")
+        return Failure(rank, when, RankwiseError(f"rank {rank} {how}.{hint}"))
+
+    def _start_grace(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+            process.close()
+        for connection in self._pending.values():
+            connection.close()
+
+    def result(self) -> Any:
+        failures = [report for report in self._reports.values() if isinstance(report, Failure)]
+        if not failures and not self._pending:
+            return self._reports[0]
+        if self._interrupted:
+            raise KeyboardInterrupt
+        cause = min(failures, key=_likeliest_cause_first)
+        raise cause.error from RankTraceback(f"on rank {cause.rank}\n{cause.traceback.rstrip()}")
+
+
+def _likeliest_cause_first(failure: Failure) -> tuple[bool, bool, float]:
+    # A communication error is what a rank sees of a peer's failure, and may be reported before it.
+    return failure.time == float("inf"), isinstance(failure.error, dist.DistError), failure.time
+
+
+@contextmanager
+def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    numbers = FORWARDED_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, original in previous.items():
+            signal.signal(number, original)

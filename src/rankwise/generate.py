@@ -1,0 +1,171 @@
+"""Generation through a transformers model's own `generate`, with the model split over the default group."""
+
+import sys
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TextStreamer
+
+from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.hf.blocks import find_blocks
+from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
+from rankwise.hf.loading import build_model, open_model, open_tokenizer
+from rankwise.hf.tensor_plan import plan_for
+from rankwise.parallel.tensor import SplitModel, decoding, split_model
+from rankwise.parallel.tensor.reading import read_plan
+
+# Whatever the model's own settings say, a stream is one sequence. Ranks that each watched their own clock would stop at
+# different tokens, and a cache of fixed size would be made for all of the heads.
+_OVERRIDES = dict(
+    num_beams=1,
+    num_return_sequences=1,
+    return_dict_in_generate=False,
+    max_length=None,
+    max_time=None,
+    cache_implementation=None,
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to generate. A sampling setting that is None is the model's own."""
+
+    prompt: str
+    max_new_tokens: int
+    chat: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        if self.temperature == 0:
+            return {"do_sample": False}
+        given = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
+        given = {name: value for name, value in given.items() if value is not None}
+        return {"do_sample": True, **given} if given else {}
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One run of `rankwise generate`."""
+
+    model: Any
+    weights: TensorFiles | None
+    tokenizer: Any
+    ids: list[int]
+    request: Request
+
+    @classmethod
+    def prepare(cls, name: str, request: Request, tp: int) -> "Generation":
+        """Check all that can be checked before there are ranks, and before any weights are fetched."""
+        outline, tokenizer = build_model(name), open_tokenizer(name)
+        if tp > 1:
+            _require_splittable(outline, tp)
+        ids = _encode(tokenizer, request)
+        _require_fit(outline, ids)
+        return cls(*open_model(name, towers=False), tokenizer, ids, request)
+
+    def stream(self, device_kind: str, precision: str) -> None:
+        """One rank's part. The first rank prints."""
+        model, device, prints = self.model, torch.device(device_kind), dist.get_rank() == 0
+        split = load_slice(model, self.weights, device, torch.bfloat16 if precision == "bf16" else torch.float32)
+        room = min(_context(model) - len(self.ids), self.request.max_new_tokens)
+        if prints and room < self.request.max_new_tokens:
+            print(f"The model's context of {_context(model)} has room for {room} new tokens.", file=sys.stderr)
+        if model.generation_config.pad_token_id is None:
+            model.generation_config.pad_token_id = self.tokenizer.eos_token_id
+        request, ids = replace(self.request, max_new_tokens=room), torch.tensor([self.ids], device=device)
+        streamer = TextStreamer(self.tokenizer, skip_prompt=request.chat, skip_special_tokens=True) if prints else None
+        start = time.perf_counter()
+        count = len(generate_ids(model, split, ids, request, streamer))
+        if prints:
+            rate = count / (time.perf_counter() - start)
+            print(f"{count} new tokens, {rate:.1f} a second, at tp={dist.get_world_size()}", file=sys.stderr)
+
+
+def load_slice(
+    model: Any,
+    weights: TensorFiles | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    own_kernel: bool = True,
+) -> SplitModel:
+    """Make what `open_model` gave into this rank's slice, ready for inference. It reads only that slice."""
+    if own_kernel := own_kernel and decoding.suits_kernel(device):
+        decoding.use_kernel(model)
+    split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), dist.group.WORLD)
+    homes = dict(decoding.homes(model, dtype)) if own_kernel else {}
+    dtypes = pretrained_dtypes(model, dtype, dict(model.named_parameters()))
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if weights is not None:
+            weights.materialize(name, parameter, split.shards[name], device)
+        if parameter.is_floating_point():
+            has_home = name in homes and dtypes[name] == dtype
+            parameter.data = homes[name].copy_(parameter) if has_home else parameter.data.to(dtypes[name])
+    if weights is not None:
+        weights.fill_buffers(model, device)
+    match_pretrained(model, dtype, training=False)
+    model.to(device).eval()
+    return split
+
+
+def generate_ids(model: Any, split: SplitModel, ids: torch.Tensor, request: Request, streamer: Any = None) -> list[int]:
+    """The new tokens. Every rank sees the same logits and the same random numbers, so all choose alike."""
+    if request.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(request.seed)
+    split.share_random_state(ids.device)
+    with torch.inference_mode():
+        sequences = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=request.max_new_tokens,
+            streamer=streamer,
+            **_OVERRIDES,
+            **request.sampling(),
+        )
+    return sequences[0, ids.shape[1] :].tolist()
+
+
+def _require_splittable(model: Any, tp: int) -> None:
+    try:
+        read_plan(model, plan_for(model, find_blocks(model), tp), 0, tp)
+    except UnsupportedError as error:
+        fault, _, _remedies_for_training = str(error).partition(" Use ")
+        raise UnsupportedError(f"{fault} Use a smaller --tp; 1 runs any model.") from None
+
+
+def _encode(tokenizer: Any, request: Request) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in request.prompt):
+        raise InputError(f"The prompt {request.prompt!a} has bytes that are not UTF-8. Convert it, as with iconv.")
+    if request.chat:
+        if not tokenizer.chat_template:
+            raise InputError("This model's tokenizer has no chat template. Leave out --chat.")
+        messages = [{"role": "user", "content": request.prompt}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    if ids := tokenizer.encode(request.prompt, verbose=False):
+        return ids
+    raise InputError(f"The prompt {request.prompt!r} has no tokens. Give some text to continue.")
+
+
+def _context(model: Any) -> int:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return context if context > 0 else sys.maxsize
+
+
+def _require_fit(model: Any, ids: list[int]) -> None:
+    if len(ids) >= _context(model):
+        raise InputError(
+            f"The prompt has {len(ids)} tokens, and the model's context holds {_context(model)}. Shorten it."
+        )
+    if max(ids) >= (vocabulary := len(model.get_input_embeddings().weight)):
+        raise InputError(
+            f"The tokenizer turns the prompt into ids up to {max(ids)}, but the model has only {vocabulary} "
+            "embeddings. Use the model's own tokenizer."
+        )

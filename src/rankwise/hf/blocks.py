@@ -1,0 +1,80 @@
+"""Finds a transformers model's list of blocks, and which of its other weights are used before that list."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise.hf.loading import is_causal_language_model
+
+
+class _FirstBlock(Exception):
+    pass
+
+
+def find_blocks(model: nn.Module) -> str | None:
+    """The path of the list of blocks: "" for an nn.Sequential, and None if the model has no list with weights.
+
+    That is the list with the most weights, but one that fits a transformers model's text config comes first, since a
+    vision or audio tower may be larger.
+    """
+    if isinstance(model, nn.Sequential):
+        return ""
+    config: Any = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else None
+    merits = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and (size := sum(weight.numel() for weight in module.parameters())):
+            owner = model.get_submodule(name.rpartition(".")[0])
+            is_as_long = len(module) == getattr(text, "num_hidden_layers", None)
+            merits[name] = (is_as_long, is_as_long and type(getattr(owner, "config", None)) is type(text), size)
+    return max(merits, key=merits.__getitem__, default=None)
+
+
+def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
+    """`Plan.pp` for a language model: "first" for each module that runs before the blocks, and "last" for the rest.
+
+    The order in which modules were registered does not say: OPT's final norm comes before its blocks, and Gemma 3n's
+    per-layer embeddings after them. So the forward runs as far as the first block, on weights that take no memory.
+    Only a causal language model's input is known, so any other model is left to that order.
+    """
+    if not blocks or not is_causal_language_model(model):
+        return {}
+    weighted = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name
+        and (module._parameters or module._buffers)
+        and not f"{name}.".startswith(f"{blocks}.")
+        and not blocks.startswith(f"{name}.")
+    }
+    early = _called_before(model, model.get_submodule(blocks))
+    return {name: "first" if module in early else "last" for name, module in weighted.items()}
+
+
+def collected_outputs() -> dict[str, Any] | None:
+    """`Plan.collected`: where the running forward gathers its layers' side outputs, such as router logits."""
+    from transformers.utils.output_capturing import _active_collector
+
+    return _active_collector.get()
+
+
+def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
+    called: set[nn.Module] = set()
+    stops = set(blocks.children())
+
+    def note(module: nn.Module, args: Any) -> None:
+        if module in stops:
+            raise _FirstBlock
+        called.add(module)
+
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
+    ids = torch.ones((1, 8), dtype=torch.long)
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng([]), suppress(_FirstBlock):
+        for module in model.modules():
+            hooks.callback(module.register_forward_pre_hook(note).remove)
+        torch.func.functional_call(model, zeros, (), inputs)
+    return called

@@ -1,0 +1,146 @@
+"""Writes the folder that `save_pretrained` would, a file at a time, so that no rank holds the whole model."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rankwise.checkpoint import publishing
+from rankwise.checkpoint.finite import require_finite
+from rankwise.checkpoint.folder import writing
+from rankwise.checkpoint.sharded_state import Piece, ShardedState
+from rankwise.distributed.agreement import on_first_rank, together
+from rankwise.errors import InputError, RankwiseError
+from rankwise.hf.adapters import ADAPTER_FILE, Adapter
+from rankwise.hf.loading import (
+    INDEX_FILE,
+    PROCESSOR_FILES,
+    WEIGHTS_FILE,
+    is_transformers_model,
+    match_weights,
+    weight_files,
+)
+from rankwise.hf.model_files import ModelFiles, Weights, cast
+
+T = TypeVar("T")
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+
+# What loaders would pick up from an earlier model in the same folder.
+_WEIGHT_FILES = (WEIGHTS_FILE, INDEX_FILE, "model-?????-of-?????.safetensors")
+_MODEL_FILES = (
+    *_WEIGHT_FILES,
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-?????-of-?????.bin"),
+    *("config.json", "generation_config.json"),
+)
+_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *PROCESSOR_FILES,
+)
+
+
+def export(
+    model: Any, adapter: Adapter | None, sharded_state: ShardedState, path: Path, dtype: Any, tokenizer: Any
+) -> None:
+    """Collective. All files are written aside and published at once, so `path` holds the old model or the new."""
+    dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
+    require_finite(sharded_state)
+    model, weights = getattr(model, "_orig_mod", model), Weights(sharded_state)
+    draft = _write_once(path, partial(publishing.begin, path))
+    try:
+        obsolete: tuple[str, ...]
+        if adapter:
+            _write_adapter(adapter, weights, dtype, draft)
+            obsolete = _ADAPTER_FILES + (() if _holds_base_model(path, adapter, sharded_state) else _MODEL_FILES)
+        else:
+            _write_model(model, weights, dtype, draft)
+            obsolete = _ADAPTER_FILES + _MODEL_FILES if is_transformers_model(model) else _WEIGHT_FILES
+        _write_once(path, partial(_publish, draft, path, obsolete, tokenizer))
+    finally:
+        if dist.get_rank() == 0:
+            with suppress(OSError):  # the links work as they are, and the next export tries again
+                publishing.settle(path)
+
+
+def _check_arguments(dtype: Any, tokenizer: Any) -> torch.dtype | None:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise InputError(f"tokenizer= is a {type(tokenizer).__name__}. Pass a transformers tokenizer or processor.")
+    for name, known in _DTYPES.items():
+        if dtype in (name, known, str(known).removeprefix("torch.")):
+            return known
+    if dtype is not None:
+        raise InputError(f"Cannot export as dtype={dtype!r}. Use {', '.join(_DTYPES)}, or the same torch.dtype.")
+    return None
+
+
+def _write_once(path: Path, work: Callable[[], T]) -> T:
+    """Run `work` on rank 0. Any error reaches every rank."""
+
+    def attempt() -> T:
+        with writing(path):
+            try:
+                return work()
+            except RankwiseError:
+                raise
+            except Exception as error:  # on a full disk, tokenizers raises a bare Exception
+                raise OSError(str(error)) from error
+
+    return on_first_rank(attempt)
+
+
+def _write_model(model: Any, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+    files: Any = None
+
+    def plan() -> list[list[str]]:
+        nonlocal files
+        files = ModelFiles(model, weights, dtype, draft)
+        return files.needed()
+
+    for number, keys in enumerate(_write_once(draft, plan)):
+        _write_once(draft, partial(lambda *args: files.write(*args), number, weights.gather(keys)))
+    _write_once(draft, lambda: files.finish())
+
+
+def _write_adapter(adapter: Adapter, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+    tensors = weights.gather(adapter.keys)
+    tensors |= weights.gather(_write_once(draft, partial(adapter.further_keys, tensors)))
+    _write_once(draft, lambda: adapter.write({key: cast(key, it, dtype) for key, it in tensors.items()}, draft))
+
+
+def _holds_base_model(path: Path, adapter: Adapter, sharded_state: ShardedState) -> bool:
+    """Whether the model in `path` is the one that the adapter applies to, and so must stay."""
+
+    def compare() -> bool:
+        if any(Path(name).resolve() == path.resolve() for name in adapter.base_names()):
+            return True
+        try:
+            files = match_weights(adapter.outline, weight_files(path))
+        except InputError:
+            return False
+
+        def is_stored(piece: Piece) -> bool:
+            files.read(piece.name, piece.shard, stored := torch.empty_like(piece.tensor), piece.start)
+            return torch.equal(stored, piece.tensor)
+
+        frozen = (piece for piece in sharded_state.parameters if piece.name not in adapter.keys)
+        return bool(files.tensors) and all(is_stored(piece) for piece in frozen if piece.name in files.tensors)
+
+    return all(together(compare))
+
+
+def _publish(draft: Path, path: Path, obsolete: tuple[str, ...], tokenizer: Any) -> None:
+    if tokenizer is not None:
+        tokenizer.save_pretrained(draft)
+        obsolete += _TOKENIZER_FILES
+    if (path / "README.md").exists():  # PEFT's blank model card must not replace the user's
+        (draft / "README.md").unlink(missing_ok=True)
+    publishing.publish(path, [file for pattern in obsolete for file in path.glob(pattern) if not file.is_dir()])
+    publishing.settle(path)

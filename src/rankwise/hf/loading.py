@@ -1,0 +1,230 @@
+"""Opens transformers models and tokenizers without reading their weights, and never unpickles a file."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise.checkpoint.metadata import StateMetadata
+from rankwise.checkpoint.tensor_files import Stored, TensorFiles
+from rankwise.errors import InputError
+from rankwise.hf.stored_keys import under_own_keys
+from rankwise.hf.towers import Towers, language_keys
+
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+_LONGEST_REASON = 240
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    """True of a PEFT wrapper around one too."""
+    return hasattr(model, "config") and hasattr(model, "can_generate")
+
+
+def is_causal_language_model(model: Any) -> bool:
+    return is_transformers_model(model) and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def open_model(
+    name: str | Path, random_weights: bool = False, *, towers: bool = True
+) -> tuple[nn.Module, TensorFiles | None]:
+    """A causal language model in fp32, and the files that hold its weights.
+
+    The model is on the meta device, unless its weights are random or stored in a form that only transformers can
+    convert. Then it is whole, and there are no files. With `towers`, the language model of a multimodal model
+    carries the rest in `model.towers`, for the export.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model, weights = (build_model(name, "cpu"), None) if random_weights else _open_stored(name)
+        if towers and (found := _open_towers(name, model, random_weights)):
+            vars(model)["towers"] = found
+    return model, weights
+
+
+def _open_stored(name: str | Path) -> tuple[nn.Module, TensorFiles | None]:
+    from transformers import AutoModelForCausalLM
+
+    model = build_model(name)
+    weights = match_weights(model, weight_files(name))
+    if len(weights.tensors) == len(StateMetadata.of(model).shapes):
+        compute_buffers(model)
+        return model, weights
+    model, missing = _from_pretrained(AutoModelForCausalLM, name)
+    if missing:
+        raise InputError(f"{name} lacks {len(missing)} of its model's weights, first {missing[0]}. Use a whole model.")
+    return model.train(), None
+
+
+def _open_towers(name: str | Path, model: Any, random_weights: bool) -> Towers | None:
+    """None if `model` is all that `name` holds."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) is type(model.config) or type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    auto_class = transformers.AutoModelForImageTextToText
+    with torch.device("cpu" if random_weights else "meta"):
+        whole = auto_class.from_config(config, dtype=torch.float32)
+    keys = language_keys(whole, model)
+    others = {key: first for key, first in StateMetadata.of(whole).names.items() if key not in keys}
+    if not random_weights:
+        stored = match_weights(whole, weight_files(name)).tensors
+        if stored.keys().isdisjoint(others.values()):
+            return None
+        if all(first in stored and len(stored[first].parts) == 1 for first in others.values()):
+            # Mapped now, so that the files may be replaced or removed during the run.
+            mapped = {key: stored[first].parts[0].mapped().view(stored[first].shape) for key, first in others.items()}
+            return Towers(whole, keys, mapped)
+        whole, missing = _from_pretrained(auto_class, name, dtype="auto")
+        others = {key: first for key, first in others.items() if key not in missing}
+    state = whole.state_dict()
+    return Towers(whole.to("meta"), keys, {key: state[key] for key in others})
+
+
+def _from_pretrained(auto_class: Any, name: str | Path, dtype: Any = torch.float32) -> tuple[Any, list[str]]:
+    """The model, and the keys that its files lack."""
+    with _explained(name, "weights"):
+        model, found = auto_class.from_pretrained(name, dtype=dtype, use_safetensors=True, output_loading_info=True)
+    return model, sorted(found["missing_keys"])
+
+
+def build_model(name: str | Path, device: str = "meta") -> nn.Module:
+    """The model that `name`'s config describes. No weights are fetched."""
+    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+    with _explained(name, "config"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # transformers gives BERT and its kin a causal head too, but their attention would see the answers.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not any(
+        getattr(config, flag, False) for flag in ("is_decoder", "causal")
+    )
+    if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{name} is a {config.model_type} model. Use a causal language model, such as GPT-2 or Llama.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantized. Use the model's floating-point weights.")
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if _find(name, "generation_config.json"):
+        with _explained(name, "generation config"):
+            model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def open_tokenizer(name: str | Path) -> Any:
+    from transformers import AutoTokenizer
+
+    with _explained(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # With a config but no tokenizer files, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class StoredProcessor:
+    """A tokenizer with its processor's files. They are copied, since opening a processor can need torchvision."""
+
+    tokenizer: Any
+    files: dict[str, bytes]
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        for file_name, content in self.files.items():
+            (folder / file_name).write_bytes(content)
+
+
+def open_processor(name: str | Path, tokenizer: Any) -> StoredProcessor:
+    """What to export beside the model `name`: `tokenizer`, and the settings for images, video and audio, if any."""
+    found = {file_name: _find(name, file_name) for file_name in PROCESSOR_FILES}
+    return StoredProcessor(tokenizer, {file_name: file.read_bytes() for file_name, file in found.items() if file})
+
+
+def find_weights(model: nn.Module, name: str | Path) -> TensorFiles:
+    """The stored tensor for each of a meta model's own, in a safetensors file, a model folder or a hub model."""
+    weights = match_weights(model, [Path(name)] if Path(name).is_file() else weight_files(name))
+    shapes = StateMetadata.of(model).shapes
+    for key, tensor in model.state_dict().items():
+        if tensor.is_meta and key in shapes and key not in weights.tensors:
+            raise InputError(
+                f"{name} holds no tensor {key} of shape {list(shapes[key])} that can be read as it is. "
+                "Pass the weights of this very model, or load it whole and leave out weights=."
+            )
+    return weights
+
+
+def compute_buffers(model: Any) -> None:
+    """Compute the buffers that no file holds, such as rotary tables, the way that `from_pretrained` does."""
+    stored = model.state_dict().keys()
+    names = [name for name, buffer in model.named_buffers() if buffer.is_meta and name not in stored]
+    if not names:
+        return
+    if not is_transformers_model(model):
+        raise InputError(f"The buffer {names[0]} is on the meta device, and no file holds it. Build it on the CPU.")
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.zeros_like(model.get_buffer(name), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        for module in model.modules():
+            # Leave alone the modules whose weights are real, such as a LoRA adapter's.
+            module._is_hf_initialized = any(not weight.is_meta for weight in module.parameters(recurse=False))
+        model.initialize_weights()
+
+
+def match_weights(model: nn.Module, files: list[Path]) -> TensorFiles:
+    """The stored tensors that can be read in parts, under the model's own names."""
+    stored, catalog = TensorFiles.of_whole_tensors(files).tensors, StateMetadata.of(model)
+    found: dict[str, list[Stored]] = {}
+    for key, tensor in under_own_keys(model, stored) if is_transformers_model(model) else stored.items():
+        if (name := catalog.names.get(key)) and tensor.shape == catalog.shapes[name]:
+            found.setdefault(name, []).append(tensor)
+    # A tie stored twice may hold two different tensors, which transformers would untie.
+    return TensorFiles({name: first for name, (first, *others) in found.items() if all(map(first.equals, others))})
+
+
+def weight_files(name: str | Path) -> list[Path]:
+    if single := _find(name, WEIGHTS_FILE):
+        return [single]
+    if not (index := _find(name, INDEX_FILE)):
+        raise InputError(
+            f"{name} has no {WEIGHTS_FILE}. Only safetensors weights are read, since loading a pickle can run code: "
+            "save the model with save_pretrained()."
+        )
+    with _explained(name, "weights"):
+        file_names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    return [_find(name, file_name) or index.with_name(file_name) for file_name in file_names]
+
+
+def _find(name: str | Path, file_name: str) -> Path | None:
+    from transformers.utils import cached_file
+
+    with _explained(name, file_name):
+        path = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+@contextmanager
+def _explained(name: str | Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers and the hub client raise many unrelated types
+        reason = textwrap.shorten(str(error), _LONGEST_REASON)
+        place = "" if Path(name).is_dir() else ": it is not a folder, and huggingface.co did not give it"
+        raise InputError(
+            f"Cannot open the {what} of the model {str(name)!r}{place}. ({reason})\n"
+            "Give a folder written by save_pretrained(), or check the model's name."
+        ) from None

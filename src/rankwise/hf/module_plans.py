@@ -1,0 +1,165 @@
+"""How to split one attention, MLP or experts module of a transformers model. Names are relative to the module.
+
+transformers' plans say which layers to split, but not between which heads, and some overlook what lies between the
+split layers. A module that we cannot account for in full is split in the way that is right for any module: each layer
+gathers its output or scatters its input.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch import nn
+
+from rankwise.parallel.tensor.reading import SUMMED, base_layer, output_dim, output_width
+from rankwise.plan import Heads, Split
+
+Entries = dict[str, str | Split]
+
+_STANDALONE = {
+    "colwise": "colwise_gather_output",
+    "packed_colwise": "colwise_gather_output",
+    "colwise_gather_output": "colwise_gather_output",
+    "rowwise": "rowwise_split_input",
+    "rowwise_split_input": "rowwise_split_input",
+}
+KNOWN_STYLES = (*_STANDALONE, SUMMED, "mla_kv_a_proj")
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
+_HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size")
+_SHRINKING: dict[str, Literal["q", "kv", "group"]] = {
+    **dict.fromkeys((*_HEAD_COUNTS, "embed_dim", "hidden_size", "split_size"), "q"),
+    **dict.fromkeys(("num_key_value_heads", "num_kv_heads", "kv_heads", "kv_dim"), "kv"),
+    "num_key_value_groups": "group",
+}
+# These see all heads at once: through ALiBi slopes made outside the module, a fused layout of their own, or pairs.
+_INDIVISIBLE_ATTENTION = ("BloomAttention", "MptAttention", "CodeGenAttention", "DiffLlamaAttention")
+# These find the end of their queries from the config, so transformers' plan gathers all of the heads.
+_FUSED_BY_CONFIG = ("Phi3Attention", "Phi4MultimodalAttention")
+
+
+def is_linear(child: Any) -> bool:
+    return isinstance(child, nn.Module) and output_dim(base_layer(child)) is not None
+
+
+def plan_module(module: Any, styles: dict[str, str], is_block: bool) -> tuple[Entries, Heads | None]:
+    """`styles` are transformers' for the module's children. A block may hold an MLP's layers beside other things."""
+    linear = {child: style for child, style in styles.items() if is_linear(getattr(module, child))}
+    if linear == {"gate_up_proj": "colwise_gather_output", "down_proj": "rowwise_split_input"}:
+        linear = {"gate_up_proj": "packed_colwise", "down_proj": "rowwise"}
+    if type(module).__name__ in _FUSED_BY_CONFIG and len(linear) == 2:
+        styles = linear = {"qkv_proj": "colwise", "o_proj": "rowwise"}
+    rows = [getattr(module, child) for child, style in linear.items() if style == "rowwise"]
+    if len(rows) == 1 and {"colwise", "packed_colwise"} & set(linear.values()):
+        width = base_layer(rows[0]).get_parameter("weight").numel() // output_width(rows[0])
+        if is_block or not any(hasattr(module, name) for name in (*_HEAD_WIDTHS, *_HEAD_COUNTS)):
+            if entries := _plan_mlp(module, linear, width, is_block):
+                return entries, None
+        elif (heads := _count_heads(module, width)) and (entries := _plan_attention(module, styles, heads)):
+            return entries, heads
+    return plan_standalone(module, linear), None
+
+
+def plan_standalone(module: Any, styles: dict[str, str]) -> Entries:
+    linear = {child: style for child, style in styles.items() if is_linear(getattr(module, child))}
+    return {child: _STANDALONE[style] for child, style in linear.items() if style in _STANDALONE}
+
+
+def _plan_mlp(module: Any, styles: dict[str, str], width: int, is_block: bool) -> Entries | None:
+    if getattr(module, "activation_sparsity", 0):  # Gemma 3n's threshold is a statistic of all of the features
+        return None
+    entries: Entries = dict(styles)
+    for child, style in styles.items():
+        if style in ("colwise", "packed_colwise"):
+            parts = 2 if style == "packed_colwise" else 1
+            if output_width(getattr(module, child)) != parts * width:
+                return None
+            entries[child] = Split("colwise", parts)
+    if is_block:
+        return entries | {name: "replicate" for name, _ in module.named_parameters(recurse=False)}
+    has_more = any(name.partition(".")[0] not in styles for name, _ in module.named_parameters())
+    return None if has_more else entries
+
+
+def _count_heads(module: Any, width: int) -> Heads | None:
+    config = getattr(module, "config", None)
+    is_odd_falcon = getattr(config, "alibi", False) or getattr(config, "new_decoder_architecture", False)
+    head_width = next((getattr(module, name) for name in _HEAD_WIDTHS if hasattr(module, name)), 0)
+    group = getattr(module, "num_key_value_groups", 1)
+    if type(module).__name__ in _INDIVISIBLE_ATTENTION or is_odd_falcon:
+        return None
+    if not head_width or width % (head_width * group):
+        return None
+    attributes = {name: kind for name, kind in _SHRINKING.items() if isinstance(vars(module).get(name), int)}
+    if type(module).__name__ in _FUSED_BY_CONFIG:
+        attributes["config.num_attention_heads"] = "q"
+    return Heads(width // head_width, width // head_width // group, attributes)
+
+
+def _plan_attention(module: Any, styles: dict[str, str], heads: Heads) -> Entries | None:
+    paired = {child: style for child, style in styles.items() if style in ("colwise", "rowwise")}
+    if "mla_kv_a_proj" in styles.values():
+        # Latent attention compresses its input before it splits, so the whole module works on partial gradients.
+        return {"": "colwise", **paired}
+    if set(styles.values()) - {"colwise", "rowwise", SUMMED}:
+        return None
+    entries: Entries = {child: Split(style, _fused_parts(module, child)) for child, style in paired.items()}
+    for name, parameter in module.named_parameters():
+        child = name.partition(".")[0]
+        is_listed = any(part.isdigit() for part in name.split("."))  # StableLM keeps a list of norms, one a head
+        is_norm = (styles.get(child) == SUMMED or "norm" in child) and not is_listed
+        if is_norm and parameter.shape == (getattr(module, "head_dim", None),):
+            entries[child] = SUMMED
+        elif name == "sinks" and parameter.shape == (heads.query,):
+            entries[name] = "colwise"
+        elif child not in paired:
+            return None
+    return entries
+
+
+def _fused_parts(module: Any, child: str) -> tuple[Literal["q", "kv"], ...]:
+    if child in ("k_proj", "v_proj"):
+        return ("kv",)
+    # Other fused projections keep each head's query, key and value together.
+    side_by_side = getattr(module, "multi_query", type(module).__name__ in ("GPT2Attention", *_FUSED_BY_CONFIG))
+    return ("q", "kv", "kv") if child in ("c_attn", "query_key_value", "qkv_proj") and side_by_side else ("q",)
+
+
+def is_experts(module: Any) -> bool:
+    """Whether a module holds a mixture's experts as stacked tensors, perhaps under LoRA adapters."""
+    if isinstance(module, nn.Module) and base_layer(module) is not module:
+        return is_experts(base_layer(module))
+    return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
+
+
+def plan_experts(module: Any, tp_size: int) -> Entries:
+    """Split every expert as one would an MLP. Experts of any other make stay whole."""
+    if base_layer(module) is module:
+        return _plan_stacked(module, tp_size)
+    # An adapter adds a product to one stacked tensor, so the factor that runs along the cut is cut too.
+    inner = plan_experts(base_layer(module), tp_size)
+    split = next((entry for name, entry in inner.items() if name.rpartition(".")[2] == module.parameter_name), None)
+    if not isinstance(split, Split) or module.get_param().dim() != 3:
+        return {}
+    is_output = (split.dim == 1) == getattr(module, "_did_swap_in_out_features", False)
+    factor = {"lora_B.*.weight": replace(split, dim=0)} if is_output else {"lora_A.*.weight": replace(split, dim=1)}
+    return {"": "region", **{f"base_layer.{name}": entry for name, entry in inner.items() if name}, **factor}
+
+
+def _plan_stacked(experts: nn.Module, tp_size: int) -> Entries:
+    parameters = dict(experts.named_parameters())
+    up, fused = ("gate_up_proj", 2) if "gate_up_proj" in parameters else ("up_proj", 1)
+    if not {up, "down_proj"} <= set(parameters) <= {up, "down_proj", f"{up}_bias", "down_proj_bias"}:
+        return {}
+    outputs, inputs = (2, 1) if getattr(experts, "is_transposed", True) else (1, 2)
+    width = parameters["down_proj"].shape[inputs]
+    unit = math.gcd(width, 8)  # grouped products need rows that are multiples of 16 bytes
+    if width // unit < tp_size or getattr(experts, "has_post_expert_norm", False):
+        return {}
+    parts, up_unit = (fused, unit) if getattr(experts, "is_concatenated", True) else (1, fused * unit)
+    entries: Entries = {
+        up: Split("colwise", parts, up_unit, dim=outputs),
+        f"{up}_bias": Split("colwise", parts, up_unit, dim=1),
+        "down_proj": Split("rowwise", unit=unit, dim=inputs),
+        "down_proj_bias": "added_once",
+    }
+    return {"": "region", **{name: entries[name] for name in parameters}}

@@ -1,0 +1,82 @@
+"""Follows transformers' own table between the keys in a model's files and the keys of the model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from rankwise.checkpoint.tensor_files import Stored
+
+
+def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """Leaves out what needs more than renaming, stacking and joining, which is how experts are stored.
+
+    It reads no tensor. Like `from_pretrained`, it leaves on the model the conversions that a save must reverse.
+    """
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    prefix = "" if base is model else "base_model.model."
+    own = {key.removeprefix(prefix).replace(".base_layer.", "."): key for key in model.state_dict()}
+    transforms = get_model_conversion_mapping(base)
+    renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
+
+    sources: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(stored, key=loading.dot_natural_key):
+        new, pattern = loading.rename_source_key(key, renamings, converters, base.base_model_prefix, own)
+        if pattern is None:
+            yield own.get(new) or own.get(key, key), stored[key]
+        elif new in own:
+            sources[own[new]][pattern].append(stored[key])
+    base._weight_conversions = [transform for transform in transforms if transform.was_used()]
+    for key, by_pattern in sources.items():
+        converter = next((each for each in converters if set(each.source_patterns) == set(by_pattern)), None)
+        if converter and (tensor := _convert(converter.operations, [by_pattern[p] for p in converter.source_patterns])):
+            yield key, tensor
+
+
+class StoredKeys:
+    """`save_pretrained`'s reverse conversion, for a few tensors at a time. `outline` has every key, on meta."""
+
+    def __init__(self, model: Any, outline: Mapping[str, Tensor]) -> None:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        self._model = model
+        # A renaming can depend on which other keys exist, so all are renamed in one call.
+        stored = {tensor: key for key, tensor in loading.revert_weight_conversion(model, dict(outline)).items()}
+        self._renamed = {key: stored[tensor] for key, tensor in outline.items() if tensor in stored}
+        if (transforms := getattr(model, "_weight_conversions", None)) is None:
+            transforms = get_model_conversion_mapping(model, add_legacy=False)
+        converters = [
+            each.reverse_transform() for each in transforms[::-1] if isinstance(each, loading.WeightConverter)
+        ]
+        groups: dict[str, list[str]] = defaultdict(list)
+        for key in outline:
+            groups[self._renamed.get(key) or loading.rename_source_key(key, [], converters)[0]].append(key)
+        self.groups = list(groups.values())
+        """The keys that must be converted together, such as projections that are stored fused."""
+
+    def convert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Whole groups of the model's tensors, as they are stored."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        renamed = {self._renamed[key]: tensor for key, tensor in tensors.items() if key in self._renamed}
+        others = {key: tensor for key, tensor in tensors.items() if key not in self._renamed}
+        return renamed | revert_weight_conversion(self._model, others) if others else renamed
+
+
+def _convert(operations: list[Any], lists: list[list[Stored]]) -> Stored | None:
+    from transformers.core_model_loading import Concatenate, MergeModulelist
+
+    for operation in operations:
+        if type(operation) is MergeModulelist:
+            lists = [[Stored.stacked(tensors, operation.dim)] for tensors in lists]
+        elif type(operation) is Concatenate:
+            lists = [[Stored.joined([tensor for tensors in lists for tensor in tensors], operation.dim)]]
+        else:
+            return None
+    return lists[0][0] if len(lists) == len(lists[0]) == 1 else None

@@ -1,0 +1,1 @@
+"""Operators and their kernels. Kept empty: the schedule search uses `jit`, and must not import torch."""

@@ -1,0 +1,195 @@
+"""Cross-entropy over a vocabulary that may be split, fused with the head's product where there is one.
+
+Logits exist a chunk of tokens at a time, and are made only once. They are read for two numbers a token, which are all
+that crosses between ranks, and then turned into their own gradient in place. Both passes work through blocks that stay
+in cache, so no fp32 copy is ever whole.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rankwise.ops.gradients import add_product
+from rankwise.ops.linear import deliver
+from rankwise.ops.matmul import product
+from rankwise.ops.wgrad_store import WeightGradStore, active_store
+
+IGNORED = -100
+_CHUNK_BYTES = 64 << 20
+_CPU_BLOCK_ELEMENTS = 1 << 18
+_ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
+
+
+class Vocabulary(Protocol):
+    """`size` tokens, sharded over `peers`."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def peers(self) -> Any: ...
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Logits:
+    """This rank's logits: `source @ weight.T + bias`, or without a weight `source`, and then each of `steps`."""
+
+    source: Tensor
+    vocabulary: Vocabulary
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+
+
+def cross_entropy(
+    logits: Logits, targets: Tensor, extra: Tensor, scale: Tensor | float, may_defer: bool = True
+) -> Tensor:
+    """`scale` times the sum of `extra` and of the losses of the targets that are not ignored. Equal on every rank.
+
+    With `may_defer`, several chunks and a backward due, that does all the work, and only then completes the result.
+    """
+    source, targets = logits.source.reshape(targets.numel(), logits.source.shape[-1]), targets.reshape(-1)
+    if logits.weight is not None and source.is_cpu:
+        # Prompts and padding then cost nothing. On an accelerator, this would wait for the device.
+        counted = (targets != IGNORED).nonzero().squeeze(1)
+        source, targets = source.index_select(0, counted), targets[counted]
+    task = _Task(targets, logits.vocabulary, logits.steps, scale, may_defer and torch.is_grad_enabled())
+    with torch.autocast(source.device.type, enabled=False):
+        return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, task)
+
+
+def chunks_of(tokens: int, rows: int, width: int, itemsize: int) -> list[slice]:
+    """Equal spans of `tokens`, at least one, for a head whose weight has the shape (`rows`, `width`).
+
+    Each chunk passes over that weight and its gradient, so logits smaller than those would cost time and save little.
+    """
+    count = max(-(-tokens // max(_CHUNK_BYTES // (rows * itemsize), width)), 1)
+    return [slice(*bounds) for bounds in pairwise(-(-tokens * index // count) for index in range(count + 1))]
+
+
+@dataclass(frozen=True)
+class _Task:
+    targets: Tensor
+    vocabulary: Vocabulary
+    steps: tuple[Callable[[Tensor], Tensor], ...]
+    scale: Tensor | float
+    defers: bool
+
+    def spans(self, source: Tensor, weight: Tensor | None) -> list[slice]:
+        if weight is None:
+            return [slice(None)]
+        rows = -(-self.vocabulary.size // self.vocabulary.peers.size)  # not this rank's: all must cut alike
+        return chunks_of(len(source), rows, source.shape[1], source.element_size())
+
+
+class _Chunk:
+    """The logits of a span of tokens, and their loss. Making one is collective."""
+
+    def __init__(self, source: Tensor, matrix: Tensor | None, bias: Tensor | None, task: _Task, span: slice) -> None:
+        self._raw = source if matrix is None else product(source[span], matrix.t(), bias)
+        self._steps, self._is_ours, peers = task.steps, matrix is not None, task.vocabulary.peers
+        targets = task.targets[span, None].long()
+        self._counted = targets != IGNORED
+        self._columns, self._held = task.vocabulary.locate(targets.where(self._counted, 0))
+        normalisers, chosen = [], []
+        for raw, columns in _blocks(self._raw, self._columns):
+            block = self._adjusted(raw)
+            # This is logsumexp, which torch computes in several slower passes.
+            normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
+            chosen.append(block.gather(1, columns))
+        everyone = peers.stack(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)]))
+        normaliser = everyone[:, 0].logsumexp(0)
+        self._mass_here = (everyone[peers.rank, 0] - normaliser).exp()
+        self.loss = (normaliser - everyone[:, 1].sum(0)).where(self._counted, 0).sum()
+
+    def into_gradient(self, upstream: Tensor) -> Tensor:
+        """Softmax less one-hot, scaled and carried back through the steps. Uses the chunk up."""
+        out = self._raw if self._is_ours else torch.empty_like(self._raw)
+        scale = upstream.to(self._mass_here.dtype) * self._counted
+        per_token = (scale * self._mass_here, self._columns, -scale * self._held)
+        for raw, out_block, softmax_scale, columns, target_term in _blocks(self._raw, out, *per_token):
+            with torch.set_grad_enabled(bool(self._steps)):
+                leaf = raw.detach().requires_grad_(bool(self._steps))
+                block = self._adjusted(leaf)
+            gradient = block.softmax(1).mul_(softmax_scale).scatter_add_(1, columns, target_term)
+            out_block.copy_(torch.autograd.grad(block, leaf, gradient)[0] if self._steps else gradient)
+        return out
+
+    def _adjusted(self, raw: Tensor) -> Tensor:
+        for step in self._steps:
+            raw = step(raw)
+        return raw.to(torch.promote_types(raw.dtype, torch.float32))
+
+
+def _blocks(raw: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    if raw.is_cpu:  # softmax gives each thread whole rows
+        rows = max(_CPU_BLOCK_ELEMENTS // raw.shape[1], 1) * torch.get_num_threads()
+    else:
+        rows = max(_ACCELERATOR_BLOCK_ELEMENTS // raw.shape[1], 1)
+    return zip(*(tensor.split(rows) for tensor in (raw, *per_token)), strict=True)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, source: Tensor, weight: Tensor | None, bias: Tensor | None, extra: Tensor, task: _Task
+    ) -> Tensor:
+        ctx.save_for_backward(source, weight, bias)
+        ctx.weight, ctx.task, ctx.store, ctx.chunk, ctx.incomplete = weight, task, active_store(), None, None
+        total = extra.to(torch.promote_types(source.dtype, torch.float32)) * task.scale
+        spans = task.spans(source, weight)
+        if len(spans) > 1 and task.defers and any(ctx.needs_input_grad):
+            ctx.incomplete = total.detach()
+            return total
+        matrix = None if weight is None else weight.to(source.dtype)
+        for span in spans:
+            ctx.chunk = None  # free one before making the next
+            ctx.chunk = _Chunk(source, matrix, bias, task, span)
+            total += ctx.chunk.loss * task.scale
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (source, weight, bias), task = ctx.saved_tensors, ctx.task
+        needs_source, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        upstream, spans = upstream * task.scale, task.spans(source, weight)
+        incomplete, ctx.incomplete = ctx.incomplete, None
+        matrix = None if weight is None else weight.to(source.dtype)
+
+        def logit_gradient(span: slice) -> Tensor:
+            chunk, ctx.chunk = ctx.chunk or _Chunk(source, matrix, bias, task, span), None
+            if incomplete is not None:
+                incomplete.add_(chunk.loss * task.scale)
+            return chunk.into_gradient(upstream)
+
+        if matrix is None:
+            return logit_gradient(spans[0]), None, None, upstream, None
+        store = ctx.store if len(spans) == 1 else None  # deferring several chunks would hold all the logits after all
+        source_parts, weight_gradient, bias_gradient = [], None, None
+        for span in spans:
+            gradient = logit_gradient(span)
+            if needs_source:
+                source_parts.append(product(gradient, matrix))
+            if needs_weight:
+                part = _weight_gradient(ctx.weight, store, gradient.t(), source[span])
+                weight_gradient = _add(weight_gradient, part)
+            if needs_bias:
+                bias_gradient = _add(bias_gradient, gradient.sum(0))
+            del gradient
+        return torch.cat(source_parts) if needs_source else None, weight_gradient, bias_gradient, upstream, None
+
+
+def _weight_gradient(weight: Tensor, store: WeightGradStore | None, left: Tensor, right: Tensor) -> Tensor | None:
+    return deliver(weight, store, partial(add_product, weight, left, right), partial(product, left, right))
+
+
+def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    return part if total is None or part is None else total.add_(part)

@@ -1,0 +1,234 @@
+"""One rank's copy of a data-parallel model: the engine under `DataParallel` and `parallelize`."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.ops.layers import convert
+from rankwise.ops.wgrad_store import refuse_pending
+from rankwise.parallel.data import global_hooks, optimizers
+from rankwise.parallel.data import parameters as survey
+from rankwise.parallel.data.aliases import require_no_aliases
+from rankwise.parallel.data.autograd import reducer_of
+from rankwise.parallel.data.buckets import Buckets, plan_buckets
+from rankwise.parallel.data.gatherer import Gatherer
+from rankwise.parallel.data.interception import intercept
+from rankwise.parallel.data.lockstep import Lockstep
+from rankwise.parallel.data.peers import Peers
+from rankwise.parallel.data.reducer import Reducer
+from rankwise.parallel.data.state_dicts import WholeTensors
+from rankwise.parallel.data.weights import Slice, Weights
+
+
+class ZeroEngine:
+    """Keeps the parameters that `partitions` names equal over `group` (None: this rank alone). Collective.
+
+    A step is any number of passes, with `weight_pass` around those that complete gradients, then `finish`, then the
+    optimizer. Gradients are summed over the ranks, or with `average` averaged. No bucket mixes two partitions.
+    At zero=3 weights are gathered by `blocks`; with `share_weights`, CPU ranks on one host keep one copy instead.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        group: dist.ProcessGroup | None,
+        *,
+        zero: int = 0,
+        bucket_mb: float = 25,
+        partitions: Sequence[Sequence[str]] | None = None,
+        blocks: Sequence[nn.Module] = (),
+        device: torch.device | str = "cpu",
+        compute_dtype: torch.dtype | None = None,
+        share_weights: bool = True,
+        average: bool = False,
+    ) -> None:
+        survey.check_settings(zero, bucket_mb, compute_dtype)
+        self.peers = peers = Peers(group, torch.device(device))
+        self.zero = zero = zero if peers.size > 1 else 0
+        self.lockstep = Lockstep(peers)
+        partitions = [list(dict(model.named_parameters()))] if partitions is None else partitions
+        found = survey.classify(model, partitions, blocks if zero == 3 else (), compute_dtype)
+        require_no_aliases(model)
+        global_hooks.install()
+        facts = [f"zero={zero}, bucket_mb={bucket_mb:g}, compute_dtype={compute_dtype}"]
+        survey.require_same_everywhere(facts + survey.describe(model, found), peers)
+        for buffer in model.buffers():
+            if not buffer.is_meta:
+                if buffer.layout == torch.strided and not buffer.is_contiguous():  # it is written as one flat run
+                    buffer.data = buffer.contiguous()
+                peers.broadcast(buffer.detach())
+
+        self._model, self._parameters = model, {name: parameter for name, parameter, _ in found}
+        self._frozen = [(name, parameter) for name, parameter, kind in found if not kind.trainable]
+        buckets = plan_buckets(found, bucket_mb, peers.size if zero else 1)
+        self.buckets = Buckets(bucket for bucket in buckets if bucket.kind.trainable)
+        self.weights = Weights(buckets, self._parameters, peers, zero, share_weights)
+        self._members = [member for flat in self.weights.flats for member in flat.members]
+        slices = {member.slice.name: member.slice for member in self._members}
+        self.slices: list[Slice] = [slices[name] for name in self._parameters]
+
+        trained = [flat for flat in self.weights.flats if flat.bucket.kind.trainable]
+        # Alone on an accelerator, whose allocator is fast, autograd's own gradients cannot be bettered.
+        is_plain = peers.size == 1 and peers.device.type != "cpu" and not any(b.kind.has_master for b in self.buckets)
+        with self.weights.whole_shapes():
+            self.reducer = Reducer([] if is_plain else trained, peers, self.lockstep, zero, average)
+        if not is_plain:
+            convert(model)
+
+        self.gatherer = Gatherer(self.weights.flats, len(blocks), peers, self.lockstep) if zero == 3 else None
+        self.whole_tensors = WholeTensors(self.weights.flats, peers, self.rest)
+        if self.gatherer:
+            intercept(model, blocks, self.gatherer)
+            self.whole_tensors.serve(model)
+
+    @contextmanager
+    def weight_pass(self, names: Collection[str], final: Collection[str]) -> Iterator[None]:
+        """Around a pass that completes one microbatch's gradients of `names`; `final` get no more this step."""
+        complete = set(names if self.zero >= 2 else final)
+        is_due = any if self.zero >= 2 else all
+        flats = [flat for flat in self.reducer.flats if is_due(name in complete for name in flat.bucket.parameters)]
+        self.reducer.open_round(flats)
+        try:
+            yield
+            self.reducer.close_round()
+        finally:
+            self.reducer.abandon_round()
+
+    def finish(self) -> None:
+        """Collective. Afterwards each slice's `tensor.grad` is reduced, or None if no rank used the parameter."""
+        refuse_pending(self._parameters.values())
+        if self.gatherer:
+            self.gatherer.close()
+        self.refuse_unfrozen()
+        self.reducer.finish()
+
+    @torch._disable_dynamo
+    def refuse_unfrozen(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for name in (name for name, parameter in self._frozen if parameter.requires_grad):
+                raise UnsupportedError(
+                    f"{name} was frozen when the model was wrapped, so no bucket has room for its gradient. "
+                    "Wrap the model with it trainable, and freeze it afterwards."
+                )
+
+    def refuse_new_parameters(self, optimizer: Optimizer) -> None:
+        updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        updated -= set(map(id, self._parameters.values()))
+        for name in (name for name, parameter in self._model.named_parameters() if id(parameter) in updated):
+            raise UnsupportedError(
+                f"{name} was added to the model after it was wrapped, so its gradient is not averaged over the ranks. "
+                "Add and replace layers first, and wrap the model last."
+            )
+
+    def zero_grad(self) -> None:
+        """Set every gradient to None, and drop what is left of a step that raised."""
+        self.reducer.clear(self.reducer.gradients, set_to_none=True)
+        for parameter in () if self.reducer.gradients else self._parameters.values():
+            parameter.grad = None
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long this rank's host has been blocked on its peers so far."""
+        return self.peers.wait_seconds
+
+    def rest(self) -> None:
+        """Collective: end a pass that no `finish` follows, such as an evaluation. Only zero=3 has anything to do."""
+        if self.gatherer and self.gatherer.is_open:
+            self.gatherer.close()
+
+    def absorb_edits(self, frozen_too: bool = False) -> None:
+        """Collective: carry what a user wrote to the model's parameters into the slices."""
+        self.rest()
+        self.weights.return_moved(self._model)
+        for flat in self.weights.flats:
+            if frozen_too or flat.bucket.kind.trainable:
+                flat.absorb_edits()
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Collective: write to the slices' tensors inside, and every rank computes with the result afterwards."""
+        self.rest()
+        with torch.no_grad():
+            yield
+            self.weights.publish(frozen_too=True)
+
+    def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
+        """Build an optimizer on the model's own parameters, then point it at this rank's slices of them."""
+        if not callable(factory):
+            raise InputError(
+                f"The optimizer must be given as a function of the parameters, not as {type(factory).__name__}. "
+                "Pass, for example, functools.partial(torch.optim.AdamW, lr=1e-4)."
+            )
+        self.rest()
+        parameters = list(self._parameters.values())
+        if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
+            parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.peers.device)))
+        with self.weights.whole_shapes():
+            optimizer = factory(list(parameters))
+        optimizers.require_known(optimizer, parameters)
+        if self.zero:
+            optimizers.require_elementwise(optimizer, remedy="zero=0")
+        optimizers.rebind(optimizer, self._members)
+        optimizers.tie_state_to_slices(optimizer, self._members)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+        self._extend_zero_grad(optimizer)
+        return optimizer
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(reducer_of(gradient.member.parameter) is not self.reducer for gradient in self.reducer.gradients):
+            raise UnsupportedError(
+                "The model has been wrapped again since this optimizer was built, so its gradients go elsewhere. "
+                "Wrap it once, or build the optimizer from the new wrapper."
+            )
+        if self.zero and hasattr(optimizer, "grad_scale"):
+            raise UnsupportedError(
+                f"A GradScaler cannot be used at zero={self.zero}: each rank would check only its own slice for "
+                "overflow. Use bf16, which needs no loss scaling, or zero=0."
+            )
+        refuse_pending(self._parameters.values())
+        self.absorb_edits()
+        self.settle()
+        return optimizers.wrap_closure(args, kwargs, partial(self._run_closure, optimizer))
+
+    def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        if not optimizers.is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
+            self.weights.publish()
+        loss = closure()
+        self.settle()
+        if isinstance(optimizer, torch.optim.LBFGS) and self.peers.size > 1:
+            # It decides by the loss, so ranks that saw different ones would take different steps.
+            loss = torch.as_tensor(loss, device=self.peers.device).detach() / self.peers.size
+            dist.all_reduce(loss, group=self.peers.group)
+        return loss
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.weights.publish()
+        # As in plain PyTorch, a graph that saved the old weights must raise in backward.
+        updated = {id(t) for group in optimizer.param_groups for t in group["params"] if t.grad is not None}
+        torch.autograd.graph.increment_version([m.parameter for m in self._members if id(m.slice.tensor) in updated])
+
+    def settle(self) -> None:
+        """Make the slices' gradients final, whatever has happened to them since the last backward."""
+        if self.reducer.unfinished:
+            self.finish()
+        else:
+            self.reducer.visible.refresh()
+
+    def _extend_zero_grad(self, optimizer: Optimizer) -> None:
+        clear_slices = optimizer.zero_grad
+
+        def zero_grad(set_to_none: bool = True) -> None:
+            updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            self.reducer.clear([g for g in self.reducer.gradients if id(g.member.slice.tensor) in updated], set_to_none)
+            if not self.reducer.gradients:
+                clear_slices(set_to_none)
+
+        optimizer.zero_grad = zero_grad  # type: ignore[method-assign]

@@ -1,0 +1,129 @@
+"""Where gradients live: each bucket's flat buffer, and this rank's slice of its sum over the ranks."""
+
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.parallel.data.peers import Peers
+from rankwise.parallel.data.weights import FlatWeights, ParamInfo
+
+
+@dataclass(eq=False)
+class Gradient:
+    """The state of one parameter's gradient. Nothing is zeroed between steps: flags say what holds a value."""
+
+    member: ParamInfo
+    flat: "FlatGradients" = field(repr=False)
+    own: Tensor  # its part of `flat.own`, shaped for the optimizer
+    used: bool = False  # it has had a gradient since it was last cleared
+    written: bool = False  # its part of `flat.whole` holds a value
+    held: bool = False  # `own` holds the result of a reduction
+    early: Tensor | None = None  # what came before its bucket was given a buffer
+    late: Tensor | None = None  # what came after it was taken to be complete
+    shown: Tensor | None = None  # what we last left in `parameter.grad`
+
+    @property
+    def is_deferred(self) -> bool:
+        return bool(getattr(self.member.parameter, "pending_gradients", 0))
+
+    def destination(self) -> tuple[Tensor, bool]:
+        """Where to write, and whether that holds junk."""
+        fresh, self.written, self.used = not self.written, True, True
+        return self.member.view(self.flat.open()), fresh
+
+    def new_buffer(self) -> Tensor:
+        return self.own.new_zeros(self.member.shape)
+
+    def replace(self, value: Tensor) -> None:
+        write(self.own, True, value.detach())
+        self.used, self.held, self.written = True, True, self.written or self.flat.keeps_whole
+
+    def clear(self) -> None:
+        parameter, tensor = self.member.parameter, self.member.slice.tensor
+        self.used = self.written = self.held = False
+        parameter.grad = tensor.grad = self.shown = self.early = self.late = None
+        if self.flat.bucket.kind.has_master:
+            parameter.main_grad = None  # type: ignore[attr-defined]
+
+    def zero(self) -> None:
+        self.early = self.late = None
+        self.written &= self.flat.keeps_whole
+        if self.flat.whole is not None and self.written:
+            self.member.view(self.flat.whole).zero_()
+        else:
+            self.own.zero_()
+
+
+def write(buffer: Tensor, fresh: bool, gradient: Tensor) -> None:
+    if fresh and not gradient.is_sparse:
+        buffer.copy_(gradient)
+    else:
+        (buffer.zero_() if fresh else buffer).add_(gradient)
+
+
+class FlatGradients:
+    """One bucket's gradients. At zero 0 and 1 `own` is part of `whole`; above, `whole` is lent only while it fills."""
+
+    def __init__(self, weights: FlatWeights, whole: Tensor | None, peers: Peers, average: bool) -> None:
+        self.bucket, self.whole, self._range = weights.bucket, whole, weights.own_range
+        self._peers, self._average = peers, average
+        self.keeps_whole = whole is not None
+        self.own = weights.master.new_empty(len(weights.master)) if whole is None else whole[self._range]
+        self.gradients = [Gradient(member, self, member.own_view(self.own)) for member in weights.members]
+        self.unreduced = False  # `whole` holds something that the peers have not seen
+        self._work: dist.Work | None = None
+        self._adds = False
+
+    def open(self) -> Tensor:
+        assert self.whole is not None
+        if not self.unreduced and self.keeps_whole and any(gradient.held for gradient in self.gradients):
+            self._undo_reduction(self.whole)
+        self.unreduced = True
+        return self.whole
+
+    def _undo_reduction(self, whole: Tensor) -> None:
+        """Turn the last result into local gradients whose reduction gives it again, so that more can be added."""
+        for gradient in self.gradients:
+            gradient.held = False
+        is_sliced = len(self.own) < len(whole)
+        if is_sliced:
+            whole[: self._range.start].zero_()
+            whole[self._range.stop :].zero_()
+        if is_sliced and self._average:
+            self.own.mul_(self._peers.size)
+        elif not (is_sliced or self._average) and self._peers.rank:
+            whole.zero_()
+
+    def start_reduction(self) -> None:
+        whole = self.open()
+        for gradient in self.gradients:
+            if gradient.early is not None:
+                write(*gradient.destination(), gradient.early)
+            elif not gradient.written:
+                gradient.member.view(whole).zero_()
+        self._adds = not self.keeps_whole and any(gradient.held for gradient in self.gradients)
+        for gradient in self.gradients:
+            if self._adds and not gradient.held:
+                gradient.own.zero_()
+            gradient.early, gradient.written, gradient.held = None, self.keeps_whole, True
+        self.unreduced = False
+        if self._peers.size > 1 and len(whole):
+            self._work = self._peers.reduce(whole[self._range] if self._adds else self.own, whole, self._average)
+
+    def finish_reduction(self) -> None:
+        if self._work is not None:
+            self._peers.wait(self._work)
+            self._work = None
+        if self._adds and self.whole is not None:
+            self.own.add_(self.whole[self._range])
+        self._adds = False
+
+    def reduce_late(self, gradient: Gradient) -> None:
+        """Collective: add what came too late for the bucket's reduction."""
+        late = (gradient.new_buffer() if gradient.late is None else gradient.late).view(-1)
+        if self._peers.size > 1:
+            self._peers.wait(self._peers.reduce(late, late, self._average))
+        _, start, stop, _ = gradient.member.slice
+        gradient.own.view(-1).add_(late[start:stop])
+        gradient.late = None

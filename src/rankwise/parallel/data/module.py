@@ -1,0 +1,159 @@
+"""`DataParallel`: a `ZeroEngine` driven by the user's own training loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.parallel.data.backward_hooks import BackwardHooks
+from rankwise.parallel.data.buckets import Buckets
+from rankwise.parallel.data.buffers import BufferBroadcast
+from rankwise.parallel.data.engine import ZeroEngine
+from rankwise.parallel.data.norms import sum_of_squares
+from rankwise.parallel.data.parameters import find_blocks
+from rankwise.parallel.data.skips import FiniteGuard
+
+
+class DataParallel(nn.Module):
+    """Trains `module` on every rank of `group`, averaging gradients while backward runs. Collective.
+
+    `zero` says what is sliced over the ranks: 1 the optimizer's state, 2 gradients too, 3 weights too. With
+    `compute_dtype=torch.bfloat16`, or a 16-bit module, `optimizer` updates fp32 masters from fp32 gradients.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        group: dist.ProcessGroup | None = None,
+        zero: int = 0,
+        bucket_mb: float = 25,
+        *,
+        compute_dtype: torch.dtype | None = None,
+        share_weights: bool = True,
+        broadcast_buffers: bool = True,
+    ) -> None:
+        super().__init__()
+        self.module, self._compute_dtype = module, compute_dtype
+        self._engine = ZeroEngine(
+            module,
+            dist.group.WORLD if group is None else group,
+            zero=zero,
+            bucket_mb=bucket_mb,
+            blocks=find_blocks(module),
+            device=_device_of(module),
+            compute_dtype=compute_dtype,
+            share_weights=share_weights,
+            average=True,
+        )
+        self._engine.reducer.visible.rounded = True
+        self._driver = BackwardHooks(
+            self._engine, BufferBroadcast(module, self._engine.peers) if broadcast_buffers else None
+        )
+        self.register_load_state_dict_pre_hook(_add_module_prefix)
+
+    @property
+    def buckets(self) -> Buckets:
+        """The gradient buckets, in the order in which they are reduced."""
+        return self._engine.buckets
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._engine.refuse_unfrozen()
+        if self._compute_dtype:
+            args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs))
+        output = self.module(*args, **kwargs)
+        self._driver.watch([leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
+        return output
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._compute_dtype) if tensor.is_floating_point() else tensor
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.generate(*args, **kwargs)  # type: ignore[operator]
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here only accumulate. At zero=2 and 3, which keep no whole gradient, they still reduce."""
+        before, self._driver.syncs = self._driver.syncs, False
+        try:
+            yield
+        finally:
+            self._driver.syncs = before
+
+    def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
+        """The optimizer that `factory` builds on this module's parameters, made to update only this rank's part."""
+        optimizer = self._engine.optimizer(factory)
+        self._engine.reducer.visible.rounded = False
+        FiniteGuard(optimizer, self._squared_norm)
+        if self._engine.zero:  # a GradScaler then shows itself to the step, which refuses it
+            optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+        return optimizer
+
+    @torch.no_grad()
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Collective: scale gradients so that their 2-norm over the whole model is at most `max_norm`; return it."""
+        if not max_norm >= 0:
+            raise InputError(f"max_norm={max_norm!r} must not be negative. To only measure the norm, pass math.inf.")
+        replica = self._engine
+        replica.settle()
+        gradients = [each.tensor.grad for each in replica.slices if each.tensor.grad is not None]
+        norm = self._squared_norm(gradients).sqrt().float()
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        # On an accelerator, looking at the scale would cost more than a needless multiplication.
+        if gradients and not (scale.is_cpu and scale == 1):
+            torch._foreach_mul_(gradients, scale)
+            replica.reducer.visible.show()
+        return norm
+
+    def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        total = sum_of_squares(gradients, self._engine.peers.device)
+        if self._engine.zero:
+            dist.all_reduce(total, group=self._engine.peers.group)
+        return total
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A DataParallel cannot be copied or pickled, since it is tied to the other ranks. "
+            "Copy its .module, or save its state_dict()."
+        )
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own, with no "module." prefix. At zero=3 every rank must call it."""
+        return self.module.state_dict(*args, **kwargs)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Collective: as `state_dict`, but copied to the CPU, and with the fp32 masters where there are any."""
+        self._engine.absorb_edits(frozen_too=True)
+        with self._engine.whole_tensors.reading(self.module, masters=True):
+            return self.module.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Load whole tensors on every rank, under the module's own names or DDP's. They are copied, never assigned."""
+        if "module" not in self.module._modules:
+            state_dict = state_dict.copy() if isinstance(state_dict, dict) else dict(state_dict)
+            nn.modules.utils.consume_prefix_in_state_dict_if_present(state_dict, "module.")
+        return self.module.load_state_dict(state_dict, strict)
+
+
+def _add_module_prefix(_: nn.Module, state_dict: dict[str, Any], prefix: str, *__: Any) -> None:
+    """For a DataParallel inside another module, whose loader looks for our child by its attribute's name."""
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    devices = {parameter.device for parameter in module.parameters()}
+    if torch.device("meta") in devices:
+        raise UnsupportedError(
+            "The model has parameters on the meta device, which hold no values. Load its weights first, or use "
+            "rankwise.parallelize, which reads only each rank's slices."
+        )
+    if len(devices) > 1:
+        raise UnsupportedError(f"The model is on {', '.join(sorted(map(str, devices)))}. Move it to one device a rank.")
+    return devices.pop() if devices else torch.device("cpu")

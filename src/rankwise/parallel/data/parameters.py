@@ -1,0 +1,114 @@
+"""Reads a model before any weight moves: its blocks, each parameter's kind, and whether all ranks have the same."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.parallel.data.buckets import Entry, Kind
+from rankwise.parallel.data.dtypes import compute_dtypes, master_dtype
+from rankwise.parallel.data.global_hooks import DDP_REFUSAL
+from rankwise.parallel.data.interception import WatchedParameters
+from rankwise.parallel.data.peers import Peers
+
+
+def check_settings(zero: int, bucket_mb: float, compute_dtype: torch.dtype | None) -> None:
+    if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
+        raise InputError(f"zero={zero!r} is not a ZeRO stage. Use 0, 1, 2 or 3.")
+    if not isinstance(bucket_mb, int | float) or not bucket_mb >= 0:
+        raise InputError(f"bucket_mb={bucket_mb!r} must be a number of MiB, not negative. The default is 25.")
+    if compute_dtype not in (None, torch.bfloat16, torch.float32):
+        raise InputError(
+            f"compute_dtype={compute_dtype!r} is not supported. Use torch.bfloat16, which needs no loss scaling."
+        )
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost layers that stand in a list, have weights, and hold at most half of the model's."""
+    return list(dict.fromkeys(_listed_layers(model, _numel(model) // 2)))
+
+
+def _listed_layers(module: nn.Module, most: int) -> Iterator[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    for child in module.children():
+        if is_list and type(child).forward is not nn.Module.forward and 0 < _numel(child) <= most:
+            yield child
+        else:
+            yield from _listed_layers(child, most)
+
+
+def _numel(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+
+
+def classify(
+    model: nn.Module,
+    partitions: Sequence[Sequence[str]],
+    blocks: Sequence[nn.Module],
+    compute_dtype: torch.dtype | None,
+) -> list[Entry]:
+    """The parameters that `partitions` names, each once and in the model's order."""
+    if any(isinstance(module._parameters, WatchedParameters) for module in model.modules()):
+        raise UnsupportedError("This model is already sliced by zero=3. Load its state_dict() into a new one.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise UnsupportedError(DDP_REFUSAL)
+    partition_of = {name: index for index, names in enumerate(partitions) for name in names}
+    block_of = _sole_blocks(model, blocks)
+    dtypes = compute_dtypes(model, compute_dtype)
+    found: dict[int, Entry] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in partition_of and id(parameter) not in found:
+            _require_plain(name, parameter)
+            dtype, block = dtypes[id(parameter)], block_of.get(id(parameter))
+            kind = Kind(dtype, master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block)
+            found[id(parameter)] = Entry(name, parameter, kind)
+    return list(found.values())
+
+
+def _sole_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int | None]:
+    """For each parameter the one block that has it, or None if it is tied across blocks or lies outside them."""
+    owners: dict[int, int | None] = {}
+    for index, block in enumerate(blocks):
+        for parameter in block.parameters():
+            owners[id(parameter)] = None if id(parameter) in owners else index
+    outside = [model] if blocks else []
+    while outside:
+        if (module := outside.pop()) not in blocks:
+            owners.update(dict.fromkeys(map(id, module.parameters(recurse=False))))
+            outside.extend(module.children())
+    return owners
+
+
+def _require_plain(name: str, parameter: nn.Parameter) -> None:
+    if nn.parameter.is_lazy(parameter):
+        raise UnsupportedError(f"{name} is lazy and has no shape yet. Run one forward pass before wrapping the model.")
+    if type(parameter.data) is not torch.Tensor or parameter.layout != torch.strided:
+        raise UnsupportedError(
+            f"{name} is a {type(parameter).__name__} with layout {parameter.layout}, but only dense, ordinary tensors "
+            "can go in buckets. Wrap the plain model; rankwise.parallelize adds tensor parallelism."
+        )
+
+
+def require_same_everywhere(facts: list[str], peers: Peers) -> None:
+    if peers.size == 1:
+        return
+    everyone: list[list[str]] = [[] for _ in range(peers.size)]
+    dist.all_gather_object(everyone, facts, group=peers.group)
+    for rank, theirs in zip(peers.world_ranks, everyone, strict=True):
+        for first, other in zip_longest(everyone[0], theirs, fillvalue="nothing more"):
+            if first != other:
+                raise InputError(
+                    f"Rank {peers.world_ranks[0]} has {first} where rank {rank} has {other}. "
+                    "Every rank must wrap the same model with the same settings."
+                )
+
+
+def describe(model: nn.Module, found: Sequence[Entry]) -> list[str]:
+    tensors = [(name, tensor) for name, tensor, _ in found] + list(model.named_buffers())
+    return [
+        f"{name} ({tensor.dtype} {list(tensor.shape)}, requires_grad={tensor.requires_grad}, meta={tensor.is_meta})"
+        for name, tensor in tensors
+    ]

@@ -1,0 +1,179 @@
+"""When buckets are reduced: each as soon as its gradients are complete, in one order that all ranks share.
+
+A *round* is a pass that completes gradients. Those that come outside a round only accumulate, and `finish` reduces
+whatever any rank still holds, so a wrong guess at completeness costs time and never changes the result.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rankwise.errors import UnsupportedError
+from rankwise.parallel.data.autograd import Sink, StreamOrder, in_backward, run_post_accumulate_hooks
+from rankwise.parallel.data.gradients import FlatGradients, Gradient, write
+from rankwise.parallel.data.lockstep import Lockstep, Op
+from rankwise.parallel.data.peers import Peers
+from rankwise.parallel.data.staging import Staging
+from rankwise.parallel.data.visible import VisibleGradients
+from rankwise.parallel.data.weights import FlatWeights, carve
+
+
+class Reducer:
+    def __init__(
+        self, weights: Sequence[FlatWeights], peers: Peers, lockstep: Lockstep, zero: int, average: bool
+    ) -> None:
+        self._peers, self._lockstep = peers, lockstep
+        buckets = [flat.bucket for flat in weights]
+        self._staging = Staging(buckets, peers) if zero >= 2 else None
+        wholes = [None] * len(buckets) if zero >= 2 else carve(buckets, lambda b: b.kind.master_dtype, peers.empty)
+        self.flats = [FlatGradients(flat, whole, peers, average) for flat, whole in zip(weights, wholes, strict=True)]
+        self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
+        self.visible = VisibleGradients(self.gradients, sliced=zero > 0)
+        self.on_gradient: Callable[[], None] | None = None
+        self.on_step: Callable[[Optimizer], None] | None = None  # any optimizer is about to update the parameters
+        self.unfinished = False
+        self._streams = StreamOrder(peers.device)
+        self._in_flight: deque[FlatGradients] = deque()
+        self._due: deque[FlatGradients] = deque()
+        self._awaited: dict[FlatGradients, set[Gradient]] = {}
+        self._deferred: Gradient | None = None
+        self._never_used: set[Gradient] | None = None
+        self._sinks = [Sink(gradient, self) for gradient in self.gradients]
+
+    def open_round(self, flats: Iterable[FlatGradients]) -> None:
+        self._enter()
+        self._due = deque(flats)
+        # Without this, one unused head would hold back every bucket behind it.
+        self._awaited = {flat: set(flat.gradients) - (self._never_used or set()) for flat in self._due}
+
+    def close_round(self) -> None:
+        while self._due:
+            self._start(self._due.popleft())
+        self.abandon_round()
+
+    def abandon_round(self) -> None:
+        self._due.clear()
+        self._awaited, self._deferred = {}, None
+
+    def _wait(self) -> None:
+        while self._in_flight:
+            self._retire_oldest()
+
+    def finish(self) -> None:
+        """Collective: reduce what is left on any rank, and leave each gradient where the optimizer looks for it."""
+        self._enter()
+        self._wait()
+        left = [flat.unreduced or any(g.early is not None for g in flat.gradients) for flat in self.flats]
+        late = [gradient.late is not None for gradient in self.gradients]
+        anywhere = iter(self._peers.count([*left, *late, *(gradient.used for gradient in self.gradients)]))
+        for flat in [flat for flat in self.flats if next(anywhere)]:
+            self._start(flat, announce=False)
+        self._wait()
+        for gradient in [gradient for gradient in self.gradients if next(anywhere)]:
+            gradient.flat.reduce_late(gradient)
+        for gradient in self.gradients:
+            gradient.used = bool(next(anywhere))
+        candidates = self.gradients if self._never_used is None else self._never_used
+        self._never_used = {gradient for gradient in candidates if not gradient.used}
+        self.unfinished = False
+        self.visible.show()
+        run_post_accumulate_hooks(gradient.member.parameter for gradient in self.gradients if gradient.used)
+
+    def clear(self, gradients: Iterable[Gradient], set_to_none: bool) -> None:
+        self.abandon_round()
+        self._wait()
+        self.visible.take_back()
+        for gradient in gradients:
+            (gradient.clear if set_to_none else gradient.zero)()
+        self.visible.show()
+
+    def recover(self) -> None:
+        """After a pass that raised: keep only the gradients that a user can still see."""
+        self.clear([gradient for gradient in self.gradients if gradient.member.parameter.grad is None], True)
+
+    def _enter(self) -> None:
+        self._streams.follow()
+        self.visible.take_back()
+        self.unfinished = True
+
+    def lend(self, gradient: Gradient) -> tuple[Tensor, bool]:
+        """A layer asks where to write its weight's gradient."""
+        if not in_backward():
+            self._note_deferred(gradient)
+        elif self.on_gradient:
+            self.on_gradient()
+        self._enter()
+        return self._destination(gradient)
+
+    def _note_deferred(self, gradient: Gradient) -> None:
+        """No hook says that a deferred write has ended, but the start of the next one does."""
+        if gradient.flat not in self._awaited:
+            return
+        previous, self._deferred = self._deferred, gradient
+        if previous is None:
+            for awaited in self._awaited.values():
+                awaited -= {other for other in awaited if not other.is_deferred and other is not gradient}
+        elif previous is not gradient:
+            self._complete(previous)
+
+    def receive(self, gradient: Gradient, value: Tensor | None) -> None:
+        """Autograd has all of a parameter's gradient from this pass; None if layers wrote it themselves."""
+        if value is not None and torch.is_grad_enabled():
+            raise UnsupportedError(
+                "backward(create_graph=True) cannot leave a differentiable .grad, since gradients go into buckets. "
+                "Use torch.autograd.grad(..., create_graph=True), and call a plain backward() on the final loss."
+            )
+        if self.on_gradient:
+            self.on_gradient()
+        self._enter()
+        if value is not None and self._staging and gradient.flat not in self._awaited:
+            # The norms and biases of a split backward must not tie up a buffer each until its weight pass.
+            gradient.early = gradient.new_buffer() if gradient.early is None else gradient.early
+            gradient.early.add_(value.detach())
+            gradient.used = True
+        elif value is not None:
+            write(*self._destination(gradient), value.detach())
+        if gradient.flat in self._awaited and not gradient.is_deferred:
+            self._complete(gradient)
+
+    def _destination(self, gradient: Gradient) -> tuple[Tensor, bool]:
+        if gradient.flat in self._awaited and gradient not in self._awaited[gradient.flat]:
+            # As from a weight in two reentrant checkpoints. Kept apart even if its bucket has not left yet, or the
+            # bits would depend on the bucket size.
+            gradient.late = gradient.new_buffer() if gradient.late is None else gradient.late
+            gradient.used = True
+            return gradient.late, False
+        self._make_writable(gradient.flat)
+        return gradient.destination()
+
+    def _complete(self, gradient: Gradient) -> None:
+        self._awaited[gradient.flat].discard(gradient)
+        while self._due and not self._awaited[self._due[0]]:
+            self._start(self._due.popleft())
+
+    def _make_writable(self, flat: FlatGradients) -> None:
+        while flat in self._in_flight:
+            self._retire_oldest()
+        if flat.whole is None and self._staging:
+            while (whole := self._staging.lend(flat.bucket)) is None and self._in_flight:
+                self._retire_oldest()
+            flat.whole = flat.own.new_empty(flat.bucket.numel) if whole is None else whole
+
+    @torch.no_grad()
+    def _start(self, flat: FlatGradients, announce: bool = True) -> None:
+        if announce and self._lockstep.gather:
+            self._lockstep.meet(Op.REDUCE, self.flats.index(flat))
+        self._streams.follow()
+        self._make_writable(flat)
+        flat.start_reduction()
+        self._in_flight.append(flat)
+
+    def _retire_oldest(self) -> None:
+        flat = self._in_flight.popleft()
+        flat.finish_reduction()
+        if self._staging:
+            self._staging.take_back(flat.bucket)
+            flat.whole = None

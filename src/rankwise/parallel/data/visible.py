@@ -1,0 +1,104 @@
+"""What a user sees in `.grad` between passes, and how what they do to it gets back to the buckets."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise.errors import UnsupportedError
+from rankwise.parallel.data.gradients import Gradient
+
+
+class HeldElsewhere(Tensor):
+    """Stands in `.grad` where the gradient is sliced or fp32, so that code which would use it wrongly fails."""
+
+    gradient: "weakref.ref[Gradient]"
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls, tensor: Tensor, gradient: "weakref.ref[Gradient]") -> Tensor:
+        marker = Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        marker.gradient = gradient
+        return marker
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operation is torch.ops.aten.detach.default:
+            return cls.like(args[0], args[0].gradient)
+        if operation is torch.ops.aten.zero_.default:
+            if (gradient := args[0].gradient()) is not None:
+                gradient.zero()
+            return args[0]
+        raise UnsupportedError(
+            "A parameter's .grad cannot be used at zero=1 and above, or with fp32 masters: each rank's optimizer "
+            "holds the gradient. Build the optimizer with model.optimizer(partial(torch.optim.AdamW, lr=...)), not on "
+            "model.parameters(), and clip with model.clip_grad_norm(max_norm)."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<gradient held by model.optimizer(...)>"
+
+
+class VisibleGradients:
+    def __init__(self, gradients: Sequence[Gradient], sliced: bool) -> None:
+        self._gradients, self._sliced = gradients, sliced
+        self._markers: dict[Gradient, Tensor] = {}
+        self._showing = True
+        self.rounded = False  # whether 16-bit parameters at zero=0 get a copy that a plain optimizer can use
+
+    def show(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():  # skips the cost of zero=3's edit guards
+            for gradient in self._gradients:
+                if gradient.used:
+                    self._show(gradient)
+                elif gradient.held or gradient.shown is not None:
+                    gradient.clear()
+        self._showing = True
+
+    def _show(self, gradient: Gradient) -> None:
+        parameter, tensor = gradient.member.parameter, gradient.member.slice.tensor
+        tensor.grad = gradient.own
+        parameter.grad = gradient.shown = gradient.own if tensor is parameter else self._stand_in(gradient)
+        if gradient.flat.bucket.kind.has_master:
+            parameter.main_grad = gradient.own  # type: ignore[attr-defined]
+
+    def _stand_in(self, gradient: Gradient) -> Tensor:
+        parameter = gradient.member.parameter
+        if self._shows_copies():
+            return gradient.own.to(parameter.dtype)
+        if gradient not in self._markers:
+            self._markers[gradient] = HeldElsewhere.like(parameter, weakref.ref(gradient))
+        return self._markers[gradient]
+
+    def refresh(self) -> None:
+        self.take_back()
+        self.show()
+
+    def take_back(self) -> None:
+        """Notice gradients that have been set to None or replaced since `show`."""
+        if not self._showing:
+            return
+        self._showing = False
+        with torch._C.DisableTorchFunctionSubclass():
+            for gradient in self._gradients:
+                self._take_back(gradient)
+
+    def _take_back(self, gradient: Gradient) -> None:
+        on_parameter, on_slice = gradient.member.parameter.grad, gradient.member.slice.tensor.grad
+        if gradient.shown is not None and (on_parameter is None or on_slice is None):
+            gradient.clear()
+        elif on_slice is not None and on_slice is not gradient.own:
+            gradient.replace(on_slice)
+        elif on_parameter is not None and on_parameter is not gradient.own and type(on_parameter) is not HeldElsewhere:
+            if self._sliced:
+                gradient.member.parameter.grad, self._showing = gradient.shown, True
+                raise UnsupportedError(
+                    f"The .grad of {gradient.member.slice.name} was assigned, but at zero=1 and above each rank's "
+                    "optimizer holds the gradient. Use backward(), change it in a register_hook(), or use zero=0."
+                )
+            gradient.replace(on_parameter)
+
+    def _shows_copies(self) -> bool:
+        return self.rounded and not self._sliced

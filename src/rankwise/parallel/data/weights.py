@@ -1,0 +1,222 @@
+"""Where weights live: flat buffers, this rank's slice of each, and an fp32 master of that slice."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.parallel.data.aliases import require_no_aliases
+from rankwise.parallel.data.buckets import Bucket
+from rankwise.parallel.data.edits import EditGuard, refuse_conversion
+from rankwise.parallel.data.peers import Peers
+
+
+class Slice(NamedTuple):
+    """Elements `start` to `stop` of the flattened parameter `name`. `tensor` is what this rank's optimizer updates."""
+
+    name: str
+    start: int
+    stop: int
+    tensor: Tensor
+
+
+@dataclass(eq=False)
+class ParamInfo:
+    """One parameter's place in its bucket."""
+
+    parameter: nn.Parameter
+    shape: torch.Size
+    in_whole: slice
+    in_own: slice
+    slice: Slice
+
+    def view(self, whole: Tensor) -> Tensor:
+        return whole[self.in_whole].view(self.shape)
+
+    def own_view(self, own: Tensor) -> Tensor:
+        return own[self.in_own].view(self.slice.tensor.shape)
+
+
+class FlatWeights:
+    """One bucket's weights. `whole` is None where a rank keeps only `own`; `master` is `own` unless that is 16-bit."""
+
+    def __init__(
+        self, bucket: Bucket, parameters: dict[str, nn.Parameter], peers: Peers, zero: int, whole: Tensor | None
+    ) -> None:
+        self.bucket, self.whole, self._peers, self._zero = bucket, whole, peers, zero
+        kind, numel = bucket.kind, bucket.numel // (peers.size if zero else 1)
+        first = peers.rank * numel if zero else 0
+        self.own_range = slice(first, first + numel)
+        self.own = torch.empty(numel, dtype=kind.dtype, device=peers.device) if whole is None else whole[self.own_range]
+        self.master = torch.empty_like(self.own, dtype=kind.master_dtype) if kind.has_master else self.own
+        self.members = [
+            self._place(name, parameters[name], *bounds)
+            for name, bounds in zip(bucket.parameters, bucket.bounds, strict=True)
+        ]
+        self._take_values()
+        self._homes = [self._home(member) for member in self.members]
+        for member, home in zip(self.members, self._homes, strict=True):
+            _move(member.parameter, home)
+        self._guards = [
+            EditGuard(m.parameter, m.slice.name, (m.shape, m.slice.start, m.slice.stop))
+            for m in (self.members if zero == 3 else ())
+        ]
+        self._guard(True)
+
+    def _place(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> ParamInfo:
+        first, last = self.own_range.start, self.own_range.stop
+        held_start, held_stop = (min(max(bound, start), stop) - start for bound in (first, last))
+        in_own = slice(*(min(max(bound, first), last) - first for bound in (start, stop)))
+        tensor = parameter
+        if self._zero or self.master is not self.own:
+            held = self.master[in_own]
+            tensor = nn.Parameter(held if self._zero else held.view(parameter.shape), parameter.requires_grad)
+        return ParamInfo(
+            parameter, parameter.shape, slice(start, stop), in_own, Slice(name, held_start, held_stop, tensor)
+        )
+
+    @torch.no_grad()
+    def _take_values(self) -> None:
+        """Start from rank 0's values. Those of meta parameters are left for the caller to fill."""
+        real = [member for member in self.members if not member.parameter.is_meta]
+        if not real:
+            return
+        values = self.master.new_zeros(self.bucket.numel)
+        for member in real:
+            member.view(values).copy_(member.parameter)
+        self._peers.broadcast(values)
+        self.master.copy_(values[self.own_range])
+        if self.whole is not None and self._zero < 3:
+            self.whole.copy_(values)
+        else:
+            self.own.copy_(self.master)
+
+    def _home(self, member: ParamInfo) -> Tensor:
+        """What the parameter holds between passes."""
+        if self.whole is not None and self._zero < 3:
+            return _with_own_storage(member.view(self.whole))
+        # The slice, so that a change made on every rank takes effect once, with the `ndim` that groups are chosen by.
+        held = self.own[member.in_own]
+        return held.view(len(held), *[1] * (len(member.shape) - 1))
+
+    def point(self, views: Sequence[Tensor] | None) -> None:
+        """Make the parameters be `views`, or with None what they are between passes."""
+        self._guard(False)
+        for member, view in zip(self.members, views or self._homes, strict=True):
+            member.parameter.data = view
+        if views is None:
+            self._guard(True)
+
+    def _guard(self, is_on: bool) -> None:
+        for guard in self._guards:
+            guard.switch(is_on)
+
+    def moved(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """The parameters whose `.data` a user has replaced, each with its home. At zero=3 the guards copy it back."""
+        found = []
+        for member, home in () if self._guards else zip(self.members, self._homes, strict=True):
+            data = member.parameter.data
+            if (data.shape, data.dtype, data.device) != (home.shape, home.dtype, home.device):
+                refuse_conversion(member.slice.name, data)
+            if data.data_ptr() != home.data_ptr() or not data.is_contiguous():
+                found.append((member.parameter, home))
+        return found
+
+    def round_master(self) -> None:
+        if self.master is not self.own:
+            self.own.copy_(self.master)
+
+    def absorb_edits(self) -> None:
+        """Carry what a user wrote to 16-bit parameters into the master, or the next update would overwrite it."""
+        if self.master is self.own:
+            return
+        rounded = self.master.to(self.own.dtype)
+        # On the CPU it is quicker to see first that nothing has changed. A GPU would make the host wait for that.
+        if not (rounded.is_cpu and torch.equal(rounded.view(torch.int64), self.own.view(torch.int64))):
+            torch.where(rounded == self.own, self.master, self.own, out=self.master)
+
+
+def _with_own_storage(view: Tensor) -> Tensor:
+    """The same memory as a tensor that is no view, since savers write or refuse a view's whole storage."""
+    if not view.numel():
+        return torch.empty_like(view)
+    start = int(view.storage_offset()) * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes]).view(view.shape)
+
+
+def _move(parameter: nn.Parameter, data: Tensor) -> None:
+    parameter.grad = None
+    if parameter.is_meta:
+        real = nn.Parameter(data, parameter.requires_grad)
+        vars(real).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, real)
+    else:
+        parameter.data = data
+
+
+def carve(
+    buckets: Sequence[Bucket],
+    dtype_of: Callable[[Bucket], torch.dtype],
+    allocate: Callable[[int, torch.dtype], Tensor | None],
+) -> list[Tensor | None]:
+    """A flat buffer for each bucket, cut from one allocation a dtype, since each may cost a file descriptor."""
+    buffers: list[Tensor | None] = [None] * len(buckets)
+    for dtype in dict.fromkeys(map(dtype_of, buckets)):
+        numels = {index: bucket.numel for index, bucket in enumerate(buckets) if dtype_of(bucket) == dtype}
+        if (arena := allocate(sum(numels.values()), dtype)) is None:
+            return [None] * len(buckets)
+        for index, buffer in zip(numels, arena.split(list(numels.values())), strict=True):
+            buffers[index] = buffer.data  # with a version counter of its own
+    return buffers
+
+
+class Weights:
+    """All of a replica's weights."""
+
+    def __init__(
+        self, buckets: Sequence[Bucket], parameters: dict[str, nn.Parameter], peers: Peers, zero: int, share: bool
+    ) -> None:
+        self._peers, self._zero = peers, zero
+        wholes: Sequence[Tensor | None] = [None] * len(buckets)
+        if zero == 0:
+            wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=peers.device) for bucket in buckets]
+        elif zero < 3 or share:
+            wholes = carve(buckets, lambda bucket: bucket.kind.dtype, peers.empty if zero < 3 else peers.empty_shared)
+        self.flats = [
+            FlatWeights(bucket, parameters, peers, zero, whole) for bucket, whole in zip(buckets, wholes, strict=True)
+        ]
+
+    def return_moved(self, model: nn.Module) -> None:
+        """After `parameter.data = value`, copy the value into the bucket and point the parameter there again."""
+        if moved := [pair for flat in self.flats for pair in flat.moved()]:
+            require_no_aliases(model)
+            values = [parameter.data.clone() for parameter, _ in moved]  # one may lie in another's home
+            for (parameter, home), value in zip(moved, values, strict=True):
+                parameter.data = home.copy_(value)
+
+    def publish(self, frozen_too: bool = False) -> None:
+        """Carry changes to the slices into the weights that forward reads."""
+        works = []
+        for flat in self.flats:
+            if frozen_too or flat.bucket.kind.trainable:
+                flat.round_master()
+                if self._zero in (1, 2) and flat.whole is not None:
+                    works.append(self._peers.all_gather(flat.whole, flat.own))
+        for work in works:
+            self._peers.wait(work)
+
+    @contextmanager
+    def whole_shapes(self) -> Iterator[None]:
+        """Give every parameter its whole shape, with no memory behind it where only a slice is held."""
+        sliced = self.flats if self._zero == 3 else []
+        for flat in sliced:
+            nothing = flat.own.new_full((), torch.nan if flat.own.is_floating_point() else 0)
+            flat.point([nothing.expand(member.shape) for member in flat.members])
+        try:
+            yield
+        finally:
+            for flat in sliced:
+                flat.point(None)

@@ -1,0 +1,166 @@
+"""Which blocks and weights each stage has, and the schedule that a run starts with. Needs no processes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.parallel.pipeline.balance import balance
+from rankwise.parallel.pipeline.structure import ModelStructure
+from rankwise.parallel.pipeline.tuning import Tuner
+from rankwise.plan import Plan
+from rankwise.schedules import KINDS, Costs, Schedule, named, simulate
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    rank: int
+    blocks: range
+    parameters: tuple[str, ...]
+    is_last: bool
+
+    @property
+    def is_relay(self) -> bool:
+        """Whether it has nothing to compute, as happens when there are more stages than blocks."""
+        return not (self.blocks or self.index == 0 or self.is_last)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Stages, their schedule, the costs by which it was timed, and under `auto` what finds a better one."""
+
+    stages: Sequence[Stage]
+    schedule: Schedule
+    costs: Costs
+    tuner: Tuner | None = None
+
+    def holders(self) -> dict[str, tuple[int, ...]]:
+        """The ranks that hold each parameter."""
+        ranks: dict[str, set[int]] = {}
+        for stage in self.stages:
+            for name in stage.parameters:
+                ranks.setdefault(name, set()).add(stage.rank)
+        return {name: tuple(sorted(held)) for name, held in ranks.items()}
+
+
+def arrange(
+    model: nn.Module, plan: Plan, ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None
+) -> Arrangement:
+    _check_request(ranks, schedule, microbatches, memory_limit)
+    if ranks > 1:
+        _refuse_too_many_ranks(ModelStructure(model, plan), ranks)
+    if isinstance(schedule, str) and (ranks == 1 or schedule != "auto"):
+        schedule = named("1f1b" if ranks == 1 else schedule, ranks, microbatches)
+    if isinstance(schedule, Schedule) and len(schedule.stage_ranks) == 1:
+        return _undivided(model, plan, schedule)
+    structure = ModelStructure(model, plan)
+    work = structure.work()
+    homes = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_homes(work, ranks)
+    tuner = Tuner(work, balance(work, homes), tuple(homes), microbatches, memory_limit)
+    if not isinstance(schedule, Schedule):
+        tuner = tuner.recut()
+    stages = [_make_stage(structure, index, homes, blocks) for index, blocks in enumerate(tuner.shares)]
+    _refuse_idle_ranks(structure, stages, ranks)
+    if isinstance(schedule, Schedule):
+        return Arrangement(stages, schedule, tuner.estimate)
+    return Arrangement(stages, tuner.opening(), tuner.estimate, tuner)
+
+
+def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None) -> None:
+    if not isinstance(schedule, Schedule) and schedule not in ("auto", *KINDS):
+        raise InputError(f"There is no schedule {schedule!r}. Use auto, {', '.join(KINDS)} or a Schedule.")
+    if isinstance(schedule, Schedule) and (len(schedule.ranks), schedule.microbatches) != (ranks, microbatches):
+        raise InputError(
+            f"The schedule is for {len(schedule.ranks)} ranks and {schedule.microbatches} microbatches, "
+            f"but the run has pp={ranks} and {microbatches} microbatches. Make them agree."
+        )
+    if memory_limit is not None and schedule != "auto":
+        raise InputError("A memory limit guides the search of schedule 'auto'. Drop the limit, or use auto.")
+
+
+def _undivided(model: nn.Module, plan: Plan, schedule: Schedule) -> Arrangement:
+    blocks = range(0 if plan.blocks is None else len(model.get_submodule(plan.blocks)._modules))
+    names = tuple(name for name, _ in model.named_parameters())
+    return Arrangement([Stage(0, 0, blocks, names, is_last=True)], schedule, Costs())
+
+
+def _automatic_homes(work: Sequence[int], ranks: int) -> tuple[int, ...]:
+    """A V, where there are blocks enough: it idles least, and keeps a tied embedding and head on one rank."""
+    straight = tuple(range(ranks))
+    return straight + straight[::-1] if sum(map(bool, work[1:])) >= 2 * ranks else straight
+
+
+def _make_stage(structure: ModelStructure, index: int, homes: Sequence[int], blocks: range) -> Stage:
+    first, last = index == 0, index == len(homes) - 1
+    members = structure.blocks[blocks.start : blocks.stop]
+    held = {parameter for _, block in members for parameter in block.parameters()}
+    if blocks or first or last:
+        held.update(structure.outer_parameters(first, last))
+    names = tuple(name for name, parameter in structure.model.named_parameters() if parameter in held)
+    return Stage(index, homes[index], blocks, names, last)
+
+
+def _refuse_too_many_ranks(structure: ModelStructure, ranks: int) -> None:
+    """Before the stages are balanced, which would take minutes. The embedding and the head can each fill a rank."""
+    if ranks > (blocks := len(structure.blocks)) + 2:
+        raise UnsupportedError(
+            f"pp={ranks} cannot split {type(structure.model).__name__}: its {blocks} blocks leave ranks with no "
+            f"weights. Use pp of {blocks} or less."
+        )
+
+
+def _refuse_idle_ranks(structure: ModelStructure, stages: Sequence[Stage], ranks: int) -> None:
+    used = len({stage.rank for stage in stages if stage.parameters})
+    if used < ranks:
+        raise UnsupportedError(
+            f"pp={ranks} cannot split {type(structure.model).__name__}: its {len(structure.blocks)} blocks leave "
+            f"{ranks - used} of the ranks with no weights under this schedule. Use pp of {used} or less."
+        )
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """What one pipeline rank holds.
+
+    Attributes:
+        blocks: the blocks of each of its stages.
+        parameters: the names of its parameters.
+        live_microbatches: its peak of activations, in microbatches through all of its blocks.
+        live_heads: the most microbatches that it holds between the head's forward and weight gradient.
+    """
+
+    blocks: list[range]
+    parameters: list[str]
+    live_microbatches: float
+    live_heads: float
+
+
+def preview(
+    model: nn.Module,
+    plan: Plan,
+    ranks: int,
+    schedule: str | Schedule = "auto",
+    microbatches: int = 1,
+    memory_limit: float | None = None,
+    w_memory: float = 1,
+) -> list[RankShare]:
+    """What `Pipeline` would give each rank. The model is left as it is, and may be on the meta device.
+
+    `w_memory` is what a block holds while its W waits, as a multiple of what it holds after F.
+    """
+    arrangement = arrange(model, plan, ranks, schedule, microbatches, memory_limit)
+    stages, holders = arrangement.stages, arrangement.holders()
+
+    def peaks(memory: list[float], kept: float) -> Sequence[float]:
+        return simulate(arrangement.schedule, Costs(memory=memory, w_memory=kept)).peaks
+
+    in_blocks = peaks([len(stage.blocks) for stage in stages], w_memory)
+    in_heads = peaks([stage.is_last for stage in stages], 1)
+    shares = []
+    for rank in range(ranks):
+        blocks = [stage.blocks for stage in stages if stage.rank == rank]
+        names = [name for name, held in holders.items() if rank in held]
+        shares.append(RankShare(blocks, names, in_blocks[rank] / max(sum(map(len, blocks)), 1), in_heads[rank]))
+    return shares

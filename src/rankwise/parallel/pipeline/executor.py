@@ -1,0 +1,110 @@
+"""Runs one rank's actions of any schedule."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from rankwise.ops.wgrad_store import WeightGradStore
+from rankwise.parallel.pipeline.arrangement import Stage
+from rankwise.parallel.pipeline.p2p import P2P
+from rankwise.parallel.pipeline.replay import Tape
+from rankwise.schedules import Action
+
+Forward = Callable[[Stage, int, Tape], Tensor | Tape]
+"""Runs a stage on a microbatch, from the tape that it received to the next tape or the loss."""
+WeightPass = Callable[[list[str], list[str]], AbstractContextManager[Any]]
+"""Surrounds a pass that completes gradients, given the stage's parameters and those that get no more this step."""
+Meter = Callable[[Action], AbstractContextManager[Any]]
+
+
+@dataclass
+class _Graph:
+    """The two ends of a forward pass. Holding edges and not outputs lets the outputs be freed once they are sent."""
+
+    inputs: list[Tensor]
+    outputs: list[GradientEdge]
+
+
+class Executor:
+    """One step on one rank."""
+
+    def __init__(
+        self, stages: Sequence[Stage], actions: Sequence[Action], post: P2P, forward: Forward, weight_pass: WeightPass
+    ) -> None:
+        self._stages, self._actions, self._post = stages, actions, post
+        self._run_stage, self._weight_pass = forward, weight_pass
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._stores = {action[1:]: WeightGradStore() for action in actions if action.kind == "W"}
+        self._passes_left = Counter(action.stage for action in actions if action.kind == "B")
+        self._losses: list[Tensor] = []
+
+    def run(self, meter: Meter) -> list[Tensor]:
+        """Run every action, each inside `meter` once its input is here. Return the losses, if they fall here."""
+        handlers: dict[str, Callable[..., None]] = {"F": self._forward, "B": self._backward, "W": self._weights}
+        try:
+            for action in self._actions:
+                received = self._receive(action)
+                with meter(action):
+                    handlers[action.kind](action, received)
+                del received
+            self._post.finish()
+        finally:
+            for store in self._stores.values():
+                store.clear()
+        return self._losses
+
+    def _receive(self, action: Action) -> Any:
+        source = action.stage + (-1 if action.kind == "F" else 1)
+        if action.kind == "W" or not 0 <= source < len(self._stages):
+            return []
+        return self._post.take(action._replace(stage=source))
+
+    def _forward(self, action: Action, tape: Tape) -> None:
+        stage = self._stages[action.stage]
+        with self._stores.get(action[1:], nullcontext()):
+            result = self._run_stage(stage, action.microbatch, tape)
+        if isinstance(result, Tensor):
+            self._losses.append(result.detach())
+            outputs = [result] if result.requires_grad else []
+        else:
+            self._post.put(action, result)
+            outputs = _differentiable(result)
+        if torch.is_grad_enabled():
+            graph = self._graphs[action[1:]] = _Graph(_differentiable(tape), list(map(get_gradient_edge, outputs)))
+            for leaf in graph.inputs:  # the stage ran on copies, so these need only collect gradients
+                leaf.data = leaf.new_empty(()).expand(leaf.shape)
+
+    def _backward(self, action: Action, gradients: list[Tensor | None]) -> None:
+        graph, store = self._graphs.pop(action[1:]), self._stores.get(action[1:])
+        with self._completing(action.stage) if store is None else nullcontext():
+            if self._stages[action.stage].is_last:
+                gradients = [torch.ones_like(self._losses[-1]) for _ in graph.outputs]
+            pairs = [(edge, grad) for edge, grad in zip(graph.outputs, gradients, strict=True) if grad is not None]
+            if pairs:
+                torch.autograd.backward([edge for edge, _ in pairs], [grad for _, grad in pairs])
+            if action.stage:
+                self._post.put(action, [tensor.grad for tensor in graph.inputs])
+        if store is not None:
+            store.flush()
+
+    def _weights(self, action: Action, nothing: Any) -> None:
+        with self._completing(action.stage):
+            self._stores[action[1:]].pop()
+
+    def _completing(self, stage: int) -> AbstractContextManager[Any]:
+        self._passes_left[stage] -= 1
+        names, final = list(self._stages[stage].parameters), []
+        if not self._passes_left[stage]:
+            unfinished = {name for other in +self._passes_left for name in self._stages[other].parameters}
+            final = [name for name in names if name not in unfinished]
+        return self._weight_pass(names, final)
+
+
+def _differentiable(tape: Tape) -> list[Tensor]:
+    return [tensor for call in tape for tensor in call.tensors if isinstance(tensor, Tensor) and tensor.requires_grad]

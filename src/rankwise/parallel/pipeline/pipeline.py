@@ -1,0 +1,215 @@
+"""One rank's part of a model that is cut into stages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from rankwise.errors import InputError
+from rankwise.parallel.pipeline.arrangement import Arrangement, Stage, arrange
+from rankwise.parallel.pipeline.dataflow import find_wanted
+from rankwise.parallel.pipeline.dropping import drop_foreign
+from rankwise.parallel.pipeline.executor import Executor, Forward, Meter, WeightPass
+from rankwise.parallel.pipeline.measuring import Measurement
+from rankwise.parallel.pipeline.p2p import P2P, Link
+from rankwise.parallel.pipeline.randomness import seeding
+from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
+from rankwise.parallel.pipeline.structure import ModelStructure
+from rankwise.parallel.pipeline.timing import Report, Stopwatch
+from rankwise.plan import Plan
+from rankwise.schedules import Action, Costs, Schedule, simulate
+
+Batch = dict[str, Any]
+ComputeLoss = Callable[[Batch], Tensor]
+
+
+def _no_weight_pass(names: list[str], final: list[str]) -> nullcontext[None]:
+    return nullcontext()
+
+
+class Pipeline:
+    """Cuts `model` in place, drops the weights of other ranks' stages, and runs steps.
+
+    Every method is collective over `group`; None is one rank, and so gradient accumulation. `peers` is all the ranks
+    that must run the same schedule, such as the data- and tensor-parallel copies of this pipeline.
+
+    Attributes:
+        blocks: the blocks held here.
+        stage_parameters: the names of the parameters of each stage held here.
+        buffers: the names of the buffers whose live copy is here. Each is on one rank.
+        ties: for each parameter that several ranks hold, those ranks. The caller sums their gradients.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        group: dist.ProcessGroup | None,
+        schedule: str | Schedule = "auto",
+        microbatches: int = 1,
+        device: torch.device | str = "cpu",
+        memory_limit: float | None = None,
+        peers: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._model, self._peers, self._memory_limit = model, peers or group, memory_limit
+        self._link = link = Link(group, torch.device(device))
+        arrangement = arrange(model, plan, link.size, schedule, microbatches, memory_limit)
+        self._adopt(self._agree(arrangement))
+        self._tuner = self._arrangement.tuner if microbatches > 1 else None
+        self._is_tuned = False
+        self._stopwatch = Stopwatch(link.device)
+        self._wanted: dict[Any, list[set[Slot]]] = {}
+
+        own = [stage for stage in self.stages if stage.rank == link.rank]
+        holders = self._arrangement.holders()
+        self.stage_parameters = [list(stage.parameters) for stage in own]
+        self.modules = {name: True for name, _ in model.named_modules(remove_duplicate=False)}
+        """The modules that this rank holds, and whether it owns each one's buffers and extra state."""
+        self.ties = {name: ranks for name, ranks in holders.items() if len(ranks) > 1}
+        self.blocks: list[nn.Module] = []
+        self._units: Units | None = None
+        if plan.blocks is not None or len(self.stages) > 1:
+            structure = ModelStructure(model, plan)
+            self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in own for number in stage.blocks))
+        if len(self.stages) > 1:
+            self._units = Units(structure, link.device)
+            numbers = [number for stage in own for number in stage.blocks]
+            self.modules = structure.held_modules(numbers, first=own[0].index == 0, last=own[-1].is_last)
+            names = {name for name, ranks in holders.items() if link.rank in ranks}
+            self._blanks = drop_foreign(structure, self.blocks, names, link.device)
+
+    def _agree(self, arrangement: Arrangement) -> Arrangement:
+        """The first peer's: tensor parallelism may leave the ranks with weights of slightly different sizes."""
+        box = [arrangement]
+        if self._link.size > 1:
+            dist.broadcast_object_list(box, group=self._peers, group_src=0)
+        return box[0]
+
+    def _adopt(self, arrangement: Arrangement) -> None:
+        self._arrangement = arrangement
+        ends = {span.action: span.end for row in simulate(self.schedule, arrangement.costs).spans for span in row}
+        self._order = sorted(self.schedule.order, key=ends.__getitem__)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._arrangement.schedule
+
+    @property
+    def stages(self) -> Sequence[Stage]:
+        """All stages, with the rank and the blocks of each."""
+        return self._arrangement.stages
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long this rank waited for other stages in the last `run`. Not collective."""
+        return self._stopwatch.idle_seconds() if self._link.size > 1 else 0.0
+
+    def check(self, microbatch: Batch, compute_loss: ComputeLoss) -> None:
+        """Refuse, on every rank, a model that cannot be cut rightly. Changes no weight, buffer or random state."""
+        self._forward([microbatch], compute_loss)
+
+    def run(
+        self, microbatches: Sequence[Batch], compute_loss: ComputeLoss, weight_pass: WeightPass = _no_weight_pass
+    ) -> Tensor:
+        """Add one step's gradients, and return the sum of its losses: 0 on ranks that lack the last stage.
+
+        Every rank passes the same microbatches. `compute_loss` calls the whole model and returns a scalar.
+        """
+        count = len(microbatches)
+        if not 0 < count <= self.schedule.microbatches:
+            raise InputError(f"A step takes 1 to {self.schedule.microbatches} microbatches, not {count}.")
+        forward = self._forward(microbatches, compute_loss)
+        order = [action for action in self._order if action.microbatch < count]
+        tuner = None if self._is_tuned or count == 1 else self._tuner
+        measurement = Measurement(len(self.stages), self._link.device) if tuner else None
+        self._stopwatch = Stopwatch(self._link.device)
+        with torch.enable_grad(), seeding(forward, len(self.stages), self._link.device) as seeded:
+            loss = self._execute(order, seeded, weight_pass, partial(self._metering, measurement))
+        if tuner and measurement:
+            costs = measurement.agreed_costs(self._stopwatch.laps(), self._link.size, self._peers)
+            self._settle(tuner.best(costs, self.schedule), costs)
+        return loss
+
+    @torch.inference_mode(False)  # it would hide the changes that blocks make in place
+    @torch.no_grad()
+    def evaluate(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss, seeded: bool = False) -> Tensor:
+        """The sum of the losses of any number of microbatches, by forward passes alone.
+
+        `seeded` draws the random numbers that `run` would.
+        """
+        total, most = torch.zeros((), device=self._link.device), self.schedule.microbatches
+        for start in range(0, len(microbatches), most):
+            some = microbatches[start : start + most]
+            order = [action for action in self._order if action.kind == "F" and action.microbatch < len(some)]
+            forward = self._forward(some, compute_loss)
+            with seeding(forward, len(self.stages), self._link.device) if seeded else nullcontext(forward) as forward:
+                total = total + self._execute(order, forward, _no_weight_pass, nullcontext)
+        return total
+
+    def _execute(self, order: list[Action], forward: Forward, weight_pass: WeightPass, meter: Meter) -> Tensor:
+        homes = self.schedule.stage_ranks
+        actions = [action for action in order if homes[action.stage] == self._link.rank]
+        losses = Executor(self.stages, actions, P2P(self._link, order, homes), forward, weight_pass).run(meter)
+        return sum((loss.float() for loss in losses), torch.zeros((), device=self._link.device))
+
+    def _forward(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> Forward:
+        units = self._units
+        if units is None:
+            return lambda stage, number, tape: compute_loss(microbatches[number])
+        # Other inputs, or another mode, may send the model's forward down another path.
+        inputs = {keystr(keys) for keys, leaf in tree_leaves_with_path(microbatches[0]) if isinstance(leaf, Tensor)}
+        path = (self._model.training, frozenset(inputs))
+        if path not in self._wanted:
+            self._wanted[path] = find_wanted(
+                units, self.stages, self._blanks, self._link, compute_loss, microbatches[0]
+            )
+
+        def forward(stage: Stage, number: int, tape: Tape) -> Tensor | Tape:
+            passage = StageForward(units, stage, tape, self._wanted[path][stage.index])
+            return passage.run(partial(compute_loss, microbatches[number]))
+
+        return forward
+
+    @contextmanager
+    def _metering(self, measurement: Measurement | None, action: Action) -> Iterator[None]:
+        with self._stopwatch.timing(action), measurement.measuring(action) if measurement else nullcontext():
+            yield
+
+    def _settle(self, schedule: Schedule, costs: Costs) -> None:
+        self._adopt(replace(self._arrangement, schedule=schedule, costs=costs))
+        self._is_tuned = True
+
+    def choice(self) -> dict[str, Any] | None:
+        """What `auto` has chosen, as JSON data for `restore`; None if there has been no choice. Not collective."""
+        if not self._is_tuned:
+            return None
+        return {
+            "ranks": [list(map(list, row)) for row in self.schedule.ranks],
+            "costs": asdict(self._arrangement.costs),
+            "fits": self._setting(),
+        }
+
+    def restore(self, choice: dict[str, Any] | None) -> None:
+        """Keep an earlier run's choice, unless it was made for other stages, microbatches or memory."""
+        if self._tuner and choice is not None and choice["fits"] == self._setting():
+            self._settle(Schedule(choice["ranks"], "auto"), Costs(**choice["costs"]))
+
+    def _setting(self) -> dict[str, Any]:
+        stages = [[stage.rank, len(stage.blocks)] for stage in self.stages]
+        return {"stages": stages, "microbatches": self.schedule.microbatches, "memory_limit": self._memory_limit}
+
+    def report(self) -> Report:
+        """The timeline of the last `run`, from every rank of the pipeline."""
+        laps: list[Any] = [self._stopwatch.laps()] * self._link.size
+        if not laps[0]:
+            raise InputError("There is no step to report yet. Run one first.")
+        if self._link.size > 1:
+            dist.all_gather_object(laps, laps[0], self._link.group)
+        # What ran, which may have had fewer microbatches, or have been the step that `auto` measured.
+        return Report(Schedule([[lap.action for lap in row] for row in laps], self.schedule.name), laps)

@@ -1,0 +1,201 @@
+"""Runs one stage of an unmodified model, by running all of its forward with the earlier stages' results played back.
+
+A *unit* is a block, or a module outside the blocks that has state, such as the embedding. Each unit runs on one stage.
+The code between units (masks, rotary tables, scaling) is the model's own, and runs on every stage that reaches it.
+A *tape* lists what each unit has returned so far. A stage answers calls from the tape until it is used up, runs and
+records its own units, and leaves the forward by an exception. Only the tensors that a later stage reads are on the
+tape; the others are blanks.
+"""
+
+import pickle
+from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.errors import UnsupportedError
+from rankwise.parallel.pipeline.arrangement import Stage
+from rankwise.parallel.pipeline.serialization import TensorMeta, pack, unpack
+from rankwise.parallel.pipeline.structure import ModelStructure
+
+_EACH_ONCE = "and every block must run once, in order, with no layer drop"
+
+Slot = tuple[int, int]
+"""A tensor on the tape: the number of the call, and of the tensor among that call's results."""
+
+
+class Call(NamedTuple):
+    """What a unit returned, and the new contents of any arguments that it changed."""
+
+    unit: str
+    skeleton: bytes
+    tensors: list[Tensor | TensorMeta]
+
+
+Tape = list[Call]
+
+
+class _StageEnd(Exception):
+    pass
+
+
+class Units:
+    """The units of a model. Make this before any of its weights are dropped."""
+
+    def __init__(self, structure: ModelStructure, device: torch.device) -> None:
+        self.structure, self.device = structure, device
+        stateful = [(name, module) for name, module in structure.outer if _has_state(module)]
+        self.names = {module: name for name, module in reversed([*structure.blocks, *stateful])}
+        self.blocks = {block for _, block in structure.blocks}
+
+    def refuse(self, reason: str, remedy: str = "Use dp or tp instead of pp.") -> NoReturn:
+        model = type(self.structure.model).__name__
+        raise UnsupportedError(f"{model} cannot be cut into pipeline stages: {reason}. {remedy}")
+
+    @contextmanager
+    def diverted(self, handle: Callable[..., Any]) -> Iterator[None]:
+        """Send each call of a unit to `handle(module, call, *args, **kwargs)`, ahead of its hooks."""
+        if any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in self.structure.spine):
+            self.refuse("it is compiled as a whole", "Compile each block instead, with block.compile().")
+        # The slot that Module.compile fills is the one way to replace a call without replacing the module.
+        originals = {module: module._compiled_call_impl for module in self.names}
+        for module, compiled in originals.items():
+            vars(module)["_compiled_call_impl"] = partial(handle, module, compiled or module._call_impl)
+        try:
+            yield
+        finally:
+            for module, compiled in originals.items():
+                vars(module)["_compiled_call_impl"] = compiled
+
+
+def _has_state(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) or bool(module.state_dict(keep_vars=True))
+
+
+class StageForward:
+    """One microbatch's forward through one stage. `wanted` are the slots that later stages read."""
+
+    def __init__(self, units: Units, stage: Stage, received: Tape, wanted: Container[Slot]) -> None:
+        self.units, self.stage, self._received, self._wanted = units, stage, received, wanted
+        self.tape = [call._replace(tensors=self._sift(number, call.tensors)) for number, call in enumerate(received)]
+        self._played = self._blocks_seen = 0
+        self.running: str | None = None
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._played < len(self._received)
+
+    def run(self, compute_loss: Callable[[], Tensor]) -> Tensor | Tape:
+        """The loss, on the last stage; on any other, the tape for the next."""
+        if self.stage.is_relay:
+            return self.tape
+        with self.units.diverted(self._handle), suppress(_StageEnd):
+            loss = compute_loss()
+            if self._blocks_seen < len(self.units.structure.blocks):
+                self.units.refuse(f"it skips {self.units.structure.blocks[self._blocks_seen][0]}, {_EACH_ONCE}")
+            return loss
+        return self.tape
+
+    def _handle(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.running is not None:
+            return call(*args, **kwargs)
+        name, is_block = self.units.names[module], module in self.units.blocks
+        if is_block:
+            self._count_block(module)
+        collected = self.units.structure.plan.collected
+        arguments = [*args, *kwargs.values(), collected and collected()]
+        if self.is_replaying:
+            return self._play(name, arguments)
+        if self.stage.is_last:
+            return self._compute(name, call, args, kwargs)
+        if self._blocks_seen > self.stage.blocks.stop:
+            self._end()
+        before = [_fingerprint(argument) for argument in arguments]
+        output = self._compute(name, call, args, kwargs)
+        ends = is_block and self._blocks_seen == self.stage.blocks.stop
+        self._record(name, (output, _changes(arguments, before)), may_change=not ends)
+        if ends:
+            self._end()
+        return output
+
+    def _count_block(self, block: nn.Module) -> None:
+        blocks = self.units.structure.blocks
+        if self._blocks_seen == len(blocks) or blocks[self._blocks_seen][1] is not block:
+            self.units.refuse(f"it calls {self.units.names[block]} out of turn, {_EACH_ONCE}")
+        if not torch._C._is_fwd_grad_enabled():  # off inside an autograd Function, and on under no_grad
+            remedy = "Use use_reentrant=False, or rankwise's own recompute."
+            self.units.refuse(f"it calls {self.units.names[block]} under reentrant checkpointing", remedy)
+        self._blocks_seen += 1
+
+    def _compute(self, name: str, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.running = name
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.running = None
+
+    def _play(self, name: str, arguments: list[Any]) -> Any:
+        call = self._received[self._played]
+        if call.unit != name:
+            self.units.refuse(f"one stage called {call.unit} where another called {name}")
+        tensors = [self._revive((self._played, number), tensor) for number, tensor in enumerate(call.tensors)]
+        output, changes = unpack(call.skeleton, tensors)
+        for position, contents in changes.items():
+            _overwrite(arguments[position], contents)
+        self._played += 1
+        return output
+
+    def _revive(self, slot: Slot, tensor: Tensor | TensorMeta) -> Tensor:
+        # A copy, because the model may go on to change it in place.
+        return tensor.fill(self.units.device) if isinstance(tensor, TensorMeta) else tensor.clone()
+
+    def _record(self, name: str, results: Any, may_change: bool) -> None:
+        try:
+            skeleton, tensors = pack(results)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            self.units.refuse(f"{name} returns something that cannot be sent to another process ({error})")
+        self.tape.append(Call(name, skeleton, self._keep(tensors, may_change)))
+
+    def _keep(self, tensors: list[Tensor], may_change: bool) -> list[Tensor | TensorMeta]:
+        sifted = self._sift(len(self.tape), tensors)
+        return [tensor.clone() if may_change and isinstance(tensor, Tensor) else tensor for tensor in sifted]
+
+    def _sift(self, call: int, tensors: Sequence[Tensor | TensorMeta]) -> list[Tensor | TensorMeta]:
+        return [
+            TensorMeta.of(tensor) if _can_be_blank(tensor) and (call, number) not in self._wanted else tensor
+            for number, tensor in enumerate(tensors)
+        ]
+
+    def _end(self) -> NoReturn:
+        raise _StageEnd
+
+
+def _can_be_blank(tensor: Tensor | TensorMeta) -> TypeGuard[Tensor]:
+    """Integers have no NaN that would show a blank's use, so they are always sent."""
+    return isinstance(tensor, Tensor) and tensor.is_floating_point()
+
+
+def _fingerprint(argument: Any) -> Any:
+    """Something that differs once a tensor, list or dict has been changed in place."""
+    if isinstance(argument, Tensor):
+        return None if argument.is_inference() else argument._version
+    if isinstance(argument, MutableMapping):
+        return [(key, id(value), _fingerprint(value)) for key, value in argument.items()]
+    return [(id(value), _fingerprint(value)) for value in argument] if isinstance(argument, list) else None
+
+
+def _changes(arguments: list[Any], before: list[Any]) -> dict[int, Any]:
+    return {place: argument for place, argument in enumerate(arguments) if _fingerprint(argument) != before[place]}
+
+
+def _overwrite(argument: Any, contents: Any) -> None:
+    if isinstance(argument, Tensor):
+        argument.copy_(contents)
+    elif isinstance(argument, list):
+        argument[:] = contents
+    else:
+        argument.clear()
+        argument.update(contents)

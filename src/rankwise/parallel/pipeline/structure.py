@@ -1,0 +1,151 @@
+"""A model as a pipeline sees it: what runs before the blocks, the blocks, and what runs after them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.plan import Plan
+
+PLACES = ("first", "last", "both", "every")
+_LOOKUP_SHARE = 64  # a table costs about this many times less than a product with a matrix of its size
+_BLOCK_OVERHEAD = 1.1  # attention, norms and activations, which have few weights or none
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+class _Placed(NamedTuple):
+    name: str
+    module: nn.Module
+    tensor: Tensor
+    place: str
+
+
+class ModelStructure:
+    """The parts of a model.
+
+    Attributes:
+        blocks: (name, module) in running order.
+        spine: the modules from the model down to its list of blocks, whose own code every stage runs.
+        outer: (name, module) for all else outside the blocks.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._path = self._find_list(plan.blocks)
+        members = self._modules[self._path]._modules.items()
+        self.blocks = [(f"{self._path}.{key}".lstrip("."), block) for key, block in members if block is not None]
+        self.spine = [module for name, module in self._modules.items() if is_within(self._path, name)]
+        self.outer = [
+            (name, module)
+            for name, module in self._modules.items()
+            if not is_within(name, self._path) and not is_within(self._path, name)
+        ]
+        self._placed = list(self._place_tensors())
+
+    def _find_list(self, path: str | None) -> str:
+        if path is None and isinstance(self.model, nn.Sequential):
+            path = ""
+        if path is None:
+            raise UnsupportedError(
+                f"A pipeline cuts a model between its blocks, and no list of blocks was found in "
+                f"{type(self.model).__name__}. Name it, as in Plan(blocks='layers'), or use dp or tp."
+            )
+        if not isinstance(self._modules.get(path), nn.ModuleList | nn.Sequential | nn.ModuleDict):
+            raise InputError(
+                f"Plan(blocks={path!r}) must name a ModuleList, Sequential or ModuleDict of "
+                f"{type(self.model).__name__}, and it does not."
+            )
+        return path
+
+    def _outside_blocks(self) -> Iterator[tuple[str, nn.Module, str]]:
+        """Each module outside the blocks, under each of its names, with the place that its position suggests."""
+        guess = "first"
+        for name, module in self._modules.items():
+            if name == self._path:
+                guess = "last"
+            elif is_within(name, self._path):
+                continue
+            is_head = self.plan.head is not None and is_within(name, self.plan.head)
+            # A bare parameter of the spine has no position that hints at where it is used.
+            yield name, module, "every" if module in self.spine else "last" if is_head else guess
+
+    def _place(self, name: str, default: str) -> str:
+        named = [given for given in self.plan.pp if is_within(name, given)]
+        return self.plan.pp[max(named, key=len)] if named else default
+
+    def _place_tensors(self) -> Iterator[_Placed]:
+        """Each parameter and buffer outside the blocks, under each of its names, with the place where it is used."""
+        self._check_places()
+        for name, module, default in self._outside_blocks():
+            for key, tensor in {**module._parameters, **module._buffers}.items():
+                full_name = f"{name}.{key}".lstrip(".")
+                if tensor is not None:
+                    yield _Placed(full_name, module, tensor, self._place(full_name, default))
+
+    def _check_places(self) -> None:
+        known = self._modules.keys() | dict(self.model.named_parameters(remove_duplicate=False)).keys()
+        for name, place in self.plan.pp.items():
+            if name not in known or is_within(name, self._path):
+                raise InputError(f"Plan.pp names {name!r}, which is not a module or parameter outside the blocks.")
+            if place not in PLACES:
+                raise InputError(f"Plan.pp puts {name!r} on {place!r}. Use one of {', '.join(PLACES)}.")
+
+    def _uses(self, *places: str) -> list[tuple[nn.Module, nn.Parameter]]:
+        return [
+            (module, tensor)
+            for _, module, tensor, place in self._placed
+            if place in places and isinstance(tensor, nn.Parameter)
+        ]
+
+    def outer_parameters(self, first: bool, last: bool) -> list[nn.Parameter]:
+        """The parameters outside the blocks that a stage needs, by whether it is the first, the last or neither."""
+        places = ["every", *["first", "both"] * first, *["last", "both"] * last]
+        return [parameter for _, parameter in self._uses(*places)]
+
+    def held_modules(self, blocks: Iterable[int], first: bool, last: bool) -> dict[str, bool]:
+        """The modules of a rank that runs these blocks, and whether it owns each one's buffers and extra state.
+
+        Every rank has the modules outside the blocks. Only the last stage runs the spine's code to its end.
+        """
+        held = {
+            name: last if self._place(name, default) in ("last", "every") else first
+            for name, _, default in self._outside_blocks()
+        }
+        for path, block in (self.blocks[number] for number in blocks):
+            held |= {name: True for name, _ in block.named_modules(prefix=path, remove_duplicate=False)}
+        return held
+
+    def work(self) -> list[int]:
+        """Estimated work for a token: before the blocks, in each block, and after the blocks."""
+        inside = [
+            [(module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False)]
+            for _, block in self.blocks
+        ]
+        activity, has_backward, totals = dict(_expert_shares(self.model)), False, []
+        for uses in (self._uses("first", "both"), *inside, self._uses("last", "both")):
+            has_backward = has_backward or any(parameter.requires_grad for _, parameter in uses)
+            totals.append(sum(_products(*use, has_backward) * activity.get(use[0], 1) for use in uses))
+        before, *blocks, after = totals
+        return [math.ceil(total) for total in (before, *(block * _BLOCK_OVERHEAD for block in blocks), after)]
+
+
+def _products(module: nn.Module, parameter: nn.Parameter, has_backward: bool) -> float:
+    """A matrix is multiplied in F, in B if it or anything before it is trained, and in W unless it is frozen."""
+    products = parameter.numel() * (1 + has_backward + parameter.requires_grad)
+    return products / _LOOKUP_SHARE if isinstance(module, nn.Embedding) else products
+
+
+def _expert_shares(model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
+    """The share of tokens that reach each module of a mixture, where `experts` sit beside a router's `top_k`."""
+    for mixture in model.modules():
+        if (experts := mixture._modules.get("experts")) is not None:
+            count = getattr(experts, "num_experts", len(experts._modules))
+            chosen = next((each.top_k for each in mixture.modules() if hasattr(each, "top_k")), None)
+            if isinstance(chosen, int) and isinstance(count, int) and 0 < chosen < count:
+                yield from ((module, chosen / count) for module in experts.modules())

@@ -1,0 +1,109 @@
+"""Schedule `auto`: the first real step is measured, and the rest run the best schedule for what it showed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rankwise.errors import InputError
+from rankwise.parallel.pipeline.balance import balance, neighbours, stage_totals
+from rankwise.schedules import Costs, Schedule, search, simulate
+from rankwise.schedules.bounds import lower_bound
+from rankwise.schedules.placements import stages_by_rank
+
+# Each rival costs a search, and among more ranks one block counts for less.
+_MOST_RANKS_TO_RECUT = 4
+_MOST_RIVALS = 6
+_WORTHWHILE = 0.995
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """Finds schedules for one cut of a model.
+
+    Attributes:
+        work: the estimate before the blocks, for each block, and after the blocks.
+        shares: the blocks of each stage.
+        homes: the rank of each stage.
+    """
+
+    work: Sequence[int]
+    shares: Sequence[range]
+    homes: tuple[int, ...]
+    microbatches: int
+    memory_limit: float | None
+
+    @property
+    def ranks(self) -> int:
+        return max(self.homes) + 1
+
+    @property
+    def estimate(self) -> Costs:
+        """Time and memory in proportion to each stage's work."""
+        sizes = self._sizes()
+        return Costs(sizes, sizes, sizes, memory=sizes)
+
+    def _sizes(self) -> list[float]:
+        return [load * self.ranks / max(sum(self.work), 1) for load in stage_totals(self.work, self.shares)]
+
+    def recut(self) -> "Tuner":
+        """The quickest of this V and its neighbours. One that is less even may fit more microbatches in memory."""
+        if len(self.homes) == self.ranks or self.ranks > _MOST_RANKS_TO_RECUT:
+            return self
+        draft = replace(self, microbatches=min(self.microbatches, 4 * self.ranks))
+        rivals = [replace(draft, shares=shares) for shares in neighbours(self.shares)]
+        best, quickest = draft, draft._estimated_step()
+        for rival in sorted(filter(Tuner._uses_every_rank, rivals), key=Tuner._bound)[:_MOST_RIVALS]:
+            if rival._bound() < quickest * _WORTHWHILE and (step := rival._estimated_step()) < quickest * _WORTHWHILE:
+                best, quickest = rival, step
+        return replace(self, shares=best.shares)
+
+    def opening(self) -> Schedule:
+        """In this schedule no W waits, since what it would hold is not yet known."""
+        sizes = self._sizes()
+        found = self._search(Costs(sizes, [2 * size for size in sizes], 0, w_memory=0, memory=sizes))
+        return Schedule([[action for action in row if action.kind != "W"] for row in found.ranks], "auto")
+
+    def best(self, costs: Costs, opening: Schedule) -> Schedule:
+        try:
+            return self._search(costs)
+        except InputError:  # the limit was met by the estimate and is just missed by the measurement
+            return opening
+
+    def _uses_every_rank(self) -> bool:
+        return all(self._by_rank(self._sizes()))
+
+    def _by_rank(self, amounts: Sequence[float]) -> list[float]:
+        return [sum(amounts[stage] for stage in stages) for stages in stages_by_rank(self.homes)]
+
+    def _bound(self) -> float:
+        return lower_bound(self.homes, self.microbatches, self.estimate.per_stage(self.ranks, len(self.homes)))
+
+    def _estimated_step(self) -> float:
+        try:
+            return simulate(self._search(self.estimate), self.estimate).makespan
+        except InputError:  # this cut cannot meet the limit
+            return math.inf
+
+    def _search(self, costs: Costs) -> Schedule:
+        limit = self.memory_limit
+        if limit is None and len(self.homes) > self.ranks:
+            limit = self._peak_of_1f1b(costs.per_stage(self.ranks, len(self.homes)).memory)
+        return search(self.ranks, self.microbatches, costs, limit, stage_ranks=self.homes)
+
+    def _peak_of_1f1b(self, memory: Sequence[float]) -> float:
+        """On the cut that 1F1B would get, which is not this one. Never too little for one microbatch."""
+        straight = stage_totals(self._by_block(memory), balance(self.work, range(self.ranks)))
+        peaks = [min(self.ranks - rank, self.microbatches) * held for rank, held in enumerate(straight)]
+        return max(*peaks, *self._by_rank(memory))
+
+    def _by_block(self, memory: Sequence[float]) -> list[float]:
+        """Memory laid out like `work`. The middle stages show what the blocks of an end stage hold."""
+        sizes = [sum(self.work[1 + block] for block in blocks) for blocks in self.shares]
+        rate = sum(memory[1:-1]) / max(sum(sizes[1:-1]), 1)
+        inner = [min(memory[0], rate * sizes[0]), *memory[1:-1], min(memory[-1], rate * sizes[-1])]
+        spread = [
+            held * self.work[1 + block] / max(size, 1)
+            for held, size, blocks in zip(inner, sizes, self.shares, strict=True)
+            for block in blocks
+        ]
+        return [memory[0] - inner[0], *spread, memory[-1] - inner[-1]]

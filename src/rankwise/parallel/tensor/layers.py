@@ -1,0 +1,154 @@
+"""The forward of each kind of split layer. Each wraps the module's own forward, so classes and names are kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.errors import UnsupportedError
+from rankwise.parallel.tensor.partition import even_range
+from rankwise.parallel.tensor.peers import Peers, Transform
+from rankwise.parallel.tensor.randomness import diverge
+from rankwise.parallel.tensor.reading import base_layer
+
+Forward = Callable[..., Any]
+
+
+class Region:
+    """The stretch of a forward pass from column-split layers to a row-split one, in which activations are split."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self._device: torch.device | None = None  # while the region is open
+        self._entered: list[tuple[Tensor, int, Tensor]] = []
+        self._rejoin: Callable[[], object] | None = None
+
+    def enter(self, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        self._device = value.device
+        if not (value.requires_grad and torch.is_grad_enabled()):
+            return value
+        # Layers that read the same input, as query, key and value do, share one sum of its gradient.
+        for original, version, marked in self._entered:
+            if original is value and version == value._version:
+                return marked
+        marked = self.peers.sum_gradient(value)
+        self._entered.append((value, value._version, marked))
+        return marked
+
+    def draw_apart(self) -> None:
+        if self._rejoin is None and self._device is not None:
+            self._rejoin = diverge(self.peers.rank, self._device)
+
+    def draw_together(self) -> None:
+        if self._rejoin is not None:
+            self._rejoin()
+            self._rejoin = None
+
+    def leave(self) -> None:
+        self._device = None
+        self._entered.clear()
+        self.draw_together()
+
+    def end_with(self, name: str, _module: nn.Module, _args: object, output: object) -> None:
+        """A forward hook for the module that holds the region. `output` is None if that module raised."""
+        is_open = self._device is not None
+        self.leave()
+        if is_open and output is not None:
+            raise UnsupportedError(
+                f"{name} returns activations that are still split: no rowwise layer follows its last colwise one. "
+                "Make that layer 'colwise_gather_output'."
+            )
+
+    def forbid(self, name: str, *_hook_arguments: object) -> None:
+        """Refuse to run an unplanned layer here, where its replicas could get different gradients."""
+        if self._device is not None:
+            raise UnsupportedError(
+                f"{name} has weights and runs between a colwise and a rowwise layer, but the plan does not name it. "
+                "Name it 'replicated_with_grad_allreduce' if it reads split activations, or else 'replicate'."
+            )
+
+
+def column(module: nn.Module, inner: Forward, region: Region) -> Forward:
+    drops_input = base_layer(module) is not module  # LoRA's dropout acts on the input, which is still replicated
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not (module.training or torch.is_grad_enabled()):
+            return inner(*args, **kwargs)
+        if drops_input:
+            region.draw_together()
+        args, kwargs = tuple(map(region.enter, args)), {key: region.enter(value) for key, value in kwargs.items()}
+        if module.training and not drops_input:
+            region.draw_apart()
+        output = inner(*args, **kwargs)
+        if module.training and drops_input:
+            region.draw_apart()
+        return output
+
+    return forward
+
+
+def row(inner: Forward, region: Region) -> Forward:
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return region.peers.sum(inner(*args, **kwargs))
+        finally:
+            region.leave()
+
+    return forward
+
+
+def gathered_column(inner: Forward, peers: Peers, width: int) -> Forward:
+    return lambda features: peers.gather(inner(peers.sum_gradient(features)), width)
+
+
+def scattered_row(inner: Forward, peers: Peers) -> Forward:
+    return lambda features: peers.sum(inner(peers.scatter(features)))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """`size` tokens, spread evenly over `peers`."""
+
+    size: int
+    peers: Peers
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's row on this rank, and whether this rank holds it."""
+        start, stop = even_range(self.size, self.peers.rank, self.peers.size)
+        held = (ids >= start) & (ids < stop)
+        # Row -1 makes the lookup of an unknown token fail on every rank, as it does in one process.
+        elsewhere = torch.where((ids < 0) | (ids >= self.size), -1, 0)
+        return torch.where(held, ids - start, elsewhere), held
+
+
+def vocabulary_embedding(inner: Forward, vocabulary: Vocabulary) -> Forward:
+    def forward(ids: Tensor) -> Tensor:
+        rows, held = vocabulary.locate(ids)
+        return vocabulary.peers.sum(inner(rows).masked_fill(~held[..., None], 0))
+
+    return forward
+
+
+def substituting(inner: Forward, substitutes: list[tuple[nn.Module, str, Transform]]) -> Forward:
+    """Run `inner` with some parameters replaced by functions of them.
+
+    They are looked up on each call, because loading and data parallelism replace the `Parameter` objects.
+    """
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        originals: list[tuple[dict[str, Any], str, Tensor]] = []
+        try:
+            for holder, name, transform in substitutes:
+                parameters: dict[str, Any] = holder._parameters
+                originals.append((parameters, name, parameters[name]))
+                parameters[name] = transform(parameters[name])
+            return inner(*args, **kwargs)
+        finally:
+            for parameters, name, original in originals:
+                parameters[name] = original
+
+    return forward

@@ -1,0 +1,182 @@
+"""The loss of an unmodified language model, with its head held back so that the two can be fused."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import getmodule
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.errors import InputError, UnsupportedError
+from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
+from rankwise.ops.layers import SplitLinear
+from rankwise.ops.linear import is_plain
+from rankwise.parallel.tensor.layers import Vocabulary
+from rankwise.parallel.tensor.peers import Peers
+from rankwise.parallel.tensor.pending import HeadCall, PendingLogits
+from rankwise.parallel.tensor.reading import ancestors, base_layer, matches, output_dim, output_width
+from rankwise.plan import Plan
+
+
+class _Head:
+    """The linear layer that makes the logits. Build this before the layer is cut or wrapped, and `seal` it after."""
+
+    def __init__(self, module: nn.Module, peers: Peers, weight_stays: bool) -> None:
+        self._module: Any = module
+        self._local_forward = self._sealed_forward = module.forward
+        self._fusable = weight_stays and has_stock_forward(module)
+        self.vocabulary = Vocabulary(output_width(module), peers)
+        self._was_called = False
+
+    def seal(self) -> None:
+        self._sealed_forward = self._module.forward
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        module, forward = self._module, self._module.forward
+        # A forward that was replaced since must run. Backward hooks need the real output, as it leaves the module.
+        if forward != self._sealed_forward or any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
+            yield
+            return
+        module.forward, self._was_called = self._pending_forward, False
+        try:
+            yield
+        finally:
+            module.forward = forward
+        if self.vocabulary.peers.size > 1 and not self._was_called:
+            raise UnsupportedError(
+                "The plan splits the head, but the model made its logits without calling it. "
+                "Call the head, or leave it and any embedding tied to it out of Plan.tp."
+            )
+
+    def _pending_forward(self, input: Tensor) -> Tensor:
+        self._was_called, peers = True, self.vocabulary.peers
+        hidden = peers.sum_gradient(input) if peers.size > 1 else input
+        # A stand-in can be neither traced nor recomputed, and a checkpoint would do the second.
+        if torch.compiler.is_compiling() or _is_checkpointed():
+            return self._gathered(self._local_forward(hidden))
+        device = hidden.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        if self._fusable and _has_linear_class(self._module) and is_plain(hidden, self._module.weight):
+            trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
+            hidden = hidden.clone()  # the model may change it in place before the product is taken
+            call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
+            description = self._describe_product(hidden)
+
+            def finish(source: Tensor) -> Tensor:
+                return self._gathered(self._local_forward(source))
+        else:
+            call = HeadCall(self._local_forward(hidden), (), torch.is_grad_enabled(), autocast)
+            description = Logits(call.source, self.vocabulary)
+            # A copy, because the model may change its logits in place after taking their loss.
+            finish = self._gathered if peers.size > 1 else torch.clone  # type: ignore[assignment]
+        return PendingLogits.of(description, description.source, call, finish, lambda: finish(call.source))
+
+    def _gathered(self, local: Tensor) -> Tensor:
+        peers = self.vocabulary.peers
+        return peers.gather(local, self.vocabulary.size) if peers.size > 1 else local
+
+    def _describe_product(self, hidden: Tensor) -> Logits:
+        weight, bias, device = self._module.weight, self._module.bias, hidden.device.type
+        casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
+        return Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
+
+
+def _has_linear_class(module: nn.Module) -> bool:
+    """False once the class, or the class's forward, has been replaced."""
+    kind = type(module)
+    return kind in (nn.Linear, SplitLinear) and getattr(kind.forward, "__globals__", None) is vars(getmodule(kind))
+
+
+def _is_checkpointed() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    """Whether the instance's forward is its class's, or the equal one that `ops.layers.convert` gives it."""
+    forward = vars(module).get("forward")
+    origin = getattr(getattr(forward, "func", None), "__module__", "")
+    return forward is None or origin.startswith("rankwise.ops")
+
+
+def _find_head(model: nn.Module, plan: Plan, peers: Peers) -> _Head | None:
+    if plan.head is None:
+        return None
+    if matches(model, plan.head) != [plan.head]:
+        raise InputError(f"The plan's head, {plan.head!r}, is not a module of {type(model).__name__}. Give its name.")
+    module = model.get_submodule(plan.head)
+    if output_dim(base_layer(module)) is None:
+        return None
+    # ZeRO-3 frees a block's weights as soon as the block returns, which is before the loss runs.
+    return _Head(module, peers, weight_stays=plan.blocks not in set(ancestors(plan.head)))
+
+
+class TokenLoss:
+    def __init__(self, model: nn.Module, plan: Plan, vocabulary_peers: Peers) -> None:
+        self._head = _find_head(model, plan, vocabulary_peers)
+        self._auxiliary_loss = plan.auxiliary_loss
+
+    def seal(self) -> None:
+        """Note the head's forward as it is now. One that replaces it later is never bypassed."""
+        if self._head:
+            self._head.seal()
+
+    def held_back(self) -> AbstractContextManager[None]:
+        """Meanwhile the head returns `PendingLogits`, so that a cross-entropy of them is fused with it."""
+        return self._head.held_back() if self._head else nullcontext()
+
+    def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        with self.held_back():
+            output = run_model()
+        return self.of(output, targets, scale)
+
+    def of(self, output: Any, targets: Tensor, scale: Tensor | float) -> Tensor:
+        """`scale` times the cross-entropy of a model's `output`, summed over the shifted `targets` that are not -100.
+
+        If the result needs a gradient, read it only after backward: with many tokens, backward fills it in.
+        """
+        logits = logits_of(output)
+        if logits.shape[:-1].numel() != targets.numel():
+            raise InputError(
+                f"The model gave logits of shape {tuple(logits.shape)} for labels of shape {tuple(targets.shape)}. "
+                "The default loss needs one row of logits for each label; for any other, pass Plan(loss=...)."
+            )
+        description, mean = self._describe(logits), self._auxiliary(output)
+        extra = torch.zeros((), device=targets.device) if mean is None else mean.float() * (targets != IGNORED).sum()
+        return cross_entropy(description, targets, extra, scale)
+
+    def _describe(self, logits: Tensor) -> Logits:
+        if isinstance(logits, PendingLogits):
+            if not logits.is_computed:
+                return logits.description
+            logits = logits.whole()
+        return Logits(logits, Vocabulary(logits.shape[-1], Peers()))
+
+    def _auxiliary(self, output: Any) -> Tensor | None:
+        if self._auxiliary_loss is not None:
+            return self._auxiliary_loss(output)
+        if isinstance(_field(output, "aux_loss"), Tensor):
+            raise UnsupportedError(
+                "The model returns an aux_loss, and the plan does not say how much it counts. "
+                "Pass Plan(auxiliary_loss=lambda output: weight * output.aux_loss)."
+            )
+        return None
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def logits_of(output: Any) -> Tensor:
+    logits = output if isinstance(output, Tensor) else _field(output, "logits")
+    if logits is None and isinstance(output, tuple | list) and output:
+        logits = output[0]
+    if not isinstance(logits, Tensor):
+        raise InputError(
+            f"The model returned a {type(output).__name__} with no logits. The default loss needs a tensor, "
+            "a `logits` field or a tuple that starts with them; for any other loss, pass Plan(loss=...)."
+        )
+    return logits

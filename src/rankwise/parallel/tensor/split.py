@@ -1,0 +1,180 @@
+"""Split a model in place: cut its parameters, then wrap the forwards at which the ranks must communicate."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rankwise.ops.layers import convert
+from rankwise.parallel.tensor import layers
+from rankwise.parallel.tensor.loss import TokenLoss
+from rankwise.parallel.tensor.partition import even_range, share_heads
+from rankwise.parallel.tensor.peers import Peers, Transform
+from rankwise.parallel.tensor.randomness import share_random_state
+from rankwise.parallel.tensor.reading import SUMMED, Reading, ancestors, join, output_dim, output_width, read_plan
+from rankwise.parallel.tensor.unsplit import Unsplit
+from rankwise.plan import Plan
+from rankwise.shards import Shard
+
+
+class SplitModel:
+    """What the rest of training needs to know about a model that has been split."""
+
+    def __init__(self, shards: dict[str, Shard], loss: TokenLoss, peers: Peers, unsplit: Unsplit | None) -> None:
+        self.shards, self.unsplit = shards, unsplit
+        self.token_loss = loss
+        self._peers = peers
+
+    @property
+    def wait_seconds(self) -> float:
+        """The time spent in this model's collectives so far."""
+        return self._peers.wait_seconds
+
+    def share_random_state(self, device: torch.device) -> None:
+        """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
+        share_random_state(self._peers, device)
+
+
+def split_model(
+    model: nn.Module,
+    plan: Plan,
+    group: dist.ProcessGroup | None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    checkable: bool = False,
+) -> SplitModel:
+    """Keep this rank's slice of every layer that `plan` names. Without a group, `rank` and `size` give just shapes.
+
+    A `checkable` model can also run unsplit, to check the plan.
+    """
+    peers = Peers(group, group.rank(), group.size()) if group is not None else Peers(None, rank or 0, size or 1)
+    reading = read_plan(model, plan, peers.rank, peers.size) if peers.size > 1 else Reading({})
+    shards = _shards(model, reading, peers)
+    convert(model)
+    unsplit = Unsplit(model, plan, reading, shards, peers) if peers.size > 1 and checkable else None
+    _substitute_parameters(model, reading, peers)
+    head_is_split = plan.head is not None and reading.modules.get(plan.head) == "colwise_gather_output"
+    loss = TokenLoss(model, plan, peers if head_is_split else Peers())
+    _wrap_modules(model, reading, peers)
+    _cut_parameters(model, reading, shards)
+    _shrink_attributes(model, reading, peers)
+    if unsplit:
+        unsplit.install()
+    loss.seal()
+    return SplitModel(shards, loss, peers, unsplit)
+
+
+def _shards(model: nn.Module, reading: Reading, peers: Peers) -> dict[str, Shard]:
+    shards = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        shape, cut = tuple(parameter.shape), reading.cuts.get(name)
+        shards[name] = Shard(shape, cut.dim, cut.ranges, cut.owned) if cut else Shard.whole(shape, peers.rank == 0)
+    return shards
+
+
+def _substitute_parameters(model: nn.Module, reading: Reading, peers: Peers) -> None:
+    """Complete each partial gradient inside backward, so that nothing later needs to know of tensor parallelism."""
+    by_style = {SUMMED: peers.sum_gradient, "added_once": peers.count_once}
+    transforms: dict[str, Transform] = {
+        name: by_style[style] for name, style in reading.replicas.items() if style in by_style
+    }
+    transforms |= {
+        name: partial(peers.sum_copied_gradient, cut=cut) for name, cut in reading.cuts.items() if cut.copied
+    }
+    substitutes: dict[nn.Module, dict[tuple[nn.Module, str], Transform]] = defaultdict(dict)
+    for name, transform in transforms.items():
+        holder, _, attribute = name.rpartition(".")
+        # A split module may read its children's weights without calling them.
+        caller = next((owner for owner in ancestors(name) if owner in reading.modules), holder)
+        substitutes[model.get_submodule(caller)][model.get_submodule(holder), attribute] = transform
+    for module, chosen in substitutes.items():
+        module.forward = layers.substituting(module.forward, [(*place, change) for place, change in chosen.items()])
+
+
+def _wrap_modules(model: nn.Module, reading: Reading, peers: Peers) -> None:
+    region = layers.Region(peers)
+    for module, name in {model.get_submodule(name): name for name in reading.modules}.items():
+        inside = {reading.modules.get(owner) for owner in ancestors(name)}
+        if not ("region" in inside or reading.modules[name] in inside):
+            module.forward = _split_forward(module, reading.modules[name], region)
+    for name in reading.owners:
+        owner = model.get_submodule(name)
+        # Also on an exception, which is how activation checkpointing ends a recomputation early.
+        owner.register_forward_hook(partial(region.end_with, name or type(model).__name__), always_call=True)
+        for inner, module in owner.named_modules(prefix=name):
+            own = [join(inner, attribute) for attribute, _ in module.named_parameters(recurse=False)]
+            if module is not owner and not all(map(reading.names, own)):
+                module.register_forward_pre_hook(partial(region.forbid, inner))
+    for module in model.modules() if reading.modules else ():
+        # For inference it multiplies by its layers' weights without calling them, unless it has a hook.
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(lambda module, args: None)
+
+
+def _split_forward(module: Any, style: str, region: layers.Region) -> layers.Forward:
+    match style:
+        case "colwise":
+            return layers.column(module, module.forward, region)
+        case "rowwise":
+            return layers.row(module.forward, region)
+        case "region":
+            return layers.row(layers.column(module, module.forward, region), region)
+        case "colwise_gather_output":
+            return layers.gathered_column(module.forward, region.peers, output_width(module))
+        case "rowwise_split_input":
+            return layers.scattered_row(module.forward, region.peers)
+    return layers.vocabulary_embedding(module.forward, layers.Vocabulary(len(module.weight), region.peers))
+
+
+def _cut_parameters(model: nn.Module, reading: Reading, shards: dict[str, Shard]) -> None:
+    for name, parameter in model.named_parameters():
+        if name in reading.cuts:
+            kept, parameter.grad = shards[name].take(parameter.data), None
+            # Through `.data`, so that ties survive. A change of dtype on the way makes autograd forget the old shape,
+            # which it otherwise keeps while any earlier output of the model is alive.
+            parameter.data = kept.new_empty(0, dtype=torch.complex64)
+            parameter.data = kept
+
+
+def _shrink_attributes(model: nn.Module, reading: Reading, peers: Peers) -> None:
+    """Update the sizes that modules keep beside their weights."""
+    for module in {model.get_submodule(name.rpartition(".")[0]) for name in reading.cuts}:
+        _shrink_layer(module, peers)
+    for module, heads in {model.get_submodule(name): heads for name, heads in reading.heads.items()}.items():
+        share = share_heads(heads, peers.rank, peers.size)
+        query, key_value = share.query[1] - share.query[0], share.key_value[1] - share.key_value[0]
+        for path, kind in heads.attributes.items():
+            *outer, attribute = path.split(".")
+            holder: Any = module
+            for name in outer:  # such as a config, which other modules share
+                setattr(holder, name, _Overlay(getattr(holder, name)))
+                holder = getattr(holder, name)
+            whole = getattr(holder, attribute)
+            sizes = {"q": whole * query // heads.query, "kv": whole * key_value // heads.key_value}
+            setattr(holder, attribute, query // key_value if kind == "group" else sizes[kind])
+
+
+class _Overlay:
+    """Reads as the object beneath it, except for what is set on it."""
+
+    def __init__(self, beneath: object) -> None:
+        self._beneath = beneath
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_beneath"), name)
+
+
+def _shrink_layer(layer: Any, peers: Peers) -> None:
+    if isinstance(layer, nn.Embedding):
+        start, stop = even_range(layer.num_embeddings, peers.rank, peers.size)
+        layer.num_embeddings = stop - start
+        if layer.padding_idx is not None:
+            layer.padding_idx = layer.padding_idx - start if start <= layer.padding_idx < stop else None
+    elif output_dim(layer) == 0:
+        layer.out_features, layer.in_features = layer.weight.shape
+    elif output_dim(layer) == 1:
+        layer.nx, layer.nf = layer.weight.shape

@@ -1,0 +1,132 @@
+"""Runs a split model as if it were not split, so that a plan can be checked against the model's own code.
+
+Each outermost split module gathers its weights for the length of one call, so no rank ever holds the whole model.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from rankwise.parallel.tensor.layers import Forward, substituting
+from rankwise.parallel.tensor.peers import Peers, Transform
+from rankwise.parallel.tensor.reading import Reading, ancestors, join
+from rankwise.plan import Plan
+from rankwise.shards import Shard
+
+Compare = Callable[[str, Any, Any], None]
+
+_KNOWN_PACKAGES = ("torch", "transformers", "peft", "rankwise")
+
+
+class Unsplit:
+    """Build this before the model's forwards are wrapped, and `install` it once the model is split."""
+
+    def __init__(
+        self, model: nn.Module, plan: Plan, reading: Reading, shards: Mapping[str, Shard], peers: Peers
+    ) -> None:
+        self._model, self._reading, self._shards, self._peers = model, reading, shards, peers
+        # The head stays split, since the loss is fused with it.
+        self._paths = {
+            module: path for path, module in model.named_modules() if plan.head not in (path, *ancestors(path))
+        }
+        # A pipeline or ZeRO-3 never has all the weights of a module that holds the blocks.
+        self._around_blocks = set() if plan.blocks is None else {plan.blocks, *ancestors(plan.blocks)}
+        self._before = {module: dict(vars(module)) for module in self._paths}
+        self._local = {module: module.forward for module in self._paths}
+        self._sizes: list[tuple[nn.Module, str, Any, Any]] = []
+        self._is_on = self._is_gathered = False
+        self._compare: Compare | None = None
+
+    def install(self) -> None:
+        holders = {name.rpartition(".")[0] for name in self._reading.cuts} | self._reading.owners.keys()
+        for module, path in self._paths.items():
+            before = self._before[module]
+            for key, value in vars(module).items():
+                if key != "forward" and before.get(key, value) is not value:
+                    self._sizes.append((module, key, value, before[key]))
+            if path in holders or module.forward != self._local[module]:
+                module.forward = update_wrapper(
+                    partial(self._forward, module, module.forward), self._local[module], (), ()
+                )
+        self._before.clear()
+
+    def runs_foreign_code(self) -> bool:
+        """Whether code that transformers' plans do not know of, such as a hook, meets split weights or activations."""
+        split = self._reading.owners.keys() | self._reading.modules.keys()
+        for module, path in self._paths.items():
+            is_inside = not split.isdisjoint(ancestors(path))
+            code: list[Any] = [type(module), module.forward, self._local[module]] if is_inside or path in split else []
+            if is_inside:
+                for hooks in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
+                    code += vars(module)[hooks].values()
+            if any(map(_is_foreign, code)):
+                return True
+        return False
+
+    @contextmanager
+    def running(self, compare: Compare | None = None) -> Iterator[None]:
+        """With `compare`, each module also runs split, and it is given the module's name and both results."""
+        self._compare = compare
+        self._switch(on=True)
+        try:
+            yield
+        finally:
+            self._switch(on=False)
+            self._compare = None
+
+    def _switch(self, on: bool) -> None:
+        self._is_on = on
+        for module, key, split, whole in self._sizes:
+            vars(module)[key] = whole if on else split
+
+    def _forward(self, module: nn.Module, split: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_on:
+            return split(*args, **kwargs)
+        local = self._local[module]
+        if self._is_gathered:
+            return local(*args, **kwargs)
+        path = self._paths[module]
+        if path in self._around_blocks:
+            return substituting(local, self._gathers(module, recurse=False))(*args, **kwargs)
+        if self._compare and self._reading.modules.get(path) not in ("colwise", "rowwise"):
+            self._switch(on=False)
+            own_args, own_kwargs = _copies((args, kwargs))
+            got = split(*own_args, **own_kwargs)
+            self._switch(on=True)
+            wanted = self._gathered(module, local, (args, kwargs))
+            self._compare(path or type(module).__name__, got, wanted)
+            return wanted
+        # Recomputed, so that backward gathers the weights again instead of keeping them all.
+        return checkpoint(self._gathered, module, local, _copies((args, kwargs)), use_reentrant=False)
+
+    def _gathered(self, module: nn.Module, local: Forward, inputs: Any) -> Any:
+        args, kwargs = _copies(inputs)
+        self._is_gathered = True
+        try:
+            return substituting(local, self._gathers(module, recurse=True))(*args, **kwargs)
+        finally:
+            self._is_gathered = False
+
+    def _gathers(self, module: nn.Module, recurse: bool) -> list[tuple[nn.Module, str, Transform]]:
+        return [
+            (holder, key, partial(self._peers.gather_weight, shard=self._shards[name]))
+            for holder in (module.modules() if recurse else [module])
+            for key in (holder._parameters if holder in self._paths else ())
+            if (name := join(self._paths[holder], key)) in self._reading.cuts
+        ]
+
+
+def _copies(inputs: Any) -> Any:
+    """A forward that runs twice must not see what the first run changed in place."""
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if tensor.is_floating_point() else tensor, inputs)
+
+
+def _is_foreign(code: Any) -> bool:
+    while isinstance(code, partial):
+        code = code.func
+    return (getattr(code, "__module__", None) or "").partition(".")[0] not in _KNOWN_PACKAGES

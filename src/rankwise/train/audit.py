@@ -1,0 +1,100 @@
+"""Proves that every rank that holds a copy of a weight holds the same bits, and names the one that does not."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rankwise.checkpoint.sharded_state import Piece
+from rankwise.distributed.agreement import gather_from_all
+from rankwise.errors import TrainingError
+from rankwise.parallel.data import as_words
+from rankwise.shards import Range
+
+_CHUNK = 1 << 17
+_MODULUS = 1 << 32
+
+
+class _Claim(NamedTuple):
+    """A rank holds `ranges` of a weight, or its slice of them: the ranks of one `holder` make up one copy."""
+
+    name: str
+    ranges: tuple[Range, ...]
+    holder: tuple[int, ...]
+
+
+def audit_model(model: nn.Module, pieces: list[Piece], zero: int, dp_group: dist.ProcessGroup | None) -> None:
+    """Raise on all ranks if the weights that optimizers update, or those that ranks compute with, differ."""
+    alone = (dist.get_rank(),)
+    if zero < 3:
+        _audit([replace(piece, start=0, tensor=model.get_parameter(piece.name)) for piece in pieces], alone)
+    if zero == 0:  # only fp32 masters are left to compare
+        pieces = [piece for piece in pieces if piece.tensor.dtype != model.get_parameter(piece.name).dtype]
+    _audit(pieces, tuple(dist.get_process_group_ranks(dp_group)) if zero else alone)
+
+
+def _audit(pieces: list[Piece], holder: tuple[int, ...]) -> None:
+    """`holder` is the ranks whose pieces join with ours to make one copy."""
+    claims = gather_from_all([_Claim(piece.name, piece.shard.ranges, holder) for piece in pieces])
+    replicated = _replicated_ranges(claim for of_rank in claims for claim in of_rank)
+    mine = {}
+    for piece in pieces:
+        for span in replicated[piece.name]:
+            if any(start <= span[0] and span[1] <= stop for start, stop in piece.shard.ranges):
+                boxes = replace(piece.shard, owned=(span,)).boxes(piece.tensor.detach(), piece.start, owned_only=True)
+                mine[piece.name, span] = sum(_fingerprint(view) for _, view in boxes)
+
+    copies: dict[tuple[str, Range], Counter[tuple[int, ...]]] = defaultdict(Counter)
+    for their_holder, fingerprints in gather_from_all((holder, mine)):
+        for key, value in fingerprints.items():
+            copies[key][their_holder] += value
+    for (name, _), values in copies.items():
+        _compare(name, {ranks: value % _MODULUS for ranks, value in values.items()})
+
+
+def _replicated_ranges(claims: Iterable[_Claim]) -> Mapping[str, list[Range]]:
+    """For each weight, the ranges that have several holders, cut wherever any holder's range ends."""
+    held: dict[str, set[tuple[Range, tuple[int, ...]]]] = defaultdict(set)
+    for claim in claims:
+        held[claim.name].update((span, claim.holder) for span in claim.ranges)
+    replicated = defaultdict(list)
+    for name, spans in held.items():
+        for start, stop in pairwise(sorted({edge for span, _ in spans for edge in span})):
+            if sum(span[0] <= start and stop <= span[1] for span, _ in spans) > 1:
+                replicated[name].append((start, stop))
+    return replicated
+
+
+def _fingerprint(values: Tensor) -> int:
+    """A sum of mixed bits, so that the fingerprints of slices add up to that of the whole, modulo 2**32."""
+    words = as_words(values)
+    sums = []
+    for chunk in words.split(_CHUNK if words.is_cpu else 256 * _CHUNK):
+        mixed = chunk.to(torch.int32) * 0x2C1B3C6D
+        mixed ^= mixed >> 15
+        sums.append(mixed.sum(dtype=torch.int32))
+    return int(torch.stack(sums).sum())
+
+
+def _compare(name: str, copies: Mapping[tuple[int, ...], int]) -> None:
+    (usual, votes), *others = Counter(copies.values()).most_common()
+    if not others:
+        return
+    if votes > others[0][1]:
+        odd = [ranks for ranks, value in copies.items() if value != usual]
+        finding = f"{_spell(odd)} drifted from the other {votes} copies"
+    else:
+        finding = f"the copies on {_spell(copies)} disagree, with no majority to say which drifted"
+    raise TrainingError(
+        f"The replicas of {name} differ: {finding}. Look for code that changes weights on some ranks only, "
+        "or run `rankwise check` on these hosts; then resume from the last checkpoint."
+    )
+
+
+def _spell(holders: Iterable[tuple[int, ...]]) -> str:
+    return " and ".join(" + ".join(f"rank {rank}" for rank in ranks) for ranks in holders)

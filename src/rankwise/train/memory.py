@@ -1,0 +1,151 @@
+"""What each rank of a layout would hold, worked out from a model on the meta device, with no processes."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rankwise.distributed.axes import axis_sizes
+from rankwise.layout import Layout
+from rankwise.ops.cross_entropy import chunks_of
+from rankwise.parallel.data import footprint
+from rankwise.parallel.pipeline import preview
+from rankwise.parallel.tensor import split_model
+from rankwise.schedules import Schedule
+from rankwise.train.planning import complete_plan
+from rankwise.train.settings import BUCKET_MB, Settings
+
+_PROBE_LENGTHS = (2, 4, 6)
+_TOKENS_FOR_FULL_CHUNKS = 1 << 24  # More tokens only make a longer list of the same chunks.
+_KEPT_FOR_W = 0.7  # of a recomputed block's activations, while its weight gradients wait
+# Both as measured on CPU ranks by benchmarks/dry_run.py.
+_WORKSPACE_BYTES = 30 << 20
+_ALLOCATOR_SLACK = 0.2
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """The bytes of one pipeline position, on the first and so the fullest of its tensor-parallel ranks."""
+
+    blocks: list[range]
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    overhead: int
+    """Libraries' workspaces, and the gaps that activations leave in the allocator."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.overhead
+
+
+def estimate(
+    model: Any,
+    layout: Layout,
+    settings: Settings,
+    *,
+    sequences: int,
+    length: int,
+    schedule: str | Schedule = "auto",
+    optimizer_states: int = 2,
+    shares_host: bool = False,
+) -> list[RankMemory]:
+    """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Uses up `model`."""
+    settings.check()
+    tp, dp, pp = axis_sizes(layout).values()
+    plan = complete_plan(model, None, tp, pp, settings.recompute)
+    split_model(model, plan, None, rank=0, size=tp)
+    blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
+
+    dtype = settings.compute_dtype or torch.float32
+    rows = math.ceil(sequences / dp / settings.microbatches)
+    block, boundary = (rows * size for size in _bytes_a_sequence(model, blocks, length, dtype))
+    vocabulary, width = model.get_output_embeddings().weight.shape
+    tokens = min(rows * length, _TOKENS_FOR_FULL_CHUNKS)
+    logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
+
+    w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
+    shares = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
+
+    found = []
+    for share in shares:
+        held = [blocks[number] for stage in share.blocks for number in stage]
+        weights, gradients = footprint(
+            model, share.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host
+        )
+        elements = sum(model.get_parameter(name).numel() for name in share.parameters) / (dp if settings.zero else 1)
+        kept = len(held) * share.live_microbatches * (boundary if settings.recompute else block)
+        # A block's backward works on gradients the size of its activations, which recomputing also brings back.
+        working = block * (1.5 if settings.recompute else 0.5) if held else 0
+        activations = kept + working + share.live_heads * (logits + 3 * boundary)
+        # On the CPU, activations that are freed to be recomputed leave their gaps too.
+        allocated = max(activations, len(held) * block) if shares_host else activations
+        sizes = 4 * optimizer_states * elements, activations, _WORKSPACE_BYTES + _ALLOCATOR_SLACK * allocated
+        found.append(RankMemory(share.blocks, weights, gradients, *map(int, sizes)))
+    return found
+
+
+def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: int) -> int:
+    """Bytes that all ranks together need at any layout, with `tokens` in their microbatches. Runs no part of it."""
+    parameters = sum(weight.numel() for weight in model.parameters())
+    blocks = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+    dtype = settings.compute_dtype or torch.float32
+    hidden_states = tokens * model.get_input_embeddings().weight.shape[1] * dtype.itemsize
+    # A block keeps its input, and without recomputing at least its queries, keys and values too.
+    activations = hidden_states * blocks * (1 if settings.recompute else 4)
+    return 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)
+
+
+def _bytes_a_sequence(
+    model: nn.Module, blocks: list[nn.Module], length: int, dtype: torch.dtype
+) -> tuple[float, float]:
+    """What the first block keeps for backward, and its input. Attention is at most quadratic, so three lengths tell."""
+    if not blocks:
+        return 0, 0
+    later = {parameter for block in blocks[1:] for parameter in block.parameters()} - set(blocks[0].parameters())
+    # numpy's zeros are untouched pages, which take no memory even when read.
+    tensors = {
+        name: _untouched(tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if tensor.is_meta and tensor not in later
+    }
+    measured = np.array([_run_first_block(model, blocks[0], tensors, probe) for probe in _PROBE_LENGTHS])
+    kept, boundary = (float(np.polyval(np.polyfit(_PROBE_LENGTHS, sizes, 2), length)) for sizes in measured.T)
+    return kept, boundary
+
+
+def _untouched(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    zeros = torch.from_numpy(np.zeros(tensor.numel() * dtype.itemsize, np.uint8))
+    return zeros.view(dtype).view(tensor.shape).requires_grad_(tensor.requires_grad)
+
+
+class _BlockDone(Exception):
+    pass
+
+
+def _run_first_block(model: nn.Module, block: nn.Module, tensors: dict[str, Tensor], length: int) -> tuple[int, int]:
+    weights = {tensor.data_ptr() for tensor in tensors.values()}
+    storages: dict[int, torch.UntypedStorage] = {}
+    outputs = []
+
+    def note(tensor: Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    def stop(module: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.append(output if isinstance(output, Tensor) else output[0])
+        raise _BlockDone
+
+    ids = torch.ones((1, length), dtype=torch.long)
+    with (
+        block.register_forward_pre_hook(lambda *_: storages.clear()),
+        block.register_forward_hook(stop),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
+        suppress(_BlockDone),
+    ):
+        torch.func.functional_call(model, tensors, (), {"input_ids": ids, "use_cache": False})
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights), outputs[0].nbytes

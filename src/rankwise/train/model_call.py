@@ -1,0 +1,87 @@
+"""Calls a model on a microbatch, and watches the part of its forward in which the loss is made."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rankwise.hf.loading import is_transformers_model
+from rankwise.train.microbatches import Batch
+
+
+class ModelCall:
+    """A model that `takes_labels` may return its own loss. With `keeps_labels`, any other is not given them."""
+
+    def __init__(self, model: nn.Module, blocks: str | None, keeps_labels: bool) -> None:
+        self._model = model
+        self._constants = {"use_cache": False} if is_transformers_model(model) else {}
+        arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+        self._keywords = {argument.name for argument in arguments}
+        self._takes_any_keyword = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
+        self._required = {
+            each.name for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        }
+        if not (self._takes_any_keyword or "use_cache" in self._keywords):
+            self._constants = {}
+        passes_labels_on = self._takes_any_keyword and any(map(is_transformers_model, model.modules()))
+        self.takes_labels = "labels" in self._keywords or is_transformers_model(model) or passes_labels_on
+        self._withheld = ("labels", "shift_labels") if keeps_labels and not self.takes_labels else ()
+        path = blocks.split(".") if blocks else []
+        self._spine = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        self._last_block = [] if blocks is None else list(self._spine[-1].children())[-1:]
+
+    def hides_loss(self) -> bool:
+        """Whether the model may make its loss in compiled code, which cannot be watched."""
+        return self.takes_labels and any(map(_is_compiled, self._spine))
+
+    def __call__(self, batch: Batch, watcher: TorchFunctionMode, stack: ExitStack, is_compiled: bool) -> Any:
+        """The model's output. `watcher` is entered into `stack` after the blocks, so that it costs them nothing."""
+        is_watching = False
+
+        def watch(*_: Any) -> None:
+            nonlocal is_watching
+            if not (torch.compiler.is_compiling() or is_watching):
+                is_watching = True
+                stack.enter_context(watcher)
+
+        with ExitStack() as hooks:
+            if self.takes_labels and not (self._last_block or is_compiled):
+                watch()
+            elif self.takes_labels and not is_compiled:
+                ends = [block for block in self._last_block if not _is_compiled(block)]
+                for module in (*self._spine[1:], *ends):
+                    hooks.enter_context(module.register_forward_hook(watch))
+            output = self._forward({key: value for key, value in batch.items() if key not in self._withheld})
+        watch()
+        return output
+
+    def _forward(self, batch: Batch) -> Any:
+        named = {key: value for key, value in batch.items() if self._takes_any_keyword or key in self._keywords}
+        if named and self._required <= named.keys():
+            return self._model(**{**self._constants, **named})
+        # The model has another name for its input.
+        first = "input_ids" if "input_ids" in batch else next(key for key in batch if key != "labels")
+        named.pop(first, None)
+        return self._model(batch[first], **named)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    def is_compiled(forward: Any) -> bool:
+        return hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+
+    if module._compiled_call_impl or hasattr(module, "_orig_mod"):
+        return True
+    return is_compiled(inspect.unwrap(module.forward, stop=is_compiled))
+
+
+def own_loss(output: Any) -> Tensor | None:
+    """The loss in a model's output: its `loss` field, or a scalar that it is or starts with."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is not None:
+        return loss
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    return first if isinstance(first, Tensor) and first.dim() == 0 else None

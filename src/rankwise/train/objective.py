@@ -1,0 +1,261 @@
+"""From one rank's share of a batch to microbatch losses that sum to the loss of the global batch."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from rankwise import module_state
+from rankwise.distributed.axes import Axes
+from rankwise.errors import InputError
+from rankwise.hf import balancing
+from rankwise.hf.labels import for_next_tokens
+from rankwise.hf.loading import is_causal_language_model, is_transformers_model
+from rankwise.ops.cross_entropy import IGNORED
+from rankwise.parallel.pipeline import Pipeline
+from rankwise.parallel.tensor import TokenLoss
+from rankwise.plan import Plan
+from rankwise.train import microbatches, weighting
+from rankwise.train.loss_terms import Kind, LossTerms, Term, weighted_sum
+from rankwise.train.microbatches import Batch
+from rankwise.train.model_call import ModelCall, own_loss
+from rankwise.train.weighting import Predictor, Seen, Size, Weights
+
+Microbatch = dict[str, Any]
+ComputeLoss = Callable[[Microbatch], Tensor]
+Execute = Callable[[Sequence[Microbatch], ComputeLoss], Tensor]
+"""Runs the microbatches through a loss function, and returns the sum of their losses."""
+
+
+@dataclass
+class _Pass:
+    """One run over the microbatches."""
+
+    weights: Weights
+    whole_loads: list[Tensor] | None = None
+    """The global batch's expert load, for each balancing loss."""
+    is_eager: bool = False
+    loads: dict[int, list[Tensor]] = field(default_factory=dict)
+
+
+class Objective:
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        token_loss: TokenLoss,
+        axes: Axes,
+        count: int,
+        device: torch.device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self._model, self.plan, self._token_loss, self._device, self.dtype = model, plan, token_loss, device, dtype
+        self._axes, self._count, self._parts = axes, count, count * axes.dp.size
+        self._call = ModelCall(model, plan.blocks, keeps_labels=plan.loss is None)
+        self._is_causal = is_causal_language_model(model) if is_transformers_model(model) else plan.loss is None
+        self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
+        self._default = Size.TARGETS if plan.loss is None else Size.LABELLED_ROWS
+        self._predictor = Predictor(self._default)
+        self._stateful = [each for each in model.modules() if each._buffers or module_state.read_extra_state(each)]
+        self.wait_seconds = 0.0
+        token_loss.seal()  # ZeRO-3 has wrapped the head's forward by now
+
+    def run(self, batch: Batch, execute: Execute, rehearse: Execute) -> tuple[Tensor, Tensor]:
+        """This rank's part of the global batch's loss, and how many things that batch holds. Collective.
+
+        `execute` runs a second time if the weights were predicted wrongly. Where they cannot be predicted, `rehearse`,
+        a forward pass with the same random numbers, runs first.
+        """
+        parts, sizes, given = self._prepare(batch)
+        size = Size.TARGETS if self.plan.loss is None else Size.ROWS
+        total = (sizes[:, size] if self.plan.count is None else given).sum()
+
+        def run_pass(how: Execute, state: _Pass, eager: bool = False) -> Tensor:
+            state.is_eager = eager
+            with torch.compiler.set_stance("force_eager") if eager else nullcontext():
+                return how(parts, partial(self._loss, state))
+
+        is_given, is_compiled = self.plan.count is not None, self._call.hides_loss()
+        if self._parts == 1 or (is_given and not self._balancing):
+            return run_pass(
+                execute, self._new_pass(sizes, given if is_given else sizes[:, Size.ONE, None], True)
+            ), total
+        if is_compiled and not is_given and (certain := self._predictor.certain(sizes)) is not None:
+            return run_pass(execute, self._new_pass(sizes, certain, True)), total
+
+        state = self._new_pass(sizes, given if is_given else self._predictor.predict(sizes), is_given)
+        rewind = self._snapshot()
+        if is_compiled or self._predictor.is_blind:
+            run_pass(rehearse, state, is_compiled)
+            rewind()
+            state, _, common = self._review(state)
+            if is_compiled and common is not None:
+                return run_pass(execute, self._new_pass(sizes, common, True)), total
+        loss = run_pass(execute, state, is_compiled)
+        state, was_right, _ = self._review(state)
+        if not was_right:
+            rewind()
+            loss = run_pass(execute, state, is_compiled)
+        return loss, total
+
+    def check(self, pipeline: Pipeline) -> None:
+        """Refuse a causal language model that `pipeline` cannot cut, before the first batch is known."""
+        ids = torch.ones((1, 8), dtype=torch.long, device=self._device)
+        sizes = torch.ones((1, len(Size)), dtype=torch.float64, device=self._device)
+        state = replace(self._new_pass(sizes, sizes, True), is_eager=True)
+        batch = for_next_tokens(self._model, {"input_ids": ids, "labels": ids})
+        pipeline.check({"batch": batch, "row": 0}, partial(self._loss, state))
+
+    def _snapshot(self) -> Callable[[], None]:
+        """A function that undoes what passes do from now on to buffers and to the random state."""
+        restore, device = module_state.snapshot(self._stateful), self._device
+        accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+        host_state, device_state = torch.get_rng_state(), accelerator and accelerator.get_rng_state(device)
+
+        def rewind() -> None:
+            restore()
+            torch.set_rng_state(host_state)
+            if accelerator:
+                accelerator.set_rng_state(device_state, device)
+
+        return rewind
+
+    def _new_pass(self, sizes: Tensor, counts: Tensor, fixed: bool) -> _Pass:
+        return _Pass(Weights(sizes, counts, fixed, self.plan.loss is not None))
+
+    def _prepare(self, batch: Batch) -> tuple[list[Microbatch], Tensor, Tensor]:
+        """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""
+        rows = microbatches.count_rows(batch)
+        batch = microbatches.to_device(batch, self._device, self.dtype)
+        if self.plan.loss is None and self._is_causal:
+            batch = self._with_token_labels(batch)
+        table = torch.zeros((self._parts, len(Size) + 1), dtype=torch.float64, device=self._device)
+        parts: list[Microbatch] = []
+        for row, (part, held) in enumerate(
+            microbatches.cut(batch, rows, self._count), self._axes.dp.rank * self._count
+        ):
+            table[row, :-1] = weighting.sizes_of(part, held, self._is_causal, self._device)
+            if self.plan.count is not None and held:
+                table[row, -1] = self._given_count(self.plan.count(part))
+            parts.append({"batch": part, "row": row})
+        self._sum_over_dp(table)
+        if self.plan.count is not None:
+            given = table[:, -1].tolist()
+            if not all(count >= 0 for count in given):
+                raise InputError("Plan.count must return one number, 0 or more, for each microbatch.")
+            parts = [part | {"is_empty": given[part["row"]] == 0} for part in parts]
+        return parts, table[:, :-1], table[:, -1:]
+
+    def _given_count(self, count: Any) -> Tensor:
+        """NaN for what is no count, so that every rank refuses it."""
+        is_number = count.numel() == 1 if isinstance(count, Tensor) else hasattr(count, "__float__")
+        return weighting.number(count if is_number else torch.nan, self._device)
+
+    def _with_token_labels(self, batch: dict[str, Any]) -> dict[str, Any]:
+        labels = {key: batch[key] for key in ("labels", "shift_labels") if isinstance(batch.get(key), Tensor)}
+        if self._call.takes_labels and not is_transformers_model(self._model):
+            return batch
+        shapes = {key: tuple(value.shape) for key, value in batch.items() if isinstance(value, Tensor)}
+        fits = [len(shapes[key]) > 1 and shapes[key] == shapes.get("input_ids", shapes[key]) for key in labels]
+        if not (fits and all(fits)):
+            raise InputError(
+                f"The default loss needs unshifted labels shaped like input_ids, [sequences, length]. Got {shapes}. "
+                "Add them, or give another loss with plan=Plan(loss=...)."
+            )
+        return batch | {key: value.long() for key, value in labels.items()}
+
+    def _loss(self, state: _Pass, microbatch: Microbatch) -> Tensor:
+        batch, row, plan = microbatch["batch"], microbatch["row"], self.plan
+        rows = microbatches.count_rows(batch) if plan.loss else None
+        watcher = LossTerms(rows, batch.get("num_items_in_batch"))
+        state.loads[row] = []
+        with ExitStack() as stack:
+            for module in self._balancing:
+                stack.enter_context(balancing.listening(module, partial(self._balance, state, row, watcher)))
+            with self._token_loss.held_back() if plan.loss is None else nullcontext():
+                output = self._call(batch, watcher, stack, self._call.hides_loss() and not state.is_eager)
+            loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
+        if plan.loss is not None and microbatch.get("is_empty"):
+            _stop_gradients(output)
+        if plan.loss is None and (loss is None or not self._call.takes_labels):
+            return self._next_token_loss(output, batch, state.weights.of_targets(row))
+        if not isinstance(loss, Tensor) or loss.shape.numel() != 1:
+            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise InputError(f"The loss must be a tensor with one element, not {found}. Return its mean.")
+        terms = watcher.of(loss)
+        weights = state.weights.of(row, terms)
+        if plan.loss is None and plan.auxiliary_loss and (auxiliary := plan.auxiliary_loss(output)) is not None:
+            terms, weights = [*terms, Term(Kind.UNKNOWN, auxiliary)], [*weights, state.weights.of_targets(row)]
+        return weighted_sum(terms, weights)
+
+    def _next_token_loss(self, output: Any, batch: Batch, weight: Tensor) -> Tensor:
+        """For a model that returns only logits."""
+        if not self._is_causal or not ("labels" in batch or "shift_labels" in batch):
+            raise InputError(
+                f"{type(self._model).__name__} returned no loss for a batch with the keys {list(batch)}. "
+                "Add the labels that it takes, or give a loss with plan=Plan(loss=...)."
+            )
+        targets = batch.get("shift_labels")
+        if targets is None:
+            targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        return self._token_loss.of(output, targets, weight / (targets != IGNORED).sum().clamp(min=1))
+
+    def _balance(
+        self, state: _Pass, row: int, watcher: LossTerms, loss: Tensor, probabilities: Tensor, load: Tensor
+    ) -> None:
+        loads = state.loads[row]
+        loads.append(load * state.weights.sizes[row, Size.ONE])
+        if self._count == 1:
+            whole = self._sum_over_dp(loads[-1])
+        elif state.whole_loads is not None:
+            whole = state.whole_loads[len(loads) - 1]
+        else:
+            whole, state.weights.seen[row, Seen.STALE] = load, 1
+        watcher.declare(loss, Term(Kind.SHARE, balancing.share_of_loss(probabilities, whole)))
+
+    def _review(self, state: _Pass) -> tuple[_Pass, bool, Tensor | None]:
+        """The pass with the right weights; whether `state` had them; and counts that fit the whole loss, if any do."""
+        weights = state.weights
+        # All ranks judge rank 0's sizes, so that they decide alike even if peers were given different batches.
+        is_first = dist.get_rank() == 0
+        tables = [weights.seen * (self._axes.tp.rank == 0), weights.sizes * is_first, weights.counts * is_first]
+        joined = torch.cat(tables, 1)
+        if dist.get_world_size() > 1:
+            self._sum(joined, None)
+        seen, sizes, used = joined.cpu().split([table.shape[1] for table in tables], 1)
+        counts = used if weights.fixed else weighting.counts_seen(seen, sizes, self.plan.loss is not None)
+        self._predictor.learn(seen, counts[:, :0] if weights.fixed else counts, sizes)
+
+        right = torch.cat([counts, used[:, counts.shape[1] :]], 1).to(self._device)
+        corrected = self._new_pass(weights.sizes, right, weights.fixed)
+        corrected.whole_loads, is_stale = state.whole_loads, bool(seen[:, Seen.STALE].any())
+        if is_stale:
+            each_loss = zip(*state.loads.values(), strict=True)
+            corrected.whole_loads = [self._sum_over_dp(torch.stack(loads).sum(0)) for loads in each_loss]
+        was_right = not is_stale and weighting.agree(counts, used[:, : counts.shape[1]])
+        common = weighting.common_counts(seen, counts, sizes, self._default)
+        return corrected, was_right, None if common is None else common.to(self._device)
+
+    def _sum_over_dp(self, tensor: Tensor) -> Tensor:
+        if self._axes.dp.size > 1:
+            self._sum(tensor, self._axes.dp.group)
+        return tensor
+
+    def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
+        start = time.perf_counter()
+        dist.all_reduce(tensor, group=group)
+        self.wait_seconds += time.perf_counter() - start
+
+
+def _stop_gradients(output: Any) -> None:
+    """A loss over nothing may have a NaN gradient, which a weight of 0 would not remove."""
+    for tensor in tree_leaves(output):
+        if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+            tensor.register_hook(torch.zeros_like)

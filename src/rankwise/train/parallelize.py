@@ -1,0 +1,133 @@
+"""`parallelize`: the order in which tensor, pipeline and data parallelism are applied to one model."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.checkpoint import checkpoint
+
+from rankwise.checkpoint.metadata import StateMetadata
+from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.distributed.agreement import together
+from rankwise.distributed.axes import Axes
+from rankwise.distributed.mesh import Mesh
+from rankwise.hf.adapters import Adapter, has_adapter
+from rankwise.hf.dtypes import match_pretrained
+from rankwise.hf.refusals import refuse_partial_saves
+from rankwise.parallel.data import ZeroEngine, require_elementwise, require_no_aliases
+from rankwise.parallel.pipeline import Pipeline
+from rankwise.parallel.tensor import split_model
+from rankwise.plan import Plan
+from rankwise.schedules import Schedule
+from rankwise.train.modes import start_training
+from rankwise.train.objective import Objective
+from rankwise.train.planning import complete_plan
+from rankwise.train.settings import BUCKET_MB, Settings, require_same_job
+from rankwise.train.starting_weights import StartingWeights
+from rankwise.train.trainer import Trainer
+from rankwise.train.verify import PlainModel, Verifier
+
+
+def parallelize(
+    model: nn.Module,
+    mesh: Mesh,
+    optimizer: Callable[[list[nn.Parameter]], Optimizer],
+    *,
+    zero: int = 0,
+    schedule: str | Schedule = "auto",
+    microbatches: int = 1,
+    clip: float | None = None,
+    precision: str = "fp32",
+    recompute: bool = False,
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+    plan: Plan | None = None,
+    weights: str | Path | TensorFiles | None = None,
+    memory_limit: float | None = None,
+    bucket_mb: float = BUCKET_MB,
+    audit_every: int | None = None,
+) -> Trainer:
+    """Split `model`, in place, over the mesh's tp, dp and pp axes. Every rank must call this.
+
+    Args:
+        optimizer: makes the optimizer from the parameters that this rank holds.
+        zero: the ZeRO stage over dp, 0 to 3.
+        schedule: the pipeline's, by name or as a `Schedule`.
+        microbatches: into how many parts each step's batch is cut. At pp=1 this is gradient accumulation.
+        clip: the largest global gradient norm.
+        precision: "fp32" computes in the model's own dtypes; "bf16" in bf16, with fp32 master weights and gradients.
+        recompute: repeat each block's forward during backward, instead of keeping its activations.
+        scheduler: makes a learning-rate scheduler from the optimizer. It is stepped and saved for you.
+        plan: how to split the model. What it leaves out is read from a transformers model.
+        weights: for a model on the meta device, a safetensors file, model folder or hub name. Each rank reads its part.
+        memory_limit: the activations that schedule "auto" may hold, in microbatches. By default 1F1B's.
+        audit_every: compare the replicas of every weight after so many steps.
+    """
+    settings = Settings(zero, microbatches, clip, precision, recompute, audit_every)
+    catalog, axes = StateMetadata.of(model), Axes.of(mesh)
+    tp, dp, pp = axes
+    require_same_job(settings, schedule, catalog)
+    together(partial(require_no_aliases, model))  # splitting would hide them from the replica
+    start_training(model)
+    given, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
+    start = StartingWeights(model, weights, axes)
+    adapter = Adapter(model) if has_adapter(model) else None
+
+    plain = PlainModel(model)
+    split = split_model(model, plan, tp.group, checkable=True)
+    pipeline = Pipeline(model, plan, pp.group, schedule, microbatches, mesh.device, memory_limit, dist.group.WORLD)
+    for block in pipeline.blocks if recompute else ():
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    start.place_buffers(mesh.device)
+    if settings.compute_dtype:
+        match_pretrained(model, settings.compute_dtype)
+    replica = ZeroEngine(
+        model,
+        dp.group,
+        zero=zero,
+        bucket_mb=bucket_mb,
+        partitions=_partitions(pipeline),
+        blocks=pipeline.blocks,
+        device=mesh.device,
+        compute_dtype=settings.compute_dtype,
+    )
+    sharded_state = ShardedState.of(model, catalog, split.shards, replica, pipeline, axes)
+    start.fill(sharded_state, replica)
+    refuse_partial_saves(model, catalog, adapter, axes, replica.zero, settings.compute_dtype)
+
+    stepper = replica.optimizer(optimizer)
+    if tp.size > 1:
+        together(partial(require_elementwise, stepper, remedy="tp=1"))
+    objective = Objective(model, plan, split.token_loss, axes, microbatches, mesh.device, settings.compute_dtype)
+    lr_scheduler = scheduler(stepper) if scheduler else None
+    verifier = Verifier(model, plain, given, settings, axes, mesh.device, split.unsplit)
+    trainer = Trainer(
+        model,
+        mesh,
+        settings,
+        objective,
+        split,
+        pipeline,
+        replica,
+        sharded_state,
+        stepper,
+        lr_scheduler,
+        adapter,
+        verifier,
+    )
+    plain.note_changes(communicates=tp.size > 1 or replica.zero == 3)
+    return trainer
+
+
+def _partitions(pipeline: Pipeline) -> list[list[str]]:
+    """No bucket mixes stages. A weight that several stages use is alone, so that every holder slices it alike."""
+    stages = pipeline.stage_parameters
+    uses = Counter(name for names in stages for name in names)
+    shared = [name for name, count in uses.items() if count > 1 or name in pipeline.ties]
+    own = ([name for name in names if name not in shared] for names in stages)
+    return [*([name] for name in shared), *filter(None, own)]

@@ -1,0 +1,248 @@
+"""One rank's part in a run: steps, with evaluations and saves between them, and the export."""
+
+import math
+import os
+import signal
+import time
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwise.checkpoint.folder import remove_save, saves_in, writing
+from rankwise.data.batches import Sequences
+from rankwise.distributed.agreement import gather_from_all, on_first_rank
+from rankwise.distributed.axes import Axes
+from rankwise.distributed.launch.resources import threads_per_rank
+from rankwise.distributed.mesh import init
+from rankwise.errors import CheckpointError, InputError, TrainingError
+from rankwise.hf.labels import for_next_tokens
+from rankwise.train.parallelize import parallelize
+from rankwise.train.run.optimizer import build_optimizer, set_rates
+from rankwise.train.run.options import flag
+from rankwise.train.run.paths import CHECKPOINTS, RUN_FILE, check_outputs, continues_in_place, run_file_content
+from rankwise.train.run.resuming import description_to_save, save_to_resume
+from rankwise.train.run.setup import Setup, settings_of
+
+_PROBE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A line of --log."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    epoch: float
+    seconds: float
+    tokens_per_second: float
+    wait_seconds: float
+    skipped: bool
+    eval_loss: float | None
+
+
+class Run:
+    """Every method is collective. The caller holds the lock on --out."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._options = setup, setup.options
+        self.mesh = init(setup.sizes.layout, device=setup.device)
+        # mpirun, unlike torchrun, leaves each rank a thread for every core.
+        neighbours = self.mesh.hosts.ranks[self.mesh.hosts.of_rank[self.mesh.rank()]]
+        torch.set_num_threads(threads_per_rank(len(neighbours), os.cpu_count() or 1))
+        self._require_same_recipe()
+        self.changes = setup.saved.changes(setup.recipe) if setup.saved else []
+        """The flags that differ from those of the run that was resumed."""
+        self._last_save = setup.saved.path if setup.saved else None
+        self._saves_to_replace = on_first_rank(self._check_outputs)
+        self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
+        dp = Axes.of(self.mesh).dp
+        self._training = Sequences(setup.corpus, setup.seq, dp.rank, dp.size)
+        self._held_out = Sequences(setup.held_out, setup.seq, dp.rank, dp.size) if setup.held_out else None
+        torch.manual_seed(self._options.seed)
+        self.trainer = parallelize(
+            setup.model,
+            self.mesh,
+            partial(build_optimizer, self._options, setup.model),
+            schedule=setup.schedule,
+            weights=setup.weights,
+            **asdict(settings_of(self._options, setup.sizes)),
+        )
+        self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
+        self._last_update_position = max(self._sequences_done - setup.sizes.batch, 0)
+        self._last_step: StepRecord | None = None
+        self._signalled = False
+        self.stopped = False
+        """Whether SIGTERM, on any rank, ended the run before its last step."""
+
+    def _require_same_recipe(self) -> None:
+        pauses = ("save_every", "eval_every", "eval_batches", "verify", "export_dtype")
+        own = self.setup.recipe | {name: getattr(self._options, name) for name in pauses}
+        own["out"] = self._options.out is not None
+        own["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
+        own["eval_data"] = self.setup.held_out and self.setup.held_out.digest[:12]
+        first, *others = gather_from_all(own)
+        for rank, theirs in enumerate(others, start=1):
+            for name in (name for name in first if first[name] != theirs[name]):
+                raise InputError(
+                    f"{flag(name)} is {first[name]} on rank 0 and {theirs[name]} on rank {rank}. "
+                    "Give every rank the same flags and files."
+                )
+
+    def _check_outputs(self) -> list[Path]:
+        """Returns another run's saves in --out, of which only --overwrite allows any."""
+        options = self._options
+        if save_to_resume(options) != self._last_save:
+            raise InputError("Another run saved a newer checkpoint while this one started. Repeat the command.")
+        check_outputs(options, self._last_save, self._summary())
+        is_new = not continues_in_place(options, self._last_save)
+        return saves_in(options.out / CHECKPOINTS) if options.out and is_new else []
+
+    def _summary(self) -> dict[str, Any]:
+        return self.setup.recipe | {"model": self.setup.identity.weights}
+
+    def verify(self) -> float:
+        """The largest relative error of the next step's gradients, beside those of one process."""
+        return self.trainer.verify(self._batch_at(self._sequences_done))
+
+    def steps(self) -> Generator[StepRecord]:
+        """Train, up to `finish`. A step is yielded before it is saved, so that a log is never behind a checkpoint."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Step \d+ was skipped")  # The record says so, once for all ranks.
+            while not self._is_over():
+                self._last_step = self._step()
+                yield self._last_step
+                is_due = self._is_due(self._options.save_every) and not (self._is_over() or self._last_step.skipped)
+                if is_due and self._options.out:
+                    self._require_not_diverged()
+                    self._save(self._options.out)
+
+    def _is_over(self) -> bool:
+        return self.stopped or self.trainer.steps >= self.setup.steps
+
+    def finish(self) -> None:
+        """Write the last checkpoint and, unless the run was stopped, the model."""
+        out = self._options.out
+        self._require_not_diverged()
+        is_skipped = self._last_step is not None and self._last_step.skipped
+        if out and (self.stopped or is_skipped):
+            self._save(out)
+        if self.stopped:
+            return
+        if is_skipped:
+            raise TrainingError(
+                f"The run ended on a skipped step, {self.trainer.steps}, whose gradient is not finite. "
+                "Lower --lr, or check the data."
+                + (f" The weights are saved in {self._last_save}: add --resume to export them anyway." if out else "")
+            )
+        if out is None:
+            return
+        try:
+            if self._options.save_every and self._last_step:
+                self._save(out)
+        except CheckpointError as error:
+            self._export(out)  # It is a third of a checkpoint's size, and may still fit.
+            raise CheckpointError(f"{error} The trained model was written to {out}.") from None
+        self._export(out)
+
+    def _require_not_diverged(self) -> None:
+        """Finite weights can be so large that nothing computed from them is. A part of a known good batch tells."""
+        batch = self._batch_at(self._last_update_position)
+        rows = self.setup.sizes.microbatches
+        result = self.trainer.probe({key: value[:rows, :_PROBE_TOKENS] for key, value in batch.items()})
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            kept = f" The last checkpoint is {self._last_save}." if self._last_save else ""
+            raise TrainingError(
+                f"The run has diverged: after step {self.trainer.steps} the loss or its gradient is not finite, "
+                f"so these weights were not written.{kept} Lower --lr, or check the model and the data."
+            )
+
+    def _save(self, out: Path) -> None:
+        self.trainer.save(out / CHECKPOINTS, self._description | {"sequences": self._sequences_done})
+        self._last_save = on_first_rank(lambda: saves_in(out / CHECKPOINTS)[-1])
+        self._remove_replaced_saves()
+
+    def _export(self, out: Path) -> None:
+        def write_run_file() -> None:
+            with writing(out):
+                (out / RUN_FILE).write_bytes(run_file_content(self._summary()))
+
+        on_first_rank(write_run_file)
+        self.trainer.export(out, dtype=self._options.export_dtype, tokenizer=self.setup.processor)
+        self._remove_replaced_saves()
+
+    def _remove_replaced_saves(self) -> None:
+        """Once this run has written something. Left in place, they are what a later --resume would continue."""
+
+        def remove() -> None:
+            for save in filter(Path.exists, self._saves_to_replace):
+                with writing(save):
+                    remove_save(save)
+
+        if self._saves_to_replace:
+            on_first_rank(remove)
+            self._saves_to_replace = []
+
+    def _step(self) -> StepRecord:
+        start = time.perf_counter()
+        lr = self.setup.learning_rate.at(self.trainer.steps + 1)
+        set_rates(self.trainer.optimizer, lr, self._options.weight_decay)
+        result = self.trainer.step(self._batch_at(self._sequences_done))
+        if not result.skipped:
+            self._last_update_position = self._sequences_done
+        self._sequences_done += self.setup.sizes.batch
+        totals = torch.tensor([result.wait_seconds, self._signalled], dtype=torch.float64)
+        dist.all_reduce(totals)
+        waited, signalled = totals.tolist()
+        self.stopped = signalled > 0 and self.trainer.steps < self.setup.steps
+        seconds = time.perf_counter() - start
+        evaluates = not self.stopped and self._is_due(self._options.eval_every or self.setup.steps)
+        return StepRecord(
+            step=self.trainer.steps,
+            loss=result.loss,
+            grad_norm=result.grad_norm,
+            lr=lr,
+            tokens=result.tokens,
+            epoch=self._sequences_done / self._training.count,
+            seconds=seconds,
+            tokens_per_second=self.setup.sizes.batch * self.setup.seq / seconds,
+            wait_seconds=waited / self.mesh.size(),
+            skipped=result.skipped,
+            eval_loss=self.held_out_loss() if evaluates else None,
+        )
+
+    def _batch_at(self, position: int) -> dict[str, torch.Tensor]:
+        batch = self._training.shuffled(position, self.setup.sizes.batch, self._options.seed)
+        return for_next_tokens(self.trainer.model, batch)
+
+    def _is_due(self, every: int | None) -> bool:
+        return every is not None and (self.trainer.steps % every == 0 or self.trainer.steps == self.setup.steps)
+
+    def held_out_loss(self) -> float | None:
+        if self._held_out is None:
+            return None
+        batches = self._held_out.in_order(self.setup.sizes.batch, self._options.eval_batches)
+        results = [self.trainer.evaluate(for_next_tokens(self.trainer.model, batch)) for batch in batches]
+        return sum(result.loss * result.tokens for result in results) / sum(result.tokens for result in results)
+
+    @contextmanager
+    def deferring_sigterm(self) -> Iterator[None]:
+        """SIGTERM ends `steps` after the one under way, with a save, and lets an export finish."""
+
+        def note(*_: object) -> None:
+            self._signalled = True
+
+        before = signal.signal(signal.SIGTERM, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,89 @@
+"""The paths that a run reads and writes, checked first so that it loses neither its own work nor anyone's files."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rankwise.errors import InputError
+from rankwise.train.run.lock import LOCK_FILE
+from rankwise.train.run.options import Options, flag
+
+CHECKPOINTS = "checkpoints"
+# Says which run the model in --out is from, so that the same command may replace it.
+RUN_FILE = ".rankwise-run.json"
+# How our own files begin. A run replaces those of an earlier run, and nothing else.
+_OWN_BEGINNINGS = {"log": b'{"step": ', "trace": b'{"traceEvents": '}
+
+
+def continues_in_place(options: Options, save: Path | None) -> bool:
+    """Whether the run resumes from a checkpoint in its own --out."""
+    return bool(save and options.out and save.resolve().is_relative_to((options.out / CHECKPOINTS).resolve()))
+
+
+def check_data(options: Options) -> None:
+    for path in options.data + options.eval_data:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name its files, such as {path / '*.txt'}.")
+        if not path.exists():
+            raise InputError(f"The data file {path} does not exist.")
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file. Write the data to one first.")
+
+
+def check_outputs(options: Options, save: Path | None, run: dict[str, Any] | None = None) -> None:
+    """`save` is what the run resumes from, and `run` its own `RUN_FILE`, once that is known."""
+    written = {name: path for name in ("out", *_OWN_BEGINNINGS) if (path := getattr(options, name))}
+    taken = {path.resolve(): name for name in ("data", "eval_data") for path in getattr(options, name)}
+    for name, path in written.items():
+        if (other := taken.setdefault(path.resolve(), name)) != name:
+            raise InputError(f"{flag(name)} and {flag(other)} are both {path}. Choose another path for {flag(name)}.")
+        require_writable(name, path)
+        is_taken = _holds_another_run(path, options, save, run) if name == "out" else _is_another_file(name, path)
+        if is_taken and not options.overwrite:
+            resume = "a bare --resume to continue its run, or " if any(path.glob(f"{CHECKPOINTS}/save-*")) else ""
+            raise InputError(f"{flag(name)} {path} is not empty. Choose another path, or add {resume}--overwrite.")
+
+
+def require_writable(name: str, path: Path) -> None:
+    existing = next(candidate for candidate in (path, *path.absolute().parents) if os.path.exists(candidate))
+    needs_folder = name == "out" or existing != path
+    if existing.is_dir() != needs_folder:
+        found = "a file, not a folder" if needs_folder else "a folder, not a file"
+        raise InputError(f"Cannot write {flag(name)} {path}: {existing} is {found}. Choose another path.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot write {flag(name)} {path}: {existing} is not writable. Choose another path.")
+
+
+def _holds_another_run(out: Path, options: Options, save: Path | None, run: dict[str, Any] | None) -> bool:
+    if not out.is_dir() or continues_in_place(options, save):
+        return False
+    own = {LOCK_FILE}
+    if options.resume is not None and not any(out.glob(f"{CHECKPOINTS}/save-*")):
+        # The same command may have been here before, and have finished or been killed without a save.
+        if (out / RUN_FILE).is_file() and (run is None or (out / RUN_FILE).read_bytes() == run_file_content(run)):
+            return False
+        files = (path.resolve() for path in (options.log, options.trace) if path)
+        own |= {path.relative_to(out.resolve()).parts[0] for path in files if out.resolve() in path.parents}
+        own |= {CHECKPOINTS, RUN_FILE}
+    return any(entry.name not in own for entry in out.iterdir())
+
+
+def run_file_content(run: dict[str, Any]) -> bytes:
+    return f"{json.dumps(run, indent=1, sort_keys=True)}\n".encode()
+
+
+def _is_another_file(name: str, path: Path) -> bool:
+    if not is_stored(path):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_OWN_BEGINNINGS[name])) not in (b"", _OWN_BEGINNINGS[name])
+
+
+def is_stored(path: Path) -> bool:
+    return path.is_file() and not is_stream(path)
+
+
+def is_stream(path: Path) -> bool:
+    """/dev/stdout is a stream even when it leads to a file."""
+    return path.parent in (Path("/dev"), Path("/dev/fd")) or path.is_fifo()

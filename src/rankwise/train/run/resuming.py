@@ -1,0 +1,150 @@
+"""What a save says about the run that made it, and what a resumed run keeps of that."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from rankwise.checkpoint.folder import latest_save, read_manifest, saves_in
+from rankwise.checkpoint.values import decode
+from rankwise.distributed.launch import Job
+from rankwise.errors import InputError
+from rankwise.hf.identity import ModelIdentity
+from rankwise.schedules import KINDS
+from rankwise.train.run.options import Options, flag
+from rankwise.train.run.paths import CHECKPOINTS, continues_in_place, is_stream
+
+# Every flag but these is saved, and kept by a resumed run that does not give it.
+_NOT_SAVED = ("overwrite", "verify", "dry_run")
+# How runs behaved before each of these was saved. Add a flag here if its default is something else.
+_BEFORE_IT_WAS_SAVED: dict[str, Any] = {"decay_all": True}
+# With any of these changed, a checkpoint's place in the data or its optimizer state would mean something else.
+_MUST_MATCH = ("data", "seq", "seed", "optimizer")
+_AXES = ("dp", "tp", "pp")
+
+
+def save_to_resume(options: Options) -> Path | None:
+    """A bare --resume takes the newest save in --out, if there is one. So does a repeat of the command that made it."""
+    own = saves_in(options.out / CHECKPOINTS) if options.out and options.resume is not None else []
+    if not options.resume:
+        return own[-1] if own else None
+    folder = options.resume[0]
+    may_be_repeat = own and not options.overwrite and not continues_in_place(options, folder)
+    if may_be_repeat and SavedRun.read(own[-1]).flags.get("resume") == [folder.absolute()]:
+        return own[-1]
+    return latest_save(folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder)
+
+
+def description_to_save(
+    options: Options, job: Job | None, recipe: dict[str, Any], model: ModelIdentity
+) -> dict[str, Any]:
+    """With the number of `sequences` done, this is a save's `extra`."""
+    flags = {field.name: getattr(options, field.name) for field in fields(options) if field.name not in _NOT_SAVED}
+    flags["model"] = _absolute(options.model)
+    if options.schedule not in ("auto", *KINDS):
+        flags["schedule"] = _absolute(options.schedule)
+    flags["out"] = options.out and options.out.resolve()
+    flags |= {name: None for name in ("log", "trace") if flags[name] and is_stream(flags[name])}
+    return {
+        "recipe": recipe,
+        "flags": {name: _encoded(value) for name, value in flags.items()},
+        "model": asdict(model),
+        "launcher_ranks": job and job.world_size,
+    }
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """Release 0.1.0 saved only `sequences` and `recipe`."""
+
+    path: Path
+    step: int
+    sequences: int
+    recipe: dict[str, Any]
+    flags: dict[str, Any]
+    model: ModelIdentity | None
+    launcher_ranks: int | None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        progress = read_manifest(path)["progress"]
+        extra = decode(progress["extra"])
+        if not (isinstance(extra, dict) and {"sequences", "recipe"} <= extra.keys()):
+            raise InputError(f"{path} was not saved by `rankwise train`. Export it, and give that as --model.")
+        flags = _BEFORE_IT_WAS_SAVED | {name: _decoded(value) for name, value in extra.get("flags", {}).items()}
+        # The recipe has the numbers that defaults came to, and for the data only a checksum.
+        flags |= {name: value for name, value in extra["recipe"].items() if name != "data"}
+        model = ModelIdentity(**extra["model"]) if "model" in extra else None
+        return cls(
+            path, progress["steps"], extra["sequences"], extra["recipe"], flags, model, extra.get("launcher_ranks")
+        )
+
+    def complete(self, options: Options, job: Job | None) -> Options:
+        """`options`, with this run's value for each flag that was not given and still makes sense."""
+        dropped = {"out"}
+        is_other_layout = any(getattr(options, axis) != self.flags.get(axis) for axis in options.given & {*_AXES})
+        if is_other_layout or (job and job.world_size) != self.launcher_ranks:
+            dropped |= {*_AXES, "schedule"}
+        if options.out is None:
+            dropped |= {"save_every"}
+        if options.out is None or options.out.resolve() != self.flags.get("out"):
+            dropped |= {"log", "trace"}  # They are still the other run's.
+        if options.batch and options.batch % (self.flags.get("microbatches") or 1):
+            dropped |= {"microbatches"}
+        return options.with_defaults({name: value for name, value in self.flags.items() if name not in dropped})
+
+    def last_step(self, options: Options, batch: int, sequences: int) -> int:
+        """Of the resumed run, whose data has so many `sequences`. With another batch, one pass takes other steps."""
+        assert options.steps is not None
+
+        def end_of_pass(size: int) -> int:
+            return self.step + max(sequences - self.sequences, 0) // size
+
+        is_recounted = "steps" not in options.given and batch != self.recipe["batch"]
+        if is_recounted and options.steps in (self.step, end_of_pass(self.recipe["batch"])):
+            return end_of_pass(batch)
+        if self.step > options.steps:
+            raise InputError(f"{self.path} is at step {self.step}, past --steps {options.steps}. Raise it.")
+        return options.steps
+
+    def changes(self, recipe: dict[str, Any]) -> list[str]:
+        """How `recipe` differs from this run's. A change that would make the save meaningless is refused."""
+        before = self.flags | self.recipe
+        changed = [name for name, value in recipe.items() if before.get(name, value) != value]
+        for name in (name for name in changed if name in _MUST_MATCH):
+            raise InputError(
+                f"{self.path} was saved with {flag(name)} {before[name]}, and this run has {recipe[name]}. "
+                "Resume with the same, or start a new run with an exported model as --model."
+            )
+        return [f"{flag(name)} was {before[name]}" for name in changed]
+
+    def require_same_model(self, options: Options, model: ModelIdentity) -> None:
+        if self.model is None:
+            return
+        reasons = [f"whose {key} is {was}, not {now}" for key, was, now in self.model.config_differences(model)]
+        # The run's own export has other weights, and so may its starting model by now. The save replaces them.
+        own = (self.flags["model"], str(self.flags["out"]), str(self.path.resolve().parent.parent))
+        if model.weights != self.model.weights and _absolute(options.model) not in own:
+            reasons.append("which has other weights")
+        if reasons:
+            raise InputError(
+                f"--model {options.model} is not the model of {self.path}. That run began with {self.flags['model']}, "
+                f"{reasons[0]}. Resume with that model, or start a new run in another --out."
+            )
+
+
+def _absolute(name: str) -> str:
+    """`name` is a path, or else a name such as a hub model's."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_encoded(item) for item in value]
+    # Links are not resolved, since a data file's own name gives its format.
+    return {"path": str(value.absolute())} if isinstance(value, Path) else value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    return Path(value["path"]) if isinstance(value, dict) else value

@@ -1,0 +1,183 @@
+"""All that can be opened and checked once, before there are ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch import nn
+
+from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.data.corpus import Corpus, open_corpus
+from rankwise.distributed.launch import Job, choose_device
+from rankwise.distributed.launch.supervisor import require_startable
+from rankwise.errors import InputError
+from rankwise.hf.blocks import find_blocks
+from rankwise.hf.identity import ModelIdentity
+from rankwise.hf.loading import build_model, open_model, open_processor, open_tokenizer
+from rankwise.limits import available_memory
+from rankwise.parallel.pipeline import preview
+from rankwise.parallel.tensor.reading import read_plan
+from rankwise.schedules import KINDS, Schedule
+from rankwise.schedules.actions import check_size
+from rankwise.train.memory import lower_bound
+from rankwise.train.planning import complete_plan
+from rankwise.train.run.optimizer import STATES_A_PARAMETER
+from rankwise.train.run.options import Options
+from rankwise.train.run.resuming import SavedRun
+from rankwise.train.run.sizes import LearningRate, Sizes
+from rankwise.train.settings import Settings
+
+_USUAL_SEQ = 128
+
+
+@dataclass(frozen=True)
+class Setup:
+    options: Options
+    job: Job | None
+    saved: SavedRun | None
+    sizes: Sizes
+    seq: int
+    learning_rate: LearningRate
+    schedule: str | Schedule
+    device: str
+    model: nn.Module
+    weights: TensorFiles | None
+    identity: ModelIdentity
+    processor: Any
+    corpus: Corpus
+    held_out: Corpus | None
+
+    @property
+    def steps(self) -> int:
+        return self.learning_rate.steps
+
+    @property
+    def epochs(self) -> float:
+        """Passes over the data at the last step."""
+        step, sequences = (self.saved.step, self.saved.sequences) if self.saved else (0, 0)
+        return (sequences + (self.steps - step) * self.sizes.batch) / (self.corpus.tokens // self.seq)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What decides the trained weights, whatever the layout."""
+        flags = ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "precision")
+        return {
+            "data": self.corpus.description,
+            "seq": self.seq,
+            "batch": self.sizes.batch,
+            "steps": self.steps,
+            "warmup": self.learning_rate.warmup,
+        } | {name: getattr(self.options, name) for name in flags}
+
+
+def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized: Callable[[int], None]) -> Setup:
+    """`tokenized` is told of each part of the data as it is done, in tokens."""
+    device, schedule = choose_device(options.device), read_schedule(options)
+    sizes = Sizes.of(options, job, device)
+    check_size(options.pp, sizes.microbatches)
+    is_local = job is None
+    if is_local:
+        require_startable(sizes.layout.world_size)
+    # The config alone is enough to refuse these, before weights are fetched or drawn.
+    if options.tp > 1 or options.pp > 1 or options.random_weights:
+        outline = build_model(options.model)
+        _require_splittable(outline, options, sizes, schedule)
+        if is_local and device == "cpu":
+            _require_room(outline, options, sizes)
+    model, weights = open_model(options.model, options.random_weights)
+    if is_local and device == "cpu":
+        _require_room(model, options, sizes)
+    identity = ModelIdentity.of(model, weights)
+    if saved:
+        saved.require_same_model(options, identity)
+    seq = sequence_length(options, model)
+    tokenizer = open_tokenizer(options.model)
+
+    def corpus_of(files: list[Path], sequences: int, resumes: str | None = None) -> Corpus:
+        corpus = open_corpus(files, options.text_field, tokenizer, tokenized, resumes)
+        _require_fit(corpus, str(files[0]) + (" and the rest" if files[1:] else ""), sequences, seq, model)
+        return corpus
+
+    held_out = corpus_of(options.eval_data, sequences=1) if options.eval_data else None
+    corpus = corpus_of(options.data, sizes.batch, saved.recipe["data"] if saved else None)
+    count = corpus.tokens // seq
+    steps = saved.last_step(options, sizes.batch, count) if saved else options.steps or count // sizes.batch
+    return Setup(
+        options=options,
+        job=job,
+        saved=saved,
+        sizes=sizes,
+        seq=seq,
+        learning_rate=LearningRate.of(options, steps),
+        schedule=schedule,
+        device=device,
+        model=model,
+        weights=weights,
+        identity=identity,
+        processor=open_processor(options.model, tokenizer),
+        corpus=corpus,
+        held_out=held_out,
+    )
+
+
+def _require_splittable(outline: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
+    if options.tp > 1:
+        read_plan(outline, complete_plan(outline, None, options.tp, options.pp, options.recompute), 0, options.tp)
+    blocks = find_blocks(outline)
+    # With a block for each rank there is no doubt, and no need to search for a schedule twice.
+    if blocks is not None and options.pp > len(outline.get_submodule(blocks)._modules):
+        plan = complete_plan(outline, None, 1, options.pp, options.recompute)
+        preview(outline, plan, options.pp, schedule, sizes.microbatches)
+
+
+def _require_room(model: nn.Module, options: Options, sizes: Sizes) -> None:
+    """Refuse what cannot fit in this host. Linux would grant the memory, and then kill some process."""
+    tokens = sizes.batch // sizes.microbatches * sequence_length(options, model)
+    needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
+    memory = available_memory() + sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
+    if needed > memory and needed > memory + psutil.swap_memory().free:
+        raise InputError(
+            f"This run needs at least {needed / 1e9:,.1f} GB of memory, and {memory / 1e9:,.1f} GB are available. "
+            "Try more --microbatches, --recompute, a shorter --seq or a smaller model. --dry-run shows what each needs."
+        )
+
+
+def settings_of(options: Options, sizes: Sizes) -> Settings:
+    clip = options.clip or None
+    return Settings(sizes.zero, sizes.microbatches, clip, options.precision, options.recompute, options.audit_every)
+
+
+def read_schedule(options: Options) -> str | Schedule:
+    if options.schedule in ("auto", *KINDS):
+        return options.schedule
+    if options.schedule.lower().endswith(".json"):
+        return Schedule.load(options.schedule)
+    raise InputError(f"--schedule {options.schedule} is unknown. Use auto, {', '.join(KINDS)}, or a .json file.")
+
+
+def sequence_length(options: Options, model: Any) -> int:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    if context <= 0:  # Some models have no limit.
+        return options.seq or _USUAL_SEQ
+    if options.seq and options.seq > context:
+        raise InputError(f"--seq {options.seq} is longer than {options.model}'s context. Use {context} or less.")
+    return options.seq or min(_USUAL_SEQ, context)
+
+
+def _require_fit(corpus: Corpus, name: str, sequences: int, seq: int, model: Any) -> None:
+    if corpus.tokens == 0:
+        raise InputError(f"{name} is empty: it has no text.")
+    if corpus.tokens < sequences * seq:
+        needed = f"one step needs {sequences * seq:,}" if sequences > 1 else f"one sequence needs {seq:,}"
+        raise InputError(
+            f"{name} is too short: it has {corpus.tokens:,} tokens, and {needed}. "
+            f"Add text, or lower {'--batch or ' if sequences > 1 else ''}--seq."
+        )
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    if corpus.largest_token >= vocabulary:
+        raise InputError(
+            f"The tokenizer turns {name} into ids up to {corpus.largest_token}, but the model has only {vocabulary} "
+            "embeddings. Use the model's own tokenizer, or save it after resize_token_embeddings()."
+        )

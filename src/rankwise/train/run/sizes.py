@@ -1,0 +1,109 @@
+"""The numbers of a run that the flags leave open: ranks, ZeRO stage, batch, microbatches and learning rate."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from rankwise.distributed.launch import Job
+from rankwise.distributed.launch.resources import usable_cores
+from rankwise.errors import InputError
+from rankwise.layout import Layout
+from rankwise.train.run.options import Options
+
+_USUAL_BATCH = 8
+_MOST_RANKS_ASSUMED_LOCAL = 16
+_MOST_WARMUP_STEPS = 2000
+_FINAL_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layout: Layout
+    dp: int
+    zero: int
+    batch: int
+    microbatches: int
+    shares_host: bool
+    """Whether the ranks are ones that we start on this host's CPUs, where zero=3 keeps one copy of the weights."""
+
+    @classmethod
+    def of(cls, options: Options, job: Job | None, device: str) -> "Sizes":
+        layout = _layout(options, job, device)
+        dp = layout.world_size // (options.tp * options.pp)
+        wanted = options.microbatches or (2 * options.pp if options.pp > 1 else 1)
+        batch = options.batch or _next_multiple(_USUAL_BATCH, dp * wanted)
+        # A resumed run's saved number of microbatches gives way to a layout that it does not fit.
+        required = options.microbatches if "microbatches" in options.given else None
+        unit = dp * (required or 1)
+        if batch % unit:
+            divisor = f"dp={dp}" + (f" times --microbatches {required}" if required else "")
+            raise InputError(
+                f"--batch {batch} does not divide by {divisor}. It counts sequences over all ranks: "
+                f"use a multiple of {unit}, such as {_next_multiple(batch, unit)}."
+            )
+        microbatches = _largest_divisor(batch // dp, at_most=wanted)
+        # Only a dry run has more ranks than cores by far, and then it is the plan for a cluster.
+        is_local = job is None and layout.world_size <= max(usable_cores(), _MOST_RANKS_ASSUMED_LOCAL)
+        shares_host = is_local and device == "cpu" and options.backend == "rankwise"
+        # Stage 1 adds no traffic. Stage 3 copies nothing where weights are shared, but reduces every microbatch.
+        quickest = 0 if dp == 1 else 3 if shares_host and options.pp == 1 else 1
+        return cls(layout, dp, quickest if options.zero is None else options.zero, batch, microbatches, shares_host)
+
+
+def _layout(options: Options, job: Job | None, device: str) -> Layout:
+    """Tensor-parallel ranks talk most and pipeline ranks least, so they are closest and furthest."""
+    dp = options.dp
+    if dp is None:
+        dp = -1 if job else 1 if options.tp * options.pp > 1 else _ranks_that_fill_host(options, device)
+    layout = _without_ones({"tp": options.tp, "dp": dp, "pp": options.pp})
+    if job is None and not layout.resolved:
+        raise InputError("--dp -1 takes the number of ranks from a launcher, and there is none. Give --dp a number.")
+    return _without_ones(layout.resolve(job.world_size).to_dict()) if job else layout
+
+
+def _without_ones(sizes: dict[str, int]) -> Layout:
+    return Layout(**{name: size for name, size in sizes.items() if size != 1} or {"dp": 1})
+
+
+def _ranks_that_fill_host(options: Options, device: str) -> int:
+    """A rank for each GPU, or as many as leave no core idle: ranks use cores better than threads do."""
+    rows = -(-(options.batch or _USUAL_BATCH) // (options.microbatches or 1))
+    if device == "cpu":
+        return math.gcd(rows, usable_cores())
+    gpus = max(torch.cuda.device_count(), 1)
+    return _largest_divisor(rows, at_most=gpus) if options.batch else gpus
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(at_most, 0, -1) if number % divisor == 0)
+
+
+def _next_multiple(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+@dataclass(frozen=True)
+class LearningRate:
+    """A function of the step alone, so that a resumed run has no state to restore and may be made longer."""
+
+    peak: float
+    warmup: int
+    decay: str
+    steps: int
+
+    @classmethod
+    def of(cls, options: Options, steps: int) -> "LearningRate":
+        warmup = min(steps // 10, _MOST_WARMUP_STEPS) if options.warmup is None else options.warmup
+        if warmup > steps and "warmup" in options.given:
+            raise InputError(f"--warmup {warmup} is longer than the run's {steps} steps. Use fewer, or more --steps.")
+        return cls(options.lr, min(warmup, steps), options.decay, steps)
+
+    def at(self, step: int) -> float:
+        """Steps count from 1."""
+        peak_step = max(self.warmup, 1)
+        if step <= peak_step:
+            return self.peak * step / peak_step
+        done = (step - peak_step) / (self.steps - peak_step)
+        fallen = {"cosine": (1 - math.cos(math.pi * done)) / 2, "linear": done, "none": 0}[self.decay]
+        return self.peak * (1 - (1 - _FINAL_SHARE) * fallen)

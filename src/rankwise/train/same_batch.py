@@ -1,0 +1,32 @@
+"""Catches tp or pp peers that were given different batches, which would otherwise train on silently."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rankwise.distributed.mesh import Mesh
+from rankwise.errors import InputError
+from rankwise.train.microbatches import Batch
+
+_SAMPLES = 4096
+
+
+def fingerprints(batch: Batch, mesh: Mesh) -> Tensor:
+    """A number for this rank's batch, in a row of zeros. Summed over the ranks, the row shows everyone's."""
+    row = torch.zeros(mesh.size(), dtype=torch.float64, device=mesh.device)
+    for flat in (value.detach().flatten() for value in batch.values() if isinstance(value, Tensor)):
+        sample = flat[:: len(flat) // _SAMPLES + 1].clone(memory_format=torch.contiguous_format)
+        sample_bytes = sample.to(mesh.device, non_blocking=sample.is_cpu).view(torch.uint8)
+        row[mesh.rank()] += (sample_bytes * torch.arange(1, len(sample_bytes) + 1, device=mesh.device)).sum()
+    return row
+
+
+def require_same_batch(of_ranks: Sequence[float], mesh: Mesh) -> None:
+    for axis in ("tp", "pp"):
+        for first, *others in mesh.layout.groups(axis) if axis in mesh.layout else ():
+            for rank in (rank for rank in others if of_ranks[rank] != of_ranks[first]):
+                raise InputError(
+                    f"rank {first} and rank {rank} are {axis} peers, but were given different batches, so nothing was "
+                    'updated. Divide the data by mesh.rank("dp") and mesh.size("dp"), not by the world rank.'
+                )

@@ -1,0 +1,54 @@
+"""Gives every rank the same first weights: rank 0's for a real model, the files' for one on the meta device."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.distributed.agreement import together, wire_device
+from rankwise.distributed.axes import Axes
+from rankwise.errors import InputError
+from rankwise.hf.loading import compute_buffers, find_weights
+from rankwise.parallel.data import ZeroEngine
+
+
+class StartingWeights:
+    """Build this on the whole model, before it is split."""
+
+    def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, axes: Axes) -> None:
+        self._model, self._files = model, TensorFiles({})
+        together(lambda: self._open(weights))
+        wire = wire_device()
+        # The replica does the same over dp, once the model is smaller.
+        for group in filter(None, (axes.tp.group, axes.pp.group)):
+            for tensor in (tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta):
+                sent = tensor.detach().to(wire).contiguous()
+                dist.broadcast(sent, group=group, group_src=0)
+                tensor.data = sent.to(tensor.device)
+
+    def _open(self, weights: str | Path | TensorFiles | None) -> None:
+        missing = [name for name, parameter in self._model.named_parameters() if parameter.is_meta]
+        if weights is None and missing:
+            raise InputError(
+                f"{missing[0]} is on the meta device, so it has no values. "
+                "Pass weights=, a safetensors file, a model folder or a model's name."
+            )
+        if weights is not None and not missing:
+            raise InputError("weights= fills a model on the meta device, and this one has values. Leave it out.")
+        if weights is not None:
+            self._files = weights if isinstance(weights, TensorFiles) else find_weights(self._model, weights)
+            compute_buffers(self._model)
+
+    def place_buffers(self, device: torch.device) -> None:
+        self._files.fill_buffers(self._model, device)
+
+    def fill(self, sharded_state: ShardedState, replica: ZeroEngine) -> None:
+        """Reads all that the files hold, since some constructors make a real tensor even on the meta device."""
+        if self._files.tensors:
+            with replica.editing():
+                for piece in sharded_state.parameters:
+                    if piece.name in self._files.tensors:
+                        self._files.read(piece.name, piece.shard, piece.tensor, piece.start)

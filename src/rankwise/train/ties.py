@@ -1,0 +1,34 @@
+"""Sums, once a step, the gradients of the weights that several pipeline ranks hold."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+import torch.distributed as dist
+
+from rankwise.checkpoint.sharded_state import Piece
+from rankwise.distributed.agreement import wire_device
+from rankwise.distributed.mesh import Mesh
+
+
+class Ties:
+    def __init__(self, holders: Mapping[str, tuple[int, ...]], pieces: Iterable[Piece], mesh: Mesh) -> None:
+        self._device = wire_device()
+        trained = {piece.name: piece.tensor for piece in pieces if piece.tensor.requires_grad}
+        self._sets = []
+        for positions in sorted(set(holders.values())):
+            group = mesh.subgroup("pp", positions)
+            tensors = [trained[name] for name in sorted(trained) if holders.get(name) == positions]
+            if tensors:
+                self._sets.append((group, tensors))
+
+    def sum_gradients(self) -> None:
+        for group, tensors in self._sets:
+            users = torch.tensor(
+                [tensor.grad is not None for tensor in tensors], dtype=torch.int32, device=self._device
+            )
+            dist.all_reduce(users, group=group)
+            for tensor, used in zip(tensors, users.tolist(), strict=True):
+                if used:
+                    if tensor.grad is None:
+                        tensor.grad = torch.zeros_like(tensor)
+                    dist.all_reduce(tensor.grad, group=group)

@@ -1,0 +1,195 @@
+"""The weight of each microbatch in each mean of the loss: its count over the global batch's.
+
+Backward needs the weights before later microbatches have run. So they are predicted from a size of the batch, such as
+its number of labels, and checked afterwards against the counts that the loss really used.
+"""
+
+from enum import IntEnum
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from rankwise.errors import InputError
+from rankwise.ops.cross_entropy import IGNORED
+from rankwise.train.loss_terms import Kind, Term, Terms
+from rankwise.train.microbatches import Batch
+
+MOST_MEANS = 32
+
+
+class Size(IntEnum):
+    """What a mean over a microbatch may be over."""
+
+    TARGETS = 0
+    LABELLED_ROWS = 1
+    """The rows, or 0 if the microbatch has no target."""
+    ROWS = 2
+    LABELS = 3
+    SHIFTED_LABELS = 4
+    POSITIONS = 5
+    SHIFTED_POSITIONS = 6
+    UNMASKED = 7
+    ONE = 8
+
+
+class Seen(IntEnum):
+    """The columns of what a microbatch's loss was made of. Each mean's count follows them."""
+
+    MEANS = 0
+    UNKNOWN = 1
+    OTHER = 2
+    STALE = 3
+    """Whether it needed the whole batch's expert load, and did not have it."""
+
+
+def sizes_of(batch: Batch, rows: int, is_causal: bool, device: torch.device) -> Tensor:
+    """A number for each `Size`."""
+    labels, shifted, ids, mask = (batch.get(key) for key in ("labels", "shift_labels", "input_ids", "attention_mask"))
+    sizes: dict[Size, Tensor | int] = dict.fromkeys(Size, rows)
+    sizes[Size.ONE] = 1
+    if isinstance(labels, Tensor) and not labels.is_floating_point():
+        counted = labels != IGNORED
+        sizes[Size.LABELS] = counted.sum()
+        sizes[Size.SHIFTED_LABELS] = (counted[:, 1:] if counted.dim() > 1 else counted).sum()
+    if isinstance(shifted, Tensor):
+        sizes[Size.SHIFTED_LABELS] = (shifted != IGNORED).sum()
+    if isinstance(ids, Tensor):
+        sizes[Size.POSITIONS], sizes[Size.SHIFTED_POSITIONS] = ids.numel(), ids.numel() - rows
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        sizes[Size.UNMASKED] = mask.count_nonzero()
+    sizes[Size.TARGETS] = sizes[Size.SHIFTED_LABELS if is_causal else Size.LABELS]
+    sizes[Size.LABELLED_ROWS] = rows * (sizes[Size.TARGETS] > 0)
+    return torch.stack([number(size, device) for size in sizes.values()]) * (rows > 0)
+
+
+def number(value: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().reshape(()).to(device, torch.float64)
+    return torch.full((), float(value), dtype=torch.float64, device=device)
+
+
+def shares(table: Tensor) -> Tensor:
+    total = table.sum(0)
+    return table / total.where(total != 0, 1)
+
+
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two ways of counting give each microbatch the same weight."""
+    return torch.allclose(shares(first), shares(second), rtol=1e-6, atol=1e-7)
+
+
+class Weights:
+    """One global batch's weights. Tables have a row for each microbatch of each dp rank.
+
+    Args:
+        sizes: each microbatch's `Size`s.
+        counts: what each mean of the loss is taken to be over.
+        fixed: whether the first of `counts` is for the whole loss, whatever that is made of.
+    """
+
+    def __init__(self, sizes: Tensor, counts: Tensor, fixed: bool, is_plan_loss: bool) -> None:
+        self.sizes, self.counts, self.fixed, self._is_plan_loss = sizes, counts, fixed, is_plan_loss
+        self.seen = sizes.new_zeros((len(sizes), len(Seen) + MOST_MEANS))
+        self._by_size, self._by_mean = shares(sizes), shares(counts)
+
+    def of(self, row: int, terms: Terms) -> list[Tensor]:
+        """The weight of each term of a microbatch's loss. Notes their counts in `seen`."""
+        seen, is_real, weights, means = self.seen[row], self.sizes[row, Size.ONE], [], 0
+        for term in terms:
+            if term.kind is Kind.SHARE or (term.kind is Kind.LOSS_SUM and not self._is_plan_loss):
+                weight, seen[Seen.OTHER] = is_real, is_real
+            elif self.fixed:
+                weight = self._by_mean[row, 0] * (term.count != 0)
+            elif term.kind is Kind.CONSTANT:
+                weight = self._by_size[row, Size.ROWS]
+            elif term.kind is Kind.ROW_MEAN:
+                weight, seen[Seen.OTHER] = self._by_size[row, Size.ROWS], is_real
+            elif term.kind in (Kind.MEAN, Kind.RATIO) and means < MOST_MEANS:
+                weight, seen[len(Seen) + means] = self._by_mean[row, means], self._count(row, term) * is_real
+                means += 1
+            else:
+                weight, seen[Seen.UNKNOWN] = self._by_size[row, Size.LABELLED_ROWS], self.sizes[row, Size.TARGETS]
+            weights.append(weight)
+        seen[Seen.MEANS] = means
+        return weights
+
+    def of_targets(self, row: int) -> Tensor:
+        """The weight of a mean over the targets."""
+        return self._by_mean[row, 0] if self.fixed else self._by_size[row, Size.TARGETS]
+
+    def _count(self, row: int, term: Term) -> Tensor:
+        count = number(term.count, self.sizes.device)
+        if term.kind is Kind.RATIO:  # a divisor that was clamped to avoid 0 / 0
+            count = count.where((self.sizes[row, Size.TARGETS] > 0) | (count > 1), 0)
+        return count
+
+
+def counts_seen(seen: Tensor, sizes: Tensor, is_plan_loss: bool) -> Tensor:
+    """Each mean's counts, from all ranks' `Weights.seen`. Refuses a loss that they do not weight rightly."""
+    counts, rows, targets = seen[:, len(Seen) :], sizes[:, Size.ROWS], sizes[:, Size.TARGETS]
+    means = seen[(targets > 0) | counts.any(1), Seen.MEANS].unique()
+    if len(means) > 1 and not is_plan_loss:
+        _refuse(f"The loss is a sum of {means[0]:g} means in one microbatch and of {means[-1]:g} in another")
+    if seen[:, Seen.UNKNOWN].any() and not agree(targets, sizes[:, Size.LABELLED_ROWS]):
+        _refuse(f"Microbatches hold {_list(rows)} rows and {_list(targets)} labels, and the loss may be over either")
+    counts = counts[:, : int(max(means, default=0))]
+    for count in counts.T if is_plan_loss else ():
+        if not (agree(count, rows * (count != 0)) or agree(count, (count != 0).double())):
+            _refuse(f"Microbatches hold {_list(rows)} rows, but Plan.loss is a mean over {_list(count)} things")
+    return counts if len(means) < 2 else sizes[:, [Size.LABELLED_ROWS] * counts.shape[1]]
+
+
+def common_counts(seen: Tensor, counts: Tensor, sizes: Tensor, default: Size) -> Tensor | None:
+    """Counts that weight all terms of the loss rightly, if there are such."""
+    if seen[:, Seen.UNKNOWN].any() or not counts.shape[1]:
+        counts = torch.cat([counts, sizes[:, default, None]], 1)
+    return None if seen[:, Seen.OTHER].any() or not agree(counts, counts[:, :1]) else counts[:, :1]
+
+
+def _list(numbers: Tensor) -> str:
+    return ", ".join(f"{each:g}" for each in numbers[:8].tolist()) + (", ..." if len(numbers) > 8 else "")
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(
+        f"{reason}, so nothing was updated. Say how many things the loss is a mean over, as in "
+        'Plan(count=lambda microbatch: (microbatch["labels"] != -100).sum()).'
+    )
+
+
+class Predictor:
+    """Remembers, for each mean of the loss, the sizes that its count has been proportional to."""
+
+    def __init__(self, default: Size) -> None:
+        self._default = default
+        self._candidates: list[list[Size]] = []
+        self._exact: list[Size] | None = None
+        self._needs_load = False
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether only a forward pass can tell the weights."""
+        return self._needs_load or not all(self._candidates)
+
+    def predict(self, sizes: Tensor) -> Tensor:
+        chosen = [candidates[0] if candidates else self._default for candidates in self._candidates]
+        return sizes[:, chosen + [self._default] * (MOST_MEANS - len(chosen))]
+
+    def certain(self, sizes: Tensor) -> Tensor | None:
+        """The counts, if they need no check: the loss has always been one mean, over exactly one of the sizes."""
+        exact = self._exact
+        if exact and all(agree(sizes[:, exact[0]], sizes[:, other]) for other in exact[1:]):
+            return sizes[:, exact[:1]]
+        return None
+
+    def learn(self, seen: Tensor, counts: Tensor, sizes: Tensor) -> None:
+        self._needs_load |= bool(seen[:, Seen.STALE].any())
+        self._candidates += [sorted(Size, key=self._default.__ne__) for _ in counts.T[len(self._candidates) :]]
+        for candidates, count in zip(self._candidates, counts.T, strict=False):
+            # Only the first is tested while it holds, to keep the usual step short.
+            while candidates and count.any() and not agree(sizes[:, candidates[0]], count):
+                del candidates[0]
+        is_one_mean = counts.shape[1] == 1 and not seen[:, Seen.UNKNOWN : len(Seen)].any()
+        equal = (sizes == counts).all(0).tolist() if is_one_mean else [False] * len(Size)
+        self._exact = [size for size in (Size if self._exact is None else self._exact) if equal[size]]

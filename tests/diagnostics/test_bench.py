@@ -1,0 +1,121 @@
+"""What `rankwise bench` reports. Nothing here depends on how fast anything is."""
+
+import json
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rankwise.diagnostics.bench import plot, tables
+from rankwise.diagnostics.bench.command import measure
+from rankwise.diagnostics.bench.run import Results
+from rankwise.diagnostics.bench.settings import Settings, size_range
+from rankwise.diagnostics.collectives import COLLECTIVES
+from rankwise.diagnostics.mpirun import can_make_private_network
+from rankwise.errors import InputError
+from tests.diagnostics.harness import FAULTY, command
+
+QUICK = Settings("rankwise", "cpu", sizes=(6000,), iterations=2, warmup=1)
+
+
+def bench(ranks, world, fresh=False, **changes):
+    return ranks.run(world, measure, replace(QUICK, **changes), fresh=fresh)[0]
+
+
+def test_every_collective_with_the_factors_of_nccl_tests(ranks):
+    results = bench(ranks, 3, collectives=tuple(COLLECTIVES), against=("gloo",), shared=True)
+    factors = {"all_reduce": 4 / 3, "broadcast": 1, "reduce": 1, "send": 1, "sendrecv": 1}
+    assert [ours.collective for ours, _ in results.cases] == list(COLLECTIVES)
+    for ours, peer in results.cases[:-1]:
+        assert (ours.size, ours.wrong, peer.wrong) == (6000, 0, 0)
+        assert (ours.transport, peer.transport) == ("shared memory", "gloo")
+        assert ours.min_us <= ours.mean_us <= ours.max_us
+        assert ours.algbw == pytest.approx(6000 / 1e9 / (ours.mean_us / 1e6))
+        assert ours.busbw == pytest.approx(ours.algbw * factors.get(ours.collective, 2 / 3))
+        assert peer.ratio == pytest.approx(peer.median_us / ours.median_us)
+
+
+def test_operators_and_dtypes(ranks):
+    ops = ("sum", "prod", "min", "max", "avg")
+    results = bench(ranks, 3, dtypes=(torch.bfloat16, torch.float64), ops=ops, asynchronous=True)
+    assert [(row.op, row.count, row.wrong) for (row,) in results.cases] == [
+        (op, count, 0) for count in (3000, 750) for op in ops
+    ]
+
+
+def test_a_peer_that_cannot_average_integers_gets_floats(ranks):
+    (rows,) = bench(ranks, 2, dtypes=(torch.int64,), ops=("avg",), against=("gloo",)).cases
+    assert [(row.dtype, row.size, row.wrong) for row in rows] == [("int64", 6000, 0), ("float32", 6000, 0)]
+
+
+def test_the_backend_that_does_nothing_is_no_rival(ranks):
+    results = bench(ranks, 2, fresh=True, against=("nothing", "gloo"), overlap=True)
+    assert [found.peer for found in tables.speedups(results)] == ["gloo"]
+    assert tables.count_wrong(results) == 0
+    assert results.cases[0][0].overlap.matmul_beside_us > 0
+
+
+def measure_a_faulty_communicator():
+    with patch.dict(os.environ, FAULTS=json.dumps([{"pattern": "stuck", "sender": 1}])):
+        return measure(replace(QUICK, communicator=FAULTY))
+
+
+def test_wrong_elements_are_counted(ranks):
+    assert tables.count_wrong(ranks.run(2, measure_a_faulty_communicator)[0]) == 2
+
+
+def refuse_a_petabyte():
+    with pytest.raises(InputError, match="cannot fit in memory"):
+        measure(replace(QUICK, sizes=(1 << 50,)))
+    return dist.get_rank()
+
+
+def test_a_size_beyond_memory_is_refused(ranks):
+    assert ranks.run(2, refuse_a_petabyte) == [0, 1]
+
+
+def test_links_are_slow_only_beside_others_of_their_sort(ranks, tmp_path):
+    def timed(row):
+        crosses = row.link[0] // 2 != row.link[1] // 2
+        return replace(row, median_us=(10 if crosses else 1) * (3 if row.link == (1, 2) else 1))
+
+    results = Results(["a", "a", "b", "b"], [[timed(row)] for (row,) in bench(ranks, 4, pairs=True).cases])
+    links = tables.links(results, "rankwise")
+    assert len(links) == 12
+    assert [(link.sender, link.receiver) for link in links if link.slow] == [(1, 2)]
+    assert "1->2" in "\n".join(tables.closing_lines(results, replace(QUICK, pairs=True)))
+    plot.draw(results, tmp_path / "links.svg", pairs=True)
+    assert "#ff0000" in (tmp_path / "links.svg").read_text()
+
+
+def test_sizes_follow_nccl_tests():
+    assert size_range("8K", "128M", 128) == (8 << 10, 1 << 20, 128 << 20)
+    assert size_range("1000", "3KiB", 1.5) == (1000, 1500, 2250)
+
+
+def test_the_command_with_every_peer_that_is_installed(tmp_path):
+    usable = {
+        "gloo": True,
+        "mpi": find_spec("mpi4py") and can_make_private_network(),
+        "deepspeed": find_spec("deepspeed"),
+    }
+    peers = [name for name in usable if usable[name]]
+    flags = f"--device cpu -b 8K -e 32K -f 4 -n 2 -w 1 -d half -o sum --against {','.join(peers)}".split()
+    files = ["--json", tmp_path / "rows.json", "--plot", tmp_path / "rows.png"]
+    status, output, errors = command("bench", *flags, *files)
+    assert status == 0, errors
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [(row["size"], row["contender"], row["wrong"]) for row in rows] == [
+        (size, name, 0) for size in (8192, 32768) for name in ("rankwise", *peers)
+    ]
+    assert "busbw" in output and (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_overlap_adds_the_copy_engine(ranks):
+    (rows,) = bench(ranks, 2, fresh=True, device="cuda", collectives=("all_gather",), overlap=True).cases
+    assert [(row.contender, row.wrong) for row in rows] == [("rankwise", 0), ("copy engine", 0)]

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from rankwise.ops import matmul
+
+
+@pytest.fixture(params=["torch", "ours", "onednn"])
+def engine(request, monkeypatch):
+    """Sends every product to one engine, whatever the processor and however small."""
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    assert matmul._kernel_loads()
+    feature = {"ours": "avx2", "onednn": "avx512_f"}.get(request.param)
+    monkeypatch.setattr(matmul, "_is_amd_with", lambda asked: asked == feature)
+    monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "_LEAST_SIDE", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)

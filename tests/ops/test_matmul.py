@@ -1,0 +1,91 @@
+"""Small integers multiply exactly in any order, so every engine must give the very same result."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from rankwise.ops import matmul
+from rankwise.ops.layers import convert
+from rankwise.ops.matmul import product, product_into
+
+SHAPES = [(1, 1, 1), (8, 4, 32), (64, 256, 96), (63, 19, 33), (37, 515, 95), (300, 258, 49)]
+
+
+def integers(*shape):
+    return torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(sum(shape))).float()
+
+
+def layouts(rows, columns):
+    yield integers(rows, columns)
+    yield integers(columns, rows).t()
+    yield integers(rows + 1, columns + 3)[1:, 3:]
+    yield integers(rows, 2 * columns)[:, ::2]
+    yield integers(1, columns).expand(rows, columns)
+
+
+def check_every_layout(rows, depth, columns):
+    bias = integers(columns)
+    for left, right in itertools.product(layouts(rows, depth), layouts(depth, columns)):
+        wanted = left @ right
+        assert product(left, right, bias).equal(wanted + bias)
+        guarded = torch.full((rows + 2, columns), torch.nan)
+        product_into(guarded[1:-1], left, right, add=False)
+        product_into(guarded[1:-1], left, right, add=True)
+        assert guarded[1:-1].equal(2 * wanted) and guarded[[0, -1]].isnan().all()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_layout(engine, shape):
+    check_every_layout(*shape)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_f"), reason="the other tests run the narrow kernel")
+def test_the_kernel_for_processors_without_avx512():
+    script = """
+import torch
+from rankwise.ops.gemm import multiply_into, vectors
+assert vectors.LANES == 8
+left, right = torch.randint(-4, 5, (203, 275)).float(), torch.randint(-4, 5, (275, 77)).float()
+for operands in [(left, right), (left.t().contiguous().t(), right.t().contiguous().t())]:
+    multiply_into(out := torch.empty(203, 77), *operands, None)
+    assert out.equal(left @ right)
+"""
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, check=True)
+
+
+def test_a_value_that_is_not_finite_spoils_only_its_own_row(engine):
+    left, right = integers(2, 5, 7), integers(7, 9)
+    left[1, 2, 6] = torch.inf
+    torch.testing.assert_close(product(left, right), left @ right, equal_nan=True)
+
+
+def test_wrong_shapes_raise(engine):
+    for right, bias in [(integers(8, 9), None), (integers(7, 9), integers(5))]:
+        with pytest.raises(RuntimeError):
+            product(integers(5, 7), right, bias)
+
+
+def test_bf16_without_its_instructions_is_widened(engine, monkeypatch):
+    monkeypatch.setattr(matmul, "_has_fast_bf16", lambda: False)
+    left, right, out = integers(20, 900).abs(), integers(900, 30).abs(), torch.empty(20, 30)
+    assert product(left.bfloat16(), right.bfloat16()).equal((left @ right).bfloat16())
+    product_into(out, left.bfloat16(), right.bfloat16(), add=False)
+    assert out.equal(left @ right)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tools_that_watch_torch_still_see_the_product(engine):
+    layer, x = nn.Linear(7, 9), integers(5, 7)
+    convert(layer)
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    assert counter.get_total_flops() == 2 * 5 * 7 * 9
+    with torch.no_grad():
+        torch.testing.assert_close(torch.jit.trace(layer, x)(x + 1), layer(x + 1))
