@@ -1,0 +1,281 @@
+"""Every private name of torch and transformers that rankwise uses, so that an upgrade is checked in one file.
+
+Functions and classes are plain aliases, which cost nothing to call. This imports torch, and transformers only on use.
+The layout of torch's C structs is in `backend/shm/fastpath.py`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils import _device, _python_dispatch, _pytree
+
+_C: Any = torch._C  # its stubs are incomplete
+
+# Pytrees
+
+keystr = _pytree.keystr
+tree_leaves = _pytree.tree_leaves
+tree_leaves_with_path = _pytree.tree_leaves_with_path
+tree_map_only = _pytree.tree_map_only
+
+# Dispatch: modes, subclasses, transforms and operators
+
+DeviceContext = _device.DeviceContext
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+OpOverloadPacket = torch._ops.OpOverloadPacket
+disable_autocast = _C._DisableAutocast
+disable_dispatch_modes = _python_dispatch._disable_current_modes
+disable_dynamo = torch._disable_dynamo
+disable_functorch = _C._DisableFuncTorch
+disable_torch_function = _C.DisableTorchFunctionSubclass
+disabled_torch_function_impl = _C._disabled_torch_function_impl
+dispatch_mode_count = _C._len_torch_dispatch_stack
+function_mode_count = _C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
+in_functorch_transform = _C._are_functorch_transforms_active
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+foreach_norm = torch._foreach_norm
+stock_linear = _C._nn.linear
+FOREACH_PREFIX = "_foreach_"
+
+
+def is_mutating(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def onednn_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+# Tensors
+
+TORCH_LIBRARY = _C.__file__
+has_storage = _C._has_storage
+increment_version = _C._increment_version
+is_alias_of = _C._is_alias_of
+is_view = Tensor._is_view
+open_cuda_storage = torch.UntypedStorage._new_shared_cuda
+
+
+def version(tensor: Tensor) -> int:
+    """The counter that each in-place change increments."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def impl_address(value: Any) -> int:
+    """The address of a tensor's `TensorImpl`, or of a storage's `StorageImpl`."""
+    return value._cdata
+
+
+def gradient_hooks(tensor: Tensor) -> Any:
+    return tensor._backward_hooks
+
+
+def post_accumulate_hooks(tensor: Tensor) -> Any:
+    return tensor._post_accumulate_grad_hooks
+
+
+# Autograd
+
+current_autograd_node = _C._current_autograd_node
+current_graph_task_id = _C._current_graph_task_id
+is_forward_grad_enabled = _C._is_fwd_grad_enabled
+is_plain_backward = torch.autograd._is_checkpoint_valid
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+saved_tensors_hooks_enabled = _C._autograd._saved_tensors_hooks_is_enabled
+top_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
+will_execute_node = _C._will_engine_execute_node
+
+
+def in_forward_ad() -> bool:
+    """Whether any tensor may have a tangent, which only torch's own operators propagate."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+# Modules and optimizers
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NormBase = nn.modules.batchnorm._NormBase
+# Keys of a module's `__dict__`, and of its `state_dict`.
+PARAMETERS, BUFFERS, COMPILED_CALL, EXTRA_STATE = "_parameters", "_buffers", "_compiled_call_impl", "_extra_state"
+# The child under `torch.compile`'s wrapper, and under either that or `checkpoint_wrapper`.
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
+# An optimizer with this attribute is given `GradScaler`'s scale and overflow flag, and skips steps by itself.
+SUPPORTS_AMP_SCALING = "_step_supports_amp_scaling"
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table, with its None entries. So are `own_buffers` and `own_modules`."""
+    return module._parameters
+
+
+def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def module_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
+        yield from hooks.values()
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Global hooks count too."""
+    return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
+
+
+def save_own_state(module: nn.Module, state: dict[str, Any]) -> None:
+    module._save_to_state_dict(state, "", keep_vars=True)
+
+
+def load_own_state(module: nn.Module, state: dict[str, Any]) -> None:
+    module._load_from_state_dict(state, "", {"version": module._version}, False, [], [], [])
+
+
+def state_dict_hooks(module: nn.Module) -> Mapping[int, Callable[..., Any]]:
+    return module._state_dict_hooks
+
+
+def eager_call(module: nn.Module) -> Callable[..., Any]:
+    """The hooks and `forward`, which `module(...)` runs unless the module has a `compiled_call`."""
+    return module._call_impl
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def uncompiled(module: nn.Module) -> Any:
+    """The module under `torch.compile`'s wrapper, or the module itself."""
+    return getattr(module, COMPILED_CHILD, module)
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+
+
+# torch.distributed
+
+c10d = _C._distributed_c10d
+default_group = dist.distributed_c10d._get_default_group
+default_store = dist.distributed_c10d._get_default_store
+group_store = dist.distributed_c10d._get_process_group_store
+object_collective_device = dist.distributed_c10d._get_object_coll_device
+set_group_timeout = dist.distributed_c10d._set_pg_timeout
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    """None where no backend of the group has options."""
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return next((each._timeout for each in options if each is not None), None)
+
+
+def set_options_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def set_backend_timeout(backend: Any, timeout: timedelta) -> None:
+    backend._set_default_timeout(timeout)
+
+
+def source_rank(work: Any) -> int:
+    return work._source_rank()
+
+
+def all_gather_base(backend: Any, *args: Any) -> Any:
+    return backend._allgather_base(*args)
+
+
+def reduce_scatter_base(backend: Any, *args: Any) -> Any:
+    return backend._reduce_scatter_base(*args)
+
+
+# transformers and PEFT, for hf/ alone
+
+CONFIG_PATH_KEY = "_name_or_path"
+
+
+def is_pretrained_class(kind: type) -> bool:
+    return hasattr(kind, "_get_dtype_plan")
+
+
+def build_from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+    return kind._from_config(config, dtype=dtype)
+
+
+def dtype_plan(model: Any, dtype: torch.dtype) -> Iterable[str]:
+    """Globs for the keys that `from_pretrained(dtype=dtype)` loads in fp32."""
+    return model._get_dtype_plan(dtype)
+
+
+def strict_fp32_globs(module: nn.Module) -> Iterable[str]:
+    return getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+
+
+def add_strict_fp32_glob(model: Any, glob: str) -> None:
+    model._keep_in_fp32_modules_strict = {*strict_fp32_globs(model), glob}
+
+
+def set_initialized(module: Any, initialized: bool) -> None:
+    module._is_hf_initialized = initialized
+
+
+def keys_ignored_on_save(model: Any) -> Iterable[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def has_custom_code(model: Any) -> bool:
+    return model._auto_class is not None
+
+
+def has_injected_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def has_swapped_features(module: nn.Module) -> bool:
+    return getattr(module, "_did_swap_in_out_features", False)
+
+
+def weight_conversions(model: Any) -> Any:
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_weight_conversions(model: Any, transforms: list[Any]) -> None:
+    model._weight_conversions = transforms
+
+
+def find_model_file(name: Any, file_name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+
+
+def collected_outputs() -> dict[str, Any] | None:
+    """Where the running forward gathers its layers' side outputs, such as router logits."""
+    from transformers.utils.output_capturing import _active_collector
+
+    return _active_collector.get()
