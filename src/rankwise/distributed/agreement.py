@@ -1,13 +1,19 @@
-"""Turns one rank's failure into the same error on every rank, so that none is left waiting."""
+"""Checks and failures that all ranks share, so that every rank raises or none does and none is left waiting.
 
-from collections.abc import Callable
+Each function is collective over `group`, by default the world. `errors` has the parts that the backend needs too.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rankwise.errors import RankwiseError
+from rankwise.distributed.group import Group
+from rankwise.errors import InputError, RankwiseError, gather_or_raise
 
 T = TypeVar("T")
+
+_DIFFERENCE = "{name} is {first} on rank {first_rank} and {other} on rank {other_rank}."
 
 
 def wire_device() -> str:
@@ -16,27 +22,37 @@ def wire_device() -> str:
 
 
 def gather_from_all(value: T) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return Group.world().all_gather_object(value)
 
 
-def together(work: Callable[[], T]) -> list[T]:
-    """Run `work` on every rank and return every rank's result, or raise the first rank's error on all."""
-    outcome: T | RankwiseError
-    try:
-        outcome = work()
-    except RankwiseError as error:
-        outcome = error
-    results = []
-    for result in gather_from_all(outcome):
-        if isinstance(result, RankwiseError):
-            raise result
-        results.append(result)
-    return results
+def together(work: Callable[[], T], group: Group | None = None) -> list[T]:
+    """Run `work` on every rank and return all results, or raise the first rank's `RankwiseError` on every rank."""
+    return gather_or_raise(
+        work,
+        (group or Group.world()).all_gather_object,
+        encode=lambda error: error if isinstance(error, RankwiseError) else None,
+        decode=lambda error: error,
+    )
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone, and give its result or its error to every rank."""
     results: list[Any] = together(work if dist.get_rank() == 0 else lambda: None)
     return results[0]
+
+
+def require_same(
+    values: Mapping[Any, Any], remedy: str, group: Group | None = None, template: str = _DIFFERENCE, missing: Any = None
+) -> None:
+    """Raise `InputError` on every rank at the first name whose value differs from the first rank's.
+
+    The message is `template`, filled in, and then `remedy`. A rank that lacks the name has the value `missing`.
+    """
+    group = group or Group.world()
+    (first_rank, firsts), *rest = zip(group.world_ranks, group.all_gather_object(dict(values)), strict=True)
+    for rank, others in rest:
+        for name in firsts | others:
+            first, other = firsts.get(name, missing), others.get(name, missing)
+            if first != other:
+                found = template.format(name=name, first=first, first_rank=first_rank, other=other, other_rank=rank)
+                raise InputError(f"{found} {remedy}")

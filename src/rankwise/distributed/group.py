@@ -1,0 +1,200 @@
+"""`Group`: the ranks that communicate, as every parallelism sees them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.backend import memory
+from rankwise.backend.rendezvous import Rendezvous
+from rankwise.clock import RunningClock
+
+T = TypeVar("T")
+
+# torch 2.13 renamed these two, and warns at the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Group:
+    """A process group, or with None this rank alone. Making one does not communicate.
+
+    Attributes:
+        rank, size: this rank's position in the group, and how many ranks it has.
+        world_ranks: the members' world ranks, by which errors name them.
+        device: where this rank computes.
+        wait_seconds: how long this rank's host has been blocked on the others so far.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
+        self.process_group, self.device = process_group, torch.device(device)
+        self.wait_seconds = 0.0
+        self.rank, self.size, self.world_ranks = 0, 1, [dist.get_rank() if dist.is_initialized() else 0]
+        self._backends = ""
+        self._host: Any = process_group
+        self._store: Any = None
+        if process_group is not None:
+            self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
+            self.world_ranks = dist.get_process_group_ranks(process_group)
+            self._backends = dist.get_backend_config(process_group)
+
+    @classmethod
+    def world(cls, device: torch.device | str = "cpu") -> Self:
+        return cls(dist.group.WORLD, device)
+
+    @classmethod
+    def dry_run(cls, rank: int, size: int) -> Self:
+        """One rank of a group that is not running. Its blocking collectives give only the right shapes."""
+        group = cls()
+        group.rank, group.size = rank, size
+        return group
+
+    # Blocking collectives, which count as waiting.
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """In place."""
+        if self.process_group is not None and self.size > 1:
+            began = time.perf_counter()  # not `waiting()`: decoding calls this twice a layer for each token
+            dist.all_reduce(tensor, op, self.process_group)
+            self.wait_seconds += time.perf_counter() - began
+        return tensor
+
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        if self.process_group is None or self.size == 1:
+            return tensor.expand(self.size, *tensor.shape)
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        with self.waiting():
+            dist.all_gather(list(stacked), tensor.contiguous(), self.process_group)
+        return stacked
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a tensor of any dtype, device and strides with the first rank's."""
+        if self.process_group is not None and self.size > 1 and tensor.numel():
+            dense = tensor.to(self.device).contiguous()
+            with self.waiting():
+                dist.broadcast(dense.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
+            if dense is not tensor:
+                tensor.copy_(dense)
+
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.process_group is not None and self.size > 1:
+            dist.all_gather_object(values, value, self.process_group)
+        return values
+
+    def broadcast_object(self, value: T) -> T:
+        """The first rank's `value`."""
+        box = [value]
+        if self.process_group is not None and self.size > 1:
+            dist.broadcast_object_list(box, group=self.process_group, group_src=0)
+        return box[0]
+
+    def barrier(self) -> None:
+        if self.process_group is not None and self.size > 1:
+            dist.barrier(self.process_group)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.wait_seconds += time.perf_counter() - began
+
+    # Asynchronous calls, which need more than one rank and return their work.
+
+    def all_gather(self, whole: Tensor, own: Tensor) -> dist.Work:
+        return _all_gather(whole.view(torch.uint8), own.view(torch.uint8), group=self.process_group, async_op=True)
+
+    def reduce(self, own: Tensor, whole: Tensor, average: bool) -> dist.Work:
+        """Reduce-scatter `whole` into `own`, this rank's part of it; or all-reduce, if `own` is all of it."""
+        op = dist.ReduceOp.SUM
+        if average and "gloo" in self._backends:  # Gloo has no AVG
+            whole.div_(self.size)
+        elif average:
+            op = dist.ReduceOp.AVG
+        if own.numel() == whole.numel():
+            return dist.all_reduce(whole, op, group=self.process_group, async_op=True)
+        return _reduce_scatter(own, whole, op, group=self.process_group, async_op=True)
+
+    def send(self, tensor: Tensor, peer: int) -> Any:
+        """`peer` is a rank of this group. CPU tensors take the side channel."""
+        return dist.isend(tensor, group=self._host if tensor.is_cpu else self.process_group, group_dst=peer)
+
+    def recv(self, tensor: Tensor, peer: int) -> Any:
+        return dist.irecv(tensor, group=self._host if tensor.is_cpu else self.process_group, group_src=peer)
+
+    def wait(self, work: dist.Work) -> None:
+        began = time.perf_counter()
+        work.wait()
+        self.wait_seconds += time.perf_counter() - began
+
+    @property
+    def p2p_device(self) -> torch.device:
+        """Where a tensor must be to be sent: Gloo sends only from the CPU."""
+        return torch.device("cpu") if self.size > 1 and f"{self.device.type}:gloo" in self._backends else self.device
+
+    # Allocation, which is collective.
+
+    def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Memory that the other ranks of this host can read in place."""
+        if self.size == 1 or numel == 0:
+            return torch.empty(numel, dtype=dtype, device=self.device)
+        return memory.empty((numel,), dtype=dtype, group=self.process_group, device=self.device)
+
+    def empty_shared(self, numel: int, dtype: torch.dtype) -> Tensor | None:
+        """The same memory on every rank, if they all compute on one host's CPU."""
+        if self.device.type != "cpu":
+            return None
+        return memory.empty_shared((numel,), dtype=dtype, group=self.process_group)
+
+    # The side channel runs host to host, since reading a result back from NCCL would stall the host on its GPU.
+
+    def open_side_channel(self) -> None:
+        """Collective. Call it before the methods below, and before sending a CPU tensor."""
+        if self.process_group is None or self.size == 1 or self._store is not None:
+            return
+        store = dist.PrefixStore("side", self.process_group.get_group_store())
+        self._store = Rendezvous(store, self.rank, self.world_ranks, dist.default_pg_timeout).store
+        if "cpu" not in self._backends:
+            store = dist.PrefixStore("host", self._store)
+            self._host = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
+
+    def all_reduce_ints(self, numbers: Sequence[int]) -> list[int]:
+        """Each of `numbers` summed over the ranks."""
+        if self.size == 1 or not numbers:
+            return list(numbers)
+        with torch.inference_mode(False), self.waiting():
+            totals = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+            dist.all_reduce(totals, group=self._host)
+        return totals.tolist()
+
+    def all_gather_ints(self, *numbers: int) -> list[list[int]]:
+        """Every rank's `numbers`, in one collective."""
+        count = len(numbers)
+        table = self.all_reduce_ints([*[0] * count * self.rank, *numbers, *[0] * count * (self.size - self.rank - 1)])
+        return [table[rank * count : (rank + 1) * count] for rank in range(self.size)]
+
+    def try_barrier(self, seconds: float) -> bool:
+        """Whether every rank calls this within `seconds`. Unlike a barrier, giving up leaves the group usable."""
+        while not self._add_arrivals(before := self._arrivals(), 1):
+            pass
+        clock = RunningClock()
+        while (now := self._arrivals())[0] // self.size == before[0] // self.size:
+            if clock.now() > seconds and self._add_arrivals(now, -1):
+                return False
+            time.sleep(0.002)
+        return True
+
+    def _arrivals(self) -> tuple[int, int]:
+        """How many arrivals there have been, and the rank that last changed that number."""
+        count, rank = self._store.compare_set("arrivals", "", "0 0").split()
+        return int(count), int(rank)
+
+    def _add_arrivals(self, seen: tuple[int, int], change: int) -> bool:
+        """Compare-and-swap: False if another rank changed the count after it was `seen`."""
+        mine = f"{seen[0] + change} {self.rank}"
+        return bool(self._store.compare_set("arrivals", f"{seen[0]} {seen[1]}", mine) == mine.encode())
