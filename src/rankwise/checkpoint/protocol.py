@@ -16,7 +16,7 @@ from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.values import decode, encode
 from rankwise.distributed.agreement import on_first_rank, together
-from rankwise.distributed.rng import Randomness
+from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import CheckpointError
 
 
@@ -25,7 +25,7 @@ class TrainingState:
     sharded_state: ShardedState
     optimizer: torch.optim.Optimizer
     scheduler: LRScheduler | None
-    randomness: Randomness
+    rng: RNGTracker
     layout: str
     editing: Callable[[], AbstractContextManager[Any]]
 
@@ -35,7 +35,7 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     settings = together(lambda: optimizer_settings.describe(state.optimizer, state.scheduler, state.sharded_state))
     header = {
         "layout": state.layout,
-        "seed": state.randomness.seed,
+        "seed": state.rng.seed,
         "progress": on_first_rank(lambda: {key: encode(value) for key, value in progress.items()}),
         "ties": {key: name for key, name in state.sharded_state.catalog.names.items() if key != name},
         **modules.merge(together(lambda: modules.describe(state.sharded_state))),
@@ -44,7 +44,7 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     draft = on_first_rank(lambda: folder.begin_save(path))
     try:
         parts = together(
-            lambda: tensors.write_part(draft, state.sharded_state, state.optimizer, state.randomness.state())
+            lambda: tensors.write_part(draft, state.sharded_state, state.optimizer, state.rng.state_dict())
         )
         on_first_rank(lambda: folder.commit(draft, header | tensors.merge(parts)))
     except CheckpointError:
@@ -78,8 +78,8 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     optimizer_settings.restore(settings, states, state.optimizer, state.scheduler)
 
     progress = {key: decode(value) for key, value in manifest["progress"].items()}
-    state.randomness.restart(manifest["seed"], progress["steps"])
+    state.rng.reseed(manifest["seed"], progress["steps"])
     if manifest["layout"] == state.layout:
-        state.randomness.restore(saved.random_state())
+        state.rng.load_state_dict(saved.random_state())
     dist.barrier()  # a save that follows at once must not prune what a slower rank still reads
     return progress

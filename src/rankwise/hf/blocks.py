@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise.distributed import rng
 from rankwise.hf.loading import is_causal_language_model
 
 
@@ -73,7 +74,7 @@ def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
     zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
     ids = torch.ones((1, 8), dtype=torch.long)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-    with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng([]), suppress(_FirstBlock):
+    with ExitStack() as hooks, torch.no_grad(), rng.fork(), suppress(_FirstBlock):
         for module in model.modules():
             hooks.callback(module.register_forward_pre_hook(note).remove)
         torch.func.functional_call(model, zeros, (), inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise.distributed import rng
 from rankwise.hf.loading import is_transformers_model
 
 
@@ -52,7 +53,7 @@ def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     )
     if stock is None or stock.__name__.endswith("PreTrainedModel"):
         return {}
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+    with torch.device("meta"), rng.fork():
         built = stock._from_config(copy.deepcopy(model.config), dtype=dtype)
     tensors = (*built.named_parameters(remove_duplicate=False), *built.named_buffers(remove_duplicate=False))
     return {name: tensor.dtype for name, tensor in tensors if tensor.is_floating_point()}

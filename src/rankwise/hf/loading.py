@@ -13,6 +13,7 @@ from torch import nn
 
 from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
+from rankwise.distributed import rng
 from rankwise.errors import InputError
 from rankwise.hf.stored_keys import under_own_keys
 from rankwise.hf.towers import Towers, language_keys
@@ -46,8 +47,7 @@ def open_model(
     convert. Then it is whole, and there are no files. With `towers`, the language model of a multimodal model
     carries the rest in `model.towers`, for the export.
     """
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with rng.fork(seed=0):
         model, weights = (build_model(name, "cpu"), None) if random_weights else _open_stored(name)
         if towers and (found := _open_towers(name, model, random_weights)):
             vars(model)["towers"] = found
@@ -178,7 +178,7 @@ def compute_buffers(model: Any) -> None:
     for name in names:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.zeros_like(model.get_buffer(name), device="cpu"))
-    with torch.random.fork_rng(devices=[]):
+    with rng.fork():
         for module in model.modules():
             # Leave alone the modules whose weights are real, such as a LoRA adapter's.
             module._is_hf_initialized = any(not weight.is_meta for weight in module.parameters(recurse=False))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from rankwise import module_state
+from rankwise.distributed import rng
 from rankwise.distributed.axes import Axes
 from rankwise.errors import InputError
 from rankwise.hf import balancing
@@ -63,15 +63,16 @@ class Objective:
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
         self._default = Size.TARGETS if plan.loss is None else Size.LABELLED_ROWS
         self._predictor = Predictor(self._default)
-        self._stateful = [each for each in model.modules() if each._buffers or module_state.read_extra_state(each)]
         self.wait_seconds = 0.0
         token_loss.seal()  # ZeRO-3 has wrapped the head's forward by now
 
-    def run(self, batch: Batch, execute: Execute, rehearse: Execute) -> tuple[Tensor, Tensor]:
+    def run(
+        self, batch: Batch, execute: Execute, rehearse: Execute, restore_buffers: Callable[[], None]
+    ) -> tuple[Tensor, Tensor]:
         """This rank's part of the global batch's loss, and how many things that batch holds. Collective.
 
         `execute` runs a second time if the weights were predicted wrongly. Where they cannot be predicted, `rehearse`,
-        a forward pass with the same random numbers, runs first.
+        a forward pass with the same random numbers, runs first. `restore_buffers` undoes a pass that is discarded.
         """
         parts, sizes, given = self._prepare(batch)
         size = Size.TARGETS if self.plan.loss is None else Size.ROWS
@@ -91,7 +92,12 @@ class Objective:
             return run_pass(execute, self._new_pass(sizes, certain, True)), total
 
         state = self._new_pass(sizes, given if is_given else self._predictor.predict(sizes), is_given)
-        rewind = self._snapshot()
+        restore_rng = rng.snapshot(self._device)
+
+        def rewind() -> None:
+            restore_buffers()
+            restore_rng()
+
         if is_compiled or self._predictor.is_blind:
             run_pass(rehearse, state, is_compiled)
             rewind()
@@ -112,20 +118,6 @@ class Objective:
         state = replace(self._new_pass(sizes, sizes, True), is_eager=True)
         batch = for_next_tokens(self._model, {"input_ids": ids, "labels": ids})
         pipeline.check({"batch": batch, "row": 0}, partial(self._loss, state))
-
-    def _snapshot(self) -> Callable[[], None]:
-        """A function that undoes what passes do from now on to buffers and to the random state."""
-        restore, device = module_state.snapshot(self._stateful), self._device
-        accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-        host_state, device_state = torch.get_rng_state(), accelerator and accelerator.get_rng_state(device)
-
-        def rewind() -> None:
-            restore()
-            torch.set_rng_state(host_state)
-            if accelerator:
-                accelerator.set_rng_state(device_state, device)
-
-        return rewind
 
     def _new_pass(self, sizes: Tensor, counts: Tensor, fixed: bool) -> _Pass:
         return _Pass(Weights(sizes, counts, fixed, self.plan.loss is not None))

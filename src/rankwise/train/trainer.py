@@ -19,12 +19,12 @@ from rankwise.checkpoint import protocol
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.axes import Axes
 from rankwise.distributed.mesh import Mesh
-from rankwise.distributed.rng import Randomness
+from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter
 from rankwise.hf.export import export
 from rankwise.hf.loading import is_causal_language_model
-from rankwise.module_state import preserved
+from rankwise.module_state import preserved, read_extra_state, snapshot
 from rankwise.parallel.data import Skips, ZeroEngine, sum_of_squares
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
@@ -49,7 +49,7 @@ class StepResult:
     tokens: int
     """The valid tokens of the global batch, or its samples under a `Plan.loss`, or its `Plan.count`."""
     skipped: bool = False
-    """Whether a non-finite gradient left the weights and the optimizer as they were."""
+    """Whether a non-finite gradient left the weights, the buffers and the optimizer as they were."""
     wait_seconds: float = 0.0
     """How long this rank waited for communication."""
 
@@ -84,11 +84,12 @@ class Trainer:
         self._adapter = adapter
         self._axes = axes = Axes.of(mesh)
         self._ties = Ties(pipeline.ties, sharded_state.parameters, mesh)
-        self._randomness = Randomness((axes.dp.rank, axes.pp.rank), mesh.device, alone=mesh.size() == 1)
+        self._rng = RNGTracker((axes.dp.rank, axes.pp.rank), mesh.device, single_process=mesh.size() == 1)
         self._verifier = verifier
         self._broadcast_buffers = BufferBroadcast(model, replica.peers)
         self._direct_calls = DirectCalls(model, split, mesh, axes.tp.group if axes.pp.size == 1 else None)
         self._skips = Skips()
+        self._stateful = [module for module in model.modules() if module._buffers or read_extra_state(module)]
         self._own_wait = 0.0
         if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
             with self._direct_calls.suspended():
@@ -100,7 +101,10 @@ class Trainer:
         if self._verifier.unsplit:
             self._check_plan(batch)
         waited = self._waited()
-        result = self._compute_gradients(batch)
+        restore_buffers = snapshot(self._stateful)
+        result = self._compute_gradients(batch, restore_buffers)
+        if not math.isfinite(result.grad_norm):
+            restore_buffers()  # running statistics would otherwise stay NaN
         with self._waiting():
             self._broadcast_buffers()
         self.steps += 1
@@ -112,9 +116,12 @@ class Trainer:
             self.audit()
         return replace(result, wait_seconds=self._waited() - waited + self.pipeline.wait_seconds)
 
-    def _compute_gradients(self, batch: Batch) -> StepResult:
-        with self._randomness.in_use(), self._direct_calls.suspended():
-            loss, tokens = self._objective.run(batch, self._forward_backward, partial(self._forward, seeded=True))
+    def _compute_gradients(self, batch: Batch, restore_buffers: Callable[[], None] | None = None) -> StepResult:
+        restore_buffers = restore_buffers or snapshot(self._stateful)
+        with self._rng.active(), self._direct_calls.suspended():
+            loss, tokens = self._objective.run(
+                batch, self._forward_backward, partial(self._forward, seeded=True), restore_buffers
+            )
         with self._waiting():
             self._ties.sum_gradients()
         return self._totals(
@@ -165,7 +172,7 @@ class Trainer:
         """The loss of a global batch in evaluation mode. It changes nothing."""
         self._broadcast_buffers()
         with self._evaluation_mode(), self._direct_calls.suspended():
-            loss, tokens = self._objective.run(batch, self._forward, self._forward)
+            loss, tokens = self._objective.run(batch, self._forward, self._forward, snapshot(self._stateful))
         return self._totals(batch, loss, sum_of_squares([], self.mesh.device), tokens)
 
     def probe(self, batch: Batch) -> StepResult:
@@ -189,7 +196,7 @@ class Trainer:
 
     def _check_plan(self, batch: Batch) -> None:
         def backward() -> None:
-            with self._randomness.unchanged():
+            with self._rng.fork():
                 self._compute_gradients(batch)
 
         with self._trial(), self._evaluation_mode():
@@ -199,7 +206,7 @@ class Trainer:
     def _trial(self) -> Iterator[None]:
         """Around passes that must leave no trace."""
         try:
-            with self._randomness.unchanged():
+            with self._rng.fork():
                 yield
         finally:
             self._engine.zero_grad()
@@ -243,7 +250,7 @@ class Trainer:
     def _state(self) -> protocol.TrainingState:
         layout = self.mesh.layout.spec()
         return protocol.TrainingState(
-            self._edited_holdings(), self.optimizer, self.scheduler, self._randomness, layout, self._engine.editing
+            self._edited_holdings(), self.optimizer, self.scheduler, self._rng, layout, self._engine.editing
         )
 
     @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from rankwise.distributed import rng
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.parallel.data.weights import ParamInfo
 
@@ -25,7 +26,7 @@ def require_elementwise(optimizer: optim.Optimizer, remedy: str) -> None:
         return
     groups = [group for group in optimizer.param_groups if group["params"]]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with rng.fork():
             same = all(_updates_parts_like_the_whole(optimizer, group) for group in groups)
     except Exception:  # whatever stops it from stepping a flat slice
         same = False

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankwise.distributed import rng
 from rankwise.errors import TrainingError, UnsupportedError
 from rankwise.module_state import preserved
 from rankwise.parallel.pipeline.arrangement import Stage
 from rankwise.parallel.pipeline.p2p import P2P, Link
-from rankwise.parallel.pipeline.randomness import keeping_random_state
 from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.parallel.pipeline.shared_values import SharedValues
@@ -158,7 +158,7 @@ def find_wanted(
     post = P2P(link, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
     needs: Needs = {}
     failure: Exception | None = None
-    with torch.no_grad(), keeping_random_state(units.device), preserved(units.structure.model):
+    with torch.no_grad(), rng.fork(units.device), preserved(units.structure.model):
         for stage in (stage for stage in stages if stage.rank == link.rank):
             received = post.take(Action("F", stage.index - 1, 0)) if stage.index else []
             result = None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
+from rankwise.distributed import rng
 from rankwise.errors import InputError
 from rankwise.parallel.pipeline.arrangement import Arrangement, Stage, arrange
 from rankwise.parallel.pipeline.dataflow import find_wanted
@@ -18,7 +19,6 @@ from rankwise.parallel.pipeline.dropping import drop_foreign
 from rankwise.parallel.pipeline.executor import Executor, Forward, Meter, WeightPass
 from rankwise.parallel.pipeline.measuring import Measurement
 from rankwise.parallel.pipeline.p2p import P2P, Link
-from rankwise.parallel.pipeline.randomness import seeding
 from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
 from rankwise.parallel.pipeline.structure import ModelStructure
 from rankwise.parallel.pipeline.timing import Report, Stopwatch
@@ -129,7 +129,7 @@ class Pipeline:
         tuner = None if self._is_tuned or count == 1 else self._tuner
         measurement = Measurement(len(self.stages), self._link.device) if tuner else None
         self._stopwatch = Stopwatch(self._link.device)
-        with torch.enable_grad(), seeding(forward, len(self.stages), self._link.device) as seeded:
+        with torch.enable_grad(), self._seeded(forward) as seeded:
             loss = self._execute(order, seeded, weight_pass, partial(self._metering, measurement))
         if tuner and measurement:
             costs = measurement.agreed_costs(self._stopwatch.laps(), self._link.size, self._peers)
@@ -148,7 +148,7 @@ class Pipeline:
             some = microbatches[start : start + most]
             order = [action for action in self._order if action.kind == "F" and action.microbatch < len(some)]
             forward = self._forward(some, compute_loss)
-            with seeding(forward, len(self.stages), self._link.device) if seeded else nullcontext(forward) as forward:
+            with self._seeded(forward) if seeded else nullcontext(forward) as forward:
                 total = total + self._execute(order, forward, _no_weight_pass, nullcontext)
         return total
 
@@ -175,6 +175,20 @@ class Pipeline:
             return passage.run(partial(compute_loss, microbatches[number]))
 
         return forward
+
+    @contextmanager
+    def _seeded(self, forward: Forward) -> Iterator[Forward]:
+        """`forward`, with random numbers that do not depend on the order in which the schedule runs it."""
+
+        def seeded(stage: Stage, microbatch: int, tape: Tape) -> Any:
+            reseed(stage.index, microbatch)
+            return forward(stage, microbatch, tape)
+
+        if len(self.stages) == 1:
+            yield forward
+        else:
+            with rng.seeded_passes(self._link.device) as reseed:
+                yield seeded
 
     @contextmanager
     def _metering(self, measurement: Measurement | None, action: Action) -> Iterator[None]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.distributed import rng
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.tensor.partition import even_range
 from rankwise.parallel.tensor.peers import Peers, Transform
-from rankwise.parallel.tensor.randomness import diverge
 from rankwise.parallel.tensor.reading import base_layer
 
 Forward = Callable[..., Any]
@@ -41,7 +41,7 @@ class Region:
 
     def draw_apart(self) -> None:
         if self._rejoin is None and self._device is not None:
-            self._rejoin = diverge(self.peers.rank, self._device)
+            self._rejoin = rng.enter_rank_stream(self.peers.rank, self._device)
 
     def draw_together(self) -> None:
         if self._rejoin is not None:

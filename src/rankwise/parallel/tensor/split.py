@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from rankwise.distributed import rng
 from rankwise.ops.layers import convert
 from rankwise.parallel.tensor import layers
 from rankwise.parallel.tensor.loss import TokenLoss
 from rankwise.parallel.tensor.partition import even_range, share_heads
 from rankwise.parallel.tensor.peers import Peers, Transform
-from rankwise.parallel.tensor.randomness import share_random_state
 from rankwise.parallel.tensor.reading import SUMMED, Reading, ancestors, join, output_dim, output_width, read_plan
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
@@ -35,7 +35,8 @@ class SplitModel:
 
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
-        share_random_state(self._peers, device)
+        if self._peers.size > 1:
+            rng.broadcast_state(self._peers.group, device)
 
 
 def split_model(

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from rankwise.distributed import rng
+
 
 @contextmanager
 def evaluating(model: nn.Module, paths: Collection[str]) -> Iterator[None]:
@@ -48,7 +50,5 @@ def random_modules(model: nn.Module, run: Callable[[], object], device: torch.de
 
 
 def _generator_states(device: torch.device) -> object:
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return [state.numpy().tobytes() for state in states], random.getstate(), pickle.dumps(np.random.get_state())
+    states = [generator.get_state().numpy().tobytes() for generator in rng.generators(device).values()]
+    return states, random.getstate(), pickle.dumps(np.random.get_state())
