@@ -38,16 +38,21 @@ def layout(
     parsed = Layout.parse(tree)
     if ranks is not None:
         parsed = parsed.resolve(ranks)
+    if not parsed.resolved:
+        raise InputError(f"{parsed.spec()} has a size to infer, which needs the number of ranks. Give --ranks.")
+    if ranks_per_host is not None and ranks_per_host < 1:
+        raise InputError(f"--ranks-per-host is {ranks_per_host}, and must be a positive whole number.")
     if (json or plot or ranks_per_host) and parsed.world_size > _MOST_RANKS_LISTED:
         raise InputError(
             f"This layout has {parsed.world_size:,} ranks, and --json, --plot and --ranks-per-host take at most "
             f"{_MOST_RANKS_LISTED:,}. Leave them out, or use smaller sizes."
         )
     hosts = None if ranks_per_host is None else Hosts.evenly(parsed.world_size, ranks_per_host)
+    root = parsed.root
     if json:
-        shown = dumps(text.tree_json(parsed, hosts) if rank is None else text.rank_json(parsed, rank, hosts))
+        shown = dumps(text.tree_json(root, hosts) if rank is None else text.rank_json(root, rank, hosts))
     else:
-        shown = text.tree_text(parsed, hosts) if rank is None else text.rank_text(parsed, rank, hosts)
+        shown = text.tree_text(root, hosts) if rank is None else text.rank_text(root, rank, hosts)
     if plot is not None:
         from rankwise.layout.picture import draw
 

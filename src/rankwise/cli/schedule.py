@@ -10,6 +10,7 @@ from rich.text import Text
 from rankwise.errors import InputError
 from rankwise.schedules import KINDS, Costs, Schedule, Timeline, named, search, simulate
 from rankwise.schedules.drawing import draw
+from rankwise.tables import format_table
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _RANKS_LISTED = 16
@@ -42,7 +43,7 @@ def schedule(
         plot: Write a picture to this .png, .svg or .pdf file.
         json: Write the schedule to this file; in a comparison, the last one.
     """
-    prices = Costs(*_parse_costs(costs), latency=latency, w_memory=w_memory)
+    pass_costs = Costs(*_parse_costs(costs), latency=latency, w_memory=w_memory)
     _check_outputs(plot, json)
     words = [word.lower() if word.lower() in _NAMES else word for word in kind or _NAMES]
     files = {word: _load(word) for word in words if word not in _NAMES}
@@ -50,13 +51,13 @@ def schedule(
 
     def build(word: str) -> Schedule:
         if word == "auto":
-            return search(*sizes, prices, memory_limit, stages_per_rank)
+            return search(*sizes, pass_costs, memory_limit, stages_per_rank)
         # A comparison shows the others in their usual form.
         return files.get(word) or named(
             word, *sizes, stages_per_rank if len(words) == 1 or word == "interleaved" else None
         )
 
-    timelines = [simulate(build(word), prices) for word in words]
+    timelines = [simulate(build(word), pass_costs) for word in words]
     if len(timelines) == 1:
         _check_memory(timelines[0], memory_limit)
         _print_timeline(timelines[0])
@@ -143,27 +144,18 @@ def _print_timeline(timeline: Timeline) -> None:
 
 
 def _print_comparison(timelines: Sequence[Timeline], limit: float | None, searched: bool) -> None:
-    from rich.table import Table  # a single schedule should not wait for it
-
     last, console = timelines[-1].schedule, Console(highlight=False)
-    table = Table("schedule", box=None, pad_edge=False)
-    for heading in ("stages", "step time", "bubble rate", "lower bound", "peak memory"):
-        table.add_column(heading, justify="right", overflow="fold")
+    rows, styles = [["schedule", "stages", "step time", "bubble rate", "lower bound", "peak memory", ""]], ["bold"]
     for timeline in timelines:
         plan = timeline.schedule
         over = limit is not None and timeline.first_excess(limit)
-        table.add_row(
-            Text(plan.name),
-            str(len(plan.stage_ranks)),
-            f"{timeline.makespan:.10g}",
-            f"{timeline.bubble_rate:.2%}",
-            f"{timeline.lower_bound:.10g}",
-            f"{timeline.peak_memory:.4g}",
-            *(["too much"] if over else []),
-            style="dim" if over else None,
-        )
+        times = f"{timeline.makespan:.10g}", f"{timeline.bubble_rate:.2%}", f"{timeline.lower_bound:.10g}"
+        memory = f"{timeline.peak_memory:.4g}", "too much" if over else ""
+        rows.append([plan.name, str(len(plan.stage_ranks)), *times, *memory])
+        styles.append("dim" if over else "")
     console.print(Text(f"{_count(len(last.ranks), 'rank')}, {_count(last.microbatches, 'microbatch')}\n", "bold"))
-    console.print(table)
+    for line, style in zip(format_table(rows, "<>>>>><"), styles, strict=True):
+        console.out(line, style=style)
     if searched:
         within = "1f1b's memory" if limit is None else f"a memory limit of {limit:g}"
         console.out(f"\nauto searched within {within}. To draw a schedule, name it alone.")

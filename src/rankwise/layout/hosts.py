@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from rankwise.errors import InputError
-from rankwise.layout.tree import Node
+from rankwise.layout.node import Node
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,6 @@ class Hosts:
     @classmethod
     def evenly(cls, world_size: int, ranks_per_host: int) -> "Hosts":
         """Consecutive ranks fill one host after another, as torchrun and srun place them."""
-        if ranks_per_host < 1:
-            raise InputError(f"--ranks-per-host is {ranks_per_host}, and must be a positive whole number.")
         return cls([rank // ranks_per_host for rank in range(world_size)])
 
     @cached_property

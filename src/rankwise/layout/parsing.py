@@ -3,13 +3,13 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rankwise.errors import InputError
-from rankwise.layout.tree import Layout
 
+T = TypeVar("T")
 MAX_FILE_BYTES = 64 << 10
 
 
@@ -17,16 +17,16 @@ class _Pairs(list[tuple[Any, Any]]):
     """A mapping as it was written. JSON and YAML readers would silently keep only the last of a repeated name."""
 
 
-def parse(arguments: Sequence[str]) -> Layout:
-    """A layout from `name=size` words, apart by spaces or commas, or from the path of one file."""
+def parse(arguments: Sequence[str], build: Callable[..., T]) -> T:
+    """`build(**tree)` for `name=size` words, separated by spaces or commas, or for the path of one file."""
     if len(arguments) == 1 and Path(arguments[0]).suffix.lower() in _READERS:
-        return read(Path(arguments[0]))
+        return _read(Path(arguments[0]), build)
     words = " ".join(arguments).replace(",", " ").split()
-    return _layout(map(_assignment, words))
+    return _nested(map(_assignment, words), build)
 
 
-def read(path: Path) -> Layout:
-    """A layout from a .toml, .json, .yaml or .yml file that maps names to sizes or to further mappings."""
+def _read(path: Path, build: Callable[..., T]) -> T:
+    """A .toml, .json, .yaml or .yml file that maps names to sizes or to further mappings."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
@@ -35,7 +35,7 @@ def read(path: Path) -> Layout:
         tree = _tree(text, path.suffix.lower()) if text.strip() else {}
         if not isinstance(tree, _Pairs | dict):
             raise InputError(f"Expected names with sizes, such as data = 2, but found {reprlib.repr(tree)}.")
-        return _layout(_flattened(tree, prefix=""))
+        return _nested(_flattened(tree, prefix=""), build)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -76,7 +76,7 @@ def _flattened(tree: _Pairs | dict[str, Any], prefix: str) -> Iterator[tuple[str
             yield f"{prefix}{name}", value
 
 
-def _layout(leaves: Iterable[tuple[str, Any]]) -> Layout:
+def _nested(leaves: Iterable[tuple[str, Any]], build: Callable[..., T]) -> T:
     tree: dict[str, Any] = {}
     for path, size in leaves:
         *parents, leaf = path.split(".")
@@ -91,8 +91,8 @@ def _layout(leaves: Iterable[tuple[str, Any]]) -> Layout:
             raise InputError(f"The name '{leaf}' is repeated in {path}={size}. Give each node once.")
         branch[leaf] = size
         # Checked as it grows, so that YAML aliases cannot expand without limit.
-        Layout(**tree)
-    return Layout(**tree)
+        build(**tree)
+    return build(**tree)
 
 
 def _read_toml(text: str) -> Any:

@@ -10,8 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from rankwise.errors import InputError
 from rankwise.layout.hosts import Hosts
+from rankwise.layout.node import Node
 from rankwise.layout.text import crossing_text
-from rankwise.layout.tree import Layout, Node
+from rankwise.layout.tree import Layout
 
 _FORMATS = (".png", ".svg", ".pdf")
 _CELL_INCHES = 0.42

@@ -5,49 +5,49 @@ from itertools import pairwise
 from typing import Any
 
 from rankwise.layout.hosts import Hosts
-from rankwise.layout.tree import WORLD, Layout, Node
+from rankwise.layout.node import WORLD, Node
+from rankwise.tables import format_table
 
 # Worlds up to this size list every rank. Larger ones show the first and last few, and the stride.
 FULL_LISTING = 32
 _HOSTS_LISTED = 8
 
 
-def tree_text(layout: Layout, hosts: Hosts | None = None) -> str:
+def tree_text(root: Node, hosts: Hosts | None = None) -> str:
     """The tree, with each node's groups of world ranks and, given hosts, whether they cross."""
-    world_size = layout.world_size
     rows = [["node", "size", "hosts", "groups of world ranks"]]
-    for label, node in _labelled(layout.root):
-        rows.append([label, str(node.size), crossing_text(node, hosts) if hosts else "", _groups(node, world_size)])
+    for label, node in _labelled(root):
+        rows.append([label, str(node.size), crossing_text(node, hosts) if hosts else "", _groups(node, root.size)])
     return _table(rows) + (f"\n\n{_placement(hosts)}" if hosts else "")
 
 
-def rank_text(layout: Layout, rank: int, hosts: Hosts | None = None) -> str:
+def rank_text(root: Node, rank: int, hosts: Hosts | None = None) -> str:
     """One rank's coordinate and group at each node."""
-    coordinates = layout.coordinates(rank)
+    coordinates = root.coordinates(rank)
     rows = [["node", "coordinate", "hosts", "group"]]
-    for label, node in _labelled(layout.root):
+    for label, node in _labelled(root):
         group = node.group_of(rank)
-        where = _spread(hosts.count(group)) if hosts else ""
+        where = _hosts_text(hosts.count(group)) if hosts else ""
         rows.append([label, f"{coordinates[node.name]} of {node.size}", where, ranks_text(group, FULL_LISTING)])
     title = f"rank {rank}" + (f", on host {hosts.of_rank[rank]}" if hosts else "")
     return f"{title}\n{_table(rows)}"
 
 
-def tree_json(layout: Layout, hosts: Hosts | None = None) -> dict[str, Any]:
+def tree_json(root: Node, hosts: Hosts | None = None) -> dict[str, Any]:
     def describe(node: Node) -> dict[str, Any]:
-        entry = {"name": node.name, "size": node.size, "stride": node.stride, "groups": layout.groups(node.name)}
+        entry = {"name": node.name, "size": node.size, "stride": node.stride, "groups": node.groups(root.size)}
         if hosts:
             entry["groups_crossing_hosts"] = hosts.crossing(node).crossing
         if node.children:
             entry["children"] = [describe(child) for child in node.children]
         return entry
 
-    return describe(layout.root)
+    return describe(root)
 
 
-def rank_json(layout: Layout, rank: int, hosts: Hosts | None = None) -> dict[str, Any]:
-    entry: dict[str, Any] = {"rank": rank, "coordinates": layout.coordinates(rank)}
-    groups = {node.name: node.group_of(rank) for node in layout.root.walk()}
+def rank_json(root: Node, rank: int, hosts: Hosts | None = None) -> dict[str, Any]:
+    entry: dict[str, Any] = {"rank": rank, "coordinates": root.coordinates(rank)}
+    groups = {node.name: node.group_of(rank) for node in root.walk()}
     entry["groups"] = {name: list(group) for name, group in groups.items()}
     if hosts:
         entry["host"] = hosts.of_rank[rank]
@@ -63,16 +63,16 @@ def _labelled(node: Node, branch: str = "", indent: str = "") -> Iterator[tuple[
 
 
 def _table(rows: list[list[str]]) -> str:
+    """Columns that have only a heading are left out."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    return "\n".join(format_table(list(zip(*columns, strict=True)), "<" * len(columns)))
 
 
 def _groups(node: Node, world_size: int) -> str:
     count = world_size // node.size
     if world_size <= FULL_LISTING:
-        listed = ", ".join(str(list(node.group_at(index))) for index in range(count))
-        return f"[{listed}]" if node.name != WORLD else listed
+        groups = node.groups(world_size)
+        return str(groups[0] if node.name == WORLD else groups)
     if count == 1:
         return ranks_text(node.group_at(0))
     shown = [ranks_text(node.group_at(index)) for index in sorted({0, 1, count - 1})]
@@ -90,14 +90,14 @@ def ranks_text(ranks: Sequence[int], most: int = 4) -> str:
     return f"[{ranks[0]}, {ranks[1]}, ..., {ranks[-1]}]"
 
 
-def _spread(hosts: int) -> str:
+def _hosts_text(hosts: int) -> str:
     return "within a host" if hosts == 1 else f"crosses {hosts} hosts"
 
 
 def crossing_text(node: Node, hosts: Hosts) -> str:
     found = hosts.crossing(node)
     if found.crossing in (0, found.groups):
-        return _spread(found.most_hosts)
+        return _hosts_text(found.most_hosts)
     return f"{found.crossing} of {found.groups} groups cross hosts"
 
 

@@ -3,51 +3,18 @@
 import operator
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from rankwise.errors import InputError
+from rankwise.layout.node import WORLD, Node
+from rankwise.layout.parsing import parse
+from rankwise.layout.text import tree_text
 
-WORLD = "world"
 INFERRED = -1
 MAX_RANKS = 1 << 24
 MAX_NODES = 256
-
-
-@dataclass(frozen=True)
-class Node:
-    """One axis, or a run of neighbouring axes. Each of its groups is `size` ranks that lie `stride` apart."""
-
-    name: str
-    size: int
-    stride: int
-    children: tuple["Node", ...] = ()
-
-    @property
-    def span(self) -> int:
-        """How many consecutive ranks `stride` interleaved groups fill."""
-        return self.size * self.stride
-
-    def coordinate(self, rank: int) -> int:
-        return rank // self.stride % self.size
-
-    def group_of(self, rank: int) -> range:
-        first = rank - self.coordinate(rank) * self.stride
-        return range(first, first + self.span, self.stride)
-
-    def group_at(self, index: int) -> range:
-        """A group by its number. Groups are numbered in the order of their lowest ranks."""
-        return self.group_of(index // self.stride * self.span + index % self.stride)
-
-    def group_number(self, rank: int) -> int:
-        return rank // self.span * self.stride + rank % self.stride
-
-    def walk(self) -> Iterator["Node"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
 
 
 class Layout:
@@ -72,19 +39,17 @@ class Layout:
     @staticmethod
     def parse(arguments: str | Path | Sequence[str]) -> "Layout":
         """A layout from words such as "model.h=2 model.w=2 data=2", or from one TOML, JSON or YAML file."""
-        from rankwise.layout.parsing import parse
-
-        return parse([str(arguments)] if isinstance(arguments, str | Path) else arguments)
+        return parse([str(arguments)] if isinstance(arguments, str | Path) else arguments, Layout)
 
     def _checked(self, tree: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
         checked: dict[str, Any] = {}
         for name, value in tree.items():
-            path = self._claim(name, prefix)
+            path = self._register_name(name, prefix)
             is_branch = isinstance(value, Mapping) and len(value) > 0
             checked[name] = self._checked(value, f"{path}.") if is_branch else _checked_size(path, value)
         return checked
 
-    def _claim(self, name: Any, prefix: str) -> str:
+    def _register_name(self, name: Any, prefix: str) -> str:
         if not (isinstance(name, str) and name[:1] != "-" and name.replace("-", "_").isidentifier()):
             raise InputError(f"{name!r} cannot name a node. Use letters, digits, _ and -, starting with a letter.")
         if name == WORLD:
@@ -129,7 +94,7 @@ class Layout:
         if not self.resolved:
             raise InputError(
                 f"{self.spec()} has a size to infer, which needs the number of ranks. "
-                "Give --ranks, or call layout.resolve(world_size) or rankwise.init(layout)."
+                "Call layout.resolve(world_size) or rankwise.init(layout)."
             )
         return _node(WORLD, self._tree, stride=1)
 
@@ -155,14 +120,11 @@ class Layout:
 
     def groups(self, name: str) -> list[list[int]]:
         """A node's groups as lists of world ranks, in the order that collectives use."""
-        node = self.node(name)
-        return [list(node.group_at(index)) for index in range(self.world_size // node.size)]
+        return self.node(name).groups(self.world_size)
 
     def coordinates(self, rank: int) -> dict[str, int]:
         """A world rank's position within its group of each node."""
-        if not 0 <= rank < self.world_size:
-            raise InputError(f"There is no rank {rank}: this layout has ranks 0 to {self.world_size - 1}.")
-        return {node.name: node.coordinate(rank) for node in self.root.walk()}
+        return self.root.coordinates(rank)
 
     def to_dict(self) -> dict[str, Any]:
         """The keywords that build this layout."""
@@ -185,9 +147,7 @@ class Layout:
         return f"Layout({', '.join(f'{name}={value!r}' for name, value in self._tree.items())})"
 
     def __str__(self) -> str:
-        from rankwise.layout.text import tree_text
-
-        return tree_text(self) if self.resolved else repr(self)
+        return tree_text(self.root) if self.resolved else repr(self)
 
 
 def _checked_size(path: str, value: Any) -> int:
