@@ -73,7 +73,7 @@ class Mesh:
         return f"Mesh({self.layout.spec()}, rank {self._rank}, {self.device})"
 
     def __str__(self) -> str:
-        return tree_text(self.layout, self.hosts)
+        return tree_text(self.layout.root, self.hosts)
 
 
 def init(
