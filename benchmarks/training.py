@@ -29,7 +29,7 @@ from benchmarks.contenders import all_contenders
 from benchmarks.teams import SAME_MATMUL, Team
 from benchmarks.workloads import LLAMAS, Workload
 from rankwise.backend.shm.kernels.compiled import load_kernels
-from rankwise.ops.gemm import load_kernel
+from rankwise.ops.gemm import load_gemm
 
 DEFAULT_CONTENDERS = ["ddp", "fsdp2", "zero1", "zero3", "trainer3"]
 
@@ -106,7 +106,7 @@ def preload(names, workloads):
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]
     torch.optim.SGD([torch.zeros(1)])
     load_kernels()
-    load_kernel()
+    load_gemm()
     gc.freeze()
 
 

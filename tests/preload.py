@@ -7,8 +7,8 @@ import torch._dynamo  # noqa: F401  (optimizers and activation checkpointing imp
 import rankwise.hf.tensor_plan
 import rankwise.train.parallelize  # noqa: F401
 from rankwise.backend.shm.kernels.compiled import load_kernels
-from rankwise.ops.gemm import load_kernel
+from rankwise.ops.gemm import load_gemm
 
 with suppress(OSError):  # on this machine the backend falls back to Gloo
     load_kernels()
-    load_kernel()
+    load_gemm()

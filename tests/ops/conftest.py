@@ -6,10 +6,10 @@ from rankwise.ops import matmul
 
 @pytest.fixture(params=["torch", "ours", "onednn"])
 def engine(request, monkeypatch):
-    """Sends every product to one engine, whatever the processor and however small."""
+    """Sends every matmul to one kernel, whatever the processor and however small."""
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    assert matmul._kernel_loads()
+    assert matmul._loads(matmul.load_gemm)
     feature = {"ours": "avx2", "onednn": "avx512_f"}.get(request.param)
     monkeypatch.setattr(matmul, "_is_amd_with", lambda asked: asked == feature)
     monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 1)

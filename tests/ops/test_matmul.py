@@ -10,9 +10,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from rankwise.ops import matmul
 from rankwise.ops.layers import convert
-from rankwise.ops.matmul import product, product_into
+from rankwise.ops.matmul import matmul, matmul_into
 
 SHAPES = [(1, 1, 1), (8, 4, 32), (64, 256, 96), (63, 19, 33), (37, 515, 95), (300, 258, 49)]
 
@@ -33,10 +32,10 @@ def check_every_layout(rows, depth, columns):
     bias = integers(columns)
     for left, right in itertools.product(layouts(rows, depth), layouts(depth, columns)):
         wanted = left @ right
-        assert product(left, right, bias).equal(wanted + bias)
+        assert matmul(left, right, bias).equal(wanted + bias)
         guarded = torch.full((rows + 2, columns), torch.nan)
-        product_into(guarded[1:-1], left, right, add=False)
-        product_into(guarded[1:-1], left, right, add=True)
+        matmul_into(guarded[1:-1], left, right, add=False)
+        matmul_into(guarded[1:-1], left, right, add=True)
         assert guarded[1:-1].equal(2 * wanted) and guarded[[0, -1]].isnan().all()
 
 
@@ -49,11 +48,11 @@ def test_every_layout(engine, shape):
 def test_the_kernel_for_processors_without_avx512():
     script = """
 import torch
-from rankwise.ops.gemm import multiply_into, vectors
+from rankwise.ops.gemm import gemm_into, vectors
 assert vectors.LANES == 8
 left, right = torch.randint(-4, 5, (203, 275)).float(), torch.randint(-4, 5, (275, 77)).float()
 for operands in [(left, right), (left.t().contiguous().t(), right.t().contiguous().t())]:
-    multiply_into(out := torch.empty(203, 77), *operands, None)
+    gemm_into(out := torch.empty(203, 77), *operands, None)
     assert out.equal(left @ right)
 """
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
@@ -63,20 +62,20 @@ for operands in [(left, right), (left.t().contiguous().t(), right.t().contiguous
 def test_a_value_that_is_not_finite_spoils_only_its_own_row(engine):
     left, right = integers(2, 5, 7), integers(7, 9)
     left[1, 2, 6] = torch.inf
-    torch.testing.assert_close(product(left, right), left @ right, equal_nan=True)
+    torch.testing.assert_close(matmul(left, right), left @ right, equal_nan=True)
 
 
 def test_wrong_shapes_raise(engine):
     for right, bias in [(integers(8, 9), None), (integers(7, 9), integers(5))]:
         with pytest.raises(RuntimeError):
-            product(integers(5, 7), right, bias)
+            matmul(integers(5, 7), right, bias)
 
 
 def test_bf16_without_its_instructions_is_widened(engine, monkeypatch):
-    monkeypatch.setattr(matmul, "_has_fast_bf16", lambda: False)
+    monkeypatch.setattr("rankwise.ops.matmul._has_fast_bf16", lambda: False)
     left, right, out = integers(20, 900).abs(), integers(900, 30).abs(), torch.empty(20, 30)
-    assert product(left.bfloat16(), right.bfloat16()).equal((left @ right).bfloat16())
-    product_into(out, left.bfloat16(), right.bfloat16(), add=False)
+    assert matmul(left.bfloat16(), right.bfloat16()).equal((left @ right).bfloat16())
+    matmul_into(out, left.bfloat16(), right.bfloat16(), add=False)
     assert out.equal(left @ right)
 
 

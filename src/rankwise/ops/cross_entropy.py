@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary that may be split, fused with the head's product where there is one.
+"""Cross-entropy over a vocabulary that may be split, fused with the head's matmul where there is one.
 
 Logits exist a chunk of tokens at a time, and are made only once. They are read for two numbers a token, which are all
 that crosses between ranks, and then turned into their own gradient in place. Both passes work through blocks that stay
@@ -14,9 +14,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rankwise.ops.gradients import add_product
-from rankwise.ops.linear import deliver
-from rankwise.ops.matmul import product
+from rankwise.ops.gradients import add_matmul, route_gradient
+from rankwise.ops.matmul import matmul
 from rankwise.ops.wgrad_store import WeightGradStore, active_store
 
 IGNORED = -100
@@ -93,7 +92,7 @@ class _Chunk:
     """The logits of a span of tokens, and their loss. Making one is collective."""
 
     def __init__(self, source: Tensor, matrix: Tensor | None, bias: Tensor | None, task: _Task, span: slice) -> None:
-        self._raw = source if matrix is None else product(source[span], matrix.t(), bias)
+        self._raw = source if matrix is None else matmul(source[span], matrix.t(), bias)
         self._steps, self._is_ours, peers = task.steps, matrix is not None, task.vocabulary.peers
         targets = task.targets[span, None].long()
         self._counted = targets != IGNORED
@@ -177,7 +176,7 @@ class _CrossEntropy(torch.autograd.Function):
         for span in spans:
             gradient = logit_gradient(span)
             if needs_source:
-                source_parts.append(product(gradient, matrix))
+                source_parts.append(matmul(gradient, matrix))
             if needs_weight:
                 part = _weight_gradient(ctx.weight, store, gradient.t(), source[span])
                 weight_gradient = _add(weight_gradient, part)
@@ -188,7 +187,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _weight_gradient(weight: Tensor, store: WeightGradStore | None, left: Tensor, right: Tensor) -> Tensor | None:
-    return deliver(weight, store, partial(add_product, weight, left, right), partial(product, left, right))
+    return route_gradient(weight, store, partial(add_matmul, weight, left, right), partial(matmul, left, right))
 
 
 def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:

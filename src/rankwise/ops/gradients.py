@@ -1,9 +1,40 @@
 """Where a weight's gradient goes: a bucket (`grad_sink`), else an fp32 `main_grad`, else `.grad`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from rankwise.ops.matmul import product_into
+from rankwise import _compat
+from rankwise.ops.matmul import matmul_into
+from rankwise.ops.wgrad_store import WeightGradStore
+
+
+def route_gradient(
+    weight: Tensor,
+    store: WeightGradStore | None,
+    write: Callable[[], object],
+    compute: Callable[[], Tensor],
+    accumulator: Any = None,
+) -> Tensor | None:
+    """From inside a backward: defer `write`, or run it now, or return `compute()` where autograd must see it.
+
+    A caller that has the weight's `accumulator` node at hand saves looking it up.
+    """
+    wants_tensor = not weight.is_leaf or _compat.gradient_hooks(weight) or torch.is_grad_enabled()
+    if wants_tensor or (store is None and not has_own_destination(weight)):
+        return compute()
+    try:
+        accumulates = _compat.will_execute_node(accumulator or get_gradient_edge(weight).node)
+    except RuntimeError:  # torch.autograd.grad() asked for this very gradient
+        return compute()
+    if accumulates and store is None:
+        write()
+    elif accumulates and store is not None:
+        store.put(write, weight)
+    return None
 
 
 def has_own_destination(weight: Tensor) -> bool:
@@ -11,7 +42,7 @@ def has_own_destination(weight: Tensor) -> bool:
 
 
 def _destination(weight: Tensor) -> tuple[Tensor, bool]:
-    """The buffer for this weight's gradient, and whether it is fresh: holding junk that must be overwritten."""
+    """The buffer for this weight's gradient, and whether it is fresh: uninitialised, and so to be overwritten."""
     if (sink := getattr(weight, "grad_sink", None)) is not None:
         return sink()
     if (main_grad := getattr(weight, "main_grad", None)) is not None:
@@ -22,17 +53,17 @@ def _destination(weight: Tensor) -> tuple[Tensor, bool]:
     return weight.grad, False
 
 
-def add_product(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False) -> None:
+def add_matmul(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False) -> None:
     """Add `left @ right` to the weight's gradient; with `exact`, rounded just as autograd would.
 
-    Gradients must be off, as they are in `deliver`'s `write`.
+    Gradients must be off, as they are in `route_gradient`'s `write`.
     """
     buffer, fresh = _destination(weight)
-    with torch._C._DisableAutocast():  # a tenth of the cost of torch.autocast(enabled=False)
+    with _compat.disable_autocast():  # a tenth of the cost of torch.autocast(enabled=False)
         if exact:
             (buffer.copy_ if fresh else buffer.add_)(left.mm(right))
         else:
-            product_into(buffer, left, right, add=not fresh)
+            matmul_into(buffer, left, right, add=not fresh)
 
 
 @torch.no_grad()

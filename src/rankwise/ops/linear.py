@@ -1,27 +1,26 @@
 """`linear` and `embedding`, with the weight's gradient split off from the rest of backward."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
-from torch.utils._device import DeviceContext
 
+from rankwise import _compat
+from rankwise._compat import DeviceContext
 from rankwise.errors import TrainingError
-from rankwise.ops.gradients import add_product, add_rows, has_own_destination
-from rankwise.ops.matmul import in_forward_ad, product
-from rankwise.ops.wgrad_store import WeightGradStore, active_store
+from rankwise.ops.gradients import add_matmul, add_rows, route_gradient
+from rankwise.ops.matmul import matmul
+from rankwise.ops.wgrad_store import active_store
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, exact: bool = False
 ) -> Tensor:
-    """`x @ weight.T + bias`, or with `transposed` (GPT-2's Conv1D) `x @ weight + bias`.
+    """`x @ weight.T + bias`, or with `transposed` `x @ weight + bias`.
 
-    With `exact` every result is torch's own to the bit. Otherwise a faster engine may round differently.
+    With `exact` every result is torch's own to the bit. Otherwise a faster kernel may round differently.
     """
     if not _is_plain_affine(x, weight, bias, transposed) or (exact and not weight.requires_grad):
         return functional.linear(x, weight.t() if transposed else weight, bias)
@@ -49,16 +48,16 @@ def is_plain(x: Tensor, weight: Tensor) -> bool:
         and type(x) is Tensor
         and type(weight) in (torch.nn.Parameter, Tensor)
         and x.layout == weight.layout == torch.strided
-        and not (x.is_nested or x.is_meta or weight.is_complex() or torch._C._are_functorch_transforms_active())
+        and not (x.is_nested or x.is_meta or weight.is_complex() or _compat.in_functorch_transform())
         and weight.dim() == 2
-        and not (in_forward_ad() or (torch._C._len_torch_function_stack() and _is_function_mode_active()))
-        and functional.linear is torch._C._nn.linear
+        and not (_compat.in_forward_ad() or (_compat.function_mode_count() and _is_function_mode_active()))
+        and functional.linear is _compat.stock_linear
     )
 
 
 def _is_function_mode_active() -> bool:
     """Other than that of `torch.set_default_device`, which changes only factories, and those that only observe."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = _compat.function_modes()
     return any(type(mode) is not DeviceContext and not getattr(mode, "only_observes", False) for mode in modes)
 
 
@@ -68,34 +67,9 @@ def _is_plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed:
     )
 
 
-def deliver(
-    weight: Tensor,
-    store: WeightGradStore | None,
-    write: Callable[[], object],
-    compute: Callable[[], Tensor],
-    accumulator: Any = None,
-) -> Tensor | None:
-    """From inside a backward: defer `write`, or run it now, or return `compute()` where autograd must see it.
-
-    A caller that has the weight's `accumulator` node at hand saves looking it up.
-    """
-    wants_tensor = not weight.is_leaf or weight._backward_hooks or torch.is_grad_enabled()
-    if wants_tensor or (store is None and not has_own_destination(weight)):
-        return compute()
-    try:
-        accumulates = torch._C._will_engine_execute_node(accumulator or get_gradient_edge(weight).node)
-    except RuntimeError:  # torch.autograd.grad() asked for this very gradient
-        return compute()
-    if accumulates and store is None:
-        write()
-    elif accumulates and store is not None:
-        store.put(write, weight)
-    return None
-
-
 def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, exact: bool) -> Tensor:
     if not exact:
-        return product(x, weight if transposed else weight.t(), bias)
+        return matmul(x, weight if transposed else weight.t(), bias)
     if transposed:
         flat = functional.linear(x.reshape(-1, x.shape[-1]), weight.t(), bias)
         return flat.view(*x.shape[:-1], weight.shape[1])
@@ -119,7 +93,7 @@ class _Linear(torch.autograd.Function):
         # Unless it can view the input as a matrix, torch adds the bias to the whole batch, and so sums it that way.
         ctx.sums_batch = exact and not (transposed or x.is_contiguous())
         out = _affine(x, weight.to(dtype), bias, transposed, exact)
-        return out.detach() if out._is_view() else out  # a view made in here could not be changed in place
+        return out.detach() if _compat.is_view(out) else out  # a view made in here could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -138,31 +112,31 @@ class _Linear(torch.autograd.Function):
 def _input_gradient(ctx: Any, grad: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     matrix = weight.t() if ctx.transposed else weight
     if not (ctx.exact or torch.is_grad_enabled()):
-        return product(grad, matrix)
+        return matmul(grad, matrix)
     return (matrix.t().mm(rows.t()).t() if ctx.x_by_columns else rows.mm(matrix)).view(ctx.x_shape)
 
 
 def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
-    weight, exact, versions = ctx.weight, ctx.exact, (x._version, rows._version)
+    weight, exact, versions = ctx.weight, ctx.exact, (_compat.version(x), _compat.version(rows))
     left, right = (x.t(), rows) if ctx.transposed else (rows.t(), x)
 
     def write() -> None:
-        if (x._version, rows._version) != versions:
+        if (_compat.version(x), _compat.version(rows)) != versions:
             raise TrainingError(
                 "A layer's input or output gradient was changed in place while its weight gradient was deferred. "
                 "Call pop() before you reuse that tensor, or give the layer a copy."
             )
-        add_product(weight, left, right, exact)
+        add_matmul(weight, left, right, exact)
 
-    multiply = torch.mm if exact or torch.is_grad_enabled() else product
-    return deliver(weight, ctx.store, write, partial(multiply, left, right), ctx.next_functions[1][0])
+    multiply = torch.mm if exact or torch.is_grad_enabled() else matmul
+    return route_gradient(weight, ctx.store, write, partial(multiply, left, right), ctx.next_functions[1][0])
 
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.size = weight, len(weight)  # at zero=3 the weight may be a slice again by backward
+        ctx.weight, ctx.size = weight, len(weight)  # at zero=3 the weight may be a shard again by backward
         ctx.padding_idx = None if padding_idx is None else padding_idx % len(weight)
         return functional.embedding(ids, weight, padding_idx)
 
@@ -174,4 +148,4 @@ class _Embedding(torch.autograd.Function):
             rows = rows.masked_fill((ids == ctx.padding_idx).unsqueeze(1), 0)
         whole = partial(torch.ops.aten.embedding_dense_backward, rows, ids, ctx.size, -1, False)
         # Never deferred: it costs next to nothing, and no other rank waits for the backward that it ends.
-        return None, deliver(weight, None, partial(add_rows, weight, ids, rows), whole), None
+        return None, route_gradient(weight, None, partial(add_rows, weight, ids, rows), whole), None

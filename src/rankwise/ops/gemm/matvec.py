@@ -1,0 +1,54 @@
+"""The kernel behind `decoding.py`: a row-major matrix times a few vectors, summed in fp32."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from rankwise.ops.jit import OPTIONS
+
+
+def multiply(matrix: int, itemsize: int, rows: int, width: int, count: int, vectors: int, out: int) -> None:
+    """The matrix is fp32 or bf16, by `itemsize`. The `count` vectors and their results are fp32, end to end."""
+    if itemsize == 4:
+        _multiply(_at(matrix, np.float32), rows, width, count, _at(vectors, np.float32), _at(out, np.float32))
+    else:
+        _multiply(_at(matrix, np.uint16), rows, width, count, _at(vectors, np.float32), _at(out, np.float32))
+
+
+@register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
+def _multiply(matrix: np.ndarray, rows: int, width: int, count: int, vectors: np.ndarray, out: np.ndarray) -> None:
+    # Four distant rows at a time keep four of the core's prefetch streams busy. The last row may be done again.
+    quarter, last = (rows + 3) // 4, rows - 1
+    for first in range(quarter):
+        second = min(first + quarter, last)
+        third = min(second + quarter, last)
+        fourth = min(third + quarter, last)
+        for vector in range(count):
+            a = b = c = d = np.float32(0)
+            for column in range(width):
+                value = vectors[vector * width + column]
+                a += _widened(matrix[first * width + column]) * value
+                b += _widened(matrix[second * width + column]) * value
+                c += _widened(matrix[third * width + column]) * value
+                d += _widened(matrix[fourth * width + column]) * value
+            start = vector * rows
+            out[start + first], out[start + second], out[start + third], out[start + fourth] = a, b, c, d
+
+
+@register_jitable(**OPTIONS)
+def _widened(value: np.float32 | np.uint16) -> np.float32:
+    if isinstance(value, np.float32):
+        return value
+    return np.uint32(np.uint32(value) << 16).view(np.float32)
+
+
+@intrinsic
+def _at(_typing: Any, address: Any, element: Any) -> Any:
+    pointer = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(address, element), emit
