@@ -10,6 +10,7 @@ import torch.distributed as dist
 from transformers import TextStreamer
 
 from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
@@ -98,7 +99,7 @@ def load_slice(
     """Make what `open_model` gave into this rank's slice, ready for inference. It reads only that slice."""
     if own_kernel := own_kernel and decoding.suits_kernel(device):
         decoding.use_kernel(model)
-    split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), dist.group.WORLD)
+    split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), Group.world())
     homes = dict(decoding.homes(model, dtype)) if own_kernel else {}
     dtypes = pretrained_dtypes(model, dtype, dict(model.named_parameters()))
     for name, parameter in model.requires_grad_(False).named_parameters():

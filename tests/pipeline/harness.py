@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
+from rankwise.distributed.group import Group
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
 from rankwise.ops.layers import convert
 from rankwise.parallel.pipeline import Pipeline
@@ -43,7 +44,7 @@ def language_plan(model):
 
 def cut(model, plan=None, schedule="zb-v", microbatches=2, **options):
     convert(model)
-    return Pipeline(model, plan or Plan(), dist.group.WORLD, schedule, microbatches, **options)
+    return Pipeline(model, plan or Plan(), Group.world(options.pop("device", "cpu")), schedule, microbatches, **options)
 
 
 def assert_matches(model, steps, loss=squared, plan=None, schedule="zb-v"):

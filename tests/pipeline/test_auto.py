@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rankwise as rw
+from rankwise.distributed.group import Group
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.pipeline.tuning import Tuner
 from rankwise.plan import Plan
@@ -46,7 +47,7 @@ def chosen(recompute=False, **options):
 
 def choices_of_two_pipelines():
     model, group = stack(), dist.new_subgroups(2)[0]
-    pipeline = Pipeline(model, Plan(), group, "auto", 6, peers=dist.group.WORLD)
+    pipeline = Pipeline(model, Plan(), Group(group), "auto", 6, peers=Group.world())
     pipeline.run(rows(6, size=1 + 5000 * (dist.get_rank() // 2)), partial(squared, model))
     return pipeline.choice()
 

@@ -5,6 +5,7 @@ from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError
 from rankwise.parallel.pipeline import Pipeline
-from rankwise.parallel.pipeline.p2p import Link
+from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.plan import Plan
 from rankwise.schedules import KINDS
 from tests.models import batches, share, tiny_model
@@ -61,14 +63,15 @@ def transfers(kind, is_ordered):
     pipeline = cut(model, schedule=kind, microbatches=6)
     pipeline.check(rows(1)[0], partial(squared, model))
 
-    def logged(verb, link, tensor, peer):
+    def logged(verb, tensor, peer):
         if tensor.is_floating_point():  # headers go host to host
             log.append((verb, peer))
-        return getattr(Link, verb)(link, tensor, peer)
+        return getattr(Group, verb)(group, tensor, peer)
 
-    link = pipeline._link
-    link.is_ordered, link.send, link.receive = is_ordered, *(partial(logged, v, link) for v in ("send", "receive"))
-    pipeline.run(rows(6), partial(squared, model))
+    group = pipeline._group
+    group.send, group.recv = partial(logged, "send"), partial(logged, "recv")
+    with patch.object(P2P, "_is_ordered", is_ordered):
+        pipeline.run(rows(6), partial(squared, model))
     return deque(log)
 
 
@@ -76,7 +79,7 @@ def finishes_on_one_stream(queues):
     """NCCL at its strictest: only a rank's oldest transfer runs, and only while its partner is the peer's oldest."""
 
     def is_matched(rank, queue):
-        return queue and queue[0][0] == "send" and list(queues[queue[0][1]])[:1] == [("receive", rank)]
+        return queue and queue[0][0] == "send" and list(queues[queue[0][1]])[:1] == [("recv", rank)]
 
     while sender := next((queue for rank, queue in enumerate(queues) if is_matched(rank, queue)), None):
         queues[sender.popleft()[1]].popleft()
@@ -158,7 +161,7 @@ def test_evaluation_takes_any_number_of_microbatches(ranks):
 def test_one_rank_accumulates_for_any_module():
     model = nn.Linear(6, 2)
     wanted = torch.autograd.grad(sum(squared(model, microbatch) for microbatch in rows(3)), model.weight)[0]
-    Pipeline(model, Plan(), None, "zb-v", 3).run(rows(3), partial(squared, model))
+    Pipeline(model, Plan(), Group(), "zb-v", 3).run(rows(3), partial(squared, model))
     torch.testing.assert_close(model.weight.grad, wanted)
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import rankwise as rw
+from rankwise.distributed.group import Group
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.parallel.tensor import split_model
@@ -27,7 +28,7 @@ def plain_loss(output, targets):
 
 def split_here(model, plan=None):
     group = dist.group.WORLD if dist.is_initialized() else None
-    return split_model(model, plan or plan_for(model, find_blocks(model), group.size() if group else 1), group)
+    return split_model(model, plan or plan_for(model, find_blocks(model), group.size() if group else 1), Group(group))
 
 
 def perturb(model):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.profiler import profile
 
 from rankwise import InputError, Plan, UnsupportedError, WeightGradStore
+from rankwise.distributed.group import Group
 from rankwise.ops import cross_entropy
 from rankwise.parallel.tensor import split_model
 from tests.models import batches
@@ -161,6 +162,6 @@ def test_an_output_that_the_loss_cannot_use_is_refused(finish, error, message):
 
 def test_a_split_head_that_the_model_bypasses_is_refused():
     model = Model()
-    split = split_model(model, PLAN, None, rank=0, size=2)
+    split = split_model(model, PLAN, Group.dry_run(0, 2))
     with pytest.raises(UnsupportedError, match="without calling it"):
         split.token_loss(lambda: model.embedding(IDS) @ model.head.weight.T, TARGETS % 2)

@@ -10,6 +10,7 @@ from torch import nn
 
 import rankwise as rw
 from rankwise import Heads, InputError, Plan, Split, UnsupportedError
+from rankwise.distributed.group import Group
 from rankwise.parallel.tensor import split_model
 from rankwise.parallel.tensor.partition import cut_heads
 from tests.models import assert_same_weights
@@ -120,12 +121,12 @@ def test_a_plan_trains_through_parallelize(ranks, world, layout):
 )
 def test_a_wrong_plan_is_refused_by_name(plan, message):
     with pytest.raises(InputError, match=message):
-        split_model(network(), plan, None, rank=0, size=2)
+        split_model(network(), plan, Group.dry_run(0, 2))
 
 
 def test_an_unplanned_weight_between_split_layers_is_refused_before_it_can_drift():
     model = network()
-    split_model(model, without("*.act"), None, rank=0, size=2)
+    split_model(model, without("*.act"), Group.dry_run(0, 2))
     with pytest.raises(UnsupportedError, match=r"2.act has weights and runs between"):
         model(IDS)
 
@@ -134,13 +135,13 @@ def test_so_is_a_bare_parameter_beside_them():
     model = network()
     model[2].sharpness = nn.Parameter(torch.ones(()))
     with pytest.raises(UnsupportedError, match=r"no style for 2\.sharpness"):
-        split_model(model, PLAN, None, rank=0, size=2)
-    split_model(model, without(**{"2.sharpness": "replicated_with_grad_allreduce"}), None, rank=0, size=2)
+        split_model(model, PLAN, Group.dry_run(0, 2))
+    split_model(model, without(**{"2.sharpness": "replicated_with_grad_allreduce"}), Group.dry_run(0, 2))
 
 
 def test_an_output_that_is_left_split_is_refused():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
-    split_model(model, Plan(tp={"0": "colwise", "1": "rowwise", "2": "colwise"}), None, rank=0, size=2)
+    split_model(model, Plan(tp={"0": "colwise", "1": "rowwise", "2": "colwise"}), Group.dry_run(0, 2))
     with pytest.raises(UnsupportedError, match="Sequential returns activations that are still split"):
         model(torch.ones(4))
 

@@ -27,6 +27,7 @@ class Group:
         rank, size: this rank's position in the group, and how many ranks it has.
         world_ranks: the members' world ranks, by which errors name them.
         device: where this rank computes.
+        p2p_device: where a tensor must be for `send`, since Gloo sends only from the CPU.
         wait_seconds: how long this rank's host has been blocked on the others so far.
     """
 
@@ -41,6 +42,8 @@ class Group:
             self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
             self.world_ranks = dist.get_process_group_ranks(process_group)
             self._backends = dist.get_backend_config(process_group)
+        is_gloo = self.size > 1 and f"{self.device.type}:gloo" in self._backends
+        self.p2p_device = torch.device("cpu") if is_gloo else self.device
 
     @classmethod
     def world(cls, device: torch.device | str = "cpu") -> Self:
@@ -131,11 +134,6 @@ class Group:
         began = time.perf_counter()
         work.wait()
         self.wait_seconds += time.perf_counter() - began
-
-    @property
-    def p2p_device(self) -> torch.device:
-        """Where a tensor must be to be sent: Gloo sends only from the CPU."""
-        return torch.device("cpu") if self.size > 1 and f"{self.device.type}:gloo" in self._backends else self.device
 
     # Allocation, which is collective.
 

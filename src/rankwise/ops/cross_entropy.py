@@ -25,13 +25,13 @@ _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 
 
 class Vocabulary(Protocol):
-    """`size` tokens, sharded over `peers`."""
+    """`size` tokens, sharded over `group`."""
 
     @property
     def size(self) -> int: ...
 
     @property
-    def peers(self) -> Any: ...
+    def group(self) -> Any: ...
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]: ...
 
@@ -84,7 +84,7 @@ class _Task:
     def spans(self, source: Tensor, weight: Tensor | None) -> list[slice]:
         if weight is None:
             return [slice(None)]
-        rows = -(-self.vocabulary.size // self.vocabulary.peers.size)  # not this rank's: all must cut alike
+        rows = -(-self.vocabulary.size // self.vocabulary.group.size)  # not this rank's: all must cut alike
         return chunks_of(len(source), rows, source.shape[1], source.element_size())
 
 
@@ -93,7 +93,7 @@ class _Chunk:
 
     def __init__(self, source: Tensor, matrix: Tensor | None, bias: Tensor | None, task: _Task, span: slice) -> None:
         self._raw = source if matrix is None else matmul(source[span], matrix.t(), bias)
-        self._steps, self._is_ours, peers = task.steps, matrix is not None, task.vocabulary.peers
+        self._steps, self._is_ours, group = task.steps, matrix is not None, task.vocabulary.group
         targets = task.targets[span, None].long()
         self._counted = targets != IGNORED
         self._columns, self._held = task.vocabulary.locate(targets.where(self._counted, 0))
@@ -103,9 +103,9 @@ class _Chunk:
             # This is logsumexp, which torch computes in several slower passes.
             normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
             chosen.append(block.gather(1, columns))
-        everyone = peers.stack(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)]))
+        everyone = group.all_gather_stacked(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)]))
         normaliser = everyone[:, 0].logsumexp(0)
-        self._mass_here = (everyone[peers.rank, 0] - normaliser).exp()
+        self._mass_here = (everyone[group.rank, 0] - normaliser).exp()
         self.loss = (normaliser - everyone[:, 1].sum(0)).where(self._counted, 0).sum()
 
     def into_gradient(self, upstream: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.distributed.axes import axis_sizes
+from rankwise.distributed.group import Group
 from rankwise.layout import Layout
 from rankwise.ops.cross_entropy import chunks_of
 from rankwise.parallel.data import footprint
@@ -59,7 +60,7 @@ def estimate(
     settings.check()
     tp, dp, pp = axis_sizes(layout).values()
     plan = complete_plan(model, None, tp, pp, settings.recompute)
-    split_model(model, plan, None, rank=0, size=tp)
+    split_model(model, plan, Group.dry_run(0, tp))
     blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
 
     dtype = settings.compute_dtype or torch.float32

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -16,6 +15,7 @@ from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import together
 from rankwise.distributed.axes import Axes
+from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
@@ -79,8 +79,10 @@ def parallelize(
     adapter = Adapter(model) if has_adapter(model) else None
 
     plain = PlainModel(model)
-    split = split_model(model, plan, tp.group, checkable=True)
-    pipeline = Pipeline(model, plan, pp.group, schedule, microbatches, mesh.device, memory_limit, dist.group.WORLD)
+    split = split_model(model, plan, Group(tp.group, mesh.device), checkable=True)
+    pipeline = Pipeline(
+        model, plan, Group(pp.group, mesh.device), schedule, microbatches, memory_limit, Group.world(mesh.device)
+    )
     for block in pipeline.blocks if recompute else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     start.place_buffers(mesh.device)

@@ -3,19 +3,21 @@
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise.distributed import rng
-from rankwise.errors import TrainingError, UnsupportedError
+from rankwise.distributed.agreement import together
+from rankwise.distributed.group import Group
+from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
 from rankwise.module_state import preserved
 from rankwise.parallel.pipeline.arrangement import Stage
-from rankwise.parallel.pipeline.p2p import P2P, Link
+from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.parallel.pipeline.shared_values import SharedValues
@@ -150,16 +152,16 @@ def find_wanted(
     units: Units,
     stages: Sequence[Stage],
     blanks: Mapping[Tensor, str],
-    link: Link,
+    group: Group,
     compute_loss: Callable[[Any], Tensor],
     microbatch: Any,
 ) -> list[set[Slot]]:
     """For each stage, the slots that later stages read. Collective: a fault on any rank is raised on all."""
-    post = P2P(link, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
+    post = P2P(group, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
     needs: Needs = {}
     failure: Exception | None = None
     with torch.no_grad(), rng.fork(units.device), preserved(units.structure.model):
-        for stage in (stage for stage in stages if stage.rank == link.rank):
+        for stage in (stage for stage in stages if stage.rank == group.rank):
             received = post.take(Action("F", stage.index - 1, 0)) if stage.index else []
             result = None
             if received is not None:
@@ -172,7 +174,11 @@ def find_wanted(
             if not stage.is_last:
                 post.put(Action("F", stage.index, 0), result)
         post.finish()
-    needs, failure = _share(link, needs, failure)
+    needs = {stage: read for found in group.all_gather_object(needs) for stage, read in found.items()}
+    try:
+        together(partial(_report, failure, group.rank), group)
+    except RankwiseError as first:
+        failure = failure or first
     if not isinstance(failure, UnsupportedError):  # a blank in place of a weight may be why the forward failed
         _refuse_misplaced(units, stages, needs)
     if failure is not None:
@@ -180,15 +186,12 @@ def find_wanted(
     return [{slot for later in stages[stage.index + 1 :] for slot in needs[later.index]} for stage in stages]
 
 
-def _share(link: Link, needs: Needs, failure: Exception | None) -> tuple[Needs, Exception | None]:
-    shared = failure
-    if failure is not None and not isinstance(failure, UnsupportedError):
-        shared = TrainingError(f"The model's forward failed on pipeline rank {link.rank}: {failure!r}")
-    reports: list[Any] = [(needs, shared)] * link.size
-    if link.size > 1:
-        dist.all_gather_object(reports, (needs, shared), link.group)
-    errors = (error for error in (failure, *(error for _, error in reports)) if error is not None)
-    return {stage: read for found, _ in reports for stage, read in found.items()}, next(errors, None)
+def _report(failure: Exception | None, rank: int) -> None:
+    """Raise `failure` as an error that can be sent to other ranks."""
+    if isinstance(failure, UnsupportedError):
+        raise failure
+    if failure is not None:
+        raise TrainingError(f"The model's forward failed on pipeline rank {rank}: {failure!r}")
 
 
 def _refuse_misplaced(units: Units, stages: Sequence[Stage], needs: Needs) -> None:

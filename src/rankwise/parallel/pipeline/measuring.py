@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankwise.distributed.group import Group
 from rankwise.ops.wgrad_store import WeightGradStore
 from rankwise.parallel.pipeline.timing import Lap, Stopwatch
 from rankwise.parallel.pipeline.watching import storages, watching
@@ -85,11 +86,11 @@ class Measurement:
             work()
         scales.in_weight_gradient = False
 
-    def agreed_costs(self, laps: Sequence[Lap], ranks: int, peers: dist.ProcessGroup | None) -> Costs:
+    def agreed_costs(self, laps: Sequence[Lap], ranks: int, peers: Group) -> Costs:
         """The largest figures that any peer measured. Memory is in microbatches through an average rank's layers."""
         sizes = [[scales.held for scales in self._scales], [scales.kept for scales in self._scales]]
         figures = torch.tensor([*self._times(laps), *sizes], dtype=torch.float64, device=self._device)
-        dist.all_reduce(figures, dist.ReduceOp.MAX, peers)
+        peers.all_reduce(figures, dist.ReduceOp.MAX)
         forward, backward, weight, held, kept = figures.tolist()
         held = [max(size, 1.0) for size in held]
         shares = [after / before for after, before in zip(kept, held, strict=True)]

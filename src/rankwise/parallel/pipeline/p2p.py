@@ -7,37 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.distributed.group import Group
 from rankwise.parallel.pipeline.serialization import TensorMeta, pack, unpack
 from rankwise.schedules import Action
 
 _HEADER_BYTES = 2048
 _LENGTH = struct.Struct("q")
-
-
-class Link:
-    """A pipeline's process group. Headers go host to host, so that reading one never waits for a device."""
-
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.group = self._host_group = group
-        self.device = self.wire_device = device
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self._members = [] if group is None else dist.get_process_group_ranks(group)
-        backend = dist.get_backend(group) if self.size > 1 else None
-        if backend == "nccl":
-            self._host_group = dist.new_group(self._members, backend="gloo", use_local_synchronization=True)
-        elif backend == "gloo":
-            self.wire_device = torch.device("cpu")
-        # NCCL runs a rank's sends and receives in turn on one stream, and each blocks until its partner runs.
-        self.is_ordered = self.wire_device.type != "cpu"
-
-    def send(self, tensor: Tensor, peer: int) -> Any:
-        return dist.isend(tensor, self._members[peer], self._host_group if tensor.is_cpu else self.group)
-
-    def receive(self, tensor: Tensor, peer: int) -> Any:
-        return dist.irecv(tensor, self._members[peer], self._host_group if tensor.is_cpu else self.group)
 
 
 class _Message(NamedTuple):
@@ -52,19 +29,25 @@ class _Message(NamedTuple):
 class P2P:
     """The messages of one step, each named by the action that makes it.
 
-    `order` is all ranks' actions in one order that they could run in, the same on every rank. Where the link needs it,
-    a rank starts its transfers in that order, so two ranks never wait on each other's later transfer.
+    `order` is all ranks' actions in one order that they could run in, the same on every rank. Where the backend needs it,
+    a rank starts its transfers in that order, so two ranks never wait on each other's later transfer. Headers take the
+    group's side channel, so that reading one never waits for a device.
     """
 
-    def __init__(self, link: Link, order: Sequence[Action], stage_ranks: Sequence[int]) -> None:
-        self._link, self._stage_ranks = link, stage_ranks
+    def __init__(self, group: Group, order: Sequence[Action], stage_ranks: Sequence[int]) -> None:
+        self._group, self._stage_ranks = group, stage_ranks
         self._turns = {action: turn for turn, action in enumerate(order)}
         self._expected = deque(
-            action for action in order if self._addressee(action) == link.rank != stage_ranks[action.stage]
+            action for action in order if self._addressee(action) == group.rank != stage_ranks[action.stage]
         )
         self._arrived: dict[Action, _Message] = {}
         self._unconfirmed: dict[Action, list[tuple[Any, Tensor]]] = {}
-        self._taken: list[list[Action]] = [[] for _ in range(link.size)]
+        self._taken: list[list[Action]] = [[] for _ in range(group.size)]
+
+    @property
+    def _is_ordered(self) -> bool:
+        """NCCL runs a rank's sends and receives in turn on one stream, and each blocks until its partner runs."""
+        return self._group.p2p_device.type != "cpu"
 
     def _addressee(self, action: Action) -> int | None:
         stage = action.stage + (1 if action.kind == "F" else -1)
@@ -75,23 +58,23 @@ class P2P:
         skeleton, tensors = pack(contents)
         needs_grad, tensors = [tensor.requires_grad for tensor in tensors], [tensor.detach() for tensor in tensors]
         shapes, peer = list(map(TensorMeta.of, tensors)), self._addressee(action)
-        if peer is None or peer == self._link.rank:
+        if peer is None or peer == self._group.rank:
             self._arrived[action] = _Message(skeleton, tensors, shapes, needs_grad, [], [])
             return
-        while self._link.is_ordered and self._expected and self._turns[self._expected[0]] < self._turns[action]:
+        while self._is_ordered and self._expected and self._turns[self._expected[0]] < self._turns[action]:
             self._start_receiving(self._expected[0])
         # Gloo cannot say whether a send is over. A receipt lets the sender free its buffer without risking a wait.
         receipts, self._taken[peer] = self._taken[peer], []
         pieces = _frame(pickle.dumps((skeleton, shapes, needs_grad, receipts)))
-        wire = self._link.wire_device
+        wire = self._group.p2p_device
         pieces += [each.to(TensorMeta.of(each).home(wire)).contiguous() for each in tensors if each.numel()]
-        self._unconfirmed[action] = [(self._link.send(piece, peer), piece) for piece in pieces]
+        self._unconfirmed[action] = [(self._group.send(piece, peer), piece) for piece in pieces]
 
     def take(self, action: Action) -> Any:
         """Wait for what `action` sent. Its tensors are leaves, which require gradients if the sender's did."""
         peer = self._stage_ranks[action.stage]
         while action not in self._arrived:
-            due = (each for each in self._expected if self._link.is_ordered or self._stage_ranks[each.stage] == peer)
+            due = (each for each in self._expected if self._is_ordered or self._stage_ranks[each.stage] == peer)
             self._start_receiving(next(due))
         parcel = self._arrived.pop(action)
         for work in parcel.works:
@@ -99,7 +82,7 @@ class P2P:
         self._taken[peer].append(action)
         self._release(parcel.receipts)
         tensors = [
-            tensor.to(shape.home(self._link.device)).requires_grad_(needs_grad)
+            tensor.to(shape.home(self._group.device)).requires_grad_(needs_grad)
             for tensor, shape, needs_grad in zip(parcel.tensors, parcel.shapes, parcel.needs_grad, strict=True)
         ]
         return unpack(parcel.skeleton, tensors)
@@ -119,13 +102,13 @@ class P2P:
         if (rest := _LENGTH.size + _LENGTH.unpack_from(header)[0] - _HEADER_BYTES) > 0:
             header += self._read(rest, peer)
         skeleton, shapes, needs_grad, receipts = pickle.loads(header[_LENGTH.size :])
-        tensors = [shape.empty(self._link.wire_device) for shape in shapes]
-        works = [self._link.receive(tensor, peer) for tensor in tensors if tensor.numel()]
+        tensors = [shape.empty(self._group.p2p_device) for shape in shapes]
+        works = [self._group.recv(tensor, peer) for tensor in tensors if tensor.numel()]
         self._arrived[action] = _Message(skeleton, tensors, shapes, needs_grad, works, receipts)
 
     def _read(self, count: int, peer: int) -> bytearray:
         data = bytearray(count)
-        self._link.receive(torch.frombuffer(data, dtype=torch.uint8), peer).wait()
+        self._group.recv(torch.frombuffer(data, dtype=torch.uint8), peer).wait()
         return data
 
 

@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from rankwise.distributed import rng
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError
 from rankwise.parallel.pipeline.arrangement import Arrangement, Stage, arrange
 from rankwise.parallel.pipeline.dataflow import find_wanted
 from rankwise.parallel.pipeline.dropping import drop_foreign
 from rankwise.parallel.pipeline.executor import Executor, Forward, Meter, WeightPass
 from rankwise.parallel.pipeline.measuring import Measurement
-from rankwise.parallel.pipeline.p2p import P2P, Link
+from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
 from rankwise.parallel.pipeline.structure import ModelStructure
 from rankwise.parallel.pipeline.timing import Report, Stopwatch
@@ -36,7 +36,7 @@ def _no_weight_pass(names: list[str], final: list[str]) -> nullcontext[None]:
 class Pipeline:
     """Cuts `model` in place, drops the weights of other ranks' stages, and runs steps.
 
-    Every method is collective over `group`; None is one rank, and so gradient accumulation. `peers` is all the ranks
+    Every method is collective over `group`; on one rank this is gradient accumulation. `peers` is all the ranks
     that must run the same schedule, such as the data- and tensor-parallel copies of this pipeline.
 
     Attributes:
@@ -50,23 +50,23 @@ class Pipeline:
         self,
         model: nn.Module,
         plan: Plan,
-        group: dist.ProcessGroup | None,
+        group: Group,
         schedule: str | Schedule = "auto",
         microbatches: int = 1,
-        device: torch.device | str = "cpu",
         memory_limit: float | None = None,
-        peers: dist.ProcessGroup | None = None,
+        peers: Group | None = None,
     ) -> None:
         self._model, self._peers, self._memory_limit = model, peers or group, memory_limit
-        self._link = link = Link(group, torch.device(device))
-        arrangement = arrange(model, plan, link.size, schedule, microbatches, memory_limit)
+        self._group = group
+        group.open_side_channel()
+        arrangement = arrange(model, plan, group.size, schedule, microbatches, memory_limit)
         self._adopt(self._agree(arrangement))
         self._tuner = self._arrangement.tuner if microbatches > 1 else None
         self._is_tuned = False
-        self._stopwatch = Stopwatch(link.device)
+        self._stopwatch = Stopwatch(group.device)
         self._wanted: dict[Any, list[set[Slot]]] = {}
 
-        own = [stage for stage in self.stages if stage.rank == link.rank]
+        own = [stage for stage in self.stages if stage.rank == group.rank]
         holders = self._arrangement.holders()
         self.stage_parameters = [list(stage.parameters) for stage in own]
         self.modules = {name: True for name, _ in model.named_modules(remove_duplicate=False)}
@@ -78,18 +78,15 @@ class Pipeline:
             structure = ModelStructure(model, plan)
             self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in own for number in stage.blocks))
         if len(self.stages) > 1:
-            self._units = Units(structure, link.device)
+            self._units = Units(structure, group.device)
             numbers = [number for stage in own for number in stage.blocks]
             self.modules = structure.held_modules(numbers, first=own[0].index == 0, last=own[-1].is_last)
-            names = {name for name, ranks in holders.items() if link.rank in ranks}
-            self._blanks = drop_foreign(structure, self.blocks, names, link.device)
+            names = {name for name, ranks in holders.items() if group.rank in ranks}
+            self._blanks = drop_foreign(structure, self.blocks, names, group.device)
 
     def _agree(self, arrangement: Arrangement) -> Arrangement:
         """The first peer's: tensor parallelism may leave the ranks with weights of slightly different sizes."""
-        box = [arrangement]
-        if self._link.size > 1:
-            dist.broadcast_object_list(box, group=self._peers, group_src=0)
-        return box[0]
+        return self._peers.broadcast_object(arrangement) if self._group.size > 1 else arrangement
 
     def _adopt(self, arrangement: Arrangement) -> None:
         self._arrangement = arrangement
@@ -108,7 +105,7 @@ class Pipeline:
     @property
     def wait_seconds(self) -> float:
         """How long this rank waited for other stages in the last `run`. Not collective."""
-        return self._stopwatch.idle_seconds() if self._link.size > 1 else 0.0
+        return self._stopwatch.idle_seconds() if self._group.size > 1 else 0.0
 
     def check(self, microbatch: Batch, compute_loss: ComputeLoss) -> None:
         """Refuse, on every rank, a model that cannot be cut rightly. Changes no weight, buffer or random state."""
@@ -127,12 +124,12 @@ class Pipeline:
         forward = self._forward(microbatches, compute_loss)
         order = [action for action in self._order if action.microbatch < count]
         tuner = None if self._is_tuned or count == 1 else self._tuner
-        measurement = Measurement(len(self.stages), self._link.device) if tuner else None
-        self._stopwatch = Stopwatch(self._link.device)
+        measurement = Measurement(len(self.stages), self._group.device) if tuner else None
+        self._stopwatch = Stopwatch(self._group.device)
         with torch.enable_grad(), self._seeded(forward) as seeded:
             loss = self._execute(order, seeded, weight_pass, partial(self._metering, measurement))
         if tuner and measurement:
-            costs = measurement.agreed_costs(self._stopwatch.laps(), self._link.size, self._peers)
+            costs = measurement.agreed_costs(self._stopwatch.laps(), self._group.size, self._peers)
             self._settle(tuner.best(costs, self.schedule), costs)
         return loss
 
@@ -143,7 +140,7 @@ class Pipeline:
 
         `seeded` draws the random numbers that `run` would.
         """
-        total, most = torch.zeros((), device=self._link.device), self.schedule.microbatches
+        total, most = torch.zeros((), device=self._group.device), self.schedule.microbatches
         for start in range(0, len(microbatches), most):
             some = microbatches[start : start + most]
             order = [action for action in self._order if action.kind == "F" and action.microbatch < len(some)]
@@ -154,9 +151,9 @@ class Pipeline:
 
     def _execute(self, order: list[Action], forward: Forward, weight_pass: WeightPass, meter: Meter) -> Tensor:
         homes = self.schedule.stage_ranks
-        actions = [action for action in order if homes[action.stage] == self._link.rank]
-        losses = Executor(self.stages, actions, P2P(self._link, order, homes), forward, weight_pass).run(meter)
-        return sum((loss.float() for loss in losses), torch.zeros((), device=self._link.device))
+        actions = [action for action in order if homes[action.stage] == self._group.rank]
+        losses = Executor(self.stages, actions, P2P(self._group, order, homes), forward, weight_pass).run(meter)
+        return sum((loss.float() for loss in losses), torch.zeros((), device=self._group.device))
 
     def _forward(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> Forward:
         units = self._units
@@ -167,7 +164,7 @@ class Pipeline:
         path = (self._model.training, frozenset(inputs))
         if path not in self._wanted:
             self._wanted[path] = find_wanted(
-                units, self.stages, self._blanks, self._link, compute_loss, microbatches[0]
+                units, self.stages, self._blanks, self._group, compute_loss, microbatches[0]
             )
 
         def forward(stage: Stage, number: int, tape: Tape) -> Tensor | Tape:
@@ -187,7 +184,7 @@ class Pipeline:
         if len(self.stages) == 1:
             yield forward
         else:
-            with rng.seeded_passes(self._link.device) as reseed:
+            with rng.seeded_passes(self._group.device) as reseed:
                 yield seeded
 
     @contextmanager
@@ -220,10 +217,8 @@ class Pipeline:
 
     def report(self) -> Report:
         """The timeline of the last `run`, from every rank of the pipeline."""
-        laps: list[Any] = [self._stopwatch.laps()] * self._link.size
-        if not laps[0]:
+        if not (own := self._stopwatch.laps()):
             raise InputError("There is no step to report yet. Run one first.")
-        if self._link.size > 1:
-            dist.all_gather_object(laps, laps[0], self._link.group)
+        laps = self._group.all_gather_object(own)
         # What ran, which may have had fewer microbatches, or have been the step that `auto` measured.
         return Report(Schedule([[lap.action for lap in row] for row in laps], self.schedule.name), laps)

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.distributed import rng
+from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
+from rankwise.parallel.tensor.mappings import (
+    Transform,
+    copy_to_tp_region,
+    gather_from_tp_region,
+    reduce_from_tp_region,
+    scatter_to_tp_region,
+)
 from rankwise.parallel.tensor.partition import even_range
-from rankwise.parallel.tensor.peers import Peers, Transform
 from rankwise.parallel.tensor.reading import base_layer
 
 Forward = Callable[..., Any]
@@ -19,8 +26,8 @@ Forward = Callable[..., Any]
 class Region:
     """The stretch of a forward pass from column-split layers to a row-split one, in which activations are split."""
 
-    def __init__(self, peers: Peers) -> None:
-        self.peers = peers
+    def __init__(self, group: Group) -> None:
+        self.group = group
         self._device: torch.device | None = None  # while the region is open
         self._entered: list[tuple[Tensor, int, Tensor]] = []
         self._rejoin: Callable[[], object] | None = None
@@ -35,13 +42,13 @@ class Region:
         for original, version, marked in self._entered:
             if original is value and version == value._version:
                 return marked
-        marked = self.peers.sum_gradient(value)
+        marked = copy_to_tp_region(value, self.group)
         self._entered.append((value, value._version, marked))
         return marked
 
     def draw_apart(self) -> None:
         if self._rejoin is None and self._device is not None:
-            self._rejoin = rng.enter_rank_stream(self.peers.rank, self._device)
+            self._rejoin = rng.enter_rank_stream(self.group.rank, self._device)
 
     def draw_together(self) -> None:
         if self._rejoin is not None:
@@ -94,31 +101,31 @@ def column(module: nn.Module, inner: Forward, region: Region) -> Forward:
 def row(inner: Forward, region: Region) -> Forward:
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         try:
-            return region.peers.sum(inner(*args, **kwargs))
+            return reduce_from_tp_region(inner(*args, **kwargs), region.group)
         finally:
             region.leave()
 
     return forward
 
 
-def gathered_column(inner: Forward, peers: Peers, width: int) -> Forward:
-    return lambda features: peers.gather(inner(peers.sum_gradient(features)), width)
+def gathered_column(inner: Forward, group: Group, width: int) -> Forward:
+    return lambda features: gather_from_tp_region(inner(copy_to_tp_region(features, group)), group, width)
 
 
-def scattered_row(inner: Forward, peers: Peers) -> Forward:
-    return lambda features: peers.sum(inner(peers.scatter(features)))
+def scattered_row(inner: Forward, group: Group) -> Forward:
+    return lambda features: reduce_from_tp_region(inner(scatter_to_tp_region(features, group)), group)
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`size` tokens, spread evenly over `peers`."""
+    """`size` tokens, spread evenly over `group`."""
 
     size: int
-    peers: Peers
+    group: Group
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's row on this rank, and whether this rank holds it."""
-        start, stop = even_range(self.size, self.peers.rank, self.peers.size)
+        start, stop = even_range(self.size, self.group.rank, self.group.size)
         held = (ids >= start) & (ids < stop)
         # Row -1 makes the lookup of an unknown token fail on every rank, as it does in one process.
         elsewhere = torch.where((ids < 0) | (ids >= self.size), -1, 0)
@@ -128,7 +135,7 @@ class Vocabulary:
 def vocabulary_embedding(inner: Forward, vocabulary: Vocabulary) -> Forward:
     def forward(ids: Tensor) -> Tensor:
         rows, held = vocabulary.locate(ids)
-        return vocabulary.peers.sum(inner(rows).masked_fill(~held[..., None], 0))
+        return reduce_from_tp_region(inner(rows).masked_fill(~held[..., None], 0), vocabulary.group)
 
     return forward
 

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
 from rankwise.ops.layers import SplitLinear
 from rankwise.ops.linear import is_plain
 from rankwise.parallel.tensor.layers import Vocabulary
-from rankwise.parallel.tensor.peers import Peers
+from rankwise.parallel.tensor.mappings import (
+    copy_to_tp_region,
+    gather_from_tp_region,
+)
 from rankwise.parallel.tensor.pending import HeadCall, PendingLogits
 from rankwise.parallel.tensor.reading import ancestors, base_layer, matches, output_dim, output_width
 from rankwise.plan import Plan
@@ -22,11 +26,11 @@ from rankwise.plan import Plan
 class _Head:
     """The linear layer that makes the logits. Build this before the layer is cut or wrapped, and `seal` it after."""
 
-    def __init__(self, module: nn.Module, peers: Peers, weight_stays: bool) -> None:
+    def __init__(self, module: nn.Module, group: Group, weight_stays: bool) -> None:
         self._module: Any = module
         self._local_forward = self._sealed_forward = module.forward
         self._fusable = weight_stays and has_stock_forward(module)
-        self.vocabulary = Vocabulary(output_width(module), peers)
+        self.vocabulary = Vocabulary(output_width(module), group)
         self._was_called = False
 
     def seal(self) -> None:
@@ -44,15 +48,15 @@ class _Head:
             yield
         finally:
             module.forward = forward
-        if self.vocabulary.peers.size > 1 and not self._was_called:
+        if self.vocabulary.group.size > 1 and not self._was_called:
             raise UnsupportedError(
                 "The plan splits the head, but the model made its logits without calling it. "
                 "Call the head, or leave it and any embedding tied to it out of Plan.tp."
             )
 
     def _pending_forward(self, input: Tensor) -> Tensor:
-        self._was_called, peers = True, self.vocabulary.peers
-        hidden = peers.sum_gradient(input) if peers.size > 1 else input
+        self._was_called, group = True, self.vocabulary.group
+        hidden = copy_to_tp_region(input, group) if group.size > 1 else input
         # A stand-in can be neither traced nor recomputed, and a checkpoint would do the second.
         if torch.compiler.is_compiling() or _is_checkpointed():
             return self._gathered(self._local_forward(hidden))
@@ -70,12 +74,12 @@ class _Head:
             call = HeadCall(self._local_forward(hidden), (), torch.is_grad_enabled(), autocast)
             description = Logits(call.source, self.vocabulary)
             # A copy, because the model may change its logits in place after taking their loss.
-            finish = self._gathered if peers.size > 1 else torch.clone  # type: ignore[assignment]
+            finish = self._gathered if group.size > 1 else torch.clone  # type: ignore[assignment]
         return PendingLogits.of(description, description.source, call, finish, lambda: finish(call.source))
 
     def _gathered(self, local: Tensor) -> Tensor:
-        peers = self.vocabulary.peers
-        return peers.gather(local, self.vocabulary.size) if peers.size > 1 else local
+        group = self.vocabulary.group
+        return gather_from_tp_region(local, group, self.vocabulary.size) if group.size > 1 else local
 
     def _describe_product(self, hidden: Tensor) -> Logits:
         weight, bias, device = self._module.weight, self._module.bias, hidden.device.type
@@ -102,7 +106,7 @@ def has_stock_forward(module: nn.Module) -> bool:
     return forward is None or origin.startswith("rankwise.ops")
 
 
-def _find_head(model: nn.Module, plan: Plan, peers: Peers) -> _Head | None:
+def _find_head(model: nn.Module, plan: Plan, group: Group) -> _Head | None:
     if plan.head is None:
         return None
     if matches(model, plan.head) != [plan.head]:
@@ -111,12 +115,12 @@ def _find_head(model: nn.Module, plan: Plan, peers: Peers) -> _Head | None:
     if output_dim(base_layer(module)) is None:
         return None
     # ZeRO-3 frees a block's weights as soon as the block returns, which is before the loss runs.
-    return _Head(module, peers, weight_stays=plan.blocks not in set(ancestors(plan.head)))
+    return _Head(module, group, weight_stays=plan.blocks not in set(ancestors(plan.head)))
 
 
 class TokenLoss:
-    def __init__(self, model: nn.Module, plan: Plan, vocabulary_peers: Peers) -> None:
-        self._head = _find_head(model, plan, vocabulary_peers)
+    def __init__(self, model: nn.Module, plan: Plan, vocabulary_group: Group) -> None:
+        self._head = _find_head(model, plan, vocabulary_group)
         self._auxiliary_loss = plan.auxiliary_loss
 
     def seal(self) -> None:
@@ -153,7 +157,7 @@ class TokenLoss:
             if not logits.is_computed:
                 return logits.description
             logits = logits.whole()
-        return Logits(logits, Vocabulary(logits.shape[-1], Peers()))
+        return Logits(logits, Vocabulary(logits.shape[-1], Group()))
 
     def _auxiliary(self, output: Any) -> Tensor | None:
         if self._auxiliary_loss is not None:

@@ -5,15 +5,20 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from rankwise.distributed import rng
+from rankwise.distributed.group import Group
 from rankwise.ops.layers import convert
 from rankwise.parallel.tensor import layers
 from rankwise.parallel.tensor.loss import TokenLoss
+from rankwise.parallel.tensor.mappings import (
+    Transform,
+    copy_kv_head_to_tp_region,
+    copy_to_tp_region,
+    keep_on_first_tp_rank,
+)
 from rankwise.parallel.tensor.partition import even_range, share_heads
-from rankwise.parallel.tensor.peers import Peers, Transform
 from rankwise.parallel.tensor.reading import SUMMED, Reading, ancestors, join, output_dim, output_width, read_plan
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
@@ -23,68 +28,64 @@ from rankwise.shards import Shard
 class SplitModel:
     """What the rest of training needs to know about a model that has been split."""
 
-    def __init__(self, shards: dict[str, Shard], loss: TokenLoss, peers: Peers, unsplit: Unsplit | None) -> None:
+    def __init__(self, shards: dict[str, Shard], loss: TokenLoss, group: Group, unsplit: Unsplit | None) -> None:
         self.shards, self.unsplit = shards, unsplit
         self.token_loss = loss
-        self._peers = peers
+        self._group = group
 
     @property
     def wait_seconds(self) -> float:
         """The time spent in this model's collectives so far."""
-        return self._peers.wait_seconds
+        return self._group.wait_seconds
 
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
-        if self._peers.size > 1:
-            rng.broadcast_state(self._peers.group, device)
+        if self._group.size > 1:
+            rng.broadcast_state(self._group.group, device)
 
 
-def split_model(
-    model: nn.Module,
-    plan: Plan,
-    group: dist.ProcessGroup | None,
-    *,
-    rank: int | None = None,
-    size: int | None = None,
-    checkable: bool = False,
-) -> SplitModel:
-    """Keep this rank's slice of every layer that `plan` names. Without a group, `rank` and `size` give just shapes.
+def split_model(model: nn.Module, plan: Plan, group: Group, *, checkable: bool = False) -> SplitModel:
+    """Keep this rank's slice of every layer that `plan` names. A `Group.dry_run` gives just the shapes.
 
     A `checkable` model can also run unsplit, to check the plan.
     """
-    peers = Peers(group, group.rank(), group.size()) if group is not None else Peers(None, rank or 0, size or 1)
-    reading = read_plan(model, plan, peers.rank, peers.size) if peers.size > 1 else Reading({})
-    shards = _shards(model, reading, peers)
+    reading = read_plan(model, plan, group.rank, group.size) if group.size > 1 else Reading({})
+    shards = _shards(model, reading, group)
     convert(model)
-    unsplit = Unsplit(model, plan, reading, shards, peers) if peers.size > 1 and checkable else None
-    _substitute_parameters(model, reading, peers)
+    unsplit = Unsplit(model, plan, reading, shards, group) if group.size > 1 and checkable else None
+    _substitute_parameters(model, reading, group)
     head_is_split = plan.head is not None and reading.modules.get(plan.head) == "colwise_gather_output"
-    loss = TokenLoss(model, plan, peers if head_is_split else Peers())
-    _wrap_modules(model, reading, peers)
+    loss = TokenLoss(model, plan, group if head_is_split else Group())
+    _wrap_modules(model, reading, group)
     _cut_parameters(model, reading, shards)
-    _shrink_attributes(model, reading, peers)
+    _shrink_attributes(model, reading, group)
     if unsplit:
         unsplit.install()
     loss.seal()
-    return SplitModel(shards, loss, peers, unsplit)
+    return SplitModel(shards, loss, group, unsplit)
 
 
-def _shards(model: nn.Module, reading: Reading, peers: Peers) -> dict[str, Shard]:
+def _shards(model: nn.Module, reading: Reading, group: Group) -> dict[str, Shard]:
     shards = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         shape, cut = tuple(parameter.shape), reading.cuts.get(name)
-        shards[name] = Shard(shape, cut.dim, cut.ranges, cut.owned) if cut else Shard.whole(shape, peers.rank == 0)
+        shards[name] = Shard(shape, cut.dim, cut.ranges, cut.owned) if cut else Shard.whole(shape, group.rank == 0)
     return shards
 
 
-def _substitute_parameters(model: nn.Module, reading: Reading, peers: Peers) -> None:
+def _substitute_parameters(model: nn.Module, reading: Reading, group: Group) -> None:
     """Complete each partial gradient inside backward, so that nothing later needs to know of tensor parallelism."""
-    by_style = {SUMMED: peers.sum_gradient, "added_once": peers.count_once}
+    by_style = {
+        SUMMED: partial(copy_to_tp_region, group=group),
+        "added_once": partial(keep_on_first_tp_rank, group=group),
+    }
     transforms: dict[str, Transform] = {
         name: by_style[style] for name, style in reading.replicas.items() if style in by_style
     }
     transforms |= {
-        name: partial(peers.sum_copied_gradient, cut=cut) for name, cut in reading.cuts.items() if cut.copied
+        name: partial(copy_kv_head_to_tp_region, group=group, cut=cut)
+        for name, cut in reading.cuts.items()
+        if cut.copied
     }
     substitutes: dict[nn.Module, dict[tuple[nn.Module, str], Transform]] = defaultdict(dict)
     for name, transform in transforms.items():
@@ -96,8 +97,8 @@ def _substitute_parameters(model: nn.Module, reading: Reading, peers: Peers) -> 
         module.forward = layers.substituting(module.forward, [(*place, change) for place, change in chosen.items()])
 
 
-def _wrap_modules(model: nn.Module, reading: Reading, peers: Peers) -> None:
-    region = layers.Region(peers)
+def _wrap_modules(model: nn.Module, reading: Reading, group: Group) -> None:
+    region = layers.Region(group)
     for module, name in {model.get_submodule(name): name for name in reading.modules}.items():
         inside = {reading.modules.get(owner) for owner in ancestors(name)}
         if not ("region" in inside or reading.modules[name] in inside):
@@ -125,10 +126,10 @@ def _split_forward(module: Any, style: str, region: layers.Region) -> layers.For
         case "region":
             return layers.row(layers.column(module, module.forward, region), region)
         case "colwise_gather_output":
-            return layers.gathered_column(module.forward, region.peers, output_width(module))
+            return layers.gathered_column(module.forward, region.group, output_width(module))
         case "rowwise_split_input":
-            return layers.scattered_row(module.forward, region.peers)
-    return layers.vocabulary_embedding(module.forward, layers.Vocabulary(len(module.weight), region.peers))
+            return layers.scattered_row(module.forward, region.group)
+    return layers.vocabulary_embedding(module.forward, layers.Vocabulary(len(module.weight), region.group))
 
 
 def _cut_parameters(model: nn.Module, reading: Reading, shards: dict[str, Shard]) -> None:
@@ -141,12 +142,12 @@ def _cut_parameters(model: nn.Module, reading: Reading, shards: dict[str, Shard]
             parameter.data = kept
 
 
-def _shrink_attributes(model: nn.Module, reading: Reading, peers: Peers) -> None:
+def _shrink_attributes(model: nn.Module, reading: Reading, group: Group) -> None:
     """Update the sizes that modules keep beside their weights."""
     for module in {model.get_submodule(name.rpartition(".")[0]) for name in reading.cuts}:
-        _shrink_layer(module, peers)
+        _shrink_layer(module, group)
     for module, heads in {model.get_submodule(name): heads for name, heads in reading.heads.items()}.items():
-        share = share_heads(heads, peers.rank, peers.size)
+        share = share_heads(heads, group.rank, group.size)
         query, key_value = share.query[1] - share.query[0], share.key_value[1] - share.key_value[0]
         for path, kind in heads.attributes.items():
             *outer, attribute = path.split(".")
@@ -169,9 +170,9 @@ class _Overlay:
         return getattr(vars(self).get("_beneath"), name)
 
 
-def _shrink_layer(layer: Any, peers: Peers) -> None:
+def _shrink_layer(layer: Any, group: Group) -> None:
     if isinstance(layer, nn.Embedding):
-        start, stop = even_range(layer.num_embeddings, peers.rank, peers.size)
+        start, stop = even_range(layer.num_embeddings, group.rank, group.size)
         layer.num_embeddings = stop - start
         if layer.padding_idx is not None:
             layer.padding_idx = layer.padding_idx - start if start <= layer.padding_idx < stop else None

@@ -12,8 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from rankwise.distributed.group import Group
 from rankwise.parallel.tensor.layers import Forward, substituting
-from rankwise.parallel.tensor.peers import Peers, Transform
+from rankwise.parallel.tensor.mappings import (
+    Transform,
+    gather_weight_from_tp_region,
+)
 from rankwise.parallel.tensor.reading import Reading, ancestors, join
 from rankwise.plan import Plan
 from rankwise.shards import Shard
@@ -27,9 +31,9 @@ class Unsplit:
     """Build this before the model's forwards are wrapped, and `install` it once the model is split."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, reading: Reading, shards: Mapping[str, Shard], peers: Peers
+        self, model: nn.Module, plan: Plan, reading: Reading, shards: Mapping[str, Shard], group: Group
     ) -> None:
-        self._model, self._reading, self._shards, self._peers = model, reading, shards, peers
+        self._model, self._reading, self._shards, self._group = model, reading, shards, group
         # The head stays split, since the loss is fused with it.
         self._paths = {
             module: path for path, module in model.named_modules() if plan.head not in (path, *ancestors(path))
@@ -114,7 +118,7 @@ class Unsplit:
 
     def _gathers(self, module: nn.Module, recurse: bool) -> list[tuple[nn.Module, str, Transform]]:
         return [
-            (holder, key, partial(self._peers.gather_weight, shard=self._shards[name]))
+            (holder, key, partial(gather_weight_from_tp_region, group=self._group, shard=self._shards[name]))
             for holder in (module.modules() if recurse else [module])
             for key in (holder._parameters if holder in self._paths else ())
             if (name := join(self._paths[holder], key)) in self._reading.cuts
