@@ -27,17 +27,17 @@ class Sequences:
 
     def shuffled(self, position: int, size: int, seed: int) -> dict[str, Tensor]:
         """The batch that follows `position` sequences of training. Each epoch is another order of all of them."""
-        places = (divmod(place, self.count) for place in self._share(position, size))
-        ids = self._read([permuted(index, self.count, f"{seed} {epoch}") for epoch, index in places])
+        positions = (divmod(each, self.count) for each in self._share(position, size))
+        ids = self._read([permuted(index, self.count, f"{seed} {epoch}") for epoch, index in positions])
         return {"input_ids": ids, "labels": ids}
 
     def in_order(self, size: int, most_batches: int) -> Iterator[dict[str, Tensor]]:
         """Each sequence once. Rows that only fill the last batch have no valid token."""
         for position in range(0, min(self.count, size * most_batches), size):
-            places = self._share(position, size)
-            ids = self._read([place % self.count for place in places])
-            filling = torch.tensor(places).unsqueeze(1) >= self.count
-            yield {"input_ids": ids, "labels": ids.masked_fill(filling, IGNORED)}
+            positions = self._share(position, size)
+            ids = self._read([each % self.count for each in positions])
+            is_padding = torch.tensor(positions).unsqueeze(1) >= self.count
+            yield {"input_ids": ids, "labels": ids.masked_fill(is_padding, IGNORED)}
 
     def _share(self, position: int, size: int) -> range:
         share = size // self._ranks
@@ -45,7 +45,7 @@ class Sequences:
 
     def _read(self, indices: Sequence[int]) -> Tensor:
         ids = torch.from_numpy(self._rows[indices].astype(np.int64))
-        # The pages stay in the kernel's cache, but no longer add up in this process as training goes on.
+        # The pages stay in the kernel's cache, but leave this process's resident set.
         self._mapping.madvise(mmap.MADV_DONTNEED)
         return ids
 

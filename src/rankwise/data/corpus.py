@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rankwise.data.cuts import Cutter, CutterVersion1
+from rankwise.data.chunking import Chunker, ChunkerVersion1
 from rankwise.data.documents import format_of, format_of_ending, read_documents
 from rankwise.data.tokenizing import Encoder
 from rankwise.errors import InputError
@@ -55,7 +55,7 @@ def open_corpus(
     """
     open_version = partial(_open_version, files, field, Encoder(tokenizer), progress)
 
-    def as_begun() -> Corpus | None:
+    def version_1_if_resumed() -> Corpus | None:
         with suppress(InputError):
             if resumes is not None and (earlier := open_version(1)).description == resumes:
                 return earlier
@@ -64,31 +64,31 @@ def open_corpus(
     try:
         corpus = open_version(_FORMAT_VERSION)
     except InputError:
-        if earlier := as_begun():
+        if earlier := version_1_if_resumed():
             return earlier
         raise
-    return corpus if corpus.description == resumes else as_begun() or corpus
+    return corpus if corpus.description == resumes else version_1_if_resumed() or corpus
 
 
 def _open_version(
     files: Sequence[Path], field: str, encoder: Encoder, progress: Callable[[int], None], version: int
 ) -> Corpus:
-    find_format, cutter = (format_of_ending, CutterVersion1) if version == 1 else (format_of, Cutter)
+    find_format, chunker = (format_of_ending, ChunkerVersion1) if version == 1 else (format_of, Chunker)
     # The folder does not depend on the files' contents, so that an edited corpus replaces its earlier tokens.
     identity = [version, [str(file.resolve()) for file in files], field, encoder.fingerprint]
     cache = _cache_folder()
     folder = cache / f"{_PREFIX}{xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())}"
-    stamps = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
+    file_stats = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Of a launcher's ranks, one does the work and the others wait.
             os.utime(folder)
-            if corpus := _cached(folder, stamps):
+            if corpus := _cached(folder, file_stats):
                 return corpus
-            _forget_unused(cache)
+            _evict_unused(cache)
             documents = (document for file in files for document in read_documents(file, field, find_format(file)))
-            return _write(folder, stamps, encoder.dtype, encoder.stream(documents, cutter), progress)
+            return _write(folder, file_stats, encoder.dtype, encoder.stream(documents, chunker), progress)
     except OSError as error:
         raise InputError(
             f"Cannot keep tokens in {cache}: {error.strerror}. Set RANKWISE_TOKENS to a writable folder with room."
@@ -101,17 +101,17 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankwise-tokens")
 
 
-def _cached(folder: Path, stamps: list[list[int]]) -> Corpus | None:
+def _cached(folder: Path, file_stats: list[list[int]]) -> Corpus | None:
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         about = json.loads((folder / "about.json").read_bytes())
-        fresh = about.pop("stamps") == stamps
+        fresh = about.pop("stamps") == file_stats
         corpus = Corpus(folder, **about)
-        if fresh and _is_whole(corpus):
+        if fresh and _is_intact(corpus):
             return corpus
     return None
 
 
-def _is_whole(corpus: Corpus) -> bool:
+def _is_intact(corpus: Corpus) -> bool:
     stat = corpus.file.stat()
     if stat.st_size != corpus.tokens * np.dtype(corpus.dtype).itemsize:
         return False
@@ -123,7 +123,11 @@ def _is_whole(corpus: Corpus) -> bool:
 
 
 def _write(
-    folder: Path, stamps: list[list[int]], dtype: np.dtype, parts: Iterator[np.ndarray], progress: Callable[[int], None]
+    folder: Path,
+    file_stats: list[list[int]],
+    dtype: np.dtype,
+    parts: Iterator[np.ndarray],
+    progress: Callable[[int], None],
 ) -> Corpus:
     for stale in folder.glob("*.tokens"):
         stale.unlink()
@@ -142,11 +146,11 @@ def _write(
         draft.rename(corpus.file)
     finally:
         draft.unlink(missing_ok=True)
-    (folder / "about.json").write_text(json.dumps(about | {"stamps": stamps}))
+    (folder / "about.json").write_text(json.dumps(about | {"stamps": file_stats}))
     return corpus
 
 
-def _forget_unused(cache: Path) -> None:
+def _evict_unused(cache: Path) -> None:
     for folder in cache.glob(_PREFIX + "[0-9a-f]" * 32):  # Only our own: the user may have chosen a folder in use.
         with suppress(OSError):  # Another run may be doing the same.
             if time.time() - folder.stat().st_mtime > _DAYS_KEPT_UNUSED * 24 * 3600:

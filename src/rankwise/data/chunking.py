@@ -1,4 +1,4 @@
-"""Cuts a long document into pieces whose tokens, joined, are those of the whole."""
+"""Cuts a long document into chunks whose tokens, joined, are those of the whole."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from rankwise.data.documents import Document
 from rankwise.errors import InputError
 
 MAX_UNCUT_CHARACTERS = 1 << 23
-_PIECE_CHARACTERS = 1 << 14
+_CHUNK_CHARACTERS = 1 << 14
 _CONTEXT_CHARACTERS = 128
 _TRIES = 4
 # Where the kind of character changes, so that no run, whose tokens depend on its whole length, goes on past the cut.
@@ -19,54 +19,54 @@ _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=\S\n)(?=\S)|(?<=[^\W\d_])(?=[,.;:ï¼Œã
 Encode = Callable[[list[str]], list[list[int]]]
 
 
-class Piece(NamedTuple):
-    """Some of a document. `text` begins with the end of the piece before, whose `repeated` tokens are dropped."""
+class Chunk(NamedTuple):
+    """Some of a document. `text` begins with the end of the chunk before, whose `overlap` tokens are dropped."""
 
     text: str
-    repeated: int
+    overlap: int
     first: bool
 
 
-class Cutter:
+class Chunker:
     """Cuts only where no token can span: the pre-tokenizer splits there, or no token has that pair of characters."""
 
     def __init__(self, tokenizer: Any, encode: Encode) -> None:
         self._tokenizer, self._encode = tokenizer, encode
-        self._engine = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
 
-    def pieces(self, document: Document) -> Iterator[Piece]:
-        text, repeated, first, place = "", 0, True, _PIECE_CHARACTERS
+    def chunks(self, document: Document) -> Iterator[Chunk]:
+        text, overlap, first, limit = "", 0, True, _CHUNK_CHARACTERS
         for part in document:
             text += part
             start = 0
-            while len(text) > place + self._context:
-                if found := self._find_cut(text, place):
+            while len(text) > limit + self._context:
+                if found := self._find_cut(text, limit):
                     cut, context_tokens = found
-                    yield Piece(text[start:cut], repeated, first)
-                    start, repeated, first = cut - self._context, context_tokens, False
-                    place = start + _PIECE_CHARACTERS
-                elif place - start > MAX_UNCUT_CHARACTERS:
+                    yield Chunk(text[start:cut], overlap, first)
+                    start, overlap, first = cut - self._context, context_tokens, False
+                    limit = start + _CHUNK_CHARACTERS
+                elif limit - start > MAX_UNCUT_CHARACTERS:
                     raise InputError(
                         f"The data has over {MAX_UNCUT_CHARACTERS:,} characters in a row that this tokenizer cannot "
                         f"take apart, from {text[start : start + 40]!r} on. Split them into several documents."
                     )
                 else:
-                    place += _PIECE_CHARACTERS
-            text, place = text[start:], place - start
+                    limit += _CHUNK_CHARACTERS
+            text, limit = text[start:], limit - start
         if text:
-            yield Piece(text, repeated, first)
+            yield Chunk(text, overlap, first)
 
     @cached_property
     def _context(self) -> int:
         """How many characters on each side of a cut are examined: enough for any added token."""
         longest = max(map(len, self._tokenizer.get_added_vocab()), default=0)
-        return min(max(_CONTEXT_CHARACTERS, longest + 2), _PIECE_CHARACTERS // 3)
+        return min(max(_CONTEXT_CHARACTERS, longest + 2), _CHUNK_CHARACTERS // 3)
 
     def _find_cut(self, text: str, latest: int) -> tuple[int, int] | None:
         """A cut at or before `latest`, and how many tokens its context has."""
-        earliest = latest - _PIECE_CHARACTERS // 2
+        earliest = latest - _CHUNK_CHARACTERS // 2
         cuts = [(match.start(), True) for match in islice(_WORD_END.finditer(text, earliest, latest), _TRIES)]
-        if self._engine is not None and not any(map(str.isspace, text[latest - 1 : latest + 1])):
+        if self._backend is not None and not any(map(str.isspace, text[latest - 1 : latest + 1])):
             cuts.append((latest, False))
         for cut, ends_word in cuts:
             # Two starts, so that a rule which counts characters, as for groups of three digits, shows itself.
@@ -79,11 +79,11 @@ class Cutter:
     def _split(self, before: str, after: str, ends_word: bool) -> tuple[int, Any] | None:
         """If no token can span the two: how many tokens `before` has, and what must not depend on where it starts."""
         word_starts = {}
-        if self._engine is None:
+        if self._backend is None:
             alone, ids = self._encode([before, before + after])
         else:
-            alone = self._engine.encode(before, add_special_tokens=False).ids
-            encoding = self._engine.encode(before + after, add_special_tokens=False)
+            alone = self._backend.encode(before, add_special_tokens=False).ids
+            encoding = self._backend.encode(before + after, add_special_tokens=False)
             ids, words, offsets = encoding.ids, encoding.word_ids, encoding.offsets
             word_starts = {i: offsets[i][0] - len(before) for i in range(1, len(ids)) if words[i] != words[i - 1]}
         count = len(alone)
@@ -94,7 +94,7 @@ class Cutter:
         return count, (ids[count:], [start for start in word_starts.values() if start > -self._context // 2])
 
     def _may_merge(self, left: int, right: int) -> bool:
-        if self._engine is not None and not _is_plain_bpe(self._engine.model):
+        if self._backend is not None and not _is_plain_bpe(self._backend.model):
             return True
         first, second = self._tokenizer.convert_ids_to_tokens([left, right])
         return first[-1:] + second[:1] in self._vocabulary
@@ -111,7 +111,7 @@ def _is_plain_bpe(model: Any) -> bool:
     )
 
 
-class CutterVersion1(Cutter):
+class ChunkerVersion1(Chunker):
     """The cuts of corpus version 1, for the runs that began on its tokens. A cut within a long run may add some."""
 
     _context = _CONTEXT_CHARACTERS
