@@ -1,5 +1,7 @@
 """Dropout modes, and buffers that training changes."""
 
+import math
+
 import peft
 import pytest
 import torch
@@ -96,3 +98,21 @@ def test_buffers_follow_the_first_rank_as_under_ddp(ranks, tmp_path):
     for state, loss in ranks.run(2, train_and_resume, tmp_path):
         assert_same_weights(state, model.state_dict())
         assert loss == pytest.approx(loss_of(model.eval()(rows(9)["x"]), rows(9)).item())
+
+
+def skip_a_step():
+    for layout, microbatches in [(dict(dp=2), 1), (dict(pp=2), 2)]:
+        plan = rw.Plan(blocks="", loss=loss_of)
+        trainer = make(network(), layout, plan=plan, microbatches=microbatches)
+        trainer.step(own(trainer, rows(0)))
+        before, poisoned = trainer.full_state_dict(), rows(1)
+        poisoned["x"][0, 0] = torch.nan
+        with pytest.warns(match="skipped"):
+            assert trainer.step(own(trainer, poisoned)).skipped
+        assert_same_weights(trainer.full_state_dict(), before, tolerance=0)
+        assert not trainer.step(own(trainer, rows(2))).skipped
+        assert math.isfinite(trainer.evaluate(own(trainer, rows(3))).loss)
+
+
+def test_a_skipped_step_rolls_back_buffers(ranks):
+    ranks.run(2, skip_a_step)

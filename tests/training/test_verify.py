@@ -116,6 +116,22 @@ def test_in_bf16_outlier_channels_raise_no_alarm_and_hide_no_fault():
     assert "of 3 is wrong" in mismatches(got, wanted, is_half=True)[0]
 
 
+def verify_flipped_relus():
+    sizes = dict(vocab_size=61, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    for seed in (6, 23, 85, 106, 120, 126, 197):  # at which bf16 rounds the input of some ReLU across 0
+        torch.manual_seed(seed)
+        model = transformers.T5ForConditionalGeneration(transformers.T5Config(dropout_rate=0, **sizes))
+        ids = batches(1, size=2 << seed % 3, seed=seed)[0]["input_ids"]
+        trainer, batch = make(model, {}, precision="bf16"), {"input_ids": ids, "labels": ids[:, :6].contiguous()}
+        trainer.verify(batch)
+    model.encoder.final_layer_norm.weight.register_hook(lambda grad: grad * 1.5)
+    fails(trainer, batch, "does not match")
+
+
+def test_in_bf16_a_relu_that_rounding_flips_raises_no_alarm(ranks):
+    ranks.run(1, verify_flipped_relus)
+
+
 def preference_loss(output, batch):
     chosen, rejected = output.logits.log_softmax(-1).gather(-1, batch["input_ids"][..., None]).mean((1, 2)).chunk(2)
     return -F.logsigmoid(chosen - rejected).mean()

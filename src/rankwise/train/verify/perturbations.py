@@ -1,8 +1,8 @@
-"""Temporary changes to a model for one comparison: no dropout, a larger balancing loss, or rounding noise."""
+"""Temporary changes to the plain model: tracing its random draws, a larger balancing loss, rounding noise."""
 
 import pickle
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,22 +14,6 @@ from torch import Tensor, nn
 from rankwise.distributed import rng
 
 _BALANCING_COEFFICIENT = 100.0
-
-
-@contextmanager
-def evaluating(model: nn.Module, paths: Collection[str] | None = None) -> Iterator[None]:
-    """Evaluation mode for the whole model; or for the modules at `paths`, but not their children."""
-    modes = {module: module.training for path, module in model.named_modules() if paths is None or path in paths}
-    try:
-        if paths is None:
-            model.eval()  # a model may override it
-        else:
-            for module in modes:
-                module.training = False
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def random_modules(model: nn.Module, run: Callable[[], object], device: torch.device) -> set[str]:

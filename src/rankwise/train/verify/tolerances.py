@@ -12,6 +12,7 @@ from torch import Tensor
 # some gradients, such as a key bias's, are zero in theory and only rounding in practice.
 _FLOOR = 1e-3
 TOLERANCE = 1e-3
+_FP32_ROUNDING = 1e-5
 _HALF_PRECISION_TOLERANCE = 0.25
 _SCALE_TOLERANCE = 0.025
 _MOST_FAR_OFF = 0.2
@@ -77,6 +78,14 @@ def mismatches(got: Gradients, wanted: Gradients, is_half: bool) -> list[str]:
         for name, error in errors.items()
         if not error <= tolerance
     ]
+
+
+def follows_microbatches(got: Gradients, whole: Gradients, microbatched: Gradients) -> bool:
+    """Whether `got` is clearly closer to the gradient of the microbatches than to the whole batch's."""
+    pairs = (got, whole), (got, microbatched), (microbatched, whole)
+    to_whole, to_microbatched, between = (Difference.total(differences(*pair).values()) for pair in pairs)
+    differs = between.error_squared > _FP32_ROUNDING**2 * between.wanted_squared
+    return differs and to_microbatched.error_squared < to_whole.error_squared / 2
 
 
 def _floor(sums: Mapping[str, Difference]) -> float:

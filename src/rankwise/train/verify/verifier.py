@@ -18,16 +18,26 @@ from rankwise.distributed.axes import Axes
 from rankwise.errors import InputError, RankwiseError, TrainingError
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
+from rankwise.train.modes import evaluating
 from rankwise.train.settings import Settings
-from rankwise.train.verify.balancing import amplified, follows_microbatches
-from rankwise.train.verify.dropout import evaluating, random_modules
+from rankwise.train.verify.perturbations import amplified_balancing, random_modules, rounding_noise
 from rankwise.train.verify.plain_model import PlainModel, widened
 from rankwise.train.verify.plan_check import check_plan
 from rankwise.train.verify.reference import Batch, Reference, field, microbatches
-from rankwise.train.verify.tolerances import TOLERANCE, Difference, Gradients, differences, mismatches, relative_errors
+from rankwise.train.verify.tolerances import (
+    TOLERANCE,
+    Gradients,
+    differences,
+    follows_microbatches,
+    mismatches,
+    relative_errors,
+)
 
 _HALF_PRECISION_LOSS_TOLERANCE = 0.05
+_ROUNDING_TRIALS = 8
 _ONE_CALL = "use dp=1 and microbatches=1"
+
+_Perturbation = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -78,7 +88,7 @@ class Verifier:
             opened = partial(self.plain.holding, state, self.device)
         one_process = _OneProcess(opened, self.plan, shares, self.settings.microbatches, self.device)
 
-        random, balances = on_first_rank(partial(one_process.rehearse, self.model))
+        random, balances = on_first_rank(partial(one_process.inspect, self.model))
 
         def run_step() -> tuple[float, Gradients]:
             with evaluating(self.model, random):
@@ -87,7 +97,7 @@ class Verifier:
             return loss, scattered.gather(scattered.dtypes)
 
         if balances:
-            with amplified(self.model):
+            with amplified_balancing(self.model):
                 on_first_rank(partial(one_process.compare_balancing, run_step()[1], random))
         return on_first_rank(partial(one_process.compare, *run_step(), random, is_half))
 
@@ -122,7 +132,7 @@ class _OneProcess:
     microbatches: int
     device: torch.device
 
-    def rehearse(self, model: nn.Module) -> tuple[set[str], bool]:
+    def inspect(self, model: nn.Module) -> tuple[set[str], bool]:
         """The modules that must be in evaluation mode for the loss to repeat, and whether there is a balancing loss."""
         random: set[str] = set()
         losses: list[float] = []
@@ -147,9 +157,8 @@ class _OneProcess:
         return {path for path, _ in model.named_modules()}, balances
 
     def compare_balancing(self, gradients: Gradients, random: set[str]) -> None:
-        whole, cut = (self._gradients(random, cut, amplify=True)[1] for cut in (False, True))
-        pairs = (gradients, whole), (gradients, cut), (cut, whole)
-        if follows_microbatches(*(Difference.total(differences(*pair).values()) for pair in pairs)):
+        whole, cut = (self._gradients(random, cut, amplified_balancing)[1] for cut in (False, True))
+        if follows_microbatches(gradients, whole, cut):
             raise TrainingError(
                 "This layout does not match one process: the step takes the router's balancing loss (aux_loss) over "
                 f"each microbatch, and not over the whole batch. Leave that loss out, or {_ONE_CALL}."
@@ -168,6 +177,8 @@ class _OneProcess:
             )
 
         found = mismatches(gradients, wanted, is_half)
+        if found and is_half and self._rounding_explains(gradients, random):
+            found = []
         loss_error = abs(loss - wanted_loss) / max(abs(wanted_loss), 1e-6)
         if not loss_error <= (_HALF_PRECISION_LOSS_TOLERANCE if is_half else TOLERANCE):
             found.append(f"the loss is {loss:.5g}, not {wanted_loss:.5g}")
@@ -177,6 +188,13 @@ class _OneProcess:
         cause = calls > 1 and self._blame_microbatches(wanted_loss, wanted, random, calls)
         raise TrainingError(
             f"This layout does not match one process: {found[0]}{others}. {cause or 'Use another layout or plan.'}"
+        )
+
+    def _rounding_explains(self, gradients: Gradients, random: set[str]) -> bool:
+        """Rounding can flip a ReLU or a router's choice, which moves a small model's gradient past any fixed limit."""
+        noises = (partial(rounding_noise, seed=seed) for seed in range(_ROUNDING_TRIALS))
+        return any(
+            not mismatches(gradients, self._gradients(random, False, noise)[1], is_half=True) for noise in noises
         )
 
     def _refuse_batch_norm(self, model: nn.Module, calls: int) -> None:
@@ -200,11 +218,11 @@ class _OneProcess:
             "Plan(count=...)."
         )
 
-    def _gradients(self, random: set[str], cut: bool, amplify: bool = False) -> tuple[float, Gradients]:
+    def _gradients(self, random: set[str], cut: bool, perturb: _Perturbation = nullcontext) -> tuple[float, Gradients]:
         """The plain model's loss and gradients: on the whole batch, or `cut` into the step's microbatches."""
         with (
             self._reference(random) as (reference, shares),
-            amplified(reference.model) if amplify else nullcontext(),
+            perturb(reference.model),
             torch.enable_grad(),
         ):
             batches = microbatches(shares, self.microbatches) if cut else reference.whole(shares)
