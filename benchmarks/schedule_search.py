@@ -32,17 +32,17 @@ class Result(NamedTuple):
     seconds: float
 
 
-def contest(p: int, m: int, costs: Costs, limit: float, laps: int, rival: str, rival_makespan: float) -> Result:
+def contest(p: int, m: int, costs: Costs, limit: float, chunks: int, rival: str, rival_makespan: float) -> Result:
     start = time.process_time()
-    schedule = search(p, m, costs, limit, laps)
+    schedule = search(p, m, costs, limit, chunks)
     seconds = time.process_time() - start
     auto = simulate(schedule, costs)
     assert not auto.first_excess(limit)
-    attainable = tight_bound(schedule.stage_ranks, m, costs.per_stage(p, p * laps), [limit] * p)
+    attainable = tight_bound(schedule.stage_ranks, m, costs.per_stage(p, p * chunks), [limit] * p)
     work, gap = max(auto.busy), rival_makespan - auto.lower_bound
     closed, possible = ((rival_makespan - end) / gap if gap > 1e-6 else 1.0 for end in (auto.makespan, attainable))
     ratio = (auto.makespan - work) / (rival_makespan - work)
-    print(f"{p:5}{m:7}{laps:8}{limit:7g}  {rival:11}{ratio:11.3f}{closed:z12.1%}{possible:z15.1%}{seconds:9.2f}")
+    print(f"{p:5}{m:7}{chunks:8}{limit:7g}  {rival:11}{ratio:11.3f}{closed:z12.1%}{possible:z15.1%}{seconds:9.2f}")
     return Result(ratio, closed, auto.makespan <= attainable * ROUNDING, seconds)
 
 
@@ -54,9 +54,9 @@ def published(path: Path) -> bool:
         costs = Costs(case["F"], case["B"], case["W"], case["latency"], case["w_memory"])
         for name in ("1F1B", "ZB-H1", "ZB-H2"):
             errors.append(abs(simulate(named(name.lower(), p, m), costs).makespan - makespans[name]))
-        for rival, limit, laps in (("ZB-1p", p, 2), ("ZB-V", p, 2), ("ZB-2p", 2 * p, 1), ("ZB-2p", 2 * p, 2)):
+        for rival, limit, chunks in (("ZB-1p", p, 2), ("ZB-V", p, 2), ("ZB-2p", 2 * p, 1), ("ZB-2p", 2 * p, 2)):
             if rival in makespans:
-                results[rival].append(contest(p, m, costs, limit, laps, rival, makespans[rival]))
+                results[rival].append(contest(p, m, costs, limit, chunks, rival, makespans[rival]))
     checks = [report("largest error in 1F1B, ZB-H1 and ZB-H2", max(errors), most=0.5)]
     for rival, most in (("ZB-1p", 0.5), ("ZB-V", 1), ("ZB-2p", 1)):
         if results[rival]:
@@ -72,8 +72,8 @@ def report(name: str, value: float, most: float) -> bool:
     return value <= most
 
 
-def best_named(p: int, m: int, costs: Costs, limit: float, laps: int) -> Timeline:
-    schedules = (named(kind, p, m, count) for kind in KINDS for count in {1, laps} if RECIPES[kind].takes(count))
+def best_named(p: int, m: int, costs: Costs, limit: float, chunks: int) -> Timeline:
+    schedules = (named(kind, p, m, count) for kind in KINDS for count in {1, chunks} if RECIPES[kind].takes(count))
     timelines = (simulate(schedule, costs) for schedule in schedules)
     return min((each for each in timelines if not each.first_excess(limit)), key=lambda each: each.makespan)
 
@@ -82,11 +82,11 @@ def generated() -> bool:
     rng = random.Random(0)
     results = []
     for p, m in ((2, 4), (4, 6), (4, 16), (8, 32), (16, 50), (32, 256)):
-        for laps, limit in ((1, p), (1, 1.5 * p), (2, p // 2 + 1), (2, p), (4, p)):
+        for chunks, limit in ((1, p), (1, 1.5 * p), (2, p // 2 + 1), (2, p), (4, p)):
             times = (1, rng.uniform(0.9, 1.5), rng.uniform(0.5, 1))
             costs = Costs(*times, latency=rng.uniform(0, 0.1), w_memory=rng.uniform(0.3, 1))
-            rival = best_named(p, m, costs, limit, laps)
-            results.append(contest(p, m, costs, limit, laps, rival.schedule.name, rival.makespan))
+            rival = best_named(p, m, costs, limit, chunks)
+            results.append(contest(p, m, costs, limit, chunks, rival.schedule.name, rival.makespan))
     print(f"mean idle time over the best named schedule's: {mean(r.idle_ratio for r in results):.3f}")
     print(f"provably optimal for its placement: {sum(r.optimal for r in results)} of {len(results)}")
     never_worse = report("worst", round(max(r.idle_ratio for r in results), 9), most=1)

@@ -45,15 +45,15 @@ def test_beats_zb_v_when_there_is_latency_and_meets_the_bound_that_memory_sets()
 @pytest.mark.parametrize("seed", range(40))
 def test_never_worse_than_a_named_schedule_that_fits(hasty, seed):
     rng = random.Random(seed)
-    ranks, microbatches, laps = rng.randint(1, 5), rng.randint(1, 12), rng.choice([1, 2, 2, 3, 4])
+    ranks, microbatches, chunks = rng.randint(1, 5), rng.randint(1, 12), rng.choice([1, 2, 2, 3, 4])
     times = [rng.uniform(0.2, 2) for _ in range(3)]
     costs = Costs(*times, latency=rng.choice([0, 0.1, 3]), w_memory=rng.choice([0, 0.4, 1, 2.5]))
     limit = rng.choice([1, ranks / 2 + 1, ranks, 2 * ranks, math.inf])
-    found = search(ranks, microbatches, costs, limit, laps)
+    found = search(ranks, microbatches, costs, limit, chunks)
     makespan, peaks = replay(found.ranks, costs)
     assert max(peaks) <= limit + 1e-9
-    assert sorted(found.stage_ranks) == sorted([*range(ranks)] * laps)
-    for kind, count in ((kind, count) for kind in RECIPES for count in {1, laps} if RECIPES[kind].takes(count)):
+    assert sorted(found.stage_ranks) == sorted([*range(ranks)] * chunks)
+    for kind, count in ((kind, count) for kind in RECIPES for count in {1, chunks} if RECIPES[kind].takes(count)):
         rival = simulate(named(kind, ranks, microbatches, count), costs)
         assert rival.peak_memory > limit + 1e-9 or makespan <= rival.makespan + 1e-8, kind
 

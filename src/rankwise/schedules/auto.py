@@ -9,7 +9,7 @@ from rankwise.errors import InputError
 from rankwise.schedules.actions import Action, check_size
 from rankwise.schedules.bounds import tight_bound
 from rankwise.schedules.costs import ROUNDING, Amount, Costs, StageCosts, limits_by_rank
-from rankwise.schedules.placements import Placement, lap_counts, regular_placements, stages_by_rank, subdivided
+from rankwise.schedules.placements import Placement, loop_counts, regular_placements, stages_by_rank, subdivided
 from rankwise.schedules.recipes import RECIPES
 from rankwise.schedules.schedule import Schedule
 from rankwise.schedules.simulator import simulate
@@ -45,8 +45,8 @@ def search(
     for (placement, split), fused in product(options.items(), (False, True)):
         actual = split.fused() if fused else split
         if tight_bound(placement, microbatches, actual, limits) * ROUNDING < best.makespan:
-            rivals = (_if_it_fits(rows, actual, limits) for rows in _named_on(placement, microbatches, fused))
-            best = min([best, *(simulate(rival, costs) for rival in rivals if rival)], key=attrgetter("makespan"))
+            candidates = (_if_it_fits(rows, actual, limits) for rows in _named_on(placement, microbatches, fused))
+            best = min([best, *(simulate(each, costs) for each in candidates if each)], key=attrgetter("makespan"))
     return best.schedule
 
 
@@ -105,33 +105,33 @@ def _that_fit(options: dict[Placement, StageCosts], limits: Sequence[float]) -> 
 
 def _tuned(options: dict[Placement, StageCosts], microbatches: int, limits: Sequence[float]) -> Schedule:
     # Imported here so that named schedules never wait for Numba and NumPy.
-    from rankwise.schedules.policy import Player
+    from rankwise.schedules.policy import Evaluator
     from rankwise.schedules.tuning import tune
 
-    players = []
+    evaluators = []
     for placement, costs in options.items():
         local = stages_by_rank(placement)
         needs = [costs.held(stages) + costs.headroom(stages) for stages in local]
         if all(need <= limit * _STRICT for need, limit in zip(needs, limits, strict=True)):
-            players.append(Player(placement, microbatches, costs, limits, fused=False))
+            evaluators.append(Evaluator(placement, microbatches, costs, limits, fused=False))
         if any(map(costs.headroom, local)):  # splitting B costs memory, so it may not pay
-            players.append(Player(placement, microbatches, costs, limits, fused=True))
-    return tune(players)
+            evaluators.append(Evaluator(placement, microbatches, costs, limits, fused=True))
+    return tune(evaluators)
 
 
 def _named_on(placement: Placement, microbatches: int, fused: bool) -> Iterator[Iterable[list[Action]]]:
     """The named schedules that have this placement, or would if each of their stages were cut into neighbours."""
     ranks = max(placement) + 1
     stages_per_rank = len(placement) // ranks
-    for laps in lap_counts(stages_per_rank):
-        parts = stages_per_rank // laps
+    for loops in loop_counts(stages_per_rank):
+        parts = stages_per_rank // loops
         for recipe in RECIPES.values():
             if (
                 recipe.fused == fused
-                and recipe.takes(laps)
-                and subdivided(recipe.shape(ranks, laps), parts) == placement
+                and recipe.takes(loops)
+                and subdivided(recipe.shape(ranks, loops), parts) == placement
             ):
-                yield map(partial(_cut, parts=parts), recipe.build(ranks, microbatches, laps))
+                yield map(partial(_cut, parts=parts), recipe.build(ranks, microbatches, loops))
 
 
 def _cut(row: list[Action], parts: int) -> list[Action]:
@@ -142,7 +142,7 @@ def _cut(row: list[Action], parts: int) -> list[Action]:
 
 
 def _if_it_fits(rows: Iterable[list[Action]], costs: StageCosts, limits: Sequence[float]) -> Schedule | None:
-    """Most rivals overflow on their first rank, and then the other ranks' rows are never built."""
+    """Most candidates overflow on their first rank, and then the other ranks' rows are never built."""
     changes, fitting = costs.memory_changes(), []
     for row, limit in zip(rows, limits, strict=True):
         if max(accumulate(changes[kind][stage] for kind, stage, _ in row)) > limit * ROUNDING:

@@ -7,7 +7,7 @@ from rankwise.schedules.costs import ROUNDING, StageCosts
 from rankwise.schedules.placements import Placement, stages_by_rank
 
 
-def lone_starts(placement: Placement, costs: StageCosts) -> dict[tuple[str, int], float]:
+def earliest_starts(placement: Placement, costs: StageCosts) -> dict[tuple[str, int], float]:
     """When each F and B starts for a microbatch that has the pipeline to itself, in the order in which they run."""
     stages, durations = range(len(placement)), costs.durations()
     starts = {}
@@ -20,7 +20,7 @@ def lone_starts(placement: Placement, costs: StageCosts) -> dict[tuple[str, int]
 
 def lower_bound(placement: Placement, microbatches: int, costs: StageCosts) -> float:
     """A rank has all of its work still to do when the first F reaches it."""
-    starts = lone_starts(placement, costs)
+    starts = earliest_starts(placement, costs)
     return max(starts["F", stages[0]] + microbatches * costs.work(stages) for stages in stages_by_rank(placement))
 
 
@@ -30,15 +30,15 @@ def tight_bound(placement: Placement, microbatches: int, costs: StageCosts, limi
     When the first B reaches it, it has done only the forwards that fit in its memory. And after its last B, that
     microbatch has still to go back to the first stage.
     """
-    starts = lone_starts(placement, costs)
-    journey = starts["B", 0] + costs.backward[0] + costs.weight[0]
+    starts = earliest_starts(placement, costs)
+    path = starts["B", 0] + costs.backward[0] + costs.weight[0]
     bounds = [lower_bound(placement, microbatches, costs)]
     for stages, limit in zip(stages_by_rank(placement), limits, strict=True):
-        head_start = _forward_time_within(limit, stages, microbatches, costs)
-        bounds.append(starts["B", stages[-1]] + microbatches * costs.work(stages) - head_start)
+        warmup = _forward_time_within(limit, stages, microbatches, costs)
+        bounds.append(starts["B", stages[-1]] + microbatches * costs.work(stages) - warmup)
         passes = microbatches * sum(costs.forward[stage] + costs.backward[stage] for stage in stages)
-        way_back = journey - starts["B", stages[0]] - costs.backward[stages[0]]
-        bounds.append(starts["F", stages[0]] + passes + way_back)
+        cooldown = path - starts["B", stages[0]] - costs.backward[stages[0]]
+        bounds.append(starts["F", stages[0]] + passes + cooldown)
     return max(bounds)
 
 

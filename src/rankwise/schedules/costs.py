@@ -80,7 +80,7 @@ class Costs:
                     raise InputError(f"The {field.name} cost must be a number from 0 to {_LARGEST:g}, not {value!r}.")
 
     def per_stage(self, ranks: int, stages: int) -> StageCosts:
-        def spread(name: str, parts: float) -> tuple[float, ...]:
+        def by_stage(name: str, parts: float) -> tuple[float, ...]:
             amount = getattr(self, name)
             if not isinstance(amount, Sequence):
                 return (float(amount) / parts,) * stages
@@ -89,9 +89,9 @@ class Costs:
             return tuple(map(float, amount))
 
         forward, backward, weight, memory = (
-            spread(name, stages / ranks) for name in ("forward", "backward", "weight", "memory")
+            by_stage(name, stages / ranks) for name in ("forward", "backward", "weight", "memory")
         )
-        kept = tuple(share * held for share, held in zip(spread("w_memory", 1), memory, strict=True))
+        kept = tuple(share * held for share, held in zip(by_stage("w_memory", 1), memory, strict=True))
         return StageCosts(forward, backward, weight, memory, kept, float(self.latency))
 
     @property

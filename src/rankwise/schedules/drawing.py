@@ -25,9 +25,9 @@ Cell = tuple[str, str]  # a column's text and its style; a label's first column 
 def letters(schedule: Schedule) -> dict[tuple[str, int], str]:
     """The letter of each kind of pass on each stage, which is also its key in COLOURS."""
     return {
-        (kind, stage): kind.lower() if lap % 2 else kind
+        (kind, stage): kind.lower() if chunk % 2 else kind
         for stages in stages_by_rank(schedule.stage_ranks)
-        for lap, stage in enumerate(stages)
+        for chunk, stage in enumerate(stages)
         for kind in "FBW"
     }
 
@@ -38,7 +38,7 @@ def meanings(schedule: Schedule) -> dict[str, str]:
     return {"F": "forward", "B": "backward"}
 
 
-def second_lap(schedule: Schedule) -> str | None:
+def lower_case_meaning(schedule: Schedule) -> str | None:
     """What lower case and light colours stand for, if they appear."""
     most = max(Counter(schedule.stage_ranks).values())
     return None if most == 1 else "a rank's second stage" if most <= 3 else "a rank's even-numbered stages"
@@ -124,6 +124,6 @@ def _legend(schedule: Schedule, column_time: float | None) -> Text:
         text.append(letter, _STYLES[letter]).append(f" {meaning}   ")
     text.append(f"{_IDLE} idle\n")
     notes = ["Numbers are microbatches." if column_time is None else f"A column spans {column_time:.6g}."]
-    if light := second_lap(schedule):
+    if light := lower_case_meaning(schedule):
         notes.append(f"Lower case is {light}.")
     return text.append(" ".join(notes), "dim")

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from rankwise.schedules.drawing import COLOURS, letters, meanings, second_lap
+from rankwise.schedules.drawing import COLOURS, letters, lower_case_meaning, meanings
 from rankwise.schedules.simulator import Timeline
 
 _IDLE = "#eeeeee"
@@ -85,6 +85,6 @@ def _legend(timelines: Sequence[Timeline]) -> list[Artist]:
     schedules = [timeline.schedule for timeline in timelines]
     kinds = max(map(meanings, schedules), key=len)
     keys = [Patch(color=COLOURS[letter], label=f"{letter} {meaning}") for letter, meaning in kinds.items()]
-    if light := next(filter(None, map(second_lap, schedules)), None):
+    if light := next(filter(None, map(lower_case_meaning, schedules)), None):
         keys.append(Patch(color=COLOURS["f"], label=f"light: {light}"))
     return [*keys, Patch(color=_IDLE, label="idle"), Line2D([], [], label="lower bound", **_BOUND)]

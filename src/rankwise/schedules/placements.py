@@ -10,14 +10,14 @@ def stages_by_rank(placement: Placement) -> list[list[int]]:
     return stages
 
 
-def looped(ranks: int, laps: int) -> Placement:
-    """Every lap goes from the first rank to the last."""
-    return tuple(range(ranks)) * laps
+def looped(ranks: int, loops: int) -> Placement:
+    """Every loop over the ranks goes from the first to the last, as in interleaved 1F1B."""
+    return tuple(range(ranks)) * loops
 
 
-def zigzag(ranks: int, laps: int) -> Placement:
-    """Every other lap goes backwards. Two laps make a V."""
-    return tuple(ranks - 1 - rank if lap % 2 else rank for lap in range(laps) for rank in range(ranks))
+def zigzag(ranks: int, loops: int) -> Placement:
+    """Every other loop goes backwards. Two loops make a V."""
+    return tuple(ranks - 1 - rank if loop % 2 else rank for loop in range(loops) for rank in range(ranks))
 
 
 def subdivided(placement: Placement, parts: int) -> Placement:
@@ -25,12 +25,12 @@ def subdivided(placement: Placement, parts: int) -> Placement:
     return tuple(rank for rank in placement for _ in range(parts))
 
 
-def lap_counts(stages_per_rank: int) -> list[int]:
-    """The numbers of laps among which a rank's stages can be shared equally."""
-    return [laps for laps in range(stages_per_rank, 0, -1) if stages_per_rank % laps == 0]
+def loop_counts(stages_per_rank: int) -> list[int]:
+    """The numbers of loops among which a rank's stages can be shared equally."""
+    return [loops for loops in range(stages_per_rank, 0, -1) if stages_per_rank % loops == 0]
 
 
 def regular_placements(ranks: int, stages_per_rank: int) -> list[Placement]:
-    """More laps fill the pipeline sooner, and fewer pay less latency."""
-    shapes = [(shape(ranks, laps), laps) for laps in lap_counts(stages_per_rank) for shape in (zigzag, looped)]
-    return list(dict.fromkeys(subdivided(shape, stages_per_rank // laps) for shape, laps in shapes))
+    """More loops fill the pipeline sooner, and fewer pay less latency."""
+    shapes = [(shape(ranks, loops), loops) for loops in loop_counts(stages_per_rank) for shape in (zigzag, looped)]
+    return list(dict.fromkeys(subdivided(shape, stages_per_rank // loops) for shape, loops in shapes))

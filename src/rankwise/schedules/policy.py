@@ -6,30 +6,30 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankwise.schedules.actions import Action
-from rankwise.schedules.bounds import lone_starts, tight_bound
+from rankwise.schedules.bounds import earliest_starts, tight_bound
 from rankwise.schedules.costs import ROUNDING, StageCosts
-from rankwise.schedules.dispatch import RANK, STREAM, B, F, W, dispatch
+from rankwise.schedules.dispatch import QUEUE, RANK, B, F, W, dispatch
 from rankwise.schedules.placements import Placement, stages_by_rank
 from rankwise.schedules.schedule import Schedule
 
-# A "corner" field has four values: for the first and the last lap, on the first and the last rank. Streams between
+# A "corner" field has four values: for the first and the last stage of the first and the last rank. Queues between
 # them get a blend, so a policy has the same size for any pipeline.
 POLICY = np.dtype(
     [
         ("offset", "f8", (3, 4)),  # of F, B and W at each corner, in microbatches
         ("cap", "f8", 4),  # at each corner, in microbatches beyond the stage's fair share of memory
-        ("depth", "f8"),  # how much a pass's place in its microbatch's journey adds to its offset
+        ("depth", "f8"),  # how much a pass's place in its microbatch's forward and backward path adds to its offset
         ("pace", "f8", 2),  # of F and of B, in average actions; this and the rest are explained in dispatch.py
-        ("patience", "f8", 3),
+        ("idle_share", "f8", 3),
         ("slack", "f8"),  # from the lower bound to the deadline
         ("margin", "f8"),
-        ("reluctance", "f8"),
+        ("min_gain", "f8"),
     ]
 )
 
 
-class Player:
-    """Plays policies on one placement. `fused` makes schedules whose B includes W."""
+class Evaluator:
+    """Simulates policies on one placement. `fused` makes schedules whose B includes W."""
 
     def __init__(
         self, placement: Placement, microbatches: int, costs: StageCosts, limits: Sequence[float], fused: bool
@@ -41,41 +41,41 @@ class Player:
         self._period = max(costs.latency, *map(costs.work, self._local)) or 1.0
         self.bound = tight_bound(placement, microbatches, costs, limits)
         self._passes = [(kind, stage) for stages in self._local for stage in stages for kind in "FBW"]
-        self._starts = {each: start / self._period for each, start in lone_starts(placement, costs).items()}
-        self._streams = self._link_streams()
+        self._starts = {each: start / self._period for each, start in earliest_starts(placement, costs).items()}
+        self._queues = self._link_queues()
         self._ranks = self._describe_ranks()
         self._corners = np.array([self._corner_weights(stage) for _, stage in self._passes])
-        self._kinds = self._streams["kind"][:-1].copy()
+        self._kinds = self._queues["kind"][:-1].copy()
         self._depths = np.array([self._starts["F" if kind == "F" else "B", stage] for kind, stage in self._passes])
         self._shares = np.concatenate([self._fair_shares(rank) for rank in range(self.ranks)]).repeat(3)
-        journey = self._starts["B", 0] + (costs.backward[0] + costs.weight[0]) / self._period
-        self._tails = np.where(self._kinds == W, -np.inf, journey - self._depths)
-        self._ends = np.zeros((len(self._streams), microbatches))
+        path = self._starts["B", 0] + (costs.backward[0] + costs.weight[0]) / self._period
+        self._tails = np.where(self._kinds == W, -np.inf, path - self._depths)
+        self._ends = np.zeros((len(self._queues), microbatches))
         self._order = np.zeros(len(self._passes) * microbatches, np.int32)
 
-    def shortened(self, microbatches: int) -> "Player":
-        """The same pipeline with at most this many microbatches, which is quicker to play."""
+    def shortened(self, microbatches: int) -> "Evaluator":
+        """The same pipeline with at most this many microbatches, which is quicker to simulate."""
         if microbatches >= self.microbatches:
             return self
-        return Player(self.placement, microbatches, self._costs, self._limits, self._fused)
+        return Evaluator(self.placement, microbatches, self._costs, self._limits, self._fused)
 
-    def _link_streams(self) -> np.ndarray:
-        streams = np.zeros(len(self._passes) + 1, STREAM)
-        streams["ready"], streams["consumer"] = np.inf, -1
-        streams["done"][-1] = self.microbatches
+    def _link_queues(self) -> np.ndarray:
+        queues = np.zeros(len(self._passes) + 1, QUEUE)
+        queues["ready"], queues["consumer"] = np.inf, -1
+        queues["done"][-1] = self.microbatches
         durations, changes = self._costs.durations(), self._costs.memory_changes()
-        streams["kind"][:-1] = ["FBW".index(kind) for kind, _ in self._passes]
-        streams["rank"][:-1] = [self.placement[stage] for _, stage in self._passes]
-        streams["duration"][:-1] = [durations[kind][stage] / self._period for kind, stage in self._passes]
-        streams["change"][:-1] = [changes[kind][stage] for kind, stage in self._passes]
-        streams["feeder"] = np.arange(len(streams)) - 1  # right for W, which lies after its B
+        queues["kind"][:-1] = ["FBW".index(kind) for kind, _ in self._passes]
+        queues["rank"][:-1] = [self.placement[stage] for _, stage in self._passes]
+        queues["duration"][:-1] = [durations[kind][stage] / self._period for kind, stage in self._passes]
+        queues["change"][:-1] = [changes[kind][stage] for kind, stage in self._passes]
+        queues["producer"] = np.arange(len(queues)) - 1  # right for W, which lies after its B
         indices = {each: index for index, each in enumerate(self._passes)}
-        journey = np.array([indices[each] for each in self._starts])
-        streams["feeder"][journey] = [len(self._passes), *journey[:-1]]
-        streams["consumer"][journey[:-1]] = journey[1:]
-        streams["delay"][journey[1:]] = (np.diff(streams["rank"][journey]) != 0) * self._costs.latency / self._period
-        streams["ready"][journey[0]] = 0
-        return streams
+        path = np.array([indices[each] for each in self._starts])
+        queues["producer"][path] = [len(self._passes), *path[:-1]]
+        queues["consumer"][path[:-1]] = path[1:]
+        queues["delay"][path[1:]] = (np.diff(queues["rank"][path]) != 0) * self._costs.latency / self._period
+        queues["ready"][path[0]] = 0
+        return queues
 
     def _describe_ranks(self) -> np.ndarray:
         ranks = np.zeros(self.ranks, RANK)
@@ -89,9 +89,9 @@ class Player:
 
     def _corner_weights(self, stage: int) -> list[float]:
         rank = self.placement[stage]
-        lap = self._local[rank].index(stage) / max(1, len(self._local[rank]) - 1)
+        chunk = self._local[rank].index(stage) / max(1, len(self._local[rank]) - 1)
         along = rank / max(1, self.ranks - 1)
-        return [(1 - lap) * (1 - along), (1 - lap) * along, lap * (1 - along), lap * along]
+        return [(1 - chunk) * (1 - along), (1 - chunk) * along, chunk * (1 - along), chunk * along]
 
     def _fair_shares(self, rank: int) -> np.ndarray:
         """Microbatches in flight for each stage, in proportion to how long it holds one (Little's law)."""
@@ -104,28 +104,28 @@ class Player:
             return np.full(len(stages), float(self.microbatches))
         return held_for * (self._ranks["limit"][rank] / demand)
 
-    def play(self, policy: np.ndarray) -> np.ndarray:
+    def run(self, policy: np.ndarray) -> np.ndarray:
         """The time at which each rank ends."""
-        streams, ranks = self._streams.copy(), self._ranks.copy()
-        live = streams[:-1]
+        queues, ranks = self._queues.copy(), self._ranks.copy()
+        live = queues[:-1]
         offsets = (self._corners * policy["offset"][self._kinds]).sum(axis=1)
         live["offset"] = offsets + policy["depth"] * self._depths
         live["cap"] = np.maximum(1, np.floor(self._shares + self._corners @ policy["cap"]))
         live["pace"] = np.where(self._kinds == F, policy["pace"][F], policy["pace"][B]) * len(ranks) / len(live)
         live["tail"] = self._tails + (self.microbatches - 1) * live["pace"]
         ranks["deadline"] = self.bound / self._period * ROUNDING + policy["slack"]
-        for field in ("patience", "margin", "reluctance"):
+        for field in ("idle_share", "margin", "min_gain"):
             ranks[field] = policy[field]
-        dispatch(streams, ranks, self._ends, self._order)
+        dispatch(queues, ranks, self._ends, self._order)
         return ranks["clock"] * self._period
 
     def schedule(self, policy: np.ndarray) -> Schedule:
-        self.play(policy)
+        self.run(policy)
         rows: list[list[Action]] = [[] for _ in self._local]
         done: Counter[int] = Counter()
-        for stream in self._order.tolist():
-            kind, stage = self._passes[stream]
+        for queue in self._order.tolist():
+            kind, stage = self._passes[queue]
             if kind != "W" or not self._fused:
-                rows[self.placement[stage]].append(Action(kind, stage, done[stream]))
-                done[stream] += 1
+                rows[self.placement[stage]].append(Action(kind, stage, done[queue]))
+                done[queue] += 1
         return Schedule(rows, "auto")

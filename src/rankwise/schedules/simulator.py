@@ -69,8 +69,8 @@ class Timeline:
 
 def simulate(schedule: Schedule, costs: Costs | None = None) -> Timeline:
     """Time one step. By default F, B and W take 1 each and there is no latency."""
-    homes = schedule.stage_ranks
-    ranks, stages = len(schedule.ranks), len(homes)
+    stage_ranks = schedule.stage_ranks
+    ranks, stages = len(schedule.ranks), len(stage_ranks)
     split = (costs or Costs()).per_stage(ranks, stages)
     actual = split if schedule.splits_backward else split.fused()
     durations, changes = actual.durations(), actual.memory_changes()
@@ -79,13 +79,13 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Timeline:
     ends: dict[Any, float] = {}
     for action in schedule.order:
         kind, stage, _ = action
-        rank = homes[stage]
+        rank = stage_ranks[stage]
         start = clock[rank]
         if needed := prerequisite(action, stages):
-            start = max(start, ends[needed] + (0.0 if homes[needed[1]] == rank else actual.latency))
+            start = max(start, ends[needed] + (0.0 if stage_ranks[needed[1]] == rank else actual.latency))
         ends[action] = clock[rank] = start + durations[kind][stage]
         busy[rank] += durations[kind][stage]
         held[rank] += changes[kind][stage]
         spans[rank].append(Span(action, start, clock[rank], held[rank]))
     peaks = [max(span.memory for span in row) for row in spans]
-    return Timeline(schedule, spans, max(clock), busy, peaks, lower_bound(homes, schedule.microbatches, split))
+    return Timeline(schedule, spans, max(clock), busy, peaks, lower_bound(stage_ranks, schedule.microbatches, split))
