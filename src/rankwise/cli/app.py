@@ -10,8 +10,8 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter, Token, convert
 
-from rankwise.cli.out_of_memory import explaining_out_of_memory
 from rankwise.errors import InputError, RankwiseError
+from rankwise.out_of_memory import explaining_out_of_memory
 
 _COMMANDS = {
     "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
@@ -33,8 +33,8 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     try:
-        with explaining_out_of_memory("Use smaller sizes, or fewer ranks."):
-            status = _app()(arguments)
+        with explaining_out_of_memory():
+            status = _app(chosen=arguments[:1])(arguments)
         sys.stdout.flush()
     except (CycloptsError, InputError) as error:
         return _report(str(error), BAD_INPUT)
@@ -49,7 +49,7 @@ def run(arguments: Sequence[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
-def _app() -> App:
+def _app(chosen: Sequence[str]) -> App:
     app = App(
         name="rankwise",
         help="Run one PyTorch model on many processes.",
@@ -61,7 +61,10 @@ def _app() -> App:
         suppress_keyboard_interrupt=False,
     )
     for position, (name, summary) in enumerate(_COMMANDS.items()):
-        app.command(f"rankwise.cli.{name}:{name}", name=name, help=summary, sort_key=position)
+        # A summary saves importing the command for the list, but would replace the docstring in its own --help.
+        app.command(
+            f"rankwise.cli.{name}:{name}", name=name, help=None if name in chosen else summary, sort_key=position
+        )
     return app
 
 

@@ -37,11 +37,9 @@ def bench(
 
     For example: rankwise bench --ranks 2 -b 8K -e 128M -f 4 --against gloo,mpi
 
-    Collectives: all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, scatter, all_to_all and barrier.
-    Between two ranks: send (rank 0 to 1) and sendrecv (round a ring).
-
     Args:
-        collective: all, or any of those above, joined by commas.
+        collective: all, or any of all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, scatter,
+            all_to_all, barrier, send (rank 0 to 1) and sendrecv (round a ring), joined by commas.
         ranks: Ranks to start on this host; 2 if left out. Under torchrun, srun or mpirun, their ranks are joined.
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
         device: cpu or cuda; the GPU where there is one.

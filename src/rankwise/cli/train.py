@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from rankwise.cli.out_of_memory import explaining_out_of_memory
 from rankwise.distributed import launch
 from rankwise.errors import RankwiseError
+from rankwise.out_of_memory import explaining_out_of_memory
 from rankwise.train.run.lock import locked
 from rankwise.train.run.log import StepLog
 from rankwise.train.run.options import Options
@@ -44,7 +44,7 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
             show_dry_run(options, job)
         return 0
     check_data(options)
-    with explaining_out_of_memory(_LESS_MEMORY), ExitStack() as stack:
+    with ExitStack() as stack, explaining_out_of_memory(_LESS_MEMORY):
         if job is None:  # Under a launcher the outputs are on rank 0's host, and are checked once the ranks have met.
             _lock(options.out, stack)
             check_outputs(options, saved.path if saved else None)
@@ -81,14 +81,14 @@ def _on_rank(setup: "Setup") -> int:
     from rankwise.distributed.agreement import on_first_rank
     from rankwise.train.run.loop import Run
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, explaining_out_of_memory(_LESS_MEMORY):
         if setup.job:
             on_first_rank(lambda: _lock(setup.options.out, stack))
         run = Run(setup)
-        return _carry_out(run, Display(run))
+        return _run_and_report(run, Display(run))
 
 
-def _carry_out(run: "Run", display: "Display") -> int:
+def _run_and_report(run: "Run", display: "Display") -> int:
     options = run.setup.options
     display.settings()
     if options.verify:
@@ -123,7 +123,9 @@ def _train(run: "Run", display: "Display", unwritten: list[str]) -> None:
     with ExitStack() as stack:
         log = stack.enter_context(closing(StepLog(options.log, run.trainer.steps))) if options.log and writes else None
         stack.enter_context(display.progress())
-        for record in stack.enter_context(closing(run.steps())):
+        steps = stack.enter_context(closing(run.steps()))
+        stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
+        for record in steps:
             display.step(record)
             if log and not unwritten:
                 with _noting_failure(f"--log {options.log} from step {record.step} on", unwritten):

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from rankwise.backend.process_group import transport
 from rankwise.parallel.pipeline.timing import Report
+from rankwise.tables import format_table
 from rankwise.train.run.loop import Run, StepRecord
 from rankwise.train.run.paths import CHECKPOINTS
 
@@ -66,9 +67,7 @@ class Display:
 
     def settings(self) -> None:
         self._console.print(f"{self._run.mesh}\n")
-        for label, text in self._settings():
-            self._console.print(f"{label:<10} {text}")
-        self._console.print()
+        self._console.print(*format_table(list(self._settings()), ("<10", "<"), gap=1), "", sep="\n")
 
     def _settings(self) -> Iterator[tuple[str, str]]:
         run, setup, options, sizes = self._run, self._setup, self._options, self._setup.sizes
