@@ -9,16 +9,16 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rankwise.checkpoint.folder import write_tensors
-from rankwise.hf.loading import is_transformers_model
+from rankwise.hf.models import base_model, is_peft_model, is_transformers_model
+from rankwise import _compat
 
 ADAPTER_FILE = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def has_adapter(model: Any) -> bool:
     """Whether `save_pretrained` writes an adapter: after `get_peft_model`, or transformers' `add_adapter`."""
-    return hasattr(model, "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+    return is_peft_model(model) or _compat.has_injected_adapter(model)
 
 
 def meta_copy(model: nn.Module, values: Mapping[str, Tensor]) -> Any:
@@ -31,15 +31,15 @@ def meta_copy(model: nn.Module, values: Mapping[str, Tensor]) -> Any:
         return value if key in values else metas.setdefault(tensor, value)
 
     def copied(module: Any, prefix: str) -> Any:
-        if inner := [module._modules[name] for name in _WRAPPED if name in module._modules]:
+        children = {name: child for name, child in _compat.own_modules(module).items() if child is not None}
+        if inner := [children[name] for name in _compat.WRAPPED_CHILDREN if name in children]:
             return copied(inner[0], prefix)
-        twin = object.__new__(type(module))
-        vars(twin).update({name: it.copy() if isinstance(it, dict) else it for name, it in vars(module).items()})
-        for table in (twin._parameters, twin._buffers):
+        clone = object.__new__(type(module))
+        vars(clone).update({name: it.copy() if isinstance(it, dict) else it for name, it in vars(module).items()})
+        for table in (_compat.own_parameters(clone), _compat.own_buffers(clone)):
             table.update({name: tensor_for(prefix + name, it) for name, it in table.items() if it is not None})
-        children = {name: child for name, child in module._modules.items() if child is not None}
-        twin._modules.update({name: copied(child, f"{prefix}{name}.") for name, child in children.items()})
-        return twin
+        _compat.own_modules(clone).update({name: copied(child, f"{prefix}{name}.") for name, child in children.items()})
+        return clone
 
     return copied(model, "")
 
@@ -48,13 +48,13 @@ class Adapter:
     """Build this before the model is split: PEFT reads the modules, which a pipeline or ZeRO-3 leaves incomplete."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.outline = outline = meta_copy(model, {})
-        state = outline.state_dict(keep_vars=True)
-        own = {key for key in state if not outline.peft_config.keys().isdisjoint(key.split("."))}
+        self.meta_model = meta_model = meta_copy(model, {})
+        state = meta_model.state_dict(keep_vars=True)
+        own = {key for key in state if not meta_model.peft_config.keys().isdisjoint(key.split("."))}
         trained = {key for key, tensor in state.items() if getattr(tensor, "requires_grad", False)}
         changed = set(trained)
-        resized = _resized_embeddings(outline)
-        for path, module in outline.named_modules():
+        resized = _resized_embeddings(meta_model)
+        for path, module in meta_model.named_modules():
             if getattr(module, "track_running_stats", False) or module in resized:
                 changed |= module.state_dict(prefix=f"{path}.").keys()
         self._changed_base = {key for key in changed - own if ".original_module." not in key or key in trained}
@@ -65,16 +65,16 @@ class Adapter:
         """What PEFT saves beyond `tensors`, such as an embedding that LoRA wraps."""
         from peft import get_peft_model_state_dict
 
-        model = meta_copy(self.outline, tensors)
+        model = meta_copy(self.meta_model, tensors)
         state = model.state_dict()
         saved = [get_peft_model_state_dict(model, dict(state), name) for name in model.peft_config]
         absent = {tensor for each in saved for tensor in each.values() if tensor.is_meta}
         return [key for key, tensor in state.items() if tensor in absent]
 
     def write(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
-        model = meta_copy(self.outline, tensors)
+        model = meta_copy(self.meta_model, tensors)
         model.save_pretrained(str(folder))
-        prefix = "" if hasattr(model, "get_base_model") else _PEFT_PREFIX
+        prefix = "" if is_peft_model(model) else _PEFT_PREFIX
         base = {prefix + key: tensors[key].clone() for key in self._changed_base}
         for file in list(folder.rglob(ADAPTER_FILE)):
             saved = load_file(file)
@@ -82,12 +82,12 @@ class Adapter:
             write_tensors(file, base | saved)
 
     def base_names(self) -> Collection[str]:
-        return {config.base_model_name_or_path for config in self.outline.peft_config.values()} - {None, ""}
+        return {config.base_model_name_or_path for config in self.meta_model.peft_config.values()} - {None, ""}
 
 
 def _resized_embeddings(model: Any) -> list[nn.Module]:
     """PEFT sees a resize only at the top level of a stored config, so not in a multimodal model or an unsaved one."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_model(model)
     if not is_transformers_model(base) or not (size := getattr(base.config.get_text_config(), "vocab_size", None)):
         return []
     # The decoder keeps the size that it was built with.

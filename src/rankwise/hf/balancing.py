@@ -21,6 +21,13 @@ Listener = Callable[[Tensor, Tensor, Tensor], None]
 """Takes the microbatch's own loss, and the results of `_statistics`."""
 
 
+def balancing_coefficients(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the model and its configs keep a non-zero weight for that loss: each attribute table, with the key."""
+    holders = [holder for module in model.modules() for holder in (module, vars(module).get("config"))]
+    tables = [getattr(holder, "__dict__", {}) for holder in holders]
+    return [(table, key) for table in tables for key in table if key.endswith("aux_loss_coef") and table[key]]
+
+
 def find_balancing(model: nn.Module) -> list[ModuleType]:
     """The modules of transformers in which the model's classes find the usual balancing loss."""
     names = {kind.__module__ for each in set(map(type, model.modules())) for kind in each.__mro__}

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from rankwise.distributed import rng
-from rankwise.hf.loading import is_causal_language_model
+from rankwise.hf.models import is_causal_language_model
+from rankwise import _compat
 
 
 class _FirstBlock(Exception):
@@ -46,7 +47,7 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
         if name
-        and (module._parameters or module._buffers)
+        and (_compat.own_parameters(module) or _compat.own_buffers(module))
         and not f"{name}.".startswith(f"{blocks}.")
         and not blocks.startswith(f"{name}.")
     }
@@ -56,9 +57,7 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
 
 def collected_outputs() -> dict[str, Any] | None:
     """`Plan.collected`: where the running forward gathers its layers' side outputs, such as router logits."""
-    from transformers.utils.output_capturing import _active_collector
-
-    return _active_collector.get()
+    return _compat.collected_outputs()
 
 
 def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from rankwise.distributed import rng
-from rankwise.hf.loading import is_transformers_model
+from rankwise.hf.models import is_transformers_model
+from rankwise import _compat
 
 
 def pretrained_dtypes(model: Any, dtype: torch.dtype, keys: Iterable[str]) -> dict[str, torch.dtype]:
@@ -33,17 +34,17 @@ def match_pretrained(model: nn.Module, dtype: torch.dtype, *, training: bool = T
                 owner = inner.get_submodule(path)
             except AttributeError:  # the user has replaced that module
                 continue
-            buffer = owner._buffers.get(attribute)
+            buffer = _compat.own_buffers(owner).get(attribute)
             if buffer is not None and built == dtype:
-                is_stored = attribute not in owner._non_persistent_buffers_set
+                is_stored = attribute not in _compat.non_persistent_buffers(owner)
                 if not (is_stored and (_is_kept(inner, dtype, name) or (training and buffer.dim() < 2))):
                     buffer.data = buffer.to(dtype)
-            elif attribute in owner._parameters and built == torch.float32:
-                inner._keep_in_fp32_modules_strict = {*(inner._keep_in_fp32_modules_strict or ()), f"^{name}$"}
+            elif attribute in _compat.own_parameters(owner) and built == torch.float32:
+                _compat.add_strict_fp32_glob(inner, f"^{name}$")
 
 
 def _is_kept(model: Any, dtype: torch.dtype, key: str) -> bool:
-    return any(re.search(glob.replace("*", ".*"), key) for glob in model._get_dtype_plan(dtype))
+    return any(re.search(glob.replace("*", ".*"), key) for glob in _compat.dtype_plan(model, dtype))
 
 
 def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
@@ -54,13 +55,13 @@ def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     if stock is None or stock.__name__.endswith("PreTrainedModel"):
         return {}
     with torch.device("meta"), rng.fork():
-        built = stock._from_config(copy.deepcopy(model.config), dtype=dtype)
+        built = _compat.build_from_config(stock, copy.deepcopy(model.config), dtype)
     tensors = (*built.named_parameters(remove_duplicate=False), *built.named_buffers(remove_duplicate=False))
     return {name: tensor.dtype for name, tensor in tensors if tensor.is_floating_point()}
 
 
 def _outermost_transformers_models(module: nn.Module) -> Iterator[Any]:
-    if hasattr(type(module), "_get_dtype_plan"):  # the class, since wrappers forward attributes
+    if _compat.is_pretrained_class(type(module)):  # the class, since wrappers forward attributes
         yield module
     else:
         for child in module.children():

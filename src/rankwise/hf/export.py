@@ -20,11 +20,11 @@ from rankwise.hf.loading import (
     INDEX_FILE,
     PROCESSOR_FILES,
     WEIGHTS_FILE,
-    is_transformers_model,
     match_weights,
-    weight_files,
-)
-from rankwise.hf.model_files import ModelFiles, Weights, cast
+    weight_files)
+from rankwise.hf.models import is_transformers_model
+from rankwise.hf.model_files import ModelFiles, TrainedWeights, cast
+from rankwise import _compat
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def export(
     """Collective. All files are written aside and published at once, so `path` holds the old model or the new."""
     dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
     require_finite(sharded_state)
-    model, weights = getattr(model, "_orig_mod", model), Weights(sharded_state)
+    model, weights = _compat.uncompiled(model), TrainedWeights(sharded_state)
     draft = _write_once(path, partial(publishing.begin, path))
     try:
         obsolete: tuple[str, ...]
@@ -96,7 +96,7 @@ def _write_once(path: Path, work: Callable[[], T]) -> T:
     return on_first_rank(attempt)
 
 
-def _write_model(model: Any, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+def _write_model(model: Any, weights: TrainedWeights, dtype: torch.dtype | None, draft: Path) -> None:
     files: Any = None
 
     def plan() -> list[list[str]]:
@@ -109,7 +109,7 @@ def _write_model(model: Any, weights: Weights, dtype: torch.dtype | None, draft:
     _write_once(draft, lambda: files.finish())
 
 
-def _write_adapter(adapter: Adapter, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+def _write_adapter(adapter: Adapter, weights: TrainedWeights, dtype: torch.dtype | None, draft: Path) -> None:
     tensors = weights.gather(adapter.keys)
     tensors |= weights.gather(_write_once(draft, partial(adapter.further_keys, tensors)))
     _write_once(draft, lambda: adapter.write({key: cast(key, it, dtype) for key, it in tensors.items()}, draft))
@@ -122,7 +122,7 @@ def _holds_base_model(path: Path, adapter: Adapter, sharded_state: ShardedState)
         if any(Path(name).resolve() == path.resolve() for name in adapter.base_names()):
             return True
         try:
-            files = match_weights(adapter.outline, weight_files(path))
+            files = match_weights(adapter.meta_model, weight_files(path))
         except InputError:
             return False
 

@@ -8,9 +8,10 @@ from typing import Any, Self
 import xxhash
 
 from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise import _compat
 
 # Saving or moving a model changes these keys of its config.
-_INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
+_INCIDENTAL = {_compat.CONFIG_PATH_KEY, "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
 _TENSORS_SAMPLED, _VALUES_SAMPLED = 32, 256
 
 

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
 from rankwise.hf.stored_keys import under_own_keys
-from rankwise.hf.towers import Towers, language_keys
+from rankwise.hf.models import is_transformers_model
+from rankwise import _compat
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PROCESSOR_FILES = (
@@ -29,13 +30,22 @@ PROCESSOR_FILES = (
 _LONGEST_REASON = 240
 
 
-def is_transformers_model(model: nn.Module) -> bool:
-    """True of a PEFT wrapper around one too."""
-    return hasattr(model, "config") and hasattr(model, "can_generate")
+@dataclass(frozen=True)
+class Towers:
+    """The rest of a multimodal model, where `AutoModelForCausalLM` builds only its language model, as for Qwen3.5.
 
+    Training on text never reaches these weights, so they stay in their files until the export.
+    """
 
-def is_causal_language_model(model: Any) -> bool:
-    return is_transformers_model(model) and model.can_generate() and not model.config.is_encoder_decoder
+    whole: Any
+    """The multimodal model, on the meta device."""
+    keys: dict[str, str]
+    """The language model's key for each key of `whole` that it has."""
+    tensors: dict[str, Tensor]
+    """The values of all other keys."""
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
 
 
 def open_model(
@@ -78,7 +88,7 @@ def _open_towers(name: str | Path, model: Any, random_weights: bool) -> Towers |
     auto_class = transformers.AutoModelForImageTextToText
     with torch.device("cpu" if random_weights else "meta"):
         whole = auto_class.from_config(config, dtype=torch.float32)
-    keys = language_keys(whole, model)
+    keys = _language_keys(whole, model)
     others = {key: first for key, first in StateMetadata.of(whole).names.items() if key not in keys}
     if not random_weights:
         stored = match_weights(whole, weight_files(name)).tensors
@@ -92,6 +102,18 @@ def _open_towers(name: str | Path, model: Any, random_weights: bool) -> Towers |
         others = {key: first for key, first in others.items() if key not in missing}
     state = whole.state_dict()
     return Towers(whole.to("meta"), keys, {key: state[key] for key in others})
+
+
+def _language_keys(whole: Any, language_model: Any) -> dict[str, str]:
+    """`Towers.keys`. The head is found by its role, and the decoder by its class."""
+    keys: dict[str, str] = {}
+    for name, child in language_model.named_children():
+        is_head = child is language_model.get_output_embeddings()
+        for path, module in whole.named_modules():
+            if module is whole.get_output_embeddings() if is_head else type(module) is type(child):
+                keys |= {f"{path}.{key}": f"{name}.{key}" for key in child.state_dict()}
+                break
+    return keys
 
 
 def _from_pretrained(auto_class: Any, name: str | Path, dtype: Any = torch.float32) -> tuple[Any, list[str]]:
@@ -181,16 +203,16 @@ def compute_buffers(model: Any) -> None:
     with rng.fork():
         for module in model.modules():
             # Leave alone the modules whose weights are real, such as a LoRA adapter's.
-            module._is_hf_initialized = any(not weight.is_meta for weight in module.parameters(recurse=False))
+            _compat.set_initialized(module, any(not weight.is_meta for weight in module.parameters(recurse=False)))
         model.initialize_weights()
 
 
 def match_weights(model: nn.Module, files: list[Path]) -> TensorFiles:
     """The stored tensors that can be read in parts, under the model's own names."""
-    stored, catalog = TensorFiles.of_whole_tensors(files).tensors, StateMetadata.of(model)
+    stored, metadata = TensorFiles.of_whole_tensors(files).tensors, StateMetadata.of(model)
     found: dict[str, list[Stored]] = {}
     for key, tensor in under_own_keys(model, stored) if is_transformers_model(model) else stored.items():
-        if (name := catalog.names.get(key)) and tensor.shape == catalog.shapes[name]:
+        if (name := metadata.names.get(key)) and tensor.shape == metadata.shapes[name]:
             found.setdefault(name, []).append(tensor)
     # A tie stored twice may hold two different tensors, which transformers would untie.
     return TensorFiles({name: first for name, (first, *others) in found.items() if all(map(first.equals, others))})
@@ -210,10 +232,8 @@ def weight_files(name: str | Path) -> list[Path]:
 
 
 def _find(name: str | Path, file_name: str) -> Path | None:
-    from transformers.utils import cached_file
-
     with _explained(name, file_name):
-        path = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+        path = _compat.find_model_file(name, file_name)
     return Path(path) if path else None
 
 

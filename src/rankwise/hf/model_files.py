@@ -14,22 +14,23 @@ from rankwise.checkpoint.folder import write_tensors
 from rankwise.checkpoint.sharded_state import Scattered, ShardedState
 from rankwise.errors import TrainingError
 from rankwise.hf.dtypes import pretrained_dtypes
-from rankwise.hf.loading import INDEX_FILE, WEIGHTS_FILE, is_transformers_model
+from rankwise.hf.loading import INDEX_FILE, WEIGHTS_FILE, Towers
+from rankwise.hf.models import is_transformers_model
 from rankwise.hf.stored_keys import StoredKeys
-from rankwise.hf.towers import Towers
+from rankwise import _compat
 
 _FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one rank's share of the model, kept within these bounds
 
 
-class Weights:
+class TrainedWeights:
     """The trained tensors by `state_dict` key."""
 
     def __init__(self, sharded_state: ShardedState) -> None:
         self._scattered: Scattered = sharded_state.weights()
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
-        self.names = {key.replace("_orig_mod.", ""): name for key, name in self._scattered.names.items()}
+        self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._scattered.names.items()}
 
-    def outline(self, key: str) -> Tensor:
+    def meta(self, key: str) -> Tensor:
         name = self.names[key]
         return torch.empty(self._scattered.shapes[name], dtype=self._scattered.dtypes[name], device="meta")
 
@@ -41,26 +42,26 @@ class Weights:
 class ModelFiles:
     """Rank 0's part in exporting a whole model: which tensors go into which file, under which keys and dtypes."""
 
-    def __init__(self, model: Any, weights: Weights, dtype: torch.dtype | None, draft: Path) -> None:
+    def __init__(self, model: Any, weights: TrainedWeights, dtype: torch.dtype | None, draft: Path) -> None:
         towers = vars(model).get("towers")
         if not isinstance(towers, Towers):
             towers = Towers(model, {key: key for key in weights.names}, {})
         self._model, self._towers, self._draft = model, towers, draft
         whole = towers.whole
-        outline = {key: weights.outline(own) for key, own in towers.keys.items()}
+        meta = {key: weights.meta(own) for key, own in towers.keys.items()}
         # Towers are stored as narrowly as the hub has them, and are widened with the rest.
-        self._dtype = dtype or _widest(whole, outline)
-        outline |= {key: cast(key, tensor.to("meta"), self._dtype) for key, tensor in towers.tensors.items()}
+        self._dtype = dtype or _widest(whole, meta)
+        meta |= {key: cast(key, tensor.to("meta"), self._dtype) for key, tensor in towers.tensors.items()}
         for key in _left_out(whole, {key: weights.names[own] for key, own in towers.keys.items()}):
-            outline.pop(key, None)
-        dtypes = pretrained_dtypes(whole, dtype, outline) if dtype else {}
-        self._outline = {key: cast(key, tensor, dtypes.get(key)) for key, tensor in outline.items()}
-        self._stored = StoredKeys(whole, self._outline) if is_transformers_model(whole) else None
-        self._files = self._pack(self._stored.groups if self._stored else [[key] for key in outline])
+            meta.pop(key, None)
+        dtypes = pretrained_dtypes(whole, dtype, meta) if dtype else {}
+        self._meta = {key: cast(key, tensor, dtypes.get(key)) for key, tensor in meta.items()}
+        self._stored = StoredKeys(whole, self._meta) if is_transformers_model(whole) else None
+        self._files = self._pack(self._stored.groups if self._stored else [[key] for key in meta])
         self._weight_map: dict[str, str] = {}
 
     def _pack(self, groups: list[list[str]]) -> list[list[str]]:
-        sizes = [sum(self._outline[key].nbytes for key in group) for group in groups]
+        sizes = [sum(self._meta[key].nbytes for key in group) for group in groups]
         limit = min(max(sum(sizes) / dist.get_world_size(), _FILE_BYTES[0]), _FILE_BYTES[1])
         files, room = [], -1.0
         for group, size in zip(groups, sizes, strict=True):
@@ -79,7 +80,7 @@ class ModelFiles:
         own, count, tensors = self._towers.keys, len(self._files), {}
         for key in self._files[number]:
             tensor = gathered.pop(own[key]) if key in own else self._towers.tensors[key].clone()
-            tensors[key] = cast(key, tensor, self._outline[key].dtype)
+            tensors[key] = cast(key, tensor, self._meta[key].dtype)
         tensors = self._stored.convert(tensors) if self._stored else tensors
         file_name = WEIGHTS_FILE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
         write_tensors(self._draft / file_name, tensors)
@@ -87,7 +88,7 @@ class ModelFiles:
 
     def finish(self) -> None:
         if len(self._files) > 1:
-            metadata = {"total_size": sum(tensor.nbytes for tensor in self._outline.values())}
+            metadata = {"total_size": sum(tensor.nbytes for tensor in self._meta.values())}
             index = {"metadata": metadata, "weight_map": self._weight_map}
             (self._draft / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
         if is_transformers_model(self._model):
@@ -103,12 +104,12 @@ def _left_out(model: Any, names: Mapping[str, str]) -> list[str]:
         return [key for key, name in names.items() if first.setdefault(name, key) != key]
     ties = getattr(model, "all_tied_weights_keys", {})
     tied = [target for target, source in ties.items() if target in names and names[target] == names.get(source)]
-    return [*tied, *(model._keys_to_ignore_on_save or ())]
+    return [*tied, *_compat.keys_ignored_on_save(model)]
 
 
-def _widest(model: Any, outline: Mapping[str, Tensor]) -> torch.dtype:
+def _widest(model: Any, meta: Mapping[str, Tensor]) -> torch.dtype:
     """The config's dtype, in which `from_pretrained` loses nothing."""
-    floats = {key: tensor.dtype for key, tensor in outline.items() if tensor.is_floating_point()}
+    floats = {key: tensor.dtype for key, tensor in meta.items() if tensor.is_floating_point()}
     for dtype in sorted(set(floats.values()), key=lambda dtype: dtype.itemsize):
         loaded = pretrained_dtypes(model, dtype, floats)
         if all(own == loaded[key] or own.itemsize < loaded[key].itemsize for key, own in floats.items()):
@@ -136,7 +137,7 @@ def _write_config(model: Any, dtype: torch.dtype, draft: Path) -> None:
     for name in config.sub_configs:
         if getattr(inner := getattr(config, name, None), "dtype", None) is not None:
             inner.dtype = dtype  # type: ignore[union-attr]
-    if model._auto_class is not None:
+    if _compat.has_custom_code(model):
         custom_object_save(model, draft, config=config)
     config.save_pretrained(draft)
 

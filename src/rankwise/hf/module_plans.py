@@ -13,6 +13,7 @@ from torch import nn
 
 from rankwise.parallel.tensor.reading import SUMMED, base_layer, output_dim, output_width
 from rankwise.plan import Heads, Split
+from rankwise import _compat
 
 Entries = dict[str, str | Split]
 
@@ -132,15 +133,15 @@ def is_experts(module: Any) -> bool:
 
 
 def plan_experts(module: Any, tp_size: int) -> Entries:
-    """Split every expert as one would an MLP. Experts of any other make stay whole."""
+    """Split every expert as one would an MLP. Experts of any other kind stay whole."""
     if base_layer(module) is module:
         return _plan_stacked(module, tp_size)
-    # An adapter adds a product to one stacked tensor, so the factor that runs along the cut is cut too.
+    # An adapter adds a low-rank update to one stacked tensor, so the factor that runs along the cut is cut too.
     inner = plan_experts(base_layer(module), tp_size)
     split = next((entry for name, entry in inner.items() if name.rpartition(".")[2] == module.parameter_name), None)
     if not isinstance(split, Split) or module.get_param().dim() != 3:
         return {}
-    is_output = (split.dim == 1) == getattr(module, "_did_swap_in_out_features", False)
+    is_output = (split.dim == 1) == _compat.has_swapped_features(module)
     factor = {"lora_B.*.weight": replace(split, dim=0)} if is_output else {"lora_A.*.weight": replace(split, dim=1)}
     return {"": "region", **{f"base_layer.{name}": entry for name, entry in inner.items() if name}, **factor}
 
@@ -152,7 +153,7 @@ def _plan_stacked(experts: nn.Module, tp_size: int) -> Entries:
         return {}
     outputs, inputs = (2, 1) if getattr(experts, "is_transposed", True) else (1, 2)
     width = parameters["down_proj"].shape[inputs]
-    unit = math.gcd(width, 8)  # grouped products need rows that are multiples of 16 bytes
+    unit = math.gcd(width, 8)  # grouped GEMMs need rows that are multiples of 16 bytes
     if width // unit < tp_size or getattr(experts, "has_post_expert_norm", False):
         return {}
     parts, up_unit = (fused, unit) if getattr(experts, "is_concatenated", True) else (1, fused * unit)

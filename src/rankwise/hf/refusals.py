@@ -18,7 +18,7 @@ _MERGING = ("merge_and_unload", "merge_adapter", "unmerge_adapter", "unload", "a
 
 def refuse_partial_saves(
     model: nn.Module,
-    catalog: StateMetadata,
+    metadata: StateMetadata,
     adapter: Adapter | None,
     axes: Axes,
     zero: int,
@@ -39,7 +39,7 @@ def refuse_partial_saves(
             for method in (name for name in (*_SAVING, *_MERGING) if hasattr(kind, name)):
                 vars(module)[method] = partial(_refuse, method, cause)
     if hasattr(type(model), "save_pretrained"):
-        vars(model)["save_pretrained"] = partial(_save_given_weights, model, catalog, adapter, cause)
+        vars(model)["save_pretrained"] = partial(_save_given_weights, model, metadata, adapter, cause)
 
 
 def _refuse(method: str, cause: str, /, *_args: Any, **_kwargs: Any) -> NoReturn:
@@ -51,16 +51,16 @@ def _refuse(method: str, cause: str, /, *_args: Any, **_kwargs: Any) -> NoReturn
 
 
 def _save_given_weights(
-    model: Any, catalog: StateMetadata, adapter: Adapter | None, cause: str, /, *args: Any, **kwargs: Any
+    model: Any, metadata: StateMetadata, adapter: Adapter | None, cause: str, /, *args: Any, **kwargs: Any
 ) -> None:
     """`save_pretrained(path, state_dict=trainer.full_state_dict())` is right on any layout."""
     state = kwargs.get("state_dict")
     if state is not None and kwargs.get("is_main_process") is False:
         return
-    if state is None or not _is_whole(state, catalog):
+    if state is None or not _is_whole(state, metadata):
         _refuse("save_pretrained", cause)
-    type(model).save_pretrained(meta_copy(adapter.outline, state) if adapter else model, *args, **kwargs)
+    type(model).save_pretrained(meta_copy(adapter.meta_model, state) if adapter else model, *args, **kwargs)
 
 
-def _is_whole(state: Mapping[str, Tensor], catalog: StateMetadata) -> bool:
-    return all(key in state and state[key].shape == catalog.shapes[name] for key, name in catalog.names.items())
+def _is_whole(state: Mapping[str, Tensor], metadata: StateMetadata) -> bool:
+    return all(key in state and state[key].shape == metadata.shapes[name] for key, name in metadata.names.items())

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rankwise.checkpoint.tensor_files import Stored
+from rankwise import _compat
 
 
 def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
@@ -31,7 +32,7 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
             yield own.get(new) or own.get(key, key), stored[key]
         elif new in own:
             sources[own[new]][pattern].append(stored[key])
-    base._weight_conversions = [transform for transform in transforms if transform.was_used()]
+    _compat.set_weight_conversions(base, [transform for transform in transforms if transform.was_used()])
     for key, by_pattern in sources.items():
         converter = next((each for each in converters if set(each.source_patterns) == set(by_pattern)), None)
         if converter and (tensor := _convert(converter.operations, [by_pattern[p] for p in converter.source_patterns])):
@@ -39,23 +40,23 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
 
 
 class StoredKeys:
-    """`save_pretrained`'s reverse conversion, for a few tensors at a time. `outline` has every key, on meta."""
+    """`save_pretrained`'s reverse conversion, for a few tensors at a time. `meta` has every key, as a meta tensor."""
 
-    def __init__(self, model: Any, outline: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: Any, meta: Mapping[str, Tensor]) -> None:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         self._model = model
         # A renaming can depend on which other keys exist, so all are renamed in one call.
-        stored = {tensor: key for key, tensor in loading.revert_weight_conversion(model, dict(outline)).items()}
-        self._renamed = {key: stored[tensor] for key, tensor in outline.items() if tensor in stored}
-        if (transforms := getattr(model, "_weight_conversions", None)) is None:
+        stored = {tensor: key for key, tensor in loading.revert_weight_conversion(model, dict(meta)).items()}
+        self._renamed = {key: stored[tensor] for key, tensor in meta.items() if tensor in stored}
+        if (transforms := _compat.weight_conversions(model)) is None:
             transforms = get_model_conversion_mapping(model, add_legacy=False)
         converters = [
             each.reverse_transform() for each in transforms[::-1] if isinstance(each, loading.WeightConverter)
         ]
         groups: dict[str, list[str]] = defaultdict(list)
-        for key in outline:
+        for key in meta:
             groups[self._renamed.get(key) or loading.rename_source_key(key, [], converters)[0]].append(key)
         self.groups = list(groups.values())
         """The keys that must be converted together, such as projections that are stored fused."""

@@ -1,0 +1,86 @@
+"""What the other layers ask of a transformers model: what kind it is, what wraps it, and the sizes in its config."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise import _compat
+from rankwise.ops.cross_entropy import IGNORED
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    """True of a PEFT wrapper around one too."""
+    return hasattr(model, "config") and hasattr(model, "can_generate")
+
+
+def can_generate(model: Any) -> bool:
+    return is_transformers_model(model) and model.can_generate()
+
+
+def is_causal_language_model(model: Any) -> bool:
+    return can_generate(model) and not model.config.is_encoder_decoder
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    return hasattr(model, "get_base_model")
+
+
+def base_model(model: Any) -> Any:
+    """The model under PEFT's wrapper, or the model itself."""
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model under `torch.compile`'s wrapper and PEFT's."""
+    if _compat.COMPILED_CHILD in _compat.own_modules(model):
+        return unwrapped(_compat.uncompiled(model))
+    return unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+
+
+def context_length(model: Any) -> int | None:
+    """None for a model with no limit."""
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return length if length > 0 else None
+
+
+def block_count(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+
+
+def pad_token(model: Any) -> int | None:
+    return getattr(model.config, "pad_token_id", None)
+
+
+def embedding_shape(model: Any) -> torch.Size:
+    return model.get_input_embeddings().weight.shape
+
+
+def head_shape(model: Any) -> torch.Size:
+    return model.get_output_embeddings().weight.shape
+
+
+def read_sizes(name: str) -> tuple[int, int, int, torch.dtype | None]:
+    """The hidden size, vocabulary, number of blocks and dtype in the config of a folder or hub model."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    text = config.get_text_config()
+    return text.hidden_size, text.vocab_size, text.num_hidden_layers, text.dtype or config.dtype
+
+
+def for_next_tokens(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A batch with unshifted `labels`, in the form that trains a stock causal `model` to predict the next token.
+
+    The decoders of BART and its kin take labels that are shifted already, and GIT expects an image in front. Such a
+    model is given no `labels`, so that it returns only logits and the trainer takes their loss on `shift_labels`.
+    """
+    core = base_model(model)
+    if not type(core).forward.__module__.startswith("transformers."):
+        return dict(batch)
+    if "loss_function" in inspect.unwrap(type(core).forward).__code__.co_names and core.config.model_type != "git":
+        return dict(batch)
+    inputs = {key: value for key, value in batch.items() if key != "labels"}
+    return inputs | {"shift_labels": nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)}
