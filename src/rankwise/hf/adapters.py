@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.checkpoint.folder import write_tensors
 from rankwise.hf.models import base_model, is_peft_model, is_transformers_model
-from rankwise import _compat
 
 ADAPTER_FILE = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise import _compat
 from rankwise.distributed import rng
 from rankwise.hf.models import is_causal_language_model
-from rankwise import _compat
 
 
 class _FirstBlock(Exception):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from rankwise import _compat
 from rankwise.distributed import rng
 from rankwise.hf.models import is_transformers_model
-from rankwise import _compat
 
 
 def pretrained_dtypes(model: Any, dtype: torch.dtype, keys: Iterable[str]) -> dict[str, torch.dtype]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from rankwise import _compat
 from rankwise.checkpoint import publishing
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.folder import writing
@@ -16,15 +17,9 @@ from rankwise.checkpoint.sharded_state import Piece, ShardedState
 from rankwise.distributed.agreement import on_first_rank, together
 from rankwise.errors import InputError, RankwiseError
 from rankwise.hf.adapters import ADAPTER_FILE, Adapter
-from rankwise.hf.loading import (
-    INDEX_FILE,
-    PROCESSOR_FILES,
-    WEIGHTS_FILE,
-    match_weights,
-    weight_files)
-from rankwise.hf.models import is_transformers_model
+from rankwise.hf.loading import INDEX_FILE, PROCESSOR_FILES, WEIGHTS_FILE, match_weights, weight_files
 from rankwise.hf.model_files import ModelFiles, TrainedWeights, cast
-from rankwise import _compat
+from rankwise.hf.models import is_transformers_model
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import xxhash
 
-from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise import _compat
+from rankwise.checkpoint.tensor_files import TensorFiles
 
 # Saving or moving a model changes these keys of its config.
 _INCIDENTAL = {_compat.CONFIG_PATH_KEY, "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}

@@ -11,13 +11,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
+from rankwise.hf.models import is_causal_language_model, is_transformers_model  # noqa: F401
 from rankwise.hf.stored_keys import under_own_keys
-from rankwise.hf.models import is_transformers_model
-from rankwise import _compat
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 PROCESSOR_FILES = (

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise import _compat
 from rankwise.checkpoint.folder import write_tensors
 from rankwise.checkpoint.sharded_state import Scattered, ShardedState
 from rankwise.errors import TrainingError
@@ -17,7 +18,6 @@ from rankwise.hf.dtypes import pretrained_dtypes
 from rankwise.hf.loading import INDEX_FILE, WEIGHTS_FILE, Towers
 from rankwise.hf.models import is_transformers_model
 from rankwise.hf.stored_keys import StoredKeys
-from rankwise import _compat
 
 _FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one rank's share of the model, kept within these bounds
 
@@ -28,7 +28,9 @@ class TrainedWeights:
     def __init__(self, sharded_state: ShardedState) -> None:
         self._scattered: Scattered = sharded_state.weights()
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
-        self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._scattered.names.items()}
+        self.names = {
+            key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._scattered.names.items()
+        }
 
     def meta(self, key: str) -> Tensor:
         name = self.names[key]

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from torch import nn
 
+from rankwise import _compat
 from rankwise.parallel.tensor.reading import SUMMED, base_layer, output_dim, output_width
 from rankwise.plan import Heads, Split
-from rankwise import _compat
 
 Entries = dict[str, str | Split]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rankwise.checkpoint.tensor_files import Stored
 from rankwise import _compat
+from rankwise.checkpoint.tensor_files import Stored
 
 
 def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from rankwise import _compat
 from rankwise.errors import UnsupportedError
 from rankwise.hf.module_plans import (
     KNOWN_STYLES,
@@ -18,7 +19,6 @@ from rankwise.hf.module_plans import (
 from rankwise.parallel.tensor.loss import has_stock_forward
 from rankwise.parallel.tensor.reading import join, matches
 from rankwise.plan import Heads, Plan
-from rankwise import _compat
 
 # Families for whose blocks transformers has no plan. Add one only once benchmarks/architectures.py matches it.
 _FAMILIES_WITH_USUAL_NAMES = frozenset(
@@ -115,7 +115,9 @@ def _plan_from_names(core: Any) -> dict[str, str]:
         return {}  # BLOOM then multiplies by its layers' weights without calling them
     plan: dict[str, str] = {}
     for name, module in core.named_modules():
-        styles = {join(name, child): _USUAL_STYLES[child] for child in _compat.own_modules(module) if child in _USUAL_STYLES}
+        styles = {
+            join(name, child): _USUAL_STYLES[child] for child in _compat.own_modules(module) if child in _USUAL_STYLES
+        }
         if set(styles.values()) > {"rowwise"}:
             plan |= styles
     return plan

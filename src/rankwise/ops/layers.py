@@ -1,5 +1,7 @@
 """Modules over the split operations, and the conversion of an unmodified model to them."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -7,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.ops.linear import embedding, linear
-
-_STOCK_MODULES = (nn.Linear.__module__, nn.Embedding.__module__, "transformers.pytorch_utils")
 
 
 class SplitLinear(nn.Linear):
@@ -39,29 +39,86 @@ def is_conv1d(module: nn.Module) -> bool:
     return kind is SplitConv1D or (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def convert(model: nn.Module) -> None:
-    """Give each stock Linear, Conv1D and Embedding a split forward, in place, keeping classes, names and hooks."""
+@dataclass(frozen=True)
+class Lora:
+    """The children of a LoRA layer, by name or pattern: the layer that it wraps, and its two factors."""
+
+    base: str
+    down: str
+    up: str
+    is_variant: bool
+    """Whether it does more than add `up(down(x))`, as DoRA does."""
+
+
+class LayerKinds:
+    """What the parallelisms ask about a model's layers. This knows torch's and ours; `hf/layers.py` adds the rest."""
+
+    packages: tuple[str, ...] = ("torch", "rankwise")
+    """Whose code the built-in plans account for."""
+
+    def is_transposed(self, module: nn.Module) -> bool:
+        """Whether this is a linear layer that stores its weight as (`nx` inputs, `nf` outputs)."""
+        return is_conv1d(module)
+
+    def is_adapter(self, module: nn.Module) -> bool:
+        return False
+
+    def lora(self, module: nn.Module) -> Lora | None:
+        return None
+
+    def kept_in_fp32(self, module: nn.Module) -> Iterator[nn.Parameter]:
+        """The parameters under `module`, such as routers, that it wants computed in fp32 when the rest are in bf16."""
+        return iter(())
+
+    def has_linear_forward(self, module: nn.Module) -> bool:
+        """Whether the module's class computes nothing but an affine map."""
+        return self.is_transposed(module) or type(module).forward is nn.Linear.forward
+
+    def base_layer(self, module: nn.Module) -> nn.Module:
+        """The layer under a LoRA adapter, or the module itself."""
+        return module.get_submodule(lora.base) if (lora := self.lora(module)) else module
+
+    def output_dim(self, module: nn.Module) -> int | None:
+        """The dimension of a linear layer's weight that runs over its outputs; None for any other module."""
+        if isinstance(module, nn.Linear):
+            return 0
+        return 1 if self.is_transposed(module) else None
+
+    def output_width(self, module: nn.Module) -> int:
+        """The number of outputs of a linear layer, which may be under an adapter."""
+        layer: Any = self.base_layer(module)
+        return layer.out_features if self.output_dim(layer) == 0 else layer.nf
+
+
+TORCH_LAYERS = LayerKinds()
+
+
+def convert(model: nn.Module, kinds: LayerKinds = TORCH_LAYERS) -> None:
+    """Give each stock linear layer and embedding a split forward, in place, keeping classes, names and hooks."""
     for module in model.modules():
         if "forward" in vars(module):
             continue
-        if is_conv1d(module) or type(module).forward is nn.Linear.forward:
-            module.forward = partial(_linear_forward, module, is_conv1d(module))
+        if kinds.has_linear_forward(module) and type(module) is not SplitConv1D:
+            transposed = kinds.is_transposed(module)
+            origin = (type(module) if transposed else nn.Linear).__module__
+            module.forward = partial(_linear_forward, module, transposed, origin)
         elif isinstance(module, nn.Embedding) and type(module).forward is nn.Embedding.forward:
             module.forward = partial(_embedding_forward, module)  # type: ignore[method-assign]
 
 
-def _has_stock_forward(module: nn.Module) -> bool:
+def _forward_is_from(module: nn.Module, origin: str) -> bool:
     """False once the module's class, or that class's `forward`, has been replaced, before conversion or after."""
-    return getattr(type(module).forward, "__globals__", {}).get("__name__") in _STOCK_MODULES
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") == origin
 
 
-def _linear_forward(module: Any, transposed: bool, input: Tensor) -> Tensor:
-    if not _has_stock_forward(module):
+def _linear_forward(module: Any, transposed: bool, origin: str, input: Tensor) -> Tensor:
+    if not _forward_is_from(module, origin):
         return type(module).forward(module, input)
     return linear(input, module.weight, module.bias, transposed)
 
 
 def _embedding_forward(module: nn.Embedding, input: Tensor) -> Tensor:
-    if module.sparse or module.scale_grad_by_freq or module.max_norm is not None or not _has_stock_forward(module):
+    is_stock = _forward_is_from(module, nn.Embedding.__module__)
+    if module.sparse or module.scale_grad_by_freq or module.max_norm is not None or not is_stock:
         return type(module).forward(module, input)
     return embedding(input, module.weight, module.padding_idx)
