@@ -17,7 +17,7 @@ from tests.schedules.oracle import MEDIUM, SMALL, replay
 def hasty(monkeypatch):
     """For what must hold however short the search is."""
     monkeypatch.setattr(tuning, "_EFFORT", 5000)
-    monkeypatch.setattr(tuning, "_MAX_PLAYS", 12)
+    monkeypatch.setattr(tuning, "_MAX_TRIALS", 12)
 
 
 @pytest.mark.parametrize(("costs", "microbatches", "zb_1p_rate"), [(SMALL, 24, 0.1585), (MEDIUM, 32, 0.1045)])
