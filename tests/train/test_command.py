@@ -13,9 +13,9 @@ from transformers import AutoTokenizer, BartConfig, BartForCausalLM
 
 from rankwise.cli.app import run
 from rankwise.distributed.launch import supervisor
-from rankwise.train.run.lock import locked
 from rankwise.train.run.optimizer import build_optimizer
 from rankwise.train.run.options import Options
+from rankwise.train.run.outputs import locked
 from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights
 from tests.train.command import SGD, files_in, logged, one_process, save_model, sequences, train, weights

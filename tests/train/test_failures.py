@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rankwise.errors import CheckpointError, InputError
-from rankwise.train.run.lock import locked
+from rankwise.train.run.outputs import locked
 from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights
 from tests.train.command import SGD, files_in, logged, one_process, train, weights

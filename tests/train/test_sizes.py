@@ -3,8 +3,9 @@ import torch
 
 from rankwise.distributed.launch import Job
 from rankwise.train.run import sizes
+from rankwise.train.run.optimizer import LearningRate
 from rankwise.train.run.options import Options
-from rankwise.train.run.sizes import LearningRate, Sizes
+from rankwise.train.run.sizes import Sizes
 
 TORCHRUN = Job("torchrun", rank=0, world_size=12, local_rank=0, address="127.0.0.1", port=29500)
 

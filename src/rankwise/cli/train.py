@@ -12,10 +12,8 @@ from cyclopts import Parameter
 from rankwise.distributed import launch
 from rankwise.errors import RankwiseError
 from rankwise.out_of_memory import explaining_out_of_memory
-from rankwise.train.run.lock import locked
-from rankwise.train.run.log import StepLog
 from rankwise.train.run.options import Options
-from rankwise.train.run.paths import check_data, check_outputs, require_writable
+from rankwise.train.run.outputs import StepLog, check_data, check_outputs, locked, require_writable
 
 if TYPE_CHECKING:
     from rankwise.cli.train_display import Display

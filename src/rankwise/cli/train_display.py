@@ -12,7 +12,7 @@ from rankwise.backend.process_group import transport
 from rankwise.parallel.pipeline.timing import Report
 from rankwise.tables import format_table
 from rankwise.train.run.loop import Run, StepRecord
-from rankwise.train.run.paths import CHECKPOINTS
+from rankwise.train.run.outputs import CHECKPOINTS
 
 # Where there is no terminal for a bar, about this many steps get a line.
 _LINES_A_RUN = 100

@@ -26,7 +26,7 @@ from rankwise.hf.labels import for_next_tokens
 from rankwise.train.parallelize import parallelize
 from rankwise.train.run.optimizer import build_optimizer, set_rates
 from rankwise.train.run.options import flag
-from rankwise.train.run.paths import CHECKPOINTS, RUN_FILE, check_outputs, continues_in_place, run_file_content
+from rankwise.train.run.outputs import CHECKPOINTS, RUN_FILE, check_outputs, continues_in_place, run_file_content
 from rankwise.train.run.resuming import description_to_save, save_to_resume
 from rankwise.train.run.setup import Setup, settings_of
 

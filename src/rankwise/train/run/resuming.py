@@ -11,7 +11,7 @@ from rankwise.errors import InputError
 from rankwise.hf.identity import ModelIdentity
 from rankwise.schedules import KINDS
 from rankwise.train.run.options import Options, flag
-from rankwise.train.run.paths import CHECKPOINTS, continues_in_place, is_stream
+from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_stream
 
 # Every flag but these is saved, and kept by a resumed run that does not give it.
 _NOT_SAVED = ("overwrite", "verify", "dry_run")

@@ -23,13 +23,13 @@ from rankwise.schedules import KINDS, Schedule
 from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
 from rankwise.train.planning import complete_plan
-from rankwise.train.run.optimizer import STATES_A_PARAMETER
+from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.sizes import LearningRate, Sizes
+from rankwise.train.run.sizes import Sizes
 from rankwise.train.settings import Settings
 
-_USUAL_SEQ = 128
+_DEFAULT_SEQ = 128
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,13 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         require_startable(sizes.layout.world_size)
     # The config alone is enough to refuse these, before weights are fetched or drawn.
     if options.tp > 1 or options.pp > 1 or options.random_weights:
-        outline = build_model(options.model)
-        _require_splittable(outline, options, sizes, schedule)
+        meta_model = build_model(options.model)
+        _require_splittable(meta_model, options, sizes, schedule)
         if is_local and device == "cpu":
-            _require_room(outline, options, sizes)
+            _require_memory(meta_model, options, sizes)
     model, weights = open_model(options.model, options.random_weights)
     if is_local and device == "cpu":
-        _require_room(model, options, sizes)
+        _require_memory(model, options, sizes)
     identity = ModelIdentity.of(model, weights)
     if saved:
         saved.require_same_model(options, identity)
@@ -122,17 +122,17 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
     )
 
 
-def _require_splittable(outline: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
+def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
     if options.tp > 1:
-        read_plan(outline, complete_plan(outline, None, options.tp, options.pp, options.recompute), 0, options.tp)
-    blocks = find_blocks(outline)
+        read_plan(meta_model, complete_plan(meta_model, None, options.tp, options.pp, options.recompute), 0, options.tp)
+    blocks = find_blocks(meta_model)
     # With a block for each rank there is no doubt, and no need to search for a schedule twice.
-    if blocks is not None and options.pp > len(outline.get_submodule(blocks)._modules):
-        plan = complete_plan(outline, None, 1, options.pp, options.recompute)
-        preview(outline, plan, options.pp, schedule, sizes.microbatches)
+    if blocks is not None and options.pp > len(meta_model.get_submodule(blocks)._modules):
+        plan = complete_plan(meta_model, None, 1, options.pp, options.recompute)
+        preview(meta_model, plan, options.pp, schedule, sizes.microbatches)
 
 
-def _require_room(model: nn.Module, options: Options, sizes: Sizes) -> None:
+def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
     """Refuse what cannot fit in this host. Linux would grant the memory, and then kill some process."""
     tokens = sizes.batch // sizes.microbatches * sequence_length(options, model)
     needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
@@ -160,10 +160,10 @@ def read_schedule(options: Options) -> str | Schedule:
 def sequence_length(options: Options, model: Any) -> int:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     if context <= 0:  # Some models have no limit.
-        return options.seq or _USUAL_SEQ
+        return options.seq or _DEFAULT_SEQ
     if options.seq and options.seq > context:
         raise InputError(f"--seq {options.seq} is longer than {options.model}'s context. Use {context} or less.")
-    return options.seq or min(_USUAL_SEQ, context)
+    return options.seq or min(_DEFAULT_SEQ, context)
 
 
 def _require_fit(corpus: Corpus, name: str, sequences: int, seq: int, model: Any) -> None:

@@ -1,4 +1,4 @@
-"""The numbers of a run that the flags leave open: ranks, ZeRO stage, batch, microbatches and learning rate."""
+"""The numbers of a run that the flags leave open: ranks, ZeRO stage, batch and microbatches."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,8 @@ from rankwise.errors import InputError
 from rankwise.layout import Layout
 from rankwise.train.run.options import Options
 
-_USUAL_BATCH = 8
-_MOST_RANKS_ASSUMED_LOCAL = 16
-_MOST_WARMUP_STEPS = 2000
-_FINAL_SHARE = 0.1
+_DEFAULT_BATCH = 8
+_MAX_RANKS_ASSUMED_LOCAL = 16
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Sizes:
         layout = _layout(options, job, device)
         dp = layout.world_size // (options.tp * options.pp)
         wanted = options.microbatches or (2 * options.pp if options.pp > 1 else 1)
-        batch = options.batch or _next_multiple(_USUAL_BATCH, dp * wanted)
+        batch = options.batch or _next_multiple(_DEFAULT_BATCH, dp * wanted)
         # A resumed run's saved number of microbatches gives way to a layout that it does not fit.
         required = options.microbatches if "microbatches" in options.given else None
         unit = dp * (required or 1)
@@ -44,7 +42,7 @@ class Sizes:
             )
         microbatches = _largest_divisor(batch // dp, at_most=wanted)
         # Only a dry run has more ranks than cores by far, and then it is the plan for a cluster.
-        is_local = job is None and layout.world_size <= max(usable_cores(), _MOST_RANKS_ASSUMED_LOCAL)
+        is_local = job is None and layout.world_size <= max(usable_cores(), _MAX_RANKS_ASSUMED_LOCAL)
         shares_host = is_local and device == "cpu" and options.backend == "rankwise"
         # Stage 1 adds no traffic. Stage 3 copies nothing where weights are shared, but reduces every microbatch.
         quickest = 0 if dp == 1 else 3 if shares_host and options.pp == 1 else 1
@@ -68,7 +66,7 @@ def _without_ones(sizes: dict[str, int]) -> Layout:
 
 def _ranks_that_fill_host(options: Options, device: str) -> int:
     """A rank for each GPU, or as many as leave no core idle: ranks use cores better than threads do."""
-    rows = -(-(options.batch or _USUAL_BATCH) // (options.microbatches or 1))
+    rows = -(-(options.batch or _DEFAULT_BATCH) // (options.microbatches or 1))
     if device == "cpu":
         return math.gcd(rows, usable_cores())
     gpus = max(torch.cuda.device_count(), 1)
@@ -81,29 +79,3 @@ def _largest_divisor(number: int, at_most: int) -> int:
 
 def _next_multiple(number: int, unit: int) -> int:
     return -(-number // unit) * unit
-
-
-@dataclass(frozen=True)
-class LearningRate:
-    """A function of the step alone, so that a resumed run has no state to restore and may be made longer."""
-
-    peak: float
-    warmup: int
-    decay: str
-    steps: int
-
-    @classmethod
-    def of(cls, options: Options, steps: int) -> "LearningRate":
-        warmup = min(steps // 10, _MOST_WARMUP_STEPS) if options.warmup is None else options.warmup
-        if warmup > steps and "warmup" in options.given:
-            raise InputError(f"--warmup {warmup} is longer than the run's {steps} steps. Use fewer, or more --steps.")
-        return cls(options.lr, min(warmup, steps), options.decay, steps)
-
-    def at(self, step: int) -> float:
-        """Steps count from 1."""
-        peak_step = max(self.warmup, 1)
-        if step <= peak_step:
-            return self.peak * step / peak_step
-        done = (step - peak_step) / (self.steps - peak_step)
-        fallen = {"cosine": (1 - math.cos(math.pi * done)) / 2, "linear": done, "none": 0}[self.decay]
-        return self.peak * (1 - (1 - _FINAL_SHARE) * fallen)

@@ -1,19 +1,26 @@
-"""The paths that a run reads and writes, checked first so that it loses neither its own work nor anyone's files."""
+"""A run's files: checks made before it starts, so that it overwrites nothing; the lock on --out; and --log."""
 
+import fcntl
 import json
+import math
 import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rankwise.errors import InputError
-from rankwise.train.run.lock import LOCK_FILE
 from rankwise.train.run.options import Options, flag
 
 CHECKPOINTS = "checkpoints"
 # Says which run the model in --out is from, so that the same command may replace it.
 RUN_FILE = ".rankwise-run.json"
 # How our own files begin. A run replaces those of an earlier run, and nothing else.
-_OWN_BEGINNINGS = {"log": b'{"step": ', "trace": b'{"traceEvents": '}
+_OWN_PREFIXES = {"log": b'{"step": ', "trace": b'{"traceEvents": '}
+LOCK_FILE = ".rankwise-lock"
+# The ranks of a run that was killed take a moment to end.
+_LOCK_WAIT_SECONDS, _LOCK_POLL_SECONDS = 0.5, 0.02
 
 
 def continues_in_place(options: Options, save: Path | None) -> bool:
@@ -33,7 +40,7 @@ def check_data(options: Options) -> None:
 
 def check_outputs(options: Options, save: Path | None, run: dict[str, Any] | None = None) -> None:
     """`save` is what the run resumes from, and `run` its own `RUN_FILE`, once that is known."""
-    written = {name: path for name in ("out", *_OWN_BEGINNINGS) if (path := getattr(options, name))}
+    written = {name: path for name in ("out", *_OWN_PREFIXES) if (path := getattr(options, name))}
     taken = {path.resolve(): name for name in ("data", "eval_data") for path in getattr(options, name)}
     for name, path in written.items():
         if (other := taken.setdefault(path.resolve(), name)) != name:
@@ -74,16 +81,94 @@ def run_file_content(run: dict[str, Any]) -> bytes:
 
 
 def _is_another_file(name: str, path: Path) -> bool:
-    if not is_stored(path):
+    if not _is_regular_file(path):
         return False
     with path.open("rb") as file:
-        return file.read(len(_OWN_BEGINNINGS[name])) not in (b"", _OWN_BEGINNINGS[name])
+        return file.read(len(_OWN_PREFIXES[name])) not in (b"", _OWN_PREFIXES[name])
 
 
-def is_stored(path: Path) -> bool:
+def _is_regular_file(path: Path) -> bool:
     return path.is_file() and not is_stream(path)
 
 
 def is_stream(path: Path) -> bool:
     """/dev/stdout is a stream even when it leads to a file."""
     return path.parent in (Path("/dev"), Path("/dev/fd")) or path.is_fifo()
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """The kernel releases the lock however the run ends. A run that writes nothing leaves no folder behind."""
+    created = [folder for folder in (out, *out.parents) if not folder.exists()]
+    with _acquire(out):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (out / LOCK_FILE).unlink()
+                for folder in created:
+                    folder.rmdir()
+
+
+def _acquire(out: Path) -> IO[bytes]:
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+    while True:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            file = (out / LOCK_FILE).open("ab")
+        except OSError as error:
+            raise InputError(f"Cannot write --out {out}: {error.strerror}. Choose another path.") from None
+        # The run that held this file may have removed it since it was opened.
+        if _try_lock(file) and os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()
+        if time.monotonic() > deadline:
+            raise InputError(f"Another run is writing to --out {out}. Wait for it to end, or choose another path.")
+        time.sleep(_LOCK_POLL_SECONDS)
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    """False if another process holds the file."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems are mounted without locks, which must not stop every run.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+class StepLog:
+    """Exactly one JSON line a step, also after a resume that goes back behind the last line."""
+
+    def __init__(self, path: Path, steps_done: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("ab", buffering=0)
+        if _is_regular_file(path) and not _try_lock(self._file):
+            self._file.close()
+            raise InputError(f"Another run is writing to --log {path}. Choose another path.")
+        # Earlier lines go only when there is a step to replace them.
+        self._bytes_kept = _bytes_up_to(path, steps_done) if _is_regular_file(path) else None
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        if self._bytes_kept is not None:
+            self._file.truncate(self._bytes_kept)
+            self._bytes_kept = None
+        # JSON has no NaN.
+        fields = {key: value if math.isfinite(value) else None for key, value in record.items() if value is not None}
+        self._file.write(f"{json.dumps(fields)}\n".encode())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _bytes_up_to(path: Path, step: int) -> int:
+    size = 0
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            size += len(line)
+    return size
