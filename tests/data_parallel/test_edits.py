@@ -96,6 +96,48 @@ def a_late_write_inside_a_pass_is_refused():
             model(inputs(0)).sum().backward()
 
 
+def writes_that_keep_the_sum_of_the_bits_are_refused():
+    for stage in (3, "gathered"):
+        for edit in (lambda w: w.mul_(2), torch.Tensor.neg_, lambda w: w.copy_(w.flip(1))):
+            layer = nn.Linear(32, 32, bias=False)
+            layer.forward = lambda x, w=layer.weight, edit=edit: x @ (edit(w.data) if dist.get_rank() else w)
+            with pytest.raises(rw.UnsupportedError, match="changes weight in place"):
+                wrap(layer, stage)(inputs(0, width=32))
+
+
+def an_elementwise_write_in_a_gradient_hook_is_refused():
+    for stage in (3, "gathered"):
+        for on_activation in (False, True):
+            model = wrap(Net(), stage)
+            bias, output = model.module.stem.bias, model(inputs(0))
+
+            def hook(_, bias=bias):
+                if dist.get_rank() == 1:
+                    bias.data.mul_(0.5)
+
+            (output if on_activation else bias).register_hook(hook)
+            with pytest.raises(rw.UnsupportedError, match=r"changes stem\.bias in place"):
+                output.sum().backward()
+
+
+def a_post_accumulate_hook_may_write():
+    def clamp(bias):
+        bias.data.clamp_(-0.1, 0.1)
+
+    for stage in (3, "gathered"):
+        model = wrap(seeded(Net), stage)
+        model.module.head.bias.register_post_accumulate_grad_hook(clamp)
+        for _ in range(2):
+            model(inputs(0)).sum().backward()
+        assert model.state_dict()["head.bias"].abs().max() <= 0.1
+
+
+def a_reduction_between_passes_is_the_slices():
+    squares = wrap(seeded(Net), 3).module.head.weight.detach().square().sum()
+    dist.all_reduce(squares)
+    assert squares.item() == pytest.approx(seeded(Net).head.weight.square().sum().item())
+
+
 def ties_through_data_are_refused():
     def tied(view):
         net = Net()
@@ -159,6 +201,10 @@ def backward_through_weights_from_before_a_step_raises():
         elementwise_edits_match,
         other_edits_are_refused_at_zero_3,
         a_late_write_inside_a_pass_is_refused,
+        writes_that_keep_the_sum_of_the_bits_are_refused,
+        an_elementwise_write_in_a_gradient_hook_is_refused,
+        a_post_accumulate_hook_may_write,
+        a_reduction_between_passes_is_the_slices,
         ties_through_data_are_refused,
         neighbours_in_one_tensor_are_not_ties,
         a_forked_child_changes_only_its_own_copy,

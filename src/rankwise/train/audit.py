@@ -6,18 +6,16 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from rankwise.checkpoint.sharded_state import Piece
 from rankwise.distributed.agreement import gather_from_all
 from rankwise.errors import TrainingError
-from rankwise.parallel.data import as_words
+from rankwise.ops.fingerprint import fingerprint
 from rankwise.shards import Range
 
-_CHUNK = 1 << 17
-_MODULUS = 1 << 32
+_MODULUS = 1 << 64
 
 
 class _Claim(NamedTuple):
@@ -46,8 +44,7 @@ def _audit(pieces: list[Piece], holder: tuple[int, ...]) -> None:
     for piece in pieces:
         for span in replicated[piece.name]:
             if any(start <= span[0] and span[1] <= stop for start, stop in piece.shard.ranges):
-                boxes = replace(piece.shard, owned=(span,)).boxes(piece.tensor.detach(), piece.start, owned_only=True)
-                mine[piece.name, span] = sum(_fingerprint(view) for _, view in boxes)
+                mine[piece.name, span] = _fingerprint_range(piece, span)
 
     copies: dict[tuple[str, Range], Counter[tuple[int, ...]]] = defaultdict(Counter)
     for their_holder, fingerprints in gather_from_all((holder, mine)):
@@ -70,15 +67,16 @@ def _replicated_ranges(claims: Iterable[_Claim]) -> Mapping[str, list[Range]]:
     return replicated
 
 
-def _fingerprint(values: Tensor) -> int:
-    """A sum of mixed bits, so that the fingerprints of slices add up to that of the whole, modulo 2**32."""
-    words = as_words(values)
-    sums = []
-    for chunk in words.split(_CHUNK if words.is_cpu else 256 * _CHUNK):
-        mixed = chunk.to(torch.int32) * 0x2C1B3C6D
-        mixed ^= mixed >> 15
-        sums.append(mixed.sum(dtype=torch.int32))
-    return int(torch.stack(sums).sum())
+def _fingerprint_range(piece: Piece, span: Range) -> int:
+    """This rank's term of the fingerprint of the whole weight narrowed to `span`, in which each box is contiguous."""
+    shard, total = replace(piece.shard, owned=(span,)), 0
+    for box, values in shard.boxes(piece.tensor.detach(), piece.start, owned_only=True):
+        start = 0
+        for dim, (first, _) in enumerate(box):
+            low, high = span if dim == shard.dim else (0, shard.shape[dim])
+            start = start * (high - low) + first - low
+        total += int(fingerprint(values, start))
+    return total
 
 
 def _compare(name: str, copies: Mapping[tuple[int, ...], int]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
+from rankwise.ops.fingerprint import fingerprint
 from rankwise.train.microbatches import Batch
 
 _SAMPLES = 4096
@@ -15,10 +16,10 @@ _SAMPLES = 4096
 def fingerprints(batch: Batch, mesh: Mesh) -> Tensor:
     """A number for this rank's batch, in a row of zeros. Summed over the ranks, the row shows everyone's."""
     row = torch.zeros(mesh.size(), dtype=torch.float64, device=mesh.device)
-    for flat in (value.detach().flatten() for value in batch.values() if isinstance(value, Tensor)):
-        sample = flat[:: len(flat) // _SAMPLES + 1].clone(memory_format=torch.contiguous_format)
-        sample_bytes = sample.to(mesh.device, non_blocking=sample.is_cpu).view(torch.uint8)
-        row[mesh.rank()] += (sample_bytes * torch.arange(1, len(sample_bytes) + 1, device=mesh.device)).sum()
+    tensors = [value.detach().flatten() for value in batch.values() if isinstance(value, Tensor)]
+    for index, flat in enumerate(tensors):
+        number = fingerprint(flat[:: len(flat) // _SAMPLES + 1], start=index * _SAMPLES) % 2**48  # exact in fp64
+        row[mesh.rank()] += number.to(mesh.device, non_blocking=number.is_cpu)
     return row
 
 

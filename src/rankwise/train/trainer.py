@@ -25,7 +25,7 @@ from rankwise.hf.adapters import Adapter
 from rankwise.hf.export import export
 from rankwise.hf.loading import is_causal_language_model
 from rankwise.module_state import preserved, read_extra_state, snapshot
-from rankwise.parallel.data import Skips, ZeroEngine, sum_of_squares
+from rankwise.parallel.data import SkipCounter, ZeroEngine, clip_gradients, sum_of_squares
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import SplitModel
@@ -88,7 +88,7 @@ class Trainer:
         self._verifier = verifier
         self._broadcast_buffers = BufferBroadcast(model, replica.peers)
         self._direct_calls = DirectCalls(model, split, mesh, axes.tp.group if axes.pp.size == 1 else None)
-        self._skips = Skips()
+        self._skips = SkipCounter()
         self._stateful = [module for module in model.modules() if module._buffers or read_extra_state(module)]
         self._own_wait = 0.0
         if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
@@ -103,15 +103,17 @@ class Trainer:
         waited = self._waited()
         restore_buffers = snapshot(self._stateful)
         result = self._compute_gradients(batch, restore_buffers)
-        if not math.isfinite(result.grad_norm):
+        result = replace(result, skipped=not math.isfinite(result.grad_norm))
+        if result.skipped:
             restore_buffers()  # running statistics would otherwise stay NaN
         with self._waiting():
             self._broadcast_buffers()
         self.steps += 1
-        if math.isfinite(result.grad_norm):
-            self._update(result.grad_norm)
+        if result.skipped:
+            self._engine.zero_grad()
         else:
-            result = self._skip(result)
+            self._update(result.grad_norm)
+        self._skips.record(self.steps, result.skipped, stacklevel=2)
         if self.settings.audit_every and self.steps % self.settings.audit_every == 0:
             self.audit()
         return replace(result, wait_seconds=self._waited() - waited + self.pipeline.wait_seconds)
@@ -153,20 +155,12 @@ class Trainer:
         return StepResult(mean, math.sqrt(square), int(count))
 
     def _update(self, norm: float) -> None:
-        scale = (self.settings.clip or math.inf) / (norm + 1e-6)
         gradients = [piece.tensor.grad for piece in self._sharded_state.parameters if piece.tensor.grad is not None]
-        if scale < 1 and gradients:
-            torch._foreach_mul_(gradients, scale)
+        clip_gradients(gradients, norm, self.settings.clip or math.inf)
         self.optimizer.step()
         self._engine.zero_grad()
         if self.scheduler is not None:
             self.scheduler.step()
-        self._skips.in_a_row = 0
-
-    def _skip(self, result: StepResult) -> StepResult:
-        self._engine.zero_grad()
-        self._skips.add(self.steps, stacklevel=3)
-        return replace(result, skipped=True)
 
     def evaluate(self, batch: Batch) -> StepResult:
         """The loss of a global batch in evaluation mode. It changes nothing."""
@@ -229,7 +223,7 @@ class Trainer:
     def load(self, path: str | Path) -> Any:
         """Resume from the newest save in `path`, written at any layout, and return its `extra`."""
         progress = protocol.load(Path(path), self._state())
-        self.steps, self._skips.in_a_row = progress["steps"], 0
+        self.steps, self._skips = progress["steps"], SkipCounter()
         self.pipeline.restore(progress["schedule"])
         return progress["extra"]
 

@@ -1,21 +1,19 @@
-"""Data parallelism at ZeRO stages 0 to 3. Read `replica.py` first: it shows how the other files fit together."""
+"""Data parallelism at ZeRO stages 0 to 3. Read `engine.py` first: it shows how the other files fit together."""
 
 from rankwise.parallel.data.aliases import require_no_aliases
-from rankwise.parallel.data.changes import as_words
+from rankwise.parallel.data.clipping import SkipCounter, clip_gradients, sum_of_squares
 from rankwise.parallel.data.engine import ZeroEngine
 from rankwise.parallel.data.footprint import footprint
 from rankwise.parallel.data.module import DataParallel
-from rankwise.parallel.data.norms import sum_of_squares
 from rankwise.parallel.data.optimizers import require_elementwise
-from rankwise.parallel.data.skips import Skips
 from rankwise.parallel.data.weights import Slice
 
 __all__ = [
     "DataParallel",
-    "Skips",
+    "SkipCounter",
     "Slice",
     "ZeroEngine",
-    "as_words",
+    "clip_gradients",
     "footprint",
     "require_elementwise",
     "require_no_aliases",

@@ -37,6 +37,7 @@ class _Shard:
     name: str
     span: Span
     was_summarized: bool = False  # a statistic of it has become a Python number, which cannot be followed
+    edited_in_backward: bool = False
 
 
 @dataclass(eq=False)
@@ -63,6 +64,11 @@ class EditGuard:
             vars(self._parameter)["_shard_record"] = self._memory, True
         else:
             vars(self._parameter).pop("_shard_record", None)
+
+    def take_backward_edit(self) -> bool:
+        shard = self._memory.shard
+        edited, shard.edited_in_backward = shard.edited_in_backward, False
+        return edited
 
 
 def _record(value: object) -> tuple[_Memory, bool] | None:
@@ -138,6 +144,9 @@ class _Call:
                 "slice of it, and this change depends on its shape, its other elements or random numbers. On every "
                 "rank, edit the tensor in state_dict() and pass that to load_state_dict(); or use zero=2."
             )
+        elif torch._C._current_autograd_node() is not None:
+            # Other ranks may still be reading the weight. The gatherer raises on all of them when the pass ends.
+            memory.shard.edited_in_backward = True
 
     def finish(self, result: Any) -> Any:
         for memory, _ in self._records if self._name in _READS_VALUES else ():

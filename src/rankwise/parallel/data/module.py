@@ -14,10 +14,9 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.parallel.data.backward_hooks import BackwardHooks
 from rankwise.parallel.data.buckets import Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast
+from rankwise.parallel.data.clipping import FiniteGuard, clip_gradients, sum_of_squares
 from rankwise.parallel.data.engine import ZeroEngine
-from rankwise.parallel.data.norms import sum_of_squares
 from rankwise.parallel.data.parameters import find_blocks
-from rankwise.parallel.data.skips import FiniteGuard
 
 
 class DataParallel(nn.Module):
@@ -104,10 +103,7 @@ class DataParallel(nn.Module):
         replica.settle()
         gradients = [each.tensor.grad for each in replica.slices if each.tensor.grad is not None]
         norm = self._squared_norm(gradients).sqrt().float()
-        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        # On an accelerator, looking at the scale would cost more than a needless multiplication.
-        if gradients and not (scale.is_cpu and scale == 1):
-            torch._foreach_mul_(gradients, scale)
+        if clip_gradients(gradients, norm, max_norm):
             replica.reducer.visible.show()
         return norm
 

@@ -114,6 +114,10 @@ class FlatWeights:
         for guard in self._guards:
             guard.switch(is_on)
 
+    def take_backward_edits(self) -> list[ParamInfo]:
+        """The parameters whose slices a gradient hook has written to since the last call."""
+        return [m for m, guard in zip(self.members, self._guards, strict=True) if guard.take_backward_edit()]
+
     def moved(self) -> list[tuple[nn.Parameter, Tensor]]:
         """The parameters whose `.data` a user has replaced, each with its home. At zero=3 the guards copy it back."""
         found = []
