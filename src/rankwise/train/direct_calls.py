@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
+from rankwise import _compat
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
+from rankwise.hf.models import unwrapped
 from rankwise.parallel.tensor import SplitModel
-from rankwise.train.modes import unwrapped
 from rankwise.train.same_batch import fingerprints
 
 
@@ -37,7 +37,7 @@ class DirectCalls:
         if not self._in_trainer:
             self._agree(dict(sorted(kwargs.items())) | {str(index): value for index, value in enumerate(args)})
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def _agree(self, inputs: dict[str, Any]) -> None:
         self._split.share_random_state(self._mesh.device)
         of_ranks = fingerprints(inputs, self._mesh)

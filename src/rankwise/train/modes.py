@@ -2,16 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
-
-def unwrapped(model: Any) -> nn.Module:
-    """The model under `torch.compile`'s wrapper and PEFT's."""
-    if "_orig_mod" in model._modules:
-        return unwrapped(model._orig_mod)
-    return unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+from rankwise.hf.models import unwrapped
 
 
 def start_training(model: nn.Module) -> None:

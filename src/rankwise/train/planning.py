@@ -6,7 +6,7 @@ from torch import nn
 
 from rankwise.errors import InputError
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
-from rankwise.hf.loading import is_transformers_model
+from rankwise.hf.models import is_transformers_model
 from rankwise.plan import Plan
 
 

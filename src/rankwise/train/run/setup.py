@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 from torch import nn
 
+from rankwise import _compat
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.distributed.launch import Job, choose_device
@@ -16,6 +17,7 @@ from rankwise.errors import InputError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.identity import ModelIdentity
 from rankwise.hf.loading import build_model, open_model, open_processor, open_tokenizer
+from rankwise.hf.models import context_length, embedding_shape
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.tensor.reading import read_plan
@@ -127,7 +129,7 @@ def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, s
         read_plan(meta_model, complete_plan(meta_model, None, options.tp, options.pp, options.recompute), 0, options.tp)
     blocks = find_blocks(meta_model)
     # With a block for each rank there is no doubt, and no need to search for a schedule twice.
-    if blocks is not None and options.pp > len(meta_model.get_submodule(blocks)._modules):
+    if blocks is not None and options.pp > len(_compat.own_modules(meta_model.get_submodule(blocks))):
         plan = complete_plan(meta_model, None, 1, options.pp, options.recompute)
         preview(meta_model, plan, options.pp, schedule, sizes.microbatches)
 
@@ -158,8 +160,8 @@ def read_schedule(options: Options) -> str | Schedule:
 
 
 def sequence_length(options: Options, model: Any) -> int:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if context <= 0:  # Some models have no limit.
+    context = context_length(model)
+    if context is None:
         return options.seq or _DEFAULT_SEQ
     if options.seq and options.seq > context:
         raise InputError(f"--seq {options.seq} is longer than {options.model}'s context. Use {context} or less.")
@@ -175,7 +177,7 @@ def _require_fit(corpus: Corpus, name: str, sequences: int, seq: int, model: Any
             f"{name} is too short: it has {corpus.tokens:,} tokens, and {needed}. "
             f"Add text, or lower {'--batch or ' if sequences > 1 else ''}--seq."
         )
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = embedding_shape(model)[0]
     if corpus.largest_token >= vocabulary:
         raise InputError(
             f"The tokenizer turns {name} into ids up to {corpus.largest_token}, but the model has only {vocabulary} "

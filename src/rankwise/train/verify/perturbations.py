@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.distributed import rng
+from rankwise.hf.balancing import balancing_coefficients
 
 _BALANCING_COEFFICIENT = 100.0
 
@@ -48,11 +49,7 @@ def random_modules(model: nn.Module, run: Callable[[], object], device: torch.de
 @contextmanager
 def amplified_balancing(model: nn.Module) -> Iterator[None]:
     """Raise a router's balancing coefficient, which is usually so small that rounding would hide a wrong term."""
-    holders = [holder for module in model.modules() for holder in (module, vars(module).get("config"))]
-    tables = [getattr(holder, "__dict__", {}) for holder in holders]
-    found = [
-        (table, key, table[key]) for table in tables for key in table if key.endswith("aux_loss_coef") and table[key]
-    ]
+    found = [(table, key, table[key]) for table, key in balancing_coefficients(model)]
     try:
         for table, key, _ in found:
             table[key] = _BALANCING_COEFFICIENT

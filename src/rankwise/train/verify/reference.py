@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rankwise.hf.loading import is_causal_language_model, is_transformers_model
+from rankwise import _compat
+from rankwise.hf.models import can_generate, is_causal_language_model, is_transformers_model, pad_token
 from rankwise.plan import Plan
 
 Batch = Mapping[str, Any]
@@ -62,8 +63,8 @@ class Reference:
 
     def _call(self, batch: Batch) -> Any:
         if is_transformers_model(self.model) and self.plan.loss is None:
-            return self.model(**{"use_cache": False, **batch} if self.model.can_generate() else batch)
-        arguments = inspect.signature(getattr(self.model, "_orig_mod", self.model).forward).parameters
+            return self.model(**{"use_cache": False, **batch} if can_generate(self.model) else batch)
+        arguments = inspect.signature(_compat.uncompiled(self.model).forward).parameters
         takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
         given = {key: value for key, value in batch.items() if takes_all or key in arguments}
         takes_labels = "labels" in arguments or any(map(is_transformers_model, self.model.modules()))
@@ -94,7 +95,7 @@ class Reference:
         if is_ragged and not ("position_ids" in shares[0] and is_causal_language_model(self.model)):
             for share in padded:
                 share.setdefault("attention_mask", share[inputs].new_ones(share[inputs].shape[:2], dtype=torch.long))
-        token = getattr(self.model.config, "pad_token_id", None)
+        token = pad_token(self.model)
         for key in _PER_TOKEN & padded[0].keys():
             if all(
                 isinstance(share[key], Tensor) and share[key].dim() == 2 + key.endswith("embeds") for share in padded
