@@ -17,7 +17,7 @@ from torch.futures import Future
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rankwise.backend.errors import CollectiveError
-from rankwise.backend.process_group import Group
+from rankwise.backend.process_group import ProcessGroupRankwise
 from rankwise.backend.shm.files import SharedFile
 
 
@@ -179,7 +179,7 @@ class MockGpu:
     def new_nccl(self, store, rank, ranks, seconds):
         self.nccl_groups += 1
         with _disable_current_modes():
-            return MockNccl(self, Group(store, rank, ranks, timedelta(seconds=seconds)))
+            return MockNccl(self, ProcessGroupRankwise(store, rank, ranks, timedelta(seconds=seconds)))
 
     def execute(self, func, args, kwargs):
         return func(*args, **kwargs)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.backend import routes
 from rankwise.backend.calls import Kind, Place, as_list, make_call
-from rankwise.backend.cuda import channels, route, self_test
+from rankwise.backend.cuda import p2p, route, self_test
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from tests.backend import oracle
@@ -109,7 +109,7 @@ def mock_rig(path, gpu=None, new_group=dist.new_group):
         for owner, name, value in [
             (routes, "Device", lambda _place: gpu),
             (route, "SLOT_BYTES", SMALL_SLOT),
-            (channels, "SLOT_BYTES", SMALL_SLOT),
+            (p2p, "SLOT_BYTES", SMALL_SLOT),
             (self_test, "SMALL_ROUNDS", 3),
             (Bootstrap, "_gather_array", _at_once(Bootstrap._gather_array)),
             (oracle, "bits", lambda tensor: bits(rig.read(tensor))),
@@ -142,10 +142,10 @@ def pass_off_as_cuda(group, is_on_gpu):
         return start(call, output, input, *rest)
 
     def send_either(tensor, peer, tag):
-        return (chooser.cuda(tensor).channels.send if is_on_gpu(tensor) else send)(tensor, peer, tag)
+        return (chooser.cuda(tensor).p2p.send if is_on_gpu(tensor) else send)(tensor, peer, tag)
 
     def recv_either(tensor, peer, tag):
-        return (chooser.cuda(tensor).channels.recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
+        return (chooser.cuda(tensor).p2p.recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
 
     group._shortcut = lambda *_: False
     group._send_at_once = group._recv_at_once = lambda *_: None

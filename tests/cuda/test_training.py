@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.backend import routes
-from rankwise.backend.process_group import Group
+from rankwise.backend.process_group import ProcessGroupRankwise
 from tests.backend.test_ecosystem import stock_ddp
 from tests.cuda.mock_gpu import PromptGpu
 from tests.cuda.rigs import IPC, pass_off_as_cuda
@@ -18,7 +18,7 @@ from tests.training.test_layouts import assert_matches_one_process, case, train,
 
 
 def on_ipc(function, *args):
-    create = Group.__init__
+    create = ProcessGroupRankwise.__init__
 
     def create_and_pass_off(group, *arguments):
         create(group, *arguments)
@@ -26,7 +26,7 @@ def on_ipc(function, *args):
 
     pass_off_as_cuda(dist.group.WORLD, lambda tensor: tensor.is_floating_point())
     mock_device = mock.patch.object(routes, "Device", lambda _: PromptGpu("shared"))
-    with mock_device, mock.patch.object(Group, "__init__", create_and_pass_off):
+    with mock_device, mock.patch.object(ProcessGroupRankwise, "__init__", create_and_pass_off):
         result = function(*args)
     assert rw.transport().endswith(IPC)
     return result

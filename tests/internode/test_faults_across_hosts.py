@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.backend.process_group import Group
+from rankwise.backend.process_group import ProcessGroupRankwise
 from tests.backend.oracle import Case, group_on
 from tests.backend.test_faults import MISMATCHES, die_after, failure_of, ones
 from tests.backend.test_lifecycle import python
@@ -152,17 +152,17 @@ def test_a_rank_that_leaves_is_not_called_dead(ranks, hosts):
     assert hosts.run(ranks, (0, 1, 0), leaves_early) == [message, None, message]
 
 
-def verdict_after_polling():
+def error_after_polling():
     group = group_on("gloo")
     for _ in range(1000):
-        assert not group.routes.host.killed()
+        assert not group.routes.host.watchdog.find_killed()
     if dist.get_rank() == 0:
-        group.routes.host.condemn(rw.CollectiveError("the verdict"))
+        group.routes.host.watchdog.report(rw.CollectiveError("the error"))
     return str(failure_of(dist.barrier, group, within=PATIENCE))
 
 
-def test_looking_for_the_dead_often_does_not_hold_up_a_verdict(ranks):
-    assert ranks.run(2, verdict_after_polling) == ["the verdict"] * 2
+def test_looking_for_the_dead_often_does_not_hold_up_an_error(ranks):
+    assert ranks.run(2, error_after_polling) == ["the error"] * 2
 
 
 def wrong_interface():
@@ -182,7 +182,7 @@ def missing_interface():
         listening = None if rank else listener.detach()
     store = dist.TCPStore(*address, is_master=not rank, master_listen_fd=listening)
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0" if rank else "lo"):
-        error = failure_of(Group, store, rank, [0, 1], timedelta(seconds=2 * PATIENCE), within=PATIENCE)
+        error = failure_of(ProcessGroupRankwise, store, rank, [0, 1], timedelta(seconds=2 * PATIENCE), within=PATIENCE)
     dist.barrier()
     return error.ranks, "GLOO_SOCKET_IFNAME is absent0" in str(error)
 

@@ -41,20 +41,9 @@ class MismatchError(CollectiveError):
 class DeadRankError(CollectiveError):
     """A rank died or left while others needed it."""
 
-    @classmethod
-    def of(cls, ranks: list[int], killed: bool, during: str) -> Self:
-        fate = "died" if killed else "exited or destroyed the group"
-        return cls(f"{name_ranks(ranks)} {fate}, so {during} cannot finish.", ranks)
-
 
 class StalledRankError(CollectiveError):
     """A rank is alive, but did not make its call within the timeout."""
-
-    @classmethod
-    def of(cls, states: dict[int, str], during: str, seconds: float) -> Self:
-        """`states` has what is known of each rank at fault."""
-        lines = [f"Timed out after {seconds:g} s in {during}, waiting for {name_ranks(sorted(states))}."]
-        return cls("\n".join(lines + [f"  rank {rank} {states[rank]}" for rank in sorted(states)]), states)
 
 
 def reentered(rank: int) -> CollectiveError:

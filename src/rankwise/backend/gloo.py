@@ -2,7 +2,7 @@
 
 Gloo's own collectives lack dtypes, lose NaNs, round at every hop and cannot say which peer failed. Its waits cannot be
 interrupted, miss a peer that dies in mid-message, and close every connection when they time out. So they run on other
-threads with no time limit, and `hosts.watch` decides when to give up.
+threads with no time limit, and the watchdog decides when to give up.
 """
 
 import os
@@ -20,15 +20,14 @@ from torch import Tensor
 
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.moves import as_bytes
-from rankwise.backend.rendezvous import Rendezvous, died_in_set_up
-from rankwise.backend.transport import Transport
+from rankwise.backend.rendezvous import Rendezvous
+from rankwise.backend.watchdog import Watchdog
 
-COLLECTIVE_TAG, BULLETIN_TAG, _UNANSWERED_TAG = range(3)
+COLLECTIVE_TAG, HEARTBEAT_TAG, _UNANSWERED_TAG = range(3)
 PAYLOAD_TAGS = range(3, 1 << 20)
 ENVELOPE_TAGS = range(1 << 20, 1 << 31)
-_FOR_EVER = timedelta(days=3650)
+_FOREVER = timedelta(days=3650)
 _POLL_SECONDS = 0.25
-_LONGEST_FAILURE = 2000
 _REMEDY = "On every host, set GLOO_SOCKET_IFNAME to the network interface that reaches the others, such as eth0."
 
 Gloo = Any  # a ProcessGroupGloo, most of whose methods torch's type stubs leave out
@@ -37,11 +36,11 @@ Gloo = Any  # a ProcessGroupGloo, most of whose methods torch's type stubs leave
 class _GlooBackend(dist.ProcessGroupGloo):
     """torch's `_set_pg_timeout` goes to a group's backend, not to the group."""
 
-    transport: Transport
+    watchdog: Watchdog
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
         super()._set_default_timeout(timeout)
-        self.transport.timeout = timeout.total_seconds()
+        self.watchdog.timeout = timeout.total_seconds()
 
 
 def connect_gloo(rendezvous: Rendezvous) -> Gloo:
@@ -56,22 +55,18 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
         except Exception as error:
             outcome.put(error)
 
+    def has_ended(_waited: float) -> bool:
+        connecting.join(_POLL_SECONDS)
+        return not connecting.is_alive()
+
     connecting = threading.Thread(target=connect, name="rankwise-connect", daemon=True)
     connecting.start()
-    while outcome.empty():
-        dead = rendezvous.dead()
-        connecting.join(_POLL_SECONDS)
-        if outcome.empty() and dead:
-            raise died_in_set_up(dead)
-        if outcome.empty() and store.check(["failure"]):
-            raise CollectiveError.from_json(store.get("failure"))
-    connecting.join()
+    rendezvous.watchdog.wait_in_setup(has_ended)
     if not isinstance(gloo := outcome.get(), Exception):
         return gloo
-    rendezvous.blame_the_dead()
-    failure = CollectiveError(f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}", [own])
-    store.set("failure", failure.to_json(_LONGEST_FAILURE))
-    raise failure
+    rendezvous.raise_if_killed()
+    message = f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}"
+    rendezvous.watchdog.fail(CollectiveError(message, [own]))
 
 
 def _check_interfaces(rendezvous: Rendezvous) -> None:
@@ -97,8 +92,8 @@ class ConnectionLost(Exception):
         self.peer = peer
 
 
-class Posted(NamedTuple):
-    """A send or receive that has begun. It must be kept until it is over, or its connection jams."""
+class Request(NamedTuple):
+    """A send or receive that has begun. It must be kept until it is over, or Gloo stops serving its connection."""
 
     peer: int | None
     work: dist.Work
@@ -106,33 +101,33 @@ class Posted(NamedTuple):
     def wait(self) -> int:
         """Returns the peer, which a receive from any rank learns only now."""
         try:
-            self.work.wait(_FOR_EVER)
+            self.work.wait(_FOREVER)
         except RuntimeError as error:
             raise ConnectionLost(self.peer) from error
         return self.work._source_rank() if self.peer is None else self.peer
 
 
-class Wires:
+class Connections:
     def __init__(self, gloo: Gloo) -> None:
         self._gloo = gloo
         self.peers = [peer for peer in range(gloo.size()) if peer != gloo.rank()]
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Posted:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Request:
         payload = [as_bytes(tensor)]
         try:
-            return Posted(peer, self._gloo.send(payload, peer, tag))
+            return Request(peer, self._gloo.send(payload, peer, tag))
         except RuntimeError as error:
             raise ConnectionLost(peer) from error
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Posted:
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Request:
         into = [as_bytes(tensor)]
         try:
             work = self._gloo.recv_anysource(into, tag) if peer is None else self._gloo.recv(into, peer, tag)
         except RuntimeError as error:
             raise ConnectionLost(peer) from error
-        return Posted(peer, work)
+        return Request(peer, work)
 
-    def sever(self) -> None:
+    def close(self) -> None:
         """Close every connection, which ends the waits on them. A timeout is Gloo's only way to do that."""
         for peer in self.peers:
             with suppress(ConnectionLost, RuntimeError):

@@ -11,13 +11,13 @@ from rankwise.backend.calls import Call, Kind, Op, Parts, split_by_peer
 class Mover(Protocol):
     """Lists hold a flat tensor for each rank, which may be empty. This rank's own part may already be in place."""
 
-    def reduce(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+    def reduce_scatter_v(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
         """Each rank's output becomes the reduction of what all ranks send to it."""
 
-    def spread(self, receives: list[Tensor], own: Tensor) -> None:
+    def all_gather_v(self, receives: list[Tensor], own: Tensor) -> None:
         """Every rank gets every rank's bytes."""
 
-    def exchange(self, receives: list[Tensor], sends: list[Tensor]) -> None:
+    def all_to_all_v(self, receives: list[Tensor], sends: list[Tensor]) -> None:
         """Each rank sends other bytes to each."""
 
 
@@ -28,17 +28,17 @@ def run_as_moves(mover: Mover, call: Call, output: Parts, input: Parts, rank: in
         receives, sends = split_by_peer(call, untracked(output), untracked(input), rank, size)
         if call.kind == Kind.ALL_REDUCE:
             parts = list(sends[0].tensor_split(size))
-            mover.reduce(call.op, parts[rank], parts)
-            mover.spread([as_bytes(part) for part in parts], as_bytes(parts[rank]))
+            mover.reduce_scatter_v(call.op, parts[rank], parts)
+            mover.all_gather_v([as_bytes(part) for part in parts], as_bytes(parts[rank]))
             return
         if call.kind == Kind.ALL_TO_ALL or receives[rank].data_ptr() != sends[rank].data_ptr():
             sends = _apart_from(receives, sends)
         if call.reduces:
-            mover.reduce(call.op, receives[rank], sends)
+            mover.reduce_scatter_v(call.op, receives[rank], sends)
         elif call.kind in (Kind.ALL_GATHER, Kind.BROADCAST):
-            mover.spread([as_bytes(part) for part in receives], as_bytes(sends[rank]))
+            mover.all_gather_v([as_bytes(part) for part in receives], as_bytes(sends[rank]))
         else:
-            mover.exchange([as_bytes(part) for part in receives], [as_bytes(part) for part in sends])
+            mover.all_to_all_v([as_bytes(part) for part in receives], [as_bytes(part) for part in sends])
 
 
 def untracked(parts: Parts) -> Parts:

@@ -37,10 +37,10 @@ _REDUCING, _COPYING = c10d.ReduceOptions(), c10d.BroadcastOptions()  # defaults:
 def transport(group: dist.ProcessGroup | None = None) -> str:
     """What carries the group's tensors, such as "shared memory" or "gloo". Works for any backend."""
     group = group or dist.group.WORLD
-    return group.routes.name if isinstance(group, Group) else str(dist.get_backend(group))
+    return group.routes.name if isinstance(group, ProcessGroupRankwise) else str(dist.get_backend(group))
 
 
-class Group(dist.ProcessGroup):
+class ProcessGroupRankwise(dist.ProcessGroup):
     """Calls increment the version counters of the same outputs as Gloo's, so that autograd sees those writes.
 
     Counting any others would break programs that run on Gloo. `kernels/direct.py` has the same rule for the shortcut.
@@ -287,7 +287,7 @@ def _check_alike(name: str, first: Tensor, second: Tensor) -> None:
         )
 
 
-def _disable_in_child(reference: "weakref.ref[Group]") -> None:
+def _disable_in_child(reference: "weakref.ref[ProcessGroupRankwise]") -> None:
     """A forked child shares the rank's memory and sockets, so peers would take its calls for the rank's."""
     if (group := reference()) is None:
         return

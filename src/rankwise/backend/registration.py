@@ -29,10 +29,10 @@ def _add_backend(c10d: ModuleType) -> None:
 
 
 def _create_group(options: Any, _backend_options: Any) -> Any:
-    from rankwise.backend.process_group import Group
+    from rankwise.backend.process_group import ProcessGroupRankwise
 
     ranks = list(options.global_ranks_in_group or range(options.group_size))
-    return Group(options.store, options.group_rank, ranks, options.timeout)
+    return ProcessGroupRankwise(options.store, options.group_rank, ranks, options.timeout)
 
 
 class _Finder:

@@ -14,7 +14,7 @@ from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.route import CudaRoute
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import connect_gloo
-from rankwise.backend.internode.transport import HostsTransport
+from rankwise.backend.internode.transport import InternodeTransport
 from rankwise.backend.notices import say_once
 from rankwise.backend.packing import is_packed, pack, run_packed
 from rankwise.backend.rendezvous import Rendezvous
@@ -37,11 +37,11 @@ class Routes:
         if neighbours.transport and len(neighbours.hosts) == 1:
             self.host = neighbours.transport
         else:
-            self.host = HostsTransport(self.gloo, rendezvous, neighbours)
-        self.gloo.transport = weakref.proxy(self.host)
+            self.host = InternodeTransport(self.gloo, rendezvous, neighbours)
+        self.gloo.watchdog = weakref.proxy(self.host.watchdog)
         if neighbours.obstacle and rendezvous.rank == 0:
             say_once(f"rankwise is using Gloo, since shared memory cannot be had. {neighbours.obstacle}")
-        self.sequencer = Sequencer(self.host.waiting_for)
+        self.sequencer = Sequencer(self.host.watchdog.late_ranks)
         self._rendezvous, self._hosts = rendezvous, neighbours.hosts
         self._cuda: CudaRoute | None = None
         self._making_cuda = threading.Lock()
@@ -67,18 +67,18 @@ class Routes:
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> dist.Work:
         if not tensor.is_cpu:
-            return self.cuda(tensor).channels.send(tensor, peer, tag)
+            return self.cuda(tensor).p2p.send(tensor, peer, tag)
         return self.host.send(pack(tensor), peer, tag)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> dist.Work:
         if not tensor.is_cpu:
-            return self.cuda(tensor).channels.recv(tensor, peer, tag)
+            return self.cuda(tensor).p2p.recv(tensor, peer, tag)
         packed = pack(tensor)
         return self.host.recv(packed, peer, tag, None if packed is tensor else tensor)
 
     def cuda(self, *tensors: Tensor) -> CudaRoute:
         with self._making_cuda:
-            self._cuda = self._cuda or CudaRoute(Device(tensors[0].device), self._meeting(), self.sequencer)
+            self._cuda = self._cuda or CudaRoute(Device(tensors[0].device), self._bootstrap(), self.sequencer)
         for tensor in tensors:
             if tensor.device != self._cuda.device.place:
                 raise InputError(
@@ -102,11 +102,11 @@ class Routes:
             self._cuda.finish()
         self.host.close()
         if self._cuda:
-            self._cuda.channels.close()
+            self._cuda.p2p.close()
 
-    def _meeting(self) -> Bootstrap:
-        rendezvous, homes = self._rendezvous, {rank: host[0] for host in self._hosts for rank in host}
-        in_order = [homes[rank] for rank in sorted(homes)]
+    def _bootstrap(self) -> Bootstrap:
+        rendezvous, leaders = self._rendezvous, {rank: host[0] for host in self._hosts for rank in host}
+        in_order = [leaders[rank] for rank in sorted(leaders)]
         return Bootstrap(self.host, self.host.collective, rendezvous.store, rendezvous.rank, rendezvous.ranks, in_order)
 
     def _strided(self, call: Call, output: Parts, input: Parts) -> None:

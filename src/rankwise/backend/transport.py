@@ -6,31 +6,18 @@ from torch import Tensor
 from torch.distributed import Work
 
 from rankwise.backend.calls import Call, Parts
-from rankwise.backend.errors import CollectiveError
+from rankwise.backend.watchdog import Watchdog
 
 
 class Transport(Protocol):
     name: str
-    timeout: float  # seconds; the group may change it between calls
-
-    @property
-    def failure(self) -> CollectiveError | None:
-        """Why the group has failed, on this rank or another."""
-
-    def condemn(self, error: CollectiveError) -> None:
-        """Fail the group on every rank, unless it has already failed. Callable from any thread."""
-
-    def killed(self) -> list[int]:
-        """World ranks that are gone without a word. Callable from any thread."""
+    watchdog: Watchdog
 
     def collective(self, call: Call, output: Parts, input: Parts) -> None:
         """Compare headers with the other ranks, then run the call. Blocks; one call at a time."""
 
     def agree(self, call: Call, output: Parts, input: Parts) -> None:
         """Only compare headers, for a call whose data travels another way. The tensors may be on any device."""
-
-    def waiting_for(self) -> list[int]:
-        """The world ranks known to hold up the collective that is running."""
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work: ...
 

@@ -1,4 +1,4 @@
-"""How ranks that move CUDA tensors tell each other things, host to host. Nothing here waits for a GPU."""
+"""How ranks that move CUDA tensors exchange values between their hosts. Nothing here waits for a GPU."""
 
 import json
 from collections.abc import Callable
@@ -28,19 +28,19 @@ class Bootstrap:
     store: dist.Store
     rank: int
     ranks: list[int]  # world ranks
-    homes: list[int]  # which host each is on
+    hosts: list[int]  # which host each is on
 
     @property
     def size(self) -> int:
         return len(self.ranks)
 
-    def highest(self, number: int) -> int:
+    def max(self, number: int) -> int:
         return int(self._gather_array(np.array([number], np.int64)).max())
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which must suit JSON."""
         text = json.dumps(value).encode()
-        padded = np.frombuffer(bytearray(text.ljust(self.highest(len(text)))), np.uint8)
+        padded = np.frombuffer(bytearray(text.ljust(self.max(len(text)))), np.uint8)
         return [json.loads(row.tobytes()) for row in self._gather_array(padded)]
 
     def jointly(self, attempt: Callable[[], Any]) -> list[Any]:
@@ -59,8 +59,8 @@ class Bootstrap:
             raise Obstacle(next(filter(None, reasons)))
         return list(values)
 
-    def of_two(self, sender: int, receiver: int) -> "Bootstrap":
-        """A meeting in which the sender is rank 0, that leaves the other ranks and the other direction alone."""
+    def pair(self, sender: int, receiver: int) -> "Bootstrap":
+        """One for a pair, with the sender as rank 0. It involves neither other ranks nor the other direction."""
         pair, tag = (sender, receiver), _UPWARD_TAG if sender < receiver else _DOWNWARD_TAG
         own = pair.index(self.rank)
 
@@ -77,7 +77,7 @@ class Bootstrap:
             store=dist.PrefixStore(f"{sender}-to-{receiver}", self.store),
             rank=own,
             ranks=[self.ranks[rank] for rank in pair],
-            homes=[self.homes[rank] for rank in pair],
+            hosts=[self.hosts[rank] for rank in pair],
         )
 
     def _gather_array(self, own: np.ndarray) -> np.ndarray:

@@ -8,49 +8,49 @@ from rankwise.backend.cuda.bootstrap import Bootstrap, Obstacle
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.ipc import Ipc
 from rankwise.backend.cuda.nccl import Nccl
-from rankwise.backend.cuda.self_test import connect_and_prove
-from rankwise.backend.cuda.transports import Alone, Carrier, ThroughHost
+from rankwise.backend.cuda.self_test import connect_and_test
+from rankwise.backend.cuda.transports import SingleRank, CudaTransport, ThroughHost
 from rankwise.backend.notices import say_once
 
 
 class Choice(NamedTuple):
-    usual: Carrier
-    for_copies: Carrier  # all-gather and broadcast, and so sends and receives
+    usual: CudaTransport
+    for_copies: CudaTransport  # all-gather and broadcast, and so sends and receives
     tried: Ipc | None = None  # kept even if it failed, since unmapping its buffers would wait for a stalled copy
 
     @property
     def name(self) -> str:
         return self.usual.name if self.usual is self.for_copies else f"{self.usual.name} + {self.for_copies.name}"
 
-    def carrier_of(self, call: Call) -> Carrier:
+    def transport_for(self, call: Call) -> CudaTransport:
         return self.for_copies if call.kind in (Kind.ALL_GATHER, Kind.BROADCAST) else self.usual
 
 
-def choose(device: Device, meeting: Bootstrap, slot_bytes: int, copies_only: bool = False) -> Choice:
-    if meeting.size == 1:
-        return Choice(alone := Alone(), alone)
-    reports = meeting.gather([device.identity, device.has_nccl, os.environ.get("RANKWISE_COPY_ENGINE") == "1"])
+def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: bool = False) -> Choice:
+    if bootstrap.size == 1:
+        return Choice(single := SingleRank(), single)
+    reports = bootstrap.gather([device.identity, device.has_nccl, os.environ.get("RANKWISE_COPY_ENGINE") == "1"])
     identities, has_nccl, wants_copy_engine = zip(*reports, strict=True)
-    nccl_works = all(has_nccl) and len(set(identities)) == meeting.size  # it refuses two ranks on one GPU
-    one_host = len(set(meeting.homes)) == 1 or len(set(identities)) == 1
+    nccl_works = all(has_nccl) and len(set(identities)) == bootstrap.size  # it refuses two ranks on one GPU
+    one_host = len(set(bootstrap.hosts)) == 1 or len(set(identities)) == 1
 
     ipc = tried = None
     try:
         if one_host and (all(wants_copy_engine) or not nccl_works):
-            tried = Ipc(device, meeting, slot_bytes)
-            connect_and_prove(tried, reduces=not nccl_works and not copies_only)
+            tried = Ipc(device, bootstrap, slot_bytes)
+            connect_and_test(tried, reduces=not nccl_works and not copies_only)
             ipc = tried
         elif not nccl_works:
             cause = "some share a GPU" if all(has_nccl) else "some have a torch without NCCL"
             raise Obstacle(f"The ranks span hosts, and {cause}.")
         elif one_host and any(wants_copy_engine):
-            raise Obstacle(f"RANKWISE_COPY_ENGINE is not 1 on rank {meeting.ranks[wants_copy_engine.index(False)]}.")
+            raise Obstacle(f"RANKWISE_COPY_ENGINE is not 1 on rank {bootstrap.ranks[wants_copy_engine.index(False)]}.")
     except Obstacle as obstacle:
-        if meeting.rank == 0:
+        if bootstrap.rank == 0:
             fallback = Nccl.name if nccl_works else ThroughHost.name
             say_once(f"rankwise is moving CUDA tensors through {fallback}, since CUDA IPC cannot be used. {obstacle}")
 
     if ipc and (copies_only or not nccl_works):
         return Choice(ipc, ipc)
-    usual = Nccl(device, meeting) if nccl_works else ThroughHost(device, meeting)
+    usual = Nccl(device, bootstrap) if nccl_works else ThroughHost(device, bootstrap)
     return Choice(usual, ipc or usual, tried)

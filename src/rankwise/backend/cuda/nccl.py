@@ -14,7 +14,7 @@ from rankwise.backend.arithmetic import reduce_in_order
 from rankwise.backend.calls import Call, Kind, Op, Parts, make_call
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.transports import Carrier
+from rankwise.backend.cuda.transports import CudaTransport
 from rankwise.backend.moves import as_bytes, copy_unless_in_place, run_as_moves
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -28,16 +28,16 @@ _NATIVE = {
 }
 
 
-class Nccl(Carrier):
+class Nccl(CudaTransport):
     """Which NCCL call is made depends only on what the headers cover, never on a rank's choice of list or tensor."""
 
     name = "NCCL"
     waits_for_peers = False
 
-    def __init__(self, device: Device, meeting: Bootstrap) -> None:
-        self._rank, self._size = meeting.rank, meeting.size
-        store = dist.PrefixStore("nccl", meeting.store)
-        self._backend = device.new_nccl(store, meeting.rank, meeting.ranks, meeting.host.timeout)
+    def __init__(self, device: Device, bootstrap: Bootstrap) -> None:
+        self._rank, self._size = bootstrap.rank, bootstrap.size
+        store = dist.PrefixStore("nccl", bootstrap.store)
+        self._backend = device.new_nccl(store, bootstrap.rank, bootstrap.ranks, bootstrap.host.watchdog.timeout)
         first = torch.zeros(1, device=device.place)  # the first call makes the communicator, and waits for every rank
         self.collective(make_call(Kind.ALL_REDUCE, first.dtype), first, first)
 
@@ -54,7 +54,7 @@ class Nccl(Carrier):
         else:
             run_as_moves(self, call, output, input, self._rank, self._size)
 
-    def reduce(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+    def reduce_scatter_v(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
         if not any(map(len, sends)):
             return
         if output.dtype in _NATIVE.get(op, ()) and _are_equally_long(sends):
@@ -63,12 +63,12 @@ class Nccl(Carrier):
             self._backend._reduce_scatter_base(output, torch.cat(sends) if whole is None else whole, options).wait()
             return
         terms = list(output.new_empty(self._size, len(output)))
-        self.exchange([as_bytes(term) for term in terms], [as_bytes(part) for part in sends])
+        self.all_to_all_v([as_bytes(term) for term in terms], [as_bytes(part) for part in sends])
         reduce_in_order(op, output, terms, self._size)
 
-    def spread(self, receives: list[Tensor], own: Tensor) -> None:
+    def all_gather_v(self, receives: list[Tensor], own: Tensor) -> None:
         if not _are_equally_long(receives):
-            self.exchange(receives, [own] * self._size)
+            self.all_to_all_v(receives, [own] * self._size)
         elif len(own):
             whole = _joined(receives)
             whole = own.new_empty(self._size * len(own)) if whole is None else whole
@@ -76,7 +76,7 @@ class Nccl(Carrier):
             for part, gathered in zip(receives, whole.view(self._size, -1), strict=True):
                 copy_unless_in_place(part, gathered)
 
-    def exchange(self, receives: list[Tensor], sends: list[Tensor]) -> None:
+    def all_to_all_v(self, receives: list[Tensor], sends: list[Tensor]) -> None:
         copy_unless_in_place(receives[self._rank], sends[self._rank])
         receives, sends = list(receives), list(sends)
         receives[self._rank] = sends[self._rank] = sends[self._rank][:0]

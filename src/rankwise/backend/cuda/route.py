@@ -1,4 +1,4 @@
-"""A group's CUDA tensors: the way from a call to a side stream. Read this file of the package first."""
+"""A group's CUDA tensors: from a call to its launch on a side stream. Read this file of the package first."""
 
 from functools import partial
 
@@ -6,11 +6,11 @@ from torch import Tensor
 
 from rankwise.backend.calls import Call, Parts
 from rankwise.backend.cuda.bootstrap import Bootstrap
-from rankwise.backend.cuda.channels import Channels
+from rankwise.backend.cuda.p2p import CudaP2P
 from rankwise.backend.cuda.choice import Choice, choose
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.sentry import Sentry
-from rankwise.backend.cuda.stream_work import FlightWork
+from rankwise.backend.cuda.stream_work import StreamTracker
+from rankwise.backend.cuda.stream_work import StreamWork
 from rankwise.backend.packing import run_packed
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.work import Work
@@ -21,11 +21,11 @@ SLOT_BYTES = 16 << 20  # large, since on a shared GPU every step costs a context
 class CudaRoute:
     """Made at a rank's first CUDA tensor, which shows its GPU. The path is chosen at the first collective."""
 
-    def __init__(self, device: Device, meeting: Bootstrap, sequencer: Sequencer) -> None:
-        self.device, self._meeting, self._sequencer, self._host = device, meeting, sequencer, meeting.host
+    def __init__(self, device: Device, bootstrap: Bootstrap, sequencer: Sequencer) -> None:
+        self.device, self._bootstrap, self._sequencer, self._host = device, bootstrap, sequencer, bootstrap.host
         self._stream = device.new_stream()
-        self._sentry = Sentry(device, meeting.host, meeting.ranks[meeting.rank])
-        self.channels = Channels(device, meeting, self._sentry)
+        self._tracker = StreamTracker(device, bootstrap.host.watchdog)
+        self.p2p = CudaP2P(device, bootstrap, self._tracker)
         self.choice: Choice | None = None
         self._last_copy: Work | None = None
         self._finished = Work([])
@@ -34,12 +34,12 @@ class CudaRoute:
         if not self.choice:
             self._sequencer.run(self._choose, call, output, input)
         assert self.choice
-        carrier, flight = self.choice.carrier_of(call), self._sentry.begin((output, input))
+        transport, op = self.choice.transport_for(call), self._tracker.begin((output, input))
 
         def launch() -> None:
-            with self._sentry.telling_peers(call.kind.name.lower()):
-                job = partial(run_packed, carrier.collective, self._meeting.rank, call, output, input)
-                flight.launch(self._stream, job)
+            with self._tracker.reporting_errors(call.kind.name.lower()):
+                job = partial(run_packed, transport.collective, self._bootstrap.rank, call, output, input)
+                op.launch(self._stream, job)
 
         def agree_and_launch(call: Call, output: Parts, input: Parts) -> None:
             self._host.agree(call, output, input)
@@ -47,27 +47,27 @@ class CudaRoute:
 
         if not asynchronous:
             self._sequencer.run(agree_and_launch, call, output, input)
-            flight.join()
+            op.join()
             return self._finished
-        if carrier.waits_for_peers:
+        if transport.waits_for_peers:
             on_host = self._sequencer.submit(agree_and_launch, call, output, input, [])
-            self._last_copy = None if carrier is self.choice.usual else on_host
+            self._last_copy = None if transport is self.choice.usual else on_host
         else:
             # NCCL can deadlock unless all ranks launch in one order across groups, so this thread launches it.
-            # The headers follow. If they differ, the wait raises and the sentry stops the kernel.
+            # The headers follow. If they differ, the wait raises and the tracker aborts the kernel.
             if self._last_copy:
                 self._last_copy.wait()  # it must reach the stream first
             on_host, self._last_copy = self._sequencer.submit(self._host.agree, call, output, input, []), None
             launch()
-        return FlightWork(flight, on_host, result)
+        return StreamWork(op, on_host, result)
 
     def finish(self) -> None:
         """Complete what has been started, while the host's transport is still open."""
-        self.channels.flush()
-        self._sentry.close()
+        self.p2p.flush()
+        self._tracker.close()
 
     def _choose(self, call: Call, output: Parts, input: Parts) -> None:
         self._host.agree(call, output, input)
-        with self._sentry.telling_peers("the choice of a CUDA path"), self.device.on(self._stream):
-            self.choice = choose(self.device, self._meeting, SLOT_BYTES)
-        self._sentry.carriers.update((self.choice.usual, self.choice.for_copies))
+        with self._tracker.reporting_errors("the choice of a CUDA path"), self.device.on(self._stream):
+            self.choice = choose(self.device, self._bootstrap, SLOT_BYTES)
+        self._tracker.transports.update((self.choice.usual, self.choice.for_copies))

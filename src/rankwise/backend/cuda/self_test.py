@@ -1,4 +1,4 @@
-"""Proves the IPC path on this hardware before any of the user's data takes it."""
+"""Tests the IPC path on this hardware before any of the user's data takes it."""
 
 import torch
 from torch import Tensor
@@ -13,21 +13,21 @@ SMALL_ROUNDS = 34  # some ROCm releases lose an event's order after its 32nd use
 _SMALL_LENGTH = 61
 
 
-def connect_and_prove(ipc: Ipc, reduces: bool) -> None:
+def connect_and_test(ipc: Ipc, reduces: bool) -> None:
     """If it fails on any rank, all raise the same `Obstacle`."""
-    device, meeting = ipc.device, ipc.meeting
+    device, bootstrap = ipc.device, ipc.bootstrap
     with device.on(device.new_stream()):  # one that can be left behind if it stalls
-        exports = meeting.jointly(ipc.export)
-        meeting.jointly(lambda: ipc.attach(exports))
-        trial = _Trial(ipc, reduces)
-        for stage in (trial.queue, trial.name_stalled_link, trial.check_finished, trial.check_copies, trial.check_sum):
-            meeting.jointly(stage)
+        exports = bootstrap.jointly(ipc.export)
+        bootstrap.jointly(lambda: ipc.attach(exports))
+        test = _SelfTest(ipc, reduces)
+        for stage in (test.queue, test.name_stalled_link, test.check_finished, test.check_copies, test.check_sum):
+            bootstrap.jointly(stage)
 
 
-class _Trial:
+class _SelfTest:
     def __init__(self, ipc: Ipc, reduces: bool) -> None:
         self._ipc, self._reduces, self._stream = ipc, reduces, ipc.device.current_stream()
-        self._rank, self._ranks = ipc.meeting.rank, ipc.meeting.ranks
+        self._rank, self._ranks = ipc.bootstrap.rank, ipc.bootstrap.ranks
         self._own_name = f"rank {self._ranks[self._rank]}"
         self._rounds: list[tuple[Tensor, Tensor]] = []  # what an all-gather should give, and what it gave
         self._sum: Tensor | None = None
@@ -35,11 +35,11 @@ class _Trial:
     def queue(self) -> None:
         try:
             self._queue_collectives()
-            self._ipc.meet(IDLE)  # where the others hear of a rank that failed after the last step
+            self._ipc.barrier(IDLE)  # where the others hear of a rank that failed after the last step
         except Abandoned:
             return
         except Exception:
-            self._ipc.meeting.highest(BROKEN)
+            self._ipc.bootstrap.max(BROKEN)
             raise
 
     def name_stalled_link(self) -> None:

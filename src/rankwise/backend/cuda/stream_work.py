@@ -1,6 +1,8 @@
-"""Work on a side stream: how it is ordered with the caller's streams, and how long its tensors live."""
+"""Work on a side stream: its order with the caller's streams, how long its tensors live, and a peer's death in it."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -8,11 +10,17 @@ from torch import Tensor
 from torch.cuda import Event, Stream
 from torch.futures import Future
 
+from rankwise.backend.cuda.transports import CudaTransport
+from rankwise.backend.notices import log
+from rankwise.backend.watchdog import Monitor, Watchdog
+from rankwise.clock import poll
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.work import Work
 
+_MONITOR_SECONDS = 0.5
 
-class Flight:
+
+class StreamOp:
     """Made on the caller's thread, so that it follows what the caller has queued. It may be launched from any."""
 
     def __init__(self, device: Device, held: object) -> None:
@@ -41,37 +49,105 @@ class Flight:
         self.held = None
 
 
-class FlightWork(Work):
-    """The host waits only for `on_host`, which ends once the peers have made the call and the flight is launched."""
+class StreamWork(Work):
+    """The host waits only for `on_host`, which ends once the peers have made the call and the op is launched."""
 
-    def __init__(self, flight: Flight, on_host: Work, tensors: list[Tensor]) -> None:
+    def __init__(self, op: StreamOp, on_host: Work, tensors: list[Tensor]) -> None:
         super().__init__(tensors)
-        self._flight, self._on_host = flight, on_host
+        self._op, self._on_host = op, on_host
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._on_host.wait(timeout)
-        self._flight.join()
+        self._op.join()
         return True
 
     def get_future(self) -> Future:
         """Finished at once, like NCCL's. So callbacks, and any collectives in them, run in the caller's order."""
         self._on_host.wait()
-        if self._flight.error:
-            raise self._flight.error
-        assert self._flight.stream is not None
-        with self._flight.device.on(self._flight.stream):
-            return self._flight.device.future(self.tensors)
+        if self._op.error:
+            raise self._op.error
+        assert self._op.stream is not None
+        with self._op.device.on(self._op.stream):
+            return self._op.device.future(self.tensors)
 
     def is_completed(self) -> bool:
-        return self._on_host.done and (self.exception() is not None or self._flight.has_finished())
+        return self._on_host.done and (self.exception() is not None or self._op.has_finished())
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._on_host.error or self._flight.error
+        return self._on_host.error or self._op.error
 
     def source_rank(self) -> int:
         return self._on_host.source
 
     _source_rank = source_rank
+
+
+class StreamTracker:
+    """A group's unfinished GPU work. A peer may die after it has sent its header, while this host waits for its GPU."""
+
+    def __init__(self, device: Device, watchdog: Watchdog) -> None:
+        self.transports: set[CudaTransport] = set()
+        self._device, self._watchdog = device, watchdog
+        self._ops: list[StreamOp] = []
+        self._suspects: list[StreamOp] = []
+        self._lock = threading.Lock()
+        self._monitor = Monitor(watchdog, "rankwise-cuda-watchdog", _MONITOR_SECONDS, self._check, self._abort_if_failed)
+
+    def begin(self, held: object) -> StreamOp:
+        self._watchdog.check()
+        op = StreamOp(self._device, held)
+        with self._lock:
+            for earlier in self._launched():
+                if not earlier.has_finished():
+                    break
+                self._ops.remove(earlier)
+            self._ops.append(op)
+        return op
+
+    @contextmanager
+    def reporting_errors(self, during: str) -> Iterator[None]:
+        """Peers are counting on this rank's part, so its own error fails the group."""
+        try:
+            yield
+        except BaseException as error:
+            self._watchdog.give_up(error, during)
+            raise
+
+    def close(self) -> None:
+        """Let the GPU finish, unless the group has failed."""
+        poll(lambda: self._watchdog.poll() or not self._running(), self._watchdog.timeout, 0.001)
+        self._monitor.stop()
+        if self._watchdog.poll() or self._running():
+            self._abort()
+        while self.transports:
+            self.transports.pop().close()
+
+    def _launched(self) -> list[StreamOp]:
+        return [op for op in list(self._ops) if op.finished is not None]
+
+    def _running(self) -> list[StreamOp]:
+        return [op for op in self._launched() if not op.has_finished()]
+
+    def _check(self) -> None:
+        """Work that is unfinished at two checks after a death will never finish."""
+        killed = self._watchdog.find_killed()
+        stuck = self._running() if killed else []  # asking CUDA at any other time could spoil a graph capture
+        if any(op in self._suspects for op in stuck):
+            self._watchdog.report(self._watchdog.dead(killed, "the work queued on the GPU"))
+        self._suspects = stuck
+
+    def _abort_if_failed(self) -> None:
+        if not (failure := self._watchdog.failure):
+            return
+        if (stuck := self._running()) and failure.ranks:  # no rank is at fault where this one aborted the group
+            log.error(f"rankwise has given up work on the GPU, whose results are not valid. {failure}")
+        for op in stuck:
+            op.error = failure.renewed()
+        self._abort()
+
+    def _abort(self) -> None:
+        while self.transports:
+            self.transports.pop().abort()

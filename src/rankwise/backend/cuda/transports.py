@@ -9,7 +9,7 @@ from rankwise.backend.cuda.device import Device
 from rankwise.backend.moves import copy_unless_in_place, untracked
 
 
-class Carrier:
+class CudaTransport:
     name: str
     waits_for_peers = True  # on the host, so that an asynchronous call needs another thread
 
@@ -24,7 +24,7 @@ class Carrier:
         """Let go of everything. What was queued has finished."""
 
 
-class Alone(Carrier):
+class SingleRank(CudaTransport):
     """For a group of one rank."""
 
     name = "device copies"
@@ -35,20 +35,20 @@ class Alone(Carrier):
         copy_unless_in_place(target.view(-1), source.view(-1))
 
 
-class ThroughHost(Carrier):
+class ThroughHost(CudaTransport):
     """The last resort. It makes the host wait for the GPU."""
 
     name = "host memory"
 
-    def __init__(self, device: Device, meeting: Bootstrap) -> None:
-        self._device, self._meeting = device, meeting
+    def __init__(self, device: Device, bootstrap: Bootstrap) -> None:
+        self._device, self._bootstrap = device, bootstrap
 
     def collective(self, call: Call, output: Parts, input: Parts) -> None:
         host_input = _like_on_host(input)
         host_output = host_input if output is input else _like_on_host(output)
         _copy(host_input, input)
         self._device.current_stream().synchronize()
-        self._meeting.collective(call, host_output, host_input)
+        self._bootstrap.collective(call, host_output, host_input)
         _copy(output, host_output)
 
 

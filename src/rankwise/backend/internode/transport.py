@@ -9,106 +9,99 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.backend.calls import Call, Op, Parts
 from rankwise.backend.errors import CollectiveError, reentered
-from rankwise.backend.gloo import Gloo, Wires
+from rankwise.backend.gloo import Gloo, Connections
 from rankwise.backend.headers import Header, find_mismatch, make_header
-from rankwise.backend.internode.messages import Messages
-from rankwise.backend.internode.relay import Relay
-from rankwise.backend.internode.steps import Steps
-from rankwise.backend.internode.watch import Watch
+from rankwise.backend.internode.heartbeat import Heartbeat
+from rankwise.backend.internode.hierarchical import Hierarchical, Steps
+from rankwise.backend.internode.p2p import GlooP2P, Network
+from rankwise.backend.watchdog import Monitor, Watchdog
 from rankwise.backend.moves import as_bytes, run_as_moves
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.shm.connect import Neighbours
 
 # In other dtypes one host's sum may overflow though the average does not, so each rank sends its own term.
 _AVERAGED_BY_HOST = (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)
-_FINGERPRINTED = struct.Struct("4q")
+_HASHED = struct.Struct("4q")
+_MONITOR_SECONDS = 0.05
+_CLOSING_SECONDS = 0.5
 
 
-class HostsTransport:
+class InternodeTransport:
     def __init__(self, gloo: Gloo, rendezvous: Rendezvous, neighbours: Neighbours) -> None:
         self._rank, self._ranks, self._size = rendezvous.rank, rendezvous.ranks, len(rendezvous.ranks)
         self.name = "shared memory + gloo" if len(neighbours.hosts) < self._size else "gloo"
-        wires, local = Wires(gloo), neighbours.transport
+        connections, local = Connections(gloo), neighbours.transport
         self._local, self.crowded = local, bool(local and local.crowded)
-        self._watch = Watch(wires, self._rank, self._ranks, rendezvous.timeout.total_seconds(), local)
-        steps = Steps(wires, self._watch, local)
+        heartbeat = Heartbeat(connections, self._rank, self._ranks, local.watchdog if local else None)
+        self.watchdog = watchdog = Watchdog(heartbeat, rendezvous.timeout.total_seconds())
         if local:
-            local.timeout = math.inf  # a neighbour may be late only because it waits for another host
-            local.describe_calls_with(self._watch.roster.describe_last_call)
-        self._by_host = Relay(steps, self._rank, neighbours.hosts)
-        self._by_rank = Relay(steps, self._rank, [[rank] for rank in range(self._size)])
-        self._messages = Messages(wires, self._watch, self._rank, self._ranks)
-        self.send, self.recv, self.condemn = self._messages.send, self._messages.recv, self._watch.condemn
+            local.watchdog.timeout = math.inf  # a rank on this host may be late only because it waits for another host
+            local.watchdog.status.outer_call = heartbeat.describe_last_call
+        self._network = Network(connections, watchdog)
+        steps = Steps(self._network, local)
+        self._by_host = Hierarchical(steps, self._rank, neighbours.hosts)
+        self._by_rank = Hierarchical(steps, self._rank, [[rank] for rank in range(self._size)])
+        self._p2p = GlooP2P(self._network)
+        self.send, self.recv = self._p2p.send, self._p2p.recv
 
-    @property
-    def timeout(self) -> float:
-        return self._watch.timeout
+        def disconnect() -> None:
+            # A reply proves that the peer has all that was sent before, which closing the connection could discard.
+            heartbeat.ping(heartbeat.peers, _CLOSING_SECONDS)
+            connections.close()
 
-    @timeout.setter
-    def timeout(self, seconds: float) -> None:
-        self._watch.timeout = seconds
-
-    @property
-    def failure(self) -> CollectiveError | None:
-        return self._watch.failure
+        self._monitor = Monitor(watchdog, "rankwise-watchdog", _MONITOR_SECONDS, watchdog.check_pending, disconnect)
 
     def collective(self, call: Call, output: Parts, input: Parts, moves_data: bool = True) -> None:
-        self._watch.check()
-        header, roster = make_header(call, output, input, self._rank, self._size), self._watch.roster
-        if roster.busy:
-            self._watch.fail(reentered(self._ranks[self._rank]))
-        roster.busy, roster.last_call, roster.calls = True, header, roster.calls + 1
-        relay = self._by_rank if call.op == Op.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
+        self.watchdog.check()
+        header, status = make_header(call, output, input, self._rank, self._size), self.watchdog.status
+        if status.busy:
+            self.watchdog.fail(reentered(self._ranks[self._rank]))
+        status.busy, status.last_call, status.calls = True, header, status.calls + 1
+        algorithm = self._by_rank if call.op == Op.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
         try:
             with _disable_current_modes():  # the caller's FLOP counters and checkpoint policies must not see this work
-                if self._by_host.add_up(self._balance(header)):
-                    self._watch.fail(self._mismatch(header))
+                if self._by_host.sum(self._checksum(header)):
+                    self.watchdog.fail(self._mismatch(header))
                 if moves_data:
-                    run_as_moves(relay, call, output, input, self._rank, self._size)
+                    run_as_moves(algorithm, call, output, input, self._rank, self._size)
         except BaseException as error:
-            self._watch.give_up(f"was stopped by {type(error).__name__} in {call.kind.name.lower()}")
+            self.watchdog.give_up(error, call.kind.name.lower())
             raise
-        roster.busy = False
+        status.busy = False
 
     def agree(self, call: Call, output: Parts, input: Parts) -> None:
         self.collective(call, output, input, moves_data=False)
 
-    def waiting_for(self) -> list[int]:
-        return [self._ranks[peer] for peer in self._watch.late_peers()]
-
-    def killed(self) -> list[int]:
-        """Each rank looks only at the two beside it: whichever finds a fault tells all the others."""
-        beside = {(self._rank + step) % self._size for step in (-1, 1)} - {self._rank}
-        self._watch.roster.probe(beside)
-        return [self._ranks[peer] for peer in self._watch.roster.killed(beside)]
-
     def abort(self) -> None:
-        self._watch.leave()
+        self.watchdog.abort()
         if self._local:
             self._local.abort()
 
     def close(self) -> None:
-        self._watch.roster.leaving = True
-        self._messages.flush()
-        self._watch.close()
+        self.watchdog.status.announce_leaving()
+        self._p2p.flush()
+        self.watchdog.abort()
+        self._monitor.stop()
+        self._network.threads.close()
         if self._local:
             self._local.close()
+            self._local.watchdog.status.outer_call = None  # a reference cycle would keep Gloo's sockets open
 
-    def _balance(self, header: Header) -> int:
-        """The ranks' balances add up to 0 if all make one call, and every send fits its receive."""
-        sent = sum(_fingerprint(header.word, self._rank, peer, nbytes) for peer, nbytes in enumerate(header.sends))
-        due = sum(_fingerprint(header.word, peer, self._rank, nbytes) for peer, nbytes in enumerate(header.receives))
+    def _checksum(self, header: Header) -> int:
+        """The ranks' checksums add up to 0 if all make one call, and every send fits its receive."""
+        sent = sum(_hash(header.word, self._rank, peer, nbytes) for peer, nbytes in enumerate(header.sends))
+        due = sum(_hash(header.word, peer, self._rank, nbytes) for peer, nbytes in enumerate(header.receives))
         return sent - due
 
     def _mismatch(self, own: Header) -> CollectiveError:
         size, row = self._size, torch.tensor([own.word, own.nbytes, *own.receives, *own.sends], device="cpu")
         rows = row.new_empty(size, len(row))
-        self._by_host.spread([as_bytes(each) for each in rows], as_bytes(row))
+        self._by_host.all_gather_v([as_bytes(each) for each in rows], as_bytes(row))
         headers = [Header(each[0], each[1], each[2 : 2 + size], each[2 + size :]) for each in rows.tolist()]
         mismatch = find_mismatch(headers, self._ranks)
         assert mismatch
         return mismatch
 
 
-def _fingerprint(*facts: int) -> int:
-    return int.from_bytes(blake2b(_FINGERPRINTED.pack(*facts), digest_size=5).digest())
+def _hash(*facts: int) -> int:
+    return int.from_bytes(blake2b(_HASHED.pack(*facts), digest_size=5).digest())

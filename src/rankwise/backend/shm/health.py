@@ -1,108 +1,61 @@
-"""Whether a group has failed, and whose fault that is.
-
-The first rank to find a fault posts its verdict in the segment, and the others raise that same verdict. So a rank that
-exits because of another's death is never blamed for it.
-"""
+"""The status of the ranks in a segment, for the watchdog. All of it can be read without the peers' help."""
 
 from collections.abc import Callable, Iterable
-from typing import NoReturn
 
 import numpy as np
 
-from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError
+from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header
 from rankwise.backend.shm.kernels.records import HEADER, LINE
-from rankwise.backend.shm.segment import NOTICE_BYTES, Segment
+from rankwise.backend.shm.segment import STATUS_BYTES, Segment
+from rankwise.backend.watchdog import PeerStatus, Watchdog
 
-_NOTICE = np.dtype([("leaving", "i8"), ("posted", "i8"), ("verdict", f"S{NOTICE_BYTES - 16}")])
+_STATUS = np.dtype([("leaving", "i8"), ("published", "i8"), ("error", f"S{STATUS_BYTES - 16}")])
 
 
-class Health:
-    def __init__(self, segment: Segment, ranks: list[int], timeout: float) -> None:
-        self.segment, self.ranks, self.timeout = segment, ranks, timeout
-        self.failure: CollectiveError | None = None
-        self.current_call: Callable[[], str] | None = None
-        self._failed = segment.view(segment.failed, np.dtype("i8")).data
-        self._notices = [segment.view(segment.notice(rank), _NOTICE)[0] for rank in range(segment.size)]
+class SegmentStatus(PeerStatus):
+    def __init__(self, segment: Segment, ranks: list[int]) -> None:
+        super().__init__(segment.rank, ranks)
+        self.segment = segment
+        self.failed = segment.view(segment.failed, np.dtype("i8")).data  # one flag, which the kernels also read
+        self.outer_call: Callable[[], str] | None = None  # names the call across hosts that these are steps of
+        self._records = [segment.view(segment.status(rank), _STATUS)[0] for rank in range(segment.size)]
 
-    def verdict(self) -> CollectiveError | None:
-        """Why the group has failed, here or on any other rank."""
-        if not self.failure and self._failed[0]:
-            posted = next(notice for notice in self._notices if notice["posted"])
-            self.failure = CollectiveError.from_json(posted["verdict"])
-        return self.failure
+    def publish(self, error: CollectiveError) -> None:
+        if not self.failed[0]:
+            record = self._records[self.rank]
+            record["error"] = error.to_json(_STATUS["error"].itemsize).encode()
+            record["published"] = self.failed[0] = 1
 
-    def check(self) -> None:
-        if failure := self.verdict():
-            raise failure.renewed()
+    def published(self) -> CollectiveError | None:
+        if not self.failed[0]:
+            return None
+        return CollectiveError.from_json(next(record["error"] for record in self._records if record["published"]))
 
-    def condemn(self, error: CollectiveError) -> None:
-        """Fail the group on every rank, unless it has already failed."""
-        if not self.failure and not self._failed[0]:
-            self.failure = error
-            notice = self._notices[self.segment.rank]
-            notice["verdict"] = error.to_json(_NOTICE["verdict"].itemsize).encode()
-            notice["posted"] = self._failed[0] = 1
-
-    def fail(self, error: CollectiveError) -> NoReturn:
-        self.condemn(error)
-        self.check()
-        raise error
-
-    def give_up(self, reason: str) -> None:
-        own = self.ranks[self.segment.rank]
-        self.condemn(DeadRankError(f"rank {own} {reason}.", [own]))
+    def gone(self, peers: Iterable[int], for_seconds: float = 0) -> list[int]:
+        return [peer for peer in peers if self.segment.is_gone(peer)]
 
     def announce_leaving(self) -> None:
-        self._notices[self.segment.rank]["leaving"] = 1
+        self._records[self.rank]["leaving"] = 1
 
     def is_leaving(self, peer: int) -> bool:
-        return bool(self._notices[peer]["leaving"])
+        return bool(self._records[peer]["leaving"])
 
-    def killed(self) -> list[int]:
-        """The world ranks that are gone without a word."""
-        return [
-            rank for peer, rank in enumerate(self.ranks) if self.segment.is_gone(peer) and not self.is_leaving(peer)
-        ]
+    def last_collective(self, peer: int) -> tuple[int, Header]:
+        header = max(self._headers(peer, 0), key=lambda header: header["number"])
+        return int(header["number"]), Header(int(header["word"]), int(header["nbytes"]))
 
-    def dead(self, peers: Iterable[int], during: str) -> DeadRankError:
-        """Where some ranks were killed and others merely left, the killed ones are the cause."""
-        peers = list(peers)
-        killed = [peer for peer in peers if not self.is_leaving(peer)]
-        return DeadRankError.of([self.ranks[peer] for peer in killed or peers], bool(killed), during)
+    def behind(self, lane: int = 0) -> list[int]:
+        """The peers that have not reached the step that this rank is at."""
+        steps = [max(header["step"] for header in self._headers(peer, lane)) for peer in range(self.segment.size)]
+        return [peer for peer, step in enumerate(steps) if step < steps[self.rank]]
 
-    def stalled(self, peers: Iterable[int], during: str, seconds: float) -> StalledRankError:
-        states = {self.ranks[peer]: f"is alive. Its last collective: {self.last_call(peer)}" for peer in peers}
-        return StalledRankError.of(states, during, seconds)
+    def _headers(self, peer: int, lane: int) -> list[np.void]:
+        start = self.segment.desk(peer, lane)
+        return [self.segment.view(start + slot * LINE, HEADER)[0] for slot in range(2)]
 
-    def headers(self, peer: int, lane: int = 0) -> list[np.void]:
-        desk = self.segment.desk(peer, lane)
-        return [self.segment.view(desk + slot * LINE, HEADER)[0] for slot in range(2)]
 
-    def last_header(self, peer: int) -> np.void:
-        return max(self.headers(peer), key=lambda header: header["number"])
-
-    def last_call(self, peer: int) -> str:
-        header = self.last_header(peer)
-        if not header["number"]:
-            return "none on this group"
-        call = Header(int(header["word"]), int(header["nbytes"])).describe(self.ranks)
-        return f"{call}, number {header['number']} on this group"
-
-    def behind(self, lane: int) -> list[int]:
-        """The ranks that have not reached the step that this one is at."""
-        steps = [max(header["step"] for header in self.headers(peer, lane)) for peer in range(self.segment.size)]
-        return [peer for peer, step in enumerate(steps) if step < steps[self.segment.rank]]
-
-    def watch_collective(self, lane: int, waited_ns: int) -> None:
-        """A kernel calls this between naps. What it raises, KeyboardInterrupt too, passes up through the kernel."""
-        self.check()
-        # No rank can get past a step until all have reached it. So if one is gone, and after that one is still
-        # behind, the gone one did not simply finish and leave.
-        gone = [peer for peer in range(self.segment.size) if self.segment.is_gone(peer)]
-        behind = self.behind(lane)
-        if behind and gone:
-            during = self.current_call() if self.current_call else f"{self.last_call(self.segment.rank)},"
-            self.fail(self.dead(gone, during))
-        if behind and waited_ns > self.timeout * 1e9:
-            self.fail(self.stalled(behind, self.last_call(self.segment.rank), self.timeout))
+def check_collective(watchdog: Watchdog[SegmentStatus], lane: int, waited_ns: int) -> None:
+    """A kernel calls this between futex waits. What it raises, KeyboardInterrupt too, passes up through the kernel."""
+    status = watchdog.status
+    watchdog.check_step(lambda: status.behind(lane), waited_ns / 1e9, status.outer_call and status.outer_call())

@@ -1,0 +1,118 @@
+"""Sends and receives over Gloo.
+
+An envelope (dtype, size and payload tag) goes first, since Gloo aborts the process on a message that is too
+long and says nothing of a short one.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from rankwise.backend.errors import CollectiveError
+from rankwise.backend.gloo import ENVELOPE_TAGS, PAYLOAD_TAGS, ConnectionLost, Connections
+from rankwise.backend.headers import Header, describe_message, message_header, mismatched_message
+from rankwise.backend.internode.heartbeat import Heartbeat
+from rankwise.backend.thread_pool import ThreadPool
+from rankwise.backend.watchdog import PendingOp, Watchdog
+from rankwise.backend.packing import unpack
+from rankwise.errors import InputError
+
+_LOWEST_TAG = -(1 << 16)
+_HIGHEST_TAG = _LOWEST_TAG + len(ENVELOPE_TAGS) - 1
+
+
+class Network:
+    """Gloo's waits cannot be interrupted, so each runs on a thread of its own, under the watchdog."""
+
+    def __init__(self, connections: Connections, watchdog: Watchdog[Heartbeat]) -> None:
+        self.connections, self.watchdog = connections, watchdog
+        self.threads = ThreadPool("rankwise-network")
+
+    def run(self, op: PendingOp, post: Callable[[], Callable[[], object] | None]) -> None:
+        """`post` runs now, which keeps messages in order. It returns the job that waits for them, if there are any."""
+
+        def finish(job: Callable[[], object]) -> None:
+            try:
+                job()
+            except ConnectionLost as lost:
+                self._report(lost, op)
+            except Exception as error:
+                self.watchdog.give_up(error, op.describe(), show=True)
+            else:
+                self.watchdog.end(op)
+
+        self.watchdog.begin(op)
+        try:
+            if job := post():
+                self.threads.run(lambda: finish(job))
+            else:
+                self.watchdog.end(op)
+        except ConnectionLost as lost:
+            self._report(lost, op)
+
+    def _report(self, lost: ConnectionLost, op: PendingOp) -> None:
+        self.watchdog.report_lost(op.peers if lost.peer is None else [lost.peer], op)
+
+
+class GlooP2P:
+    def __init__(self, network: Network) -> None:
+        self._network, self._connections = network, network.connections
+        self._rank, self._ranks = network.watchdog.status.rank, network.watchdog.status.ranks
+        self._sent = count()
+        self._sending: list[PendingOp] = []
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> PendingOp:
+        header, payload_tag = message_header(tensor), PAYLOAD_TAGS[next(self._sent) % len(PAYLOAD_TAGS)]
+
+        def post(_op: PendingOp) -> Callable[[], object]:
+            envelope = torch.tensor([header.word, header.nbytes, payload_tag], device="cpu")
+            posted = [self._connections.send(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])]
+            if header.nbytes:
+                posted.append(self._connections.send(tensor, peer, payload_tag))
+            return lambda: [message.wait() for message in posted]
+
+        op = self._start("send", tensor, peer, tag, post)
+        self._sending = [*(earlier for earlier in self._sending if not earlier.done), op]
+        return op
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> PendingOp:
+        def post(op: PendingOp) -> Callable[[], object]:
+            envelope = torch.empty(3, dtype=torch.int64, device="cpu")
+            posted = self._connections.recv(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])
+
+            def take() -> None:
+                source = op.source = posted.wait()
+                op.peers, op.any_source = [source], False
+                word, nbytes, payload_tag = envelope.tolist()
+                sent, wanted = Header(word, nbytes), message_header(tensor)
+                if sent != wanted:
+                    raise mismatched_message(tag, self._ranks[source], sent, self._ranks[self._rank], wanted)
+                if nbytes:
+                    self._connections.recv(tensor, source, payload_tag).wait()
+                unpack(op.tensors[0], tensor)
+
+            return take
+
+        return self._start("recv", tensor if view is None else view, peer, tag, post)
+
+    def flush(self) -> None:
+        """Deliver the sends that nobody waited for."""
+        with suppress(CollectiveError):
+            while self._sending:
+                self._sending.pop().wait()
+
+    def _start(
+        self, verb: str, tensor: Tensor, peer: int | None, tag: int, post: Callable[[PendingOp], Callable[[], object]]
+    ) -> PendingOp:
+        if not _LOWEST_TAG <= tag <= _HIGHEST_TAG:
+            raise InputError(f"The tag is {tag}, and over Gloo must be from 0 to {_HIGHEST_TAG}.")
+        if peer == self._rank:
+            raise InputError(f"rank {self._ranks[peer]} cannot {verb} with itself over Gloo. Copy the tensor instead.")
+        name = f"{verb}({describe_message(message_header(tensor))}, tag={tag})"
+        op = PendingOp(self._network.watchdog, [tensor], self._connections.peers if peer is None else [peer], lambda: name)
+        op.any_source = peer is None
+        self._network.run(op, lambda: post(op))
+        return op
