@@ -76,7 +76,7 @@ def test_random_operations_over_overlapping_subgroups_are_exact(ranks):
 
 def large_counters():
     shared_memory = dist.group.WORLD.routes.host
-    segment, control = shared_memory.health.segment, dist.new_group()
+    segment, control = shared_memory.watchdog.status.segment, dist.new_group()
     for start in (2**31 - 50, 2**32 - 50):
         shared_memory._lanes[0]._record[["step", "turn"]] = (start, start)
         for slot in range(2):

@@ -39,7 +39,9 @@ def host_by_host(placement):
 def every_collective(placement, group=None):
     size = len(placement)
     assert rw.transport(group) == "shared memory + gloo"
-    small_pieces = mock.patch.multiple(hierarchical, _TERMS_BYTES=4096, _SMALLEST_TERM_BYTES=0, _SCATTERED_BROADCAST_BYTES=99)
+    small_pieces = mock.patch.multiple(
+        hierarchical, _TERMS_BYTES=4096, _SMALLEST_TERM_BYTES=0, _SCATTERED_BROADCAST_BYTES=99
+    )
     with host_by_host(placement), small_pieces:
         for seed, (collective, length) in enumerate(product(COLLECTIVES, (0, 1, 1031))):
             Case(collective, (length,), root=seed // 3 % size, seed=seed).check(group, async_op=seed % 2 == 0)

@@ -52,7 +52,3 @@ def reentered(rank: int) -> CollectiveError:
         "Set a flag in the handler, and communicate after it has returned.",
         [rank],
     )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in ranks)

@@ -62,11 +62,11 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     connecting = threading.Thread(target=connect, name="rankwise-connect", daemon=True)
     connecting.start()
     rendezvous.watchdog.wait_in_setup(has_ended)
-    if not isinstance(gloo := outcome.get(), Exception):
-        return gloo
-    rendezvous.raise_if_killed()
-    message = f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}"
-    rendezvous.watchdog.fail(CollectiveError(message, [own]))
+    if isinstance(gloo := outcome.get(), Exception):
+        rendezvous.raise_if_killed()
+        message = f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}"
+        rendezvous.watchdog.fail(CollectiveError(message, [own]))
+    return gloo
 
 
 def _check_interfaces(rendezvous: Rendezvous) -> None:

@@ -1,13 +1,13 @@
 """The header that a rank publishes with each collective, and the message for headers that do not fit together."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, make_call, split_by_peer
-from rankwise.backend.errors import MismatchError, name_ranks
+from rankwise.backend.errors import MismatchError
+from rankwise.errors import name_ranks, outvoted
 
 _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
 
@@ -39,14 +39,15 @@ def make_header(call: Call, output: Parts, input: Parts, rank: int, size: int) -
 def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchError | None:
     """Compare every rank's header. `ranks` are their world ranks."""
     calls = [header.describe(ranks) for header in headers]
+    minority = outvoted(dict(enumerate(calls)))
     call = Call.from_word(headers[0].word)
     if call.kind == Kind.ALL_REDUCE or any(header.word != call.word for header in headers):
-        culprits, detail = _minority(calls), ""
+        culprits, detail = minority, ""
     elif pairs := _unequal_pairs(headers):
         sender, receiver = pairs[0]
         sent, wanted = headers[sender].sends[receiver], headers[receiver].receives[sender]
         suspects = set.intersection(*map(set, pairs)) or set.union(*map(set, pairs))
-        culprits = sorted(suspects.intersection(_minority(calls)) or suspects)
+        culprits = sorted(suspects.intersection(minority) or suspects)
         detail = (
             f"\nrank {ranks[sender]} sends {sent // call.dtype.itemsize} elements "
             f"to rank {ranks[receiver]}, which expects {wanted // call.dtype.itemsize}."
@@ -79,13 +80,6 @@ def mismatched_message(tag: int, sender: int, sent: Header, receiver: int, wante
         f"\n  rank {receiver}: recv({describe_message(wanted)})"
     )
     return MismatchError(message, [sender, receiver])
-
-
-def _minority(calls: list[str]) -> list[int]:
-    """The ranks outside the largest camp, or all of them where no camp is largest."""
-    (usual, votes), *others = Counter(calls).most_common()
-    tied = bool(others) and others[0][1] == votes
-    return [rank for rank, call in enumerate(calls) if tied or call != usual]
 
 
 def _unequal_pairs(headers: Sequence[Header]) -> list[tuple[int, int]]:

@@ -14,9 +14,10 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from rankwise.backend.calls import Call, Parts
-from rankwise.backend.errors import StalledRankError, name_ranks
+from rankwise.backend.errors import StalledRankError
 from rankwise.backend.work import Work
 from rankwise.clock import wait_for
+from rankwise.errors import name_ranks
 
 Job = Callable[[Call, Parts, Parts], None]
 

@@ -13,10 +13,11 @@ from typing import Generic, NoReturn, TypeVar
 
 from torch import Tensor
 
-from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError, name_ranks
+from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError
 from rankwise.backend.headers import Header
 from rankwise.backend.thread_pool import Awaited
 from rankwise.clock import RunningClock
+from rankwise.errors import name_ranks
 
 PROBE_SECONDS = 0.3  # an operation that has made no progress for this long has its peers probed, this often
 PING_SECONDS = 1.5

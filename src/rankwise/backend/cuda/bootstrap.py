@@ -13,12 +13,13 @@ from rankwise.backend.calls import Call, Kind, Parts, make_call, split_by_peer
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.moves import copy_unless_in_place
 from rankwise.backend.transport import Transport
+from rankwise.errors import gather_or_raise
 
 _UPWARD_TAG, _DOWNWARD_TAG = -1, -2  # Gloo refuses negative tags, so users have none
 
 
-class Obstacle(Exception):
-    """Why a path cannot be used."""
+class IpcUnavailable(Exception):
+    """Its text says why CUDA IPC cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +44,17 @@ class Bootstrap:
         padded = np.frombuffer(bytearray(text.ljust(self.max(len(text)))), np.uint8)
         return [json.loads(row.tobytes()) for row in self._gather_array(padded)]
 
-    def jointly(self, attempt: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. If any rank fails, all raise the same obstacle."""
-        value = reason = None
-        try:
-            value = attempt()
-        except CollectiveError:
-            raise
-        except Obstacle as obstacle:
-            reason = str(obstacle)
-        except Exception as error:
-            reason = f"On rank {self.ranks[self.rank]}: {type(error).__name__}: {error}".splitlines()[0]
-        values, reasons = zip(*self.gather([value, reason]), strict=True)
-        if any(reasons):
-            raise Obstacle(next(filter(None, reasons)))
-        return list(values)
+    def gather_or_raise(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If any rank fails, all raise the same `IpcUnavailable`."""
+
+        def encode(error: Exception) -> str | None:
+            if isinstance(error, CollectiveError):
+                return None
+            if isinstance(error, IpcUnavailable):
+                return str(error)
+            return f"On rank {self.ranks[self.rank]}: {type(error).__name__}: {error}".splitlines()[0]
+
+        return gather_or_raise(work, self.gather, encode, IpcUnavailable)
 
     def pair(self, sender: int, receiver: int) -> "Bootstrap":
         """One for a pair, with the sender as rank 0. It involves neither other ranks nor the other direction."""

@@ -4,12 +4,12 @@ import os
 from typing import NamedTuple
 
 from rankwise.backend.calls import Call, Kind
-from rankwise.backend.cuda.bootstrap import Bootstrap, Obstacle
+from rankwise.backend.cuda.bootstrap import Bootstrap, IpcUnavailable
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.ipc import Ipc
 from rankwise.backend.cuda.nccl import Nccl
 from rankwise.backend.cuda.self_test import connect_and_test
-from rankwise.backend.cuda.transports import SingleRank, CudaTransport, ThroughHost
+from rankwise.backend.cuda.transports import CudaTransport, SingleRank, ThroughHost
 from rankwise.backend.notices import say_once
 
 
@@ -42,13 +42,15 @@ def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: b
             ipc = tried
         elif not nccl_works:
             cause = "some share a GPU" if all(has_nccl) else "some have a torch without NCCL"
-            raise Obstacle(f"The ranks span hosts, and {cause}.")
+            raise IpcUnavailable(f"The ranks span hosts, and {cause}.")
         elif one_host and any(wants_copy_engine):
-            raise Obstacle(f"RANKWISE_COPY_ENGINE is not 1 on rank {bootstrap.ranks[wants_copy_engine.index(False)]}.")
-    except Obstacle as obstacle:
+            raise IpcUnavailable(
+                f"RANKWISE_COPY_ENGINE is not 1 on rank {bootstrap.ranks[wants_copy_engine.index(False)]}."
+            )
+    except IpcUnavailable as reason:
         if bootstrap.rank == 0:
             fallback = Nccl.name if nccl_works else ThroughHost.name
-            say_once(f"rankwise is moving CUDA tensors through {fallback}, since CUDA IPC cannot be used. {obstacle}")
+            say_once(f"rankwise is moving CUDA tensors through {fallback}, since CUDA IPC cannot be used. {reason}")
 
     if ipc and (copies_only or not nccl_works):
         return Choice(ipc, ipc)

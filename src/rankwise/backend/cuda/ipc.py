@@ -1,7 +1,7 @@
 """Collectives as device copies out of peers' staging buffers, which CUDA IPC maps into every rank.
 
-A rank has two staging slots and two shared events, and alternates between them. In a step it fills a slot and records the
-event, passes a barrier on the host, makes its stream wait for their events, and reads their slots.
+A rank alternates between two staging slots, each with a shared event. In a step it fills a slot, records the event,
+passes a barrier on the host, makes its stream wait for its peers' events, and reads their slots.
 
 - The barrier ensures that every event has been recorded before anyone waits for it. No host waits for a GPU.
 - A peer's event for step s + 1 follows its reads of step s. So a slot is free again by step s + 2.

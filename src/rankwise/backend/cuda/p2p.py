@@ -17,8 +17,7 @@ from rankwise.backend.calls import Kind, Place, make_call
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.choice import Choice, choose
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.stream_work import StreamTracker
-from rankwise.backend.cuda.stream_work import StreamOp, StreamWork
+from rankwise.backend.cuda.stream_work import StreamOp, StreamTracker, StreamWork
 from rankwise.backend.headers import Header, message_header, mismatched_message
 from rankwise.backend.packing import run_packed
 from rankwise.backend.thread_pool import Awaited, ThreadPool
@@ -67,7 +66,11 @@ class CudaP2P:
         return StreamWork(op, launched, [tensor])
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> StreamWork:
-        envelope, ranks, rank = torch.empty(3, dtype=_ENVELOPE, device="cpu"), self._bootstrap.ranks, self._bootstrap.rank
+        envelope, ranks, rank = (
+            torch.empty(3, dtype=_ENVELOPE, device="cpu"),
+            self._bootstrap.ranks,
+            self._bootstrap.rank,
+        )
         wanted, op, launched = message_header(tensor), self._tracker.begin(tensor), Awaited([])
         arrival = self._host.recv(envelope, None if peer is None else self._other(peer), tag)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rankwise.backend.calls import Kind, make_call
-from rankwise.backend.cuda.bootstrap import Obstacle
+from rankwise.backend.cuda.bootstrap import IpcUnavailable
 from rankwise.backend.cuda.ipc import BROKEN, IDLE, Abandoned, Ipc
 from rankwise.clock import poll
 
@@ -14,14 +14,14 @@ _SMALL_LENGTH = 61
 
 
 def connect_and_test(ipc: Ipc, reduces: bool) -> None:
-    """If it fails on any rank, all raise the same `Obstacle`."""
+    """If it fails on any rank, all raise the same `IpcUnavailable`."""
     device, bootstrap = ipc.device, ipc.bootstrap
     with device.on(device.new_stream()):  # one that can be left behind if it stalls
-        exports = bootstrap.jointly(ipc.export)
-        bootstrap.jointly(lambda: ipc.attach(exports))
+        exports = bootstrap.gather_or_raise(ipc.export)
+        bootstrap.gather_or_raise(lambda: ipc.attach(exports))
         test = _SelfTest(ipc, reduces)
         for stage in (test.queue, test.name_stalled_link, test.check_finished, test.check_copies, test.check_sum):
-            bootstrap.jointly(stage)
+            bootstrap.gather_or_raise(stage)
 
 
 class _SelfTest:
@@ -47,24 +47,24 @@ class _SelfTest:
         poll(self._stream.query, LIMIT_SECONDS, 0.002)
         for peer, before, after in trace:
             if before.query() and not after.query():
-                raise Obstacle(f"{self._link(peer)} stalled for {LIMIT_SECONDS:g} s in the self-test.")
+                raise IpcUnavailable(f"{self._link(peer)} stalled for {LIMIT_SECONDS:g} s in the self-test.")
 
     def check_finished(self) -> None:
         if not self._stream.query():
-            raise Obstacle(f"The self-test did not finish within {LIMIT_SECONDS:g} s on {self._own_name}.")
+            raise IpcUnavailable(f"The self-test did not finish within {LIMIT_SECONDS:g} s on {self._own_name}.")
 
     def check_copies(self) -> None:
         wrong = torch.cat([wanted != got for wanted, got in self._rounds], 1).any(1)
         self._stream.synchronize()
         if True in (peers := wrong.tolist()):
-            raise Obstacle(f"{self._link(peers.index(True))} gave wrong bytes in the self-test.")
+            raise IpcUnavailable(f"{self._link(peers.index(True))} gave wrong bytes in the self-test.")
 
     def check_sum(self) -> None:
         if self._sum is not None:
             wrong = (self._sum != self._rounds[0][0].sum(0, dtype=torch.int32)).any()
             self._stream.synchronize()
             if wrong.tolist():
-                raise Obstacle(f"The self-test's all-reduce gave a wrong sum on {self._own_name}.")
+                raise IpcUnavailable(f"The self-test's all-reduce gave a wrong sum on {self._own_name}.")
 
     def _queue_collectives(self) -> None:
         size, first = len(self._ranks), 1

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.cuda import Event, Stream
 from torch.futures import Future
 
+from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.transports import CudaTransport
 from rankwise.backend.notices import log
 from rankwise.backend.watchdog import Monitor, Watchdog
-from rankwise.clock import poll
-from rankwise.backend.cuda.device import Device
 from rankwise.backend.work import Work
+from rankwise.clock import poll
 
 _MONITOR_SECONDS = 0.5
 
@@ -94,7 +94,9 @@ class StreamTracker:
         self._ops: list[StreamOp] = []
         self._suspects: list[StreamOp] = []
         self._lock = threading.Lock()
-        self._monitor = Monitor(watchdog, "rankwise-cuda-watchdog", _MONITOR_SECONDS, self._check, self._abort_if_failed)
+        self._monitor = Monitor(
+            watchdog, "rankwise-cuda-watchdog", _MONITOR_SECONDS, self._check, self._abort_if_failed
+        )
 
     def begin(self, held: object) -> StreamOp:
         self._watchdog.check()

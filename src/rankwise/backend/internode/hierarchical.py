@@ -11,12 +11,12 @@ from torch import Tensor
 
 from rankwise.backend.arithmetic import reduce_in_order
 from rankwise.backend.calls import Kind, Op, Parts, as_list, make_call
-from rankwise.backend.gloo import COLLECTIVE_TAG, Request
 from rankwise.backend.errors import CollectiveError
+from rankwise.backend.gloo import COLLECTIVE_TAG, Request
 from rankwise.backend.internode.p2p import Network
+from rankwise.backend.moves import copy_unless_in_place
 from rankwise.backend.transport import Transport
 from rankwise.backend.watchdog import PendingOp
-from rankwise.backend.moves import copy_unless_in_place
 
 _TERMS_BYTES = 2 << 20  # held at a time by a rank that reduces
 _SMALLEST_TERM_BYTES = 128 << 10
@@ -81,7 +81,9 @@ class Hierarchical:
         if self._local_rank == 0:
             others = [host[0] for host in self._hosts if host is not self._host]
             theirs = total.new_empty(len(others), 1)
-            self._steps.between_hosts(dict(zip(others, theirs, strict=True)), dict.fromkeys(others, total), barrier=True)
+            self._steps.between_hosts(
+                dict(zip(others, theirs, strict=True)), dict.fromkeys(others, total), barrier=True
+            )
             total = total + theirs.sum()
         if len(self._host) > 1:
             self._steps.within_host(Kind.BROADCAST, total, total)

@@ -15,9 +15,9 @@ from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import ENVELOPE_TAGS, PAYLOAD_TAGS, ConnectionLost, Connections
 from rankwise.backend.headers import Header, describe_message, message_header, mismatched_message
 from rankwise.backend.internode.heartbeat import Heartbeat
+from rankwise.backend.packing import unpack
 from rankwise.backend.thread_pool import ThreadPool
 from rankwise.backend.watchdog import PendingOp, Watchdog
-from rankwise.backend.packing import unpack
 from rankwise.errors import InputError
 
 _LOWEST_TAG = -(1 << 16)
@@ -112,7 +112,9 @@ class GlooP2P:
         if peer == self._rank:
             raise InputError(f"rank {self._ranks[peer]} cannot {verb} with itself over Gloo. Copy the tensor instead.")
         name = f"{verb}({describe_message(message_header(tensor))}, tag={tag})"
-        op = PendingOp(self._network.watchdog, [tensor], self._connections.peers if peer is None else [peer], lambda: name)
+        op = PendingOp(
+            self._network.watchdog, [tensor], self._connections.peers if peer is None else [peer], lambda: name
+        )
         op.any_source = peer is None
         self._network.run(op, lambda: post(op))
         return op

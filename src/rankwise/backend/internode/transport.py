@@ -9,15 +9,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.backend.calls import Call, Op, Parts
 from rankwise.backend.errors import CollectiveError, reentered
-from rankwise.backend.gloo import Gloo, Connections
+from rankwise.backend.gloo import Connections, Gloo
 from rankwise.backend.headers import Header, find_mismatch, make_header
 from rankwise.backend.internode.heartbeat import Heartbeat
 from rankwise.backend.internode.hierarchical import Hierarchical, Steps
 from rankwise.backend.internode.p2p import GlooP2P, Network
-from rankwise.backend.watchdog import Monitor, Watchdog
 from rankwise.backend.moves import as_bytes, run_as_moves
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.shm.connect import Neighbours
+from rankwise.backend.watchdog import Monitor, Watchdog
 
 # In other dtypes one host's sum may overflow though the average does not, so each rank sends its own term.
 _AVERAGED_BY_HOST = (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from rankwise.backend.shm.cores import CoreChanger
-from rankwise.backend.shm.health import Health
+from rankwise.backend.shm.health import SegmentStatus, check_collective
 from rankwise.backend.shm.kernels.records import LANE, OPERANDS, SPAN, TABLES
+from rankwise.backend.watchdog import Watchdog
 
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
 SPIN_NS = 200_000
@@ -20,9 +21,9 @@ _LEAST_TRAY_BYTES = 16 << 10
 
 
 class Lane:
-    def __init__(self, index: int, health: Health, reducer: int, crowded: bool) -> None:
-        segment = health.segment
-        self._watch = partial(health.watch_collective, index)
+    def __init__(self, index: int, watchdog: Watchdog[SegmentStatus], reducer: int, crowded: bool) -> None:
+        segment = watchdog.status.segment
+        self._watch = partial(check_collective, watchdog, index)
         self._change_core = CoreChanger()
         self._operands = np.zeros((2, segment.size), np.int64)
         self._record = np.zeros(1, LANE)

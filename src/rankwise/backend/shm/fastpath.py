@@ -55,12 +55,13 @@ _TENSOR_WORDS = 16  # a TensorImpl has more than these
 def make_shortcut(transport: Transport, sequencer: Sequencer) -> Shortcut:
     if not isinstance(transport, SharedMemoryTransport) or not (tables := torch_tables()):
         return lambda *_: False
-    kernel, facts, lane, health = load_kernels().direct, tables[0].ctypes.data, transport.first_lane, transport.health
+    kernel, facts, lane = load_kernels().direct, tables[0].ctypes.data, transport.first_lane
+    watchdog = transport.watchdog
     queue, acquire, release = sequencer.queue, sequencer.turn.acquire, sequencer.turn.release
 
     def run(kind: int, options: Any, output: Parts, input: Parts) -> bool:
         try:
-            if not acquire(False) or queue or health.failure:
+            if not acquire(False) or queue or watchdog.failure:
                 return False
             status = kernel(facts, lane, kind, id(options), id(output), id(input))
             return not status or (status != DECLINED and transport.follow_up(status))

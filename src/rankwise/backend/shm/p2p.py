@@ -18,12 +18,12 @@ from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header, describe_message, mismatched_message
 from rankwise.backend.packing import unpack
 from rankwise.backend.shm.channel import SPIN_NS
-from rankwise.backend.shm.health import Health
+from rankwise.backend.shm.health import SegmentStatus
 from rankwise.backend.shm.kernels.compiled import Kernels
 from rankwise.backend.shm.kernels.records import UNSTARTED, WHOLE
 from rankwise.backend.shm.rings import Rings
+from rankwise.backend.watchdog import Deadline, Watchdog
 from rankwise.backend.work import Work
-from rankwise.clock import RunningClock
 
 _GRACE_SECONDS = 0.001  # most transfers are waited for at once, and then the thread would only be in the way
 _GLANCE_NS = 10_000  # for a message that is about to come; filing a receive takes half as long
@@ -51,9 +51,9 @@ class Transfer(Work):
 
 
 class Mailbox:
-    def __init__(self, health: Health, kernels: Kernels, crowded: bool) -> None:
-        segment = health.segment
-        self._health, self._kernels, self._spin_ns = health, kernels, 0 if crowded else SPIN_NS
+    def __init__(self, watchdog: Watchdog[SegmentStatus], kernels: Kernels, crowded: bool) -> None:
+        self._status, self._failed, segment = watchdog.status, watchdog.status.failed, watchdog.status.segment
+        self._watchdog, self._kernels, self._spin_ns = watchdog, kernels, 0 if crowded else SPIN_NS
         self._rings = Rings(segment, crowded)
         self._mail = self._rings.address
         self._posts_ahead = False  # whether the last send came after a receive that was still waiting
@@ -70,7 +70,7 @@ class Mailbox:
         self._sent = Work([])
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        self._health.check()
+        self._watchdog.check()
         word, nbytes, moved = make_call(_BROADCAST, tensor.dtype).word, tensor.nbytes, UNSTARTED
         with self._lock:
             if peer not in self._sends:
@@ -84,7 +84,7 @@ class Mailbox:
         return transfer
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> Work:
-        self._health.check()
+        self._watchdog.check()
         transfer = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
         transfer.view = view
         with self._lock:
@@ -97,14 +97,14 @@ class Mailbox:
         """The short path of `backend/shm/fastpath.py`, for any tensor. None means that nothing was done."""
         with self._lock:
             self._posts_ahead = bool(self._posted)
-            if peer in self._sends or self._health.verdict():
+            if peer in self._sends or self._watchdog.failure or self._failed[0]:
                 return None
             return self._sent if self._kernels.direct_send(facts, self._mail, id(tensor), peer, tag) else None
 
     def recv_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
         """Likewise, for the only receive. A rank that posts ahead of its sends would wait for the message in vain."""
         with self._lock:
-            if self._posted or self._reading or self._early or self._health.verdict():
+            if self._posted or self._reading or self._early or self._watchdog.failure or self._failed[0]:
                 return None
             spin_ns = _GLANCE_NS if self._spin_ns and not self._posts_ahead else 0
             try:
@@ -122,8 +122,8 @@ class Mailbox:
         """Move whatever can be moved without waiting. An awaited receive that is alone waits briefly in the kernel."""
         with self._lock:
             try:
-                if self._health.failure:
-                    self._health.check()
+                if self._watchdog.failure:
+                    self._watchdog.check()
                 alone = not self._sends and [*self._posted, *self._reading.values()] == [awaited]
                 if alone and awaited and awaited.peer is not None and self._pull(awaited, awaited.peer, self._spin_ns):
                     return
@@ -139,14 +139,15 @@ class Mailbox:
         """Advance until the transfer is done. The timeout counts from the last time that the transfer moved."""
         self._drivers.append(transfer)
         try:
-            clock, since, moved, limit = None, 0.0, transfer.moved, seconds or self._health.timeout
+            deadline, moved, limit = None, transfer.moved, seconds or self._watchdog.timeout
             self.advance(transfer)
             while not transfer.done and not self._step(transfer, self._spin_ns):
-                clock = clock or RunningClock()  # most transfers never get this far
+                deadline = deadline or Deadline(limit)  # most transfers never get this far
                 if transfer.moved != moved:
-                    since, moved = clock.now(), transfer.moved
-                elif clock.now() - since > limit:
-                    self._health.condemn(self._health.stalled(self._partners(transfer), self._name(transfer), limit))
+                    moved = transfer.moved
+                    deadline.restart()
+                elif deadline.has_passed():
+                    self._watchdog.report(self._watchdog.stalled(self._partners(transfer), self._name(transfer), limit))
         finally:
             self._drivers.remove(transfer)
             if self._sends or self._posted or self._reading:
@@ -173,7 +174,7 @@ class Mailbox:
         return receive
 
     def _give_up(self, error: BaseException) -> None:
-        self._health.give_up(f"was stopped by {type(error).__name__} in a send or receive")
+        self._watchdog.give_up(error, "a send or receive")
         self._fail_all()
 
     def _step(self, transfer: Transfer, spin_ns: int) -> bool:
@@ -199,7 +200,7 @@ class Mailbox:
 
     def _senders(self) -> list[int] | range:
         peers = [*self._reading, *[receive.peer for receive in self._posted]]
-        return range(self._health.segment.size) if None in peers else peers  # type: ignore[return-value]
+        return range(len(self._status.ranks)) if None in peers else peers  # type: ignore[return-value]
 
     def _read(self, peer: int) -> None:
         while receive := self._reading.get(peer) or self._match_next(peer):
@@ -263,9 +264,9 @@ class Mailbox:
 
     def _check_fit(self, receive: Transfer, peer: int, word: int, nbytes: int) -> None:
         if word != receive.word or nbytes != receive.nbytes:
-            sender, own = self._health.ranks[peer], self._health.ranks[self._health.segment.rank]
+            sender, own = self._status.ranks[peer], self._status.ranks[self._status.rank]
             sent, wanted = Header(word, nbytes), Header(receive.word, receive.nbytes)
-            self._health.fail(mismatched_message(receive.tag, sender, sent, own, wanted))
+            self._watchdog.fail(mismatched_message(receive.tag, sender, sent, own, wanted))
 
     def _pending(self) -> list[Transfer]:
         with self._lock:
@@ -276,29 +277,26 @@ class Mailbox:
 
     def _partners(self, transfer: Transfer) -> list[int]:
         peer = transfer.source if transfer.source >= 0 else transfer.peer
-        segment = self._health.segment
-        return [other for other in range(segment.size) if other != segment.rank] if peer is None else [peer]
+        return self._status.peers if peer is None else [peer]
 
     def _name(self, transfer: Transfer) -> str:
         verb = "send" if self._is_send(transfer) else "recv"
         return f"{verb}({describe_message(Header(transfer.word, transfer.nbytes))}, tag={transfer.tag})"
 
     def _lost_partners(self, transfer: Transfer) -> list[int]:
-        """The ranks whose absence dooms the transfer. A receive from any rank outlives those that left cleanly."""
-        health, partners = self._health, self._partners(transfer)
-        if self._is_send(transfer) and health.is_leaving(partners[0]):
+        partners = self._partners(transfer)
+        if self._is_send(transfer) and self._status.is_leaving(partners[0]):
             return partners
-        gone = [peer for peer in partners if health.segment.is_gone(peer)]
-        return gone if gone == partners else [peer for peer in gone if not health.is_leaving(peer)]
+        return self._watchdog.lost(partners, any_source=transfer.peer is None)
 
     def _check_peers(self) -> None:
         with self._lock, suppress(CollectiveError):  # the next advance raises it, and fails every transfer
-            self._health.check()
+            self._watchdog.check()
             doomed = [(transfer, self._lost_partners(transfer)) for transfer in self._pending()]
             self.advance()  # a rank's last message may have arrived just before it left
             for transfer, lost in doomed:
                 if lost and not transfer.done and (transfer.source < 0 or transfer.source in lost):
-                    self._health.fail(self._health.dead(lost, self._name(transfer)))
+                    self._watchdog.fail(self._watchdog.dead(lost, self._name(transfer)))
 
     def _fail_all(self) -> None:
         with self._lock:
@@ -306,7 +304,7 @@ class Mailbox:
             self._sends, self._posted, self._reading = {}, [], {}
         for transfer in pending:
             try:
-                self._health.check()
+                self._watchdog.check()
             except CollectiveError as error:
                 transfer.finish(error.with_traceback(None))
 
@@ -319,7 +317,7 @@ class Mailbox:
                     self._thread.start()
 
     def _attend(self) -> None:
-        while not self._health.failure:
+        while not self._watchdog.failure:
             self._unattended.wait()
             time.sleep(_GRACE_SECONDS)
             self._unattended.clear()

@@ -1,7 +1,7 @@
 """Where everything lies in the memory that the ranks of one group share on one host.
 
     first page    the `failed` flag, and a bell for each lane
-    each rank     its notice, its mail bell, a ring and a crate from each rank, and a desk for each lane
+    each rank     its status, its mail bell, a ring and a crate from each rank, and a desk for each lane
     a desk        two headers, its seat, the table of what the rank receives and sends, and three buffers of trays
 
 A lane is an independent copy of the protocol, for one thread. All calls use lane 0, and large ones use the rest too.
@@ -15,7 +15,7 @@ from rankwise.backend.shm.files import SharedFile
 from rankwise.backend.shm.kernels.records import LINE, PAGE, RING_DATA, SPAN, TABLES, round_up
 
 MAX_LANES = 8
-NOTICE_BYTES = 4 * PAGE
+STATUS_BYTES = 4 * PAGE
 _STAGING_BYTES = 9 << 19  # a rank
 _RINGS_BYTES = 2 << 20  # a rank
 _LARGEST_RING = 512 << 10
@@ -32,7 +32,7 @@ class Segment:
         self.buffer_bytes = _STAGING_BYTES // (3 * lanes) // PAGE * PAGE
         self.buffers_offset = round_up(TABLES + 2 * size * SPAN.itemsize, PAGE)
         self._desk_bytes = self.buffers_offset + 3 * self.buffer_bytes
-        self._desks_offset = round_up(NOTICE_BYTES + LINE + size * self.ring_stride, PAGE)
+        self._desks_offset = round_up(STATUS_BYTES + LINE + size * self.ring_stride, PAGE)
         self.rank_bytes = self._desks_offset + lanes * self._desk_bytes
 
         start = PAGE + rank * self.rank_bytes
@@ -46,11 +46,11 @@ class Segment:
     def lane_bell(self, lane: int) -> int:
         return self.failed + LINE * (1 + lane)
 
-    def notice(self, rank: int) -> int:
+    def status(self, rank: int) -> int:
         return self.failed + PAGE + rank * self.rank_bytes
 
     def mail_bell(self, rank: int) -> int:
-        return self.notice(rank) + NOTICE_BYTES
+        return self.status(rank) + STATUS_BYTES
 
     def ring(self, sender: int, receiver: int) -> int:
         return self.mail_bell(receiver) + LINE + sender * self.ring_stride
@@ -60,7 +60,7 @@ class Segment:
         return self.ring(sender, receiver) + RING_DATA + self.ring_capacity
 
     def desk(self, rank: int, lane: int) -> int:
-        return self.notice(rank) + self._desks_offset + lane * self._desk_bytes
+        return self.status(rank) + self._desks_offset + lane * self._desk_bytes
 
     def view(self, address: int, dtype: np.dtype, count: int = 1) -> np.ndarray:
         """An array over part of the segment. It does not keep the segment alive."""

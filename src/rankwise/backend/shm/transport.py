@@ -1,6 +1,5 @@
 """Collectives, sends and receives among ranks that share a segment."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from rankwise.backend.calls import Call, Kind, Parts
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.headers import Header, find_mismatch
 from rankwise.backend.shm.channel import Lane
-from rankwise.backend.shm.health import Health
+from rankwise.backend.shm.health import SegmentStatus
 from rankwise.backend.shm.kernels.compiled import Kernels
 from rankwise.backend.shm.kernels.opcodes import kind_of
 from rankwise.backend.shm.kernels.records import (
@@ -26,6 +25,7 @@ from rankwise.backend.shm.kernels.records import (
 from rankwise.backend.shm.p2p import Mailbox
 from rankwise.backend.shm.segment import Segment
 from rankwise.backend.thread_pool import Awaited, ThreadPool
+from rankwise.backend.watchdog import Watchdog
 
 
 def region_of(parts: Parts) -> int:
@@ -39,34 +39,18 @@ class SharedMemoryTransport:
 
     def __init__(self, segment: Segment, kernels: Kernels, ranks: list[int], timeout: float, crowded: bool) -> None:
         self.crowded = crowded  # the host has more ranks than cores
-        self.health = Health(segment, ranks, timeout)
-        self.condemn, self.killed = self.health.condemn, self.health.killed
-        self._lanes = [Lane(index, self.health, kernels.reducer.address, crowded) for index in range(segment.lanes)]
+        self._status = SegmentStatus(segment, ranks)
+        self.watchdog = Watchdog(self._status, timeout)
+        self._lanes = [Lane(index, self.watchdog, kernels.reducer.address, crowded) for index in range(segment.lanes)]
         self.first_lane = self._lanes[0].address
         self._helpers = ThreadPool("rankwise-lane")
         self._kernel = kernels.collective
-        self.mailbox = Mailbox(self.health, kernels, crowded)
+        self.mailbox = Mailbox(self.watchdog, kernels, crowded)
         self.send, self.recv = self.mailbox.send, self.mailbox.recv
 
-    @property
-    def timeout(self) -> float:
-        return self.health.timeout
-
-    @timeout.setter
-    def timeout(self, seconds: float) -> None:
-        self.health.timeout = seconds
-
-    @property
-    def failure(self) -> CollectiveError | None:
-        return self.health.verdict()
-
-    def describe_calls_with(self, describe: Callable[[], str]) -> None:
-        """For a transport whose own calls are each made of several of these."""
-        self.health.current_call = describe
-
     def collective(self, call: Call, output: Parts, input: Parts, region: int = 0) -> None:
-        if self.health.failure:
-            self.health.check()
+        if self.watchdog.failure:
+            self.watchdog.check()
         if isinstance(output, list):
             target, target_bytes = self._list_parts(0, output)
         else:
@@ -94,33 +78,29 @@ class SharedMemoryTransport:
     def follow_up(self, status: int) -> bool:
         """Deal with a kernel that did not finish. False means that the input overlaps the output: copy it."""
         if status == MISMATCHED:
-            self.health.fail(self._mismatch())
+            self.watchdog.fail(self._mismatch())
         if status == REENTERED:
-            self.health.fail(reentered(self.health.ranks[self.health.segment.rank]))
+            self.watchdog.fail(reentered(self._status.ranks[self._status.rank]))
         if status == WANTS_THREADS:
             self._on_all_lanes()
         return status != OVERLAPPING
 
     def give_up(self, kind: int, error: BaseException) -> None:
-        self.health.give_up(f"was stopped by {type(error).__name__} in {Kind(kind).name.lower()}")
+        self.watchdog.give_up(error, Kind(kind).name.lower())
 
     def agree(self, call: Call, output: Parts, input: Parts) -> None:
         self.collective(call, output, input, HEADERS_ONLY)
 
-    def waiting_for(self) -> list[int]:
-        return [self.health.ranks[peer] for peer in self.health.behind(0)]
-
     def abort(self) -> None:
-        self.health.announce_leaving()
-        self.health.failure = self.health.failure or CollectiveError("The group has been destroyed or aborted.")
+        self.watchdog.abort()
 
     def close(self) -> None:
-        self.health.announce_leaving()
+        self._status.announce_leaving()
         self.mailbox.flush()
         self.abort()
         self.mailbox.close()
         self._helpers.close()
-        self.health.segment.leave()
+        self._status.segment.leave()
 
     def _list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:
         if not parts:
@@ -156,11 +136,11 @@ class SharedMemoryTransport:
             share.finish()
 
     def _mismatch(self) -> CollectiveError:
-        segment, headers = self.health.segment, []
+        segment, headers = self._status.segment, []
         for peer in range(segment.size):
-            header = self.health.last_header(peer)
+            _, header = self._status.last_collective(peer)
             sizes = segment.view(segment.desk(peer, 0) + TABLES, SPAN, 2 * segment.size)["nbytes"].reshape(2, -1)
-            headers.append(Header(int(header["word"]), int(header["nbytes"]), *sizes.tolist()))
-        mismatch = find_mismatch(headers, self.health.ranks)
+            headers.append(Header(*header[:2], *sizes.tolist()))
+        mismatch = find_mismatch(headers, self._status.ranks)
         assert mismatch
         return mismatch
