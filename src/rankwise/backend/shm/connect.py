@@ -5,9 +5,12 @@ Every decision is made from what all ranks have reported, so they use shared mem
 
 import os
 import platform
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +20,7 @@ from rankwise.backend.shm.files import Offer, SharedFile
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.backend.shm.segment import MAX_LANES, Segment
 from rankwise.backend.shm.transport import SharedMemoryTransport
+from rankwise.errors import gather_or_raise
 
 _COMPILE_ALLOWANCE = timedelta(minutes=5)
 
@@ -31,36 +35,57 @@ class Neighbours:
 def connect(rendezvous: Rendezvous) -> Neighbours:
     with ExitStack() as files:
         try:
-            return _connect(rendezvous, files)
+            return _Connection(rendezvous, files).make()
         except _Obstacle as obstacle:
             return Neighbours([[rank] for rank in range(len(rendezvous.ranks))], None, str(obstacle))
 
 
-def _connect(rendezvous: Rendezvous, files: ExitStack) -> Neighbours:
-    with _Jointly(rendezvous, "offer") as offers:
-        _check_machine()
-        own = files.enter_context(SharedFile.create())
-        offers.share([own.offer, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), _world_is_crowded()])
+class _Connection:
+    """The steps of set-up. After each, every rank has all ranks' results or raises the first rank's `_Obstacle`."""
 
-    with _Jointly(rendezvous, "leader") as leaders:
-        leader, file = _first_in_sight([offer for offer, *_ in offers.values[: rendezvous.rank]], own)
-        files.enter_context(file)
-        leaders.share(leader)
-    hosts = [[rank for rank, its in enumerate(leaders.values) if its == first] for first in sorted(set(leaders.values))]
-    members = next(host for host in hosts if rendezvous.rank in host)
+    def __init__(self, rendezvous: Rendezvous, files: ExitStack) -> None:
+        self._rendezvous, self._files = rendezvous, files
 
-    with _Jointly(rendezvous, "ready", _COMPILE_ALLOWANCE):
-        _, cores, threads, crowded = zip(*(offers.values[rank] for rank in members), strict=True)
+    def make(self) -> Neighbours:
+        rendezvous = self._rendezvous
+        offers = self._step("offer", self._create_file)
+        leaders = self._step("leader", lambda: self._find_leader([offer for offer, *_ in offers[: rendezvous.rank]]))
+        hosts = [[rank for rank, its in enumerate(leaders) if its == first] for first in sorted(set(leaders))]
+        members = next(host for host in hosts if rendezvous.rank in host)
+
+        _, cores, threads, crowded = zip(*(offers[rank] for rank in members), strict=True)
         cores_each = len(set().union(*cores)) // len(members)
         lanes = max(1, min(MAX_LANES, cores_each, *threads))
-        segment = Segment(file, members.index(rendezvous.rank), len(members), lanes)
-        kernels = load_kernels()
-    files.pop_all()
-    if own is not file:
-        own.close()
-    ranks = [rendezvous.ranks[rank] for rank in members]
-    timeout = rendezvous.timeout.total_seconds()
-    return Neighbours(hosts, SharedMemoryTransport(segment, kernels, ranks, timeout, any(crowded) or not cores_each))
+        self._step("ready", lambda: self._map_segment(members, lanes), _COMPILE_ALLOWANCE)
+        self._files.pop_all()
+        if self._own is not self._file:
+            self._own.close()
+        ranks, timeout = [rendezvous.ranks[rank] for rank in members], rendezvous.timeout.total_seconds()
+        is_crowded = any(crowded) or not cores_each
+        return Neighbours(hosts, SharedMemoryTransport(self._segment, self._kernels, ranks, timeout, is_crowded))
+
+    def _step(self, topic: str, work: Callable[[], Any], allowance: timedelta = timedelta()) -> list[Any]:
+        rank = self._rendezvous.ranks[self._rendezvous.rank]
+        gather = partial(self._rendezvous.gather, topic, allowance=allowance)
+        return gather_or_raise(work, gather, encode=lambda error: f"On rank {rank}: {error!r}", decode=_Obstacle)
+
+    def _create_file(self) -> list[Any]:
+        _check_machine()
+        self._own = self._files.enter_context(SharedFile.create())
+        return [self._own.offer, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), _world_is_crowded()]
+
+    def _find_leader(self, earlier: list[Offer]) -> int:
+        """The first rank whose file this rank can open, which may be itself."""
+        for rank, offer in enumerate(earlier):
+            if file := SharedFile.open(offer):
+                self._file = self._files.enter_context(file)
+                return rank
+        self._file = self._own
+        return len(earlier)
+
+    def _map_segment(self, members: list[int], lanes: int) -> None:
+        self._segment = Segment(self._file, members.index(self._rendezvous.rank), len(members), lanes)
+        self._kernels = load_kernels()
 
 
 def _world_is_crowded() -> bool:
@@ -75,36 +100,5 @@ def _check_machine() -> None:
         raise OSError(f"the kernels have been proven only on x86-64, and this is {platform.machine()}")
 
 
-def _first_in_sight(earlier: list[Offer], own: SharedFile) -> tuple[int, SharedFile]:
-    for rank, offer in enumerate(earlier):
-        if file := SharedFile.open(offer):
-            return rank, file
-    return len(earlier), own
-
-
 class _Obstacle(Exception):
     pass
-
-
-class _Jointly:
-    """A step of set-up. On leaving it every rank has all the shared `values`, or raises the first rank's obstacle."""
-
-    def __init__(self, rendezvous: Rendezvous, topic: str, allowance: timedelta = timedelta()) -> None:
-        self._rendezvous, self._topic, self._allowance = rendezvous, topic, allowance
-        self._own: object = None
-        self.values: list = []
-
-    def share(self, value: object) -> None:
-        self._own = value
-
-    def __enter__(self) -> "_Jointly":
-        return self
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if error and not isinstance(error, Exception):
-            return
-        reports = self._rendezvous.gather(self._topic, [self._own, error and repr(error)], self._allowance)
-        for rank, (_, obstacle) in zip(self._rendezvous.ranks, reports, strict=True):
-            if obstacle:
-                raise _Obstacle(f"On rank {rank}: {obstacle}")
-        self.values = [value for value, _ in reports]
