@@ -1,18 +1,14 @@
 """Finds a transformers model's list of blocks, and which of its other weights are used before that list."""
 
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from rankwise import _compat
-from rankwise.distributed import rng
 from rankwise.hf.models import is_causal_language_model
-
-
-class _FirstBlock(Exception):
-    pass
+from rankwise.ops import patch
+from rankwise.ops.patch import Forward
 
 
 def find_blocks(model: nn.Module) -> str | None:
@@ -64,17 +60,16 @@ def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
     called: set[nn.Module] = set()
     stops = set(blocks.children())
 
-    def note(module: nn.Module, args: Any) -> None:
+    def note(module: nn.Module, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if module in stops:
-            raise _FirstBlock
+            raise patch.StopForward
         called.add(module)
+        return call(*args, **kwargs)
 
     tensors = [*model.named_parameters(), *model.named_buffers()]
     zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
     ids = torch.ones((1, 8), dtype=torch.long)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-    with ExitStack() as hooks, torch.no_grad(), rng.fork(), suppress(_FirstBlock):
-        for module in model.modules():
-            hooks.callback(module.register_forward_pre_hook(note).remove)
+    with torch.no_grad(), torch.random.fork_rng([]), patch.intercepted(model.modules(), note):
         torch.func.functional_call(model, zeros, (), inputs)
     return called

@@ -16,7 +16,7 @@ from rankwise.hf.module_plans import (
     plan_module,
     plan_standalone,
 )
-from rankwise.parallel.tensor.loss import has_stock_forward
+from rankwise.ops import patch
 from rankwise.parallel.tensor.reading import join, matches
 from rankwise.plan import Heads, Plan
 
@@ -123,19 +123,14 @@ def _plan_from_names(core: Any) -> dict[str, str]:
     return plan
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Any other forward may need the whole vocabulary, as a softmax does."""
-    package = type(module).forward.__module__.partition(".")[0]
-    return has_stock_forward(module) and package in ("torch", "transformers", "peft", "rankwise")
-
-
 def _plan_vocabulary(model: nn.Module, core: Any) -> Entries:
     """Split the embedding and the head, unless one shares a weight with something that is not split with it."""
     embedding, head = core.get_input_embeddings(), core.get_output_embeddings()
     chosen: dict[nn.Module, str] = {embedding: "embedding_rowwise"} if isinstance(embedding, nn.Embedding) else {}
     if is_linear(head):
         chosen[head] = "colwise_gather_output"
-    chosen = {module: style for module, style in chosen.items() if all(map(_is_stock, module.modules()))}
+    # Any other forward may need the whole vocabulary, as a softmax does.
+    chosen = {module: style for module, style in chosen.items() if all(map(patch.is_stock, module.modules()))}
     inside = {inner for module in chosen for inner in module.modules()}
     outside = {weight for module in set(model.modules()) - inside for weight in module.parameters(recurse=False)}
     if any(weight in outside for module in chosen for weight in module.parameters()):

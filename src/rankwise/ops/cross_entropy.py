@@ -103,7 +103,9 @@ class _Chunk:
             # This is logsumexp, which torch computes in several slower passes.
             normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
             chosen.append(block.gather(1, columns))
-        everyone = group.all_gather_stacked(torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)]))
+        everyone = group.all_gather_stacked(
+            torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)])
+        )
         normaliser = everyone[:, 0].logsumexp(0)
         self._mass_here = (everyone[group.rank, 0] - normaliser).exp()
         self.loss = (normaliser - everyone[:, 1].sum(0)).where(self._counted, 0).sum()

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.ops import patch
 from rankwise.ops.linear import embedding, linear
+from rankwise.ops.patch import Level
 
 
 class SplitLinear(nn.Linear):
@@ -93,32 +95,22 @@ class LayerKinds:
 TORCH_LAYERS = LayerKinds()
 
 
-def convert(model: nn.Module, kinds: LayerKinds = TORCH_LAYERS) -> None:
-    """Give each stock linear layer and embedding a split forward, in place, keeping classes, names and hooks."""
+def convert(model: nn.Module) -> None:
+    """Give each stock Linear, Conv1D and Embedding that has no kernel yet one that can defer its weight gradient."""
     for module in model.modules():
-        if "forward" in vars(module):
+        if not patch.is_stock(module) or Level.KERNEL in patch.levels(module) or isinstance(module, SplitConv1D):
             continue
-        if kinds.has_linear_forward(module) and type(module) is not SplitConv1D:
-            transposed = kinds.is_transposed(module)
-            origin = (type(module) if transposed else nn.Linear).__module__
-            module.forward = partial(_linear_forward, module, transposed, origin)
+        if is_conv1d(module) or type(module).forward is nn.Linear.forward:
+            patch.set_kernel(module, partial(_linear_forward, is_conv1d(module)))
         elif isinstance(module, nn.Embedding) and type(module).forward is nn.Embedding.forward:
-            module.forward = partial(_embedding_forward, module)  # type: ignore[method-assign]
+            patch.set_kernel(module, _embedding_forward)
 
 
-def _forward_is_from(module: nn.Module, origin: str) -> bool:
-    """False once the module's class, or that class's `forward`, has been replaced, before conversion or after."""
-    return getattr(type(module).forward, "__globals__", {}).get("__name__") == origin
-
-
-def _linear_forward(module: Any, transposed: bool, origin: str, input: Tensor) -> Tensor:
-    if not _forward_is_from(module, origin):
-        return type(module).forward(module, input)
+def _linear_forward(transposed: bool, module: Any, input: Tensor) -> Tensor:
     return linear(input, module.weight, module.bias, transposed)
 
 
 def _embedding_forward(module: nn.Embedding, input: Tensor) -> Tensor:
-    is_stock = _forward_is_from(module, nn.Embedding.__module__)
-    if module.sparse or module.scale_grad_by_freq or module.max_norm is not None or not is_stock:
+    if module.sparse or module.scale_grad_by_freq or module.max_norm is not None:
         return type(module).forward(module, input)
     return embedding(input, module.weight, module.padding_idx)

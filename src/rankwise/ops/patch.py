@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from rankwise import _compat
 from rankwise.errors import UnsupportedError
 
 Forward = Callable[..., Any]
@@ -23,7 +24,7 @@ _STOCK_PACKAGES = ("torch", "transformers", "peft", "rankwise")
 
 
 class Level(IntEnum):
-    """From the innermost to the outermost. The module's hooks run outside these, and `intercepted` outside the hooks."""
+    """From the innermost to the outermost. Hooks run outside these, and `intercepted` outside the hooks."""
 
     KERNEL = auto()
     """Computes what the class's forward does, faster."""
@@ -162,12 +163,12 @@ class StopForward(Exception):
 def intercepted(modules: Iterable[nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
     """Send each call of these modules to `handler(module, call, *args, **kwargs)`, ahead of hooks and compilation."""
     # The slot that Module.compile fills is the one way to replace `__call__` without replacing the class.
-    earlier = {module: module._compiled_call_impl for module in modules}
+    earlier = {module: _compat.compiled_call(module) for module in modules}
     for module, compiled in earlier.items():
-        vars(module)["_compiled_call_impl"] = partial(handler, module, compiled or module._call_impl)
+        vars(module)[_compat.COMPILED_CALL] = partial(handler, module, compiled or _compat.eager_call(module))
     try:
         with suppress(StopForward):
             yield
     finally:
         for module, compiled in earlier.items():
-            vars(module)["_compiled_call_impl"] = compiled
+            vars(module)[_compat.COMPILED_CALL] = compiled

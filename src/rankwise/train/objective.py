@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from rankwise._compat import tree_leaves
 from rankwise.distributed import rng
 from rankwise.distributed.axes import Axes
 from rankwise.errors import InputError
@@ -64,7 +64,6 @@ class Objective:
         self._default = Size.TARGETS if plan.loss is None else Size.LABELLED_ROWS
         self._predictor = Predictor(self._default)
         self.wait_seconds = 0.0
-        token_loss.seal()  # ZeRO-3 has wrapped the head's forward by now
 
     def run(
         self, batch: Batch, execute: Execute, rehearse: Execute, restore_buffers: Callable[[], None]

@@ -20,6 +20,8 @@ from rankwise.distributed.mesh import Mesh
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.refusals import refuse_partial_saves
+from rankwise.ops import patch
+from rankwise.ops.patch import Level
 from rankwise.parallel.data import ZeroEngine, require_elementwise, require_no_aliases
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import split_model
@@ -84,7 +86,7 @@ def parallelize(
         model, plan, Group(pp.group, mesh.device), schedule, microbatches, memory_limit, Group.world(mesh.device)
     )
     for block in pipeline.blocks if recompute else ():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
     start.place_buffers(mesh.device)
     if settings.compute_dtype:
         match_pretrained(model, settings.compute_dtype)
@@ -122,7 +124,7 @@ def parallelize(
         adapter,
         verifier,
     )
-    plain.note_changes(communicates=tp.size > 1 or replica.zero == 3)
+    plain.note_changes()
     return trainer
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.errors import UnsupportedError
+from rankwise.ops import patch
+from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.data.autograd import in_backward
 from rankwise.parallel.data.gatherer import Gatherer, Unit
 
@@ -19,7 +22,7 @@ def intercept(model: nn.Module, blocks: Sequence[nn.Module], gatherer: Gatherer)
     entries = dict(zip(blocks, gatherer.units[1:], strict=True))
     for module in model.modules():
         if any(id(parameter) in unit_of for parameter in module.parameters(recurse=False)):
-            module._parameters = WatchedParameters(module._parameters, gatherer, unit_of)
+            _compat.set_own_parameters(module, WatchedParameters(_compat.own_parameters(module), gatherer, unit_of))
         if module in entries:
             surround(module, "forward", partial(_running, gatherer, entries[module]))
         elif module not in in_blocks and any(id(parameter) in unit_of for parameter in module.parameters()):
@@ -30,14 +33,16 @@ def intercept(model: nn.Module, blocks: Sequence[nn.Module], gatherer: Gatherer)
 
 def surround(module: nn.Module, name: str, context: Callable[[], AbstractContextManager[object]]) -> None:
     """Run the method `name`, if the module has one, inside `context()`. Hooks would miss direct calls to it."""
-    if not callable(method := getattr(module, name, None)) or isinstance(method, nn.Module):
-        return
+    if callable(method := getattr(module, name, None)) and not isinstance(method, nn.Module):
+        patch.wrap(module, Level.ZERO, partial(_call_inside, context), name)
 
-    def surrounded(*args: Any, **kwargs: Any) -> Any:
-        with _Uncompiled(context):
-            return method(*args, **kwargs)
 
-    setattr(module, name, wraps(method)(torch._disable_dynamo(surrounded, recursive=False)))
+@partial(_compat.disable_dynamo, recursive=False)
+def _call_inside(
+    context: Callable[[], AbstractContextManager[object]], inner: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    with _Uncompiled(context):
+        return inner(*args, **kwargs)
 
 
 class _Uncompiled:
@@ -46,15 +51,15 @@ class _Uncompiled:
     def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         self._make = context
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def __enter__(self) -> None:
         self._context = self._make()
-        with torch._C._DisableFuncTorch():
+        with _compat.disable_functorch():
             self._context.__enter__()
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def __exit__(self, *exception: Any) -> bool | None:
-        with torch._C._DisableFuncTorch():
+        with _compat.disable_functorch():
             return self._context.__exit__(*exception)
 
 
@@ -95,12 +100,12 @@ def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
 def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[object]:
     if gatherer.outlives_forward or not torch.is_grad_enabled():
         return nullcontext()
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+    if not _compat.saved_tensors_hooks_enabled():
         raise UnsupportedError(
             "torch.func.grad, vjp, jacrev and hessian do not work at zero=3, which must gather weights again during "
             "backward. Use torch.autograd.grad, or zero=2."
         )
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    outer = _compat.top_saved_tensors_hooks(False)
     if outer and isinstance(outer[0], _Packer) and outer[0].gatherer is gatherer:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_Packer(gatherer, outer), lambda unpack: unpack())
@@ -116,12 +121,12 @@ class _Packer:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_plain and (place := self.gatherer.locate(tensor)):
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-            owner = tensor if tensor._base is None else tensor._base
+            owner = tensor if _compat.view_base(tensor) is None else _compat.view_base(tensor)
             # Any other owner would keep the gathered block in memory.
             parameter = owner if isinstance(owner, nn.Parameter) else None
-            return partial(self._fetch, place, geometry, parameter, tensor._version)
+            return partial(self._fetch, place, geometry, parameter, _compat.version(tensor))
         if self._outer is None:
-            return partial(_unchanged, tensor.detach(), tensor._version)
+            return partial(_unchanged, tensor.detach(), _compat.version(tensor))
         pack, unpack = self._outer
         # A parameter will be a slice again by then, but its alias stays whole.
         return partial(unpack, pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor))
@@ -135,7 +140,7 @@ class _Packer:
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """Autograd's own check, which it leaves to whoever sets hooks."""
-    if tensor._version != version:
+    if _compat.version(tensor) != version:
         raise RuntimeError(
             f"One of the variables needed for gradient computation, of shape {list(tensor.shape)}, has been modified "
             "by an inplace operation."

@@ -7,7 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.errors import TrainingError
+from rankwise.ops import patch
+from rankwise.ops.patch import Level
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.parallel.pipeline.structure import ModelStructure
 
@@ -24,10 +27,10 @@ def drop_foreign(
     runs_here = {module for block in blocks for module in block.modules()}  # a block may also be a part of another
     for name, block in structure.blocks:
         if block not in runs_here:
-            vars(block)["forward"] = partial(_refuse_call, name)
+            patch.wrap(block, Level.OTHER_STAGE, partial(_refuse_call, name))
     blanks = {}
     for path, module in model.named_modules():
-        for table in (module._parameters, module._buffers):
+        for table in (_compat.own_parameters(module), _compat.own_buffers(module)):
             for name, tensor in list(table.items()):
                 if tensor is not None and tensor not in kept:
                     del table[name]
@@ -37,7 +40,7 @@ def drop_foreign(
     return blanks
 
 
-def _refuse_call(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_call(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise TrainingError(
         f"{name} lives on another pipeline rank, so the model cannot be called directly. "
         "Use the trainer's step or evaluate, or export the model."

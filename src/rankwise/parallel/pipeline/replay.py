@@ -8,15 +8,16 @@ tape; the others are blanks.
 """
 
 import pickle
-from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Container, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.errors import UnsupportedError
+from rankwise.ops import patch
 from rankwise.parallel.pipeline.arrangement import Stage
 from rankwise.parallel.pipeline.serialization import TensorMeta, pack, unpack
 from rankwise.parallel.pipeline.structure import ModelStructure
@@ -38,10 +39,6 @@ class Call(NamedTuple):
 Tape = list[Call]
 
 
-class _StageEnd(Exception):
-    pass
-
-
 class Units:
     """The units of a model. Make this before any of its weights are dropped."""
 
@@ -55,20 +52,13 @@ class Units:
         model = type(self.structure.model).__name__
         raise UnsupportedError(f"{model} cannot be cut into pipeline stages: {reason}. {remedy}")
 
-    @contextmanager
-    def diverted(self, handle: Callable[..., Any]) -> Iterator[None]:
+    def intercepted(self, handle: Callable[..., Any]) -> AbstractContextManager[None]:
         """Send each call of a unit to `handle(module, call, *args, **kwargs)`, ahead of its hooks."""
-        if any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in self.structure.spine):
+        if any(
+            _compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD) for module in self.structure.spine
+        ):
             self.refuse("it is compiled as a whole", "Compile each block instead, with block.compile().")
-        # The slot that Module.compile fills is the one way to replace a call without replacing the module.
-        originals = {module: module._compiled_call_impl for module in self.names}
-        for module, compiled in originals.items():
-            vars(module)["_compiled_call_impl"] = partial(handle, module, compiled or module._call_impl)
-        try:
-            yield
-        finally:
-            for module, compiled in originals.items():
-                vars(module)["_compiled_call_impl"] = compiled
+        return patch.intercepted(self.names, handle)
 
 
 def _has_state(module: nn.Module) -> bool:
@@ -92,7 +82,7 @@ class StageForward:
         """The loss, on the last stage; on any other, the tape for the next."""
         if self.stage.is_relay:
             return self.tape
-        with self.units.diverted(self._handle), suppress(_StageEnd):
+        with self.units.intercepted(self._handle):
             loss = compute_loss()
             if self._blocks_seen < len(self.units.structure.blocks):
                 self.units.refuse(f"it skips {self.units.structure.blocks[self._blocks_seen][0]}, {_EACH_ONCE}")
@@ -125,7 +115,7 @@ class StageForward:
         blocks = self.units.structure.blocks
         if self._blocks_seen == len(blocks) or blocks[self._blocks_seen][1] is not block:
             self.units.refuse(f"it calls {self.units.names[block]} out of turn, {_EACH_ONCE}")
-        if not torch._C._is_fwd_grad_enabled():  # off inside an autograd Function, and on under no_grad
+        if not _compat.is_forward_grad_enabled():  # off inside an autograd Function, and on under no_grad
             remedy = "Use use_reentrant=False, or rankwise's own recompute."
             self.units.refuse(f"it calls {self.units.names[block]} under reentrant checkpointing", remedy)
         self._blocks_seen += 1
@@ -170,7 +160,7 @@ class StageForward:
         ]
 
     def _end(self) -> NoReturn:
-        raise _StageEnd
+        raise patch.StopForward
 
 
 def _can_be_blank(tensor: Tensor | TensorMeta) -> TypeGuard[Tensor]:
@@ -181,7 +171,7 @@ def _can_be_blank(tensor: Tensor | TensorMeta) -> TypeGuard[Tensor]:
 def _fingerprint(argument: Any) -> Any:
     """Something that differs once a tensor, list or dict has been changed in place."""
     if isinstance(argument, Tensor):
-        return None if argument.is_inference() else argument._version
+        return None if argument.is_inference() else _compat.version(argument)
     if isinstance(argument, MutableMapping):
         return [(key, id(value), _fingerprint(value)) for key, value in argument.items()]
     return [(id(value), _fingerprint(value)) for value in argument] if isinstance(argument, list) else None

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from rankwise import _compat
+from rankwise.ops import patch
 from rankwise.ops.jit import compile_kernel
 from rankwise.ops.layers import is_conv1d
 from rankwise.ops.linear import is_plain, linear
@@ -35,11 +37,11 @@ def load_kernel() -> Callable[..., None]:
 
 
 def use_kernel(model: nn.Module) -> None:
-    """Call this before the model is split. A layer with its own forward or a computed weight is left alone."""
+    """A layer with its own forward or a computed weight is left alone."""
     for module in model.modules():
-        is_stock = (is_conv1d(module) or type(module).forward is nn.Linear.forward) and "forward" not in vars(module)
-        if is_stock and {"weight", "bias"} <= module._parameters.keys():
-            module.forward = partial(_forward, load_kernel(), module._parameters, is_conv1d(module))
+        is_linear = patch.is_stock(module) and (is_conv1d(module) or type(module).forward is nn.Linear.forward)
+        if is_linear and {"weight", "bias"} <= _compat.own_parameters(module).keys():
+            patch.set_kernel(module, partial(_forward, load_kernel(), is_conv1d(module)))
 
 
 def homes(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -71,8 +73,8 @@ def _fits_kernel(input: Tensor, matrix: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _forward(kernel: Callable[..., None], parameters: dict[str, Any], transposed: bool, input: Tensor) -> Tensor:
-    weight, bias = parameters["weight"], parameters["bias"]
+def _forward(kernel: Callable[..., None], transposed: bool, module: Any, input: Tensor) -> Tensor:
+    weight, bias = _compat.own_parameters(module)["weight"], _compat.own_parameters(module)["bias"]
     matrix = weight.t() if transposed else weight
     if not _fits_kernel(input, matrix, bias):
         return linear(input, weight, bias, transposed)

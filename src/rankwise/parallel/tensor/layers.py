@@ -1,4 +1,4 @@
-"""The forward of each kind of split layer. Each wraps the module's own forward, so classes and names are kept."""
+"""The forward of each kind of split layer. Each is a patch around the module's own forward, `inner`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
+from rankwise.ops.patch import Forward
 from rankwise.parallel.tensor.mappings import (
     Transform,
     copy_to_tp_region,
@@ -19,8 +21,6 @@ from rankwise.parallel.tensor.mappings import (
 )
 from rankwise.parallel.tensor.partition import even_range
 from rankwise.parallel.tensor.reading import base_layer
-
-Forward = Callable[..., Any]
 
 
 class Region:
@@ -40,10 +40,10 @@ class Region:
             return value
         # Layers that read the same input, as query, key and value do, share one sum of its gradient.
         for original, version, marked in self._entered:
-            if original is value and version == value._version:
+            if original is value and version == _compat.version(value):
                 return marked
         marked = copy_to_tp_region(value, self.group)
-        self._entered.append((value, value._version, marked))
+        self._entered.append((value, _compat.version(value), marked))
         return marked
 
     def draw_apart(self) -> None:
@@ -79,41 +79,38 @@ class Region:
             )
 
 
-def column(module: nn.Module, inner: Forward, region: Region) -> Forward:
+def column(module: nn.Module, region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if not (module.training or torch.is_grad_enabled()):
+        return inner(*args, **kwargs)
     drops_input = base_layer(module) is not module  # LoRA's dropout acts on the input, which is still replicated
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not (module.training or torch.is_grad_enabled()):
-            return inner(*args, **kwargs)
-        if drops_input:
-            region.draw_together()
-        args, kwargs = tuple(map(region.enter, args)), {key: region.enter(value) for key, value in kwargs.items()}
-        if module.training and not drops_input:
-            region.draw_apart()
-        output = inner(*args, **kwargs)
-        if module.training and drops_input:
-            region.draw_apart()
-        return output
-
-    return forward
+    if drops_input:
+        region.draw_together()
+    args, kwargs = tuple(map(region.enter, args)), {key: region.enter(value) for key, value in kwargs.items()}
+    if module.training and not drops_input:
+        region.draw_apart()
+    output = inner(*args, **kwargs)
+    if module.training and drops_input:
+        region.draw_apart()
+    return output
 
 
-def row(inner: Forward, region: Region) -> Forward:
-    def forward(*args: Any, **kwargs: Any) -> Tensor:
-        try:
-            return reduce_from_tp_region(inner(*args, **kwargs), region.group)
-        finally:
-            region.leave()
-
-    return forward
+def row(region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+    try:
+        return reduce_from_tp_region(inner(*args, **kwargs), region.group)
+    finally:
+        region.leave()
 
 
-def gathered_column(inner: Forward, group: Group, width: int) -> Forward:
-    return lambda features: gather_from_tp_region(inner(copy_to_tp_region(features, group)), group, width)
+def column_then_row(module: nn.Module, region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+    return row(region, column, module, region, inner, *args, **kwargs)
 
 
-def scattered_row(inner: Forward, group: Group) -> Forward:
-    return lambda features: reduce_from_tp_region(inner(scatter_to_tp_region(features, group)), group)
+def gathered_column(group: Group, width: int, inner: Forward, features: Tensor) -> Tensor:
+    return gather_from_tp_region(inner(copy_to_tp_region(features, group)), group, width)
+
+
+def scattered_row(group: Group, inner: Forward, features: Tensor) -> Tensor:
+    return reduce_from_tp_region(inner(scatter_to_tp_region(features, group)), group)
 
 
 @dataclass(frozen=True)
@@ -132,30 +129,25 @@ class Vocabulary:
         return torch.where(held, ids - start, elsewhere), held
 
 
-def vocabulary_embedding(inner: Forward, vocabulary: Vocabulary) -> Forward:
-    def forward(ids: Tensor) -> Tensor:
-        rows, held = vocabulary.locate(ids)
-        return reduce_from_tp_region(inner(rows).masked_fill(~held[..., None], 0), vocabulary.group)
-
-    return forward
+def vocabulary_embedding(vocabulary: Vocabulary, inner: Forward, ids: Tensor) -> Tensor:
+    rows, held = vocabulary.locate(ids)
+    return reduce_from_tp_region(inner(rows).masked_fill(~held[..., None], 0), vocabulary.group)
 
 
-def substituting(inner: Forward, substitutes: list[tuple[nn.Module, str, Transform]]) -> Forward:
+def substituting(
+    substitutes: list[tuple[nn.Module, str, Transform]], inner: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
     """Run `inner` with some parameters replaced by functions of them.
 
     They are looked up on each call, because loading and data parallelism replace the `Parameter` objects.
     """
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        originals: list[tuple[dict[str, Any], str, Tensor]] = []
-        try:
-            for holder, name, transform in substitutes:
-                parameters: dict[str, Any] = holder._parameters
-                originals.append((parameters, name, parameters[name]))
-                parameters[name] = transform(parameters[name])
-            return inner(*args, **kwargs)
-        finally:
-            for parameters, name, original in originals:
-                parameters[name] = original
-
-    return forward
+    originals: list[tuple[dict[str, Any], str, Tensor]] = []
+    try:
+        for holder, name, transform in substitutes:
+            parameters: dict[str, Any] = _compat.own_parameters(holder)
+            originals.append((parameters, name, parameters[name]))
+            parameters[name] = transform(parameters[name])
+        return inner(*args, **kwargs)
+    finally:
+        for parameters, name, original in originals:
+            parameters[name] = original

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from inspect import getmodule
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.ops import patch
 from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
 from rankwise.ops.layers import SplitLinear
 from rankwise.ops.linear import is_plain
+from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.tensor.layers import Vocabulary
 from rankwise.parallel.tensor.mappings import (
     copy_to_tp_region,
@@ -24,54 +27,51 @@ from rankwise.plan import Plan
 
 
 class _Head:
-    """The linear layer that makes the logits. Build this before the layer is cut or wrapped, and `seal` it after."""
+    """The linear layer that makes the logits. Build this before the layer is cut."""
 
     def __init__(self, module: nn.Module, group: Group, weight_stays: bool) -> None:
         self._module: Any = module
-        self._local_forward = self._sealed_forward = module.forward
-        self._fusable = weight_stays and has_stock_forward(module)
+        self._weight_stays = weight_stays
         self.vocabulary = Vocabulary(output_width(module), group)
         self._was_called = False
 
-    def seal(self) -> None:
-        self._sealed_forward = self._module.forward
-
     @contextmanager
     def held_back(self) -> Iterator[None]:
-        module, forward = self._module, self._module.forward
+        module = self._module
         # A forward that was replaced since must run. Backward hooks need the real output, as it leaves the module.
-        if forward != self._sealed_forward or any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
+        if patch.is_overridden(module) or _compat.has_backward_hooks(module):
             yield
             return
-        module.forward, self._was_called = self._pending_forward, False
-        try:
+        is_linear = type(module) in (nn.Linear, SplitLinear) and patch.is_stock(module)
+        fusable = self._weight_stays and is_linear and Level.TP_PARAMETERS not in patch.levels(module)
+        local = patch.forward_below(module, Level.TP_COLLECTIVES)
+        self._was_called = False
+        with patch.wrapped(module, Level.FUSED_LOSS, partial(self._pending_forward, local, fusable)):
             yield
-        finally:
-            module.forward = forward
         if self.vocabulary.group.size > 1 and not self._was_called:
             raise UnsupportedError(
                 "The plan splits the head, but the model made its logits without calling it. "
                 "Call the head, or leave it and any embedding tied to it out of Plan.tp."
             )
 
-    def _pending_forward(self, input: Tensor) -> Tensor:
+    def _pending_forward(self, local: Forward, fusable: bool, _inner: Forward, input: Tensor) -> Tensor:
         self._was_called, group = True, self.vocabulary.group
         hidden = copy_to_tp_region(input, group) if group.size > 1 else input
         # A stand-in can be neither traced nor recomputed, and a checkpoint would do the second.
         if torch.compiler.is_compiling() or _is_checkpointed():
-            return self._gathered(self._local_forward(hidden))
+            return self._gathered(local(hidden))
         device = hidden.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        if self._fusable and _has_linear_class(self._module) and is_plain(hidden, self._module.weight):
+        if fusable and is_plain(hidden, self._module.weight):
             trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
             hidden = hidden.clone()  # the model may change it in place before the product is taken
             call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
             description = self._describe_product(hidden)
 
             def finish(source: Tensor) -> Tensor:
-                return self._gathered(self._local_forward(source))
+                return self._gathered(local(source))
         else:
-            call = HeadCall(self._local_forward(hidden), (), torch.is_grad_enabled(), autocast)
+            call = HeadCall(local(hidden), (), torch.is_grad_enabled(), autocast)
             description = Logits(call.source, self.vocabulary)
             # A copy, because the model may change its logits in place after taking their loss.
             finish = self._gathered if group.size > 1 else torch.clone  # type: ignore[assignment]
@@ -88,22 +88,9 @@ class _Head:
         return Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
 
 
-def _has_linear_class(module: nn.Module) -> bool:
-    """False once the class, or the class's forward, has been replaced."""
-    kind = type(module)
-    return kind in (nn.Linear, SplitLinear) and getattr(kind.forward, "__globals__", None) is vars(getmodule(kind))
-
-
 def _is_checkpointed() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _compat.top_saved_tensors_hooks(True)
     return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
-
-
-def has_stock_forward(module: nn.Module) -> bool:
-    """Whether the instance's forward is its class's, or the equal one that `ops.layers.convert` gives it."""
-    forward = vars(module).get("forward")
-    origin = getattr(getattr(forward, "func", None), "__module__", "")
-    return forward is None or origin.startswith("rankwise.ops")
 
 
 def _find_head(model: nn.Module, plan: Plan, group: Group) -> _Head | None:
@@ -122,11 +109,6 @@ class TokenLoss:
     def __init__(self, model: nn.Module, plan: Plan, vocabulary_group: Group) -> None:
         self._head = _find_head(model, plan, vocabulary_group)
         self._auxiliary_loss = plan.auxiliary_loss
-
-    def seal(self) -> None:
-        """Note the head's forward as it is now. One that replaces it later is never bypassed."""
-        if self._head:
-            self._head.seal()
 
     def held_back(self) -> AbstractContextManager[None]:
         """Meanwhile the head returns `PendingLogits`, so that a cross-entropy of them is fused with it."""

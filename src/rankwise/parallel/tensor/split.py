@@ -9,7 +9,9 @@ from torch import nn
 
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
+from rankwise.ops import patch
 from rankwise.ops.layers import convert
+from rankwise.ops.patch import Level
 from rankwise.parallel.tensor import layers
 from rankwise.parallel.tensor.loss import TokenLoss
 from rankwise.parallel.tensor.mappings import (
@@ -61,7 +63,6 @@ def split_model(model: nn.Module, plan: Plan, group: Group, *, checkable: bool =
     _shrink_attributes(model, reading, group)
     if unsplit:
         unsplit.install()
-    loss.seal()
     return SplitModel(shards, loss, group, unsplit)
 
 
@@ -94,7 +95,8 @@ def _substitute_parameters(model: nn.Module, reading: Reading, group: Group) -> 
         caller = next((owner for owner in ancestors(name) if owner in reading.modules), holder)
         substitutes[model.get_submodule(caller)][model.get_submodule(holder), attribute] = transform
     for module, chosen in substitutes.items():
-        module.forward = layers.substituting(module.forward, [(*place, change) for place, change in chosen.items()])
+        changes = [(*place, change) for place, change in chosen.items()]
+        patch.wrap(module, Level.TP_PARAMETERS, partial(layers.substituting, changes))
 
 
 def _wrap_modules(model: nn.Module, reading: Reading, group: Group) -> None:
@@ -102,7 +104,7 @@ def _wrap_modules(model: nn.Module, reading: Reading, group: Group) -> None:
     for module, name in {model.get_submodule(name): name for name in reading.modules}.items():
         inside = {reading.modules.get(owner) for owner in ancestors(name)}
         if not ("region" in inside or reading.modules[name] in inside):
-            module.forward = _split_forward(module, reading.modules[name], region)
+            patch.wrap(module, Level.TP_COLLECTIVES, _collectives(module, reading.modules[name], region))
     for name in reading.owners:
         owner = model.get_submodule(name)
         # Also on an exception, which is how activation checkpointing ends a recomputation early.
@@ -117,19 +119,19 @@ def _wrap_modules(model: nn.Module, reading: Reading, group: Group) -> None:
             module.register_forward_pre_hook(lambda module, args: None)
 
 
-def _split_forward(module: Any, style: str, region: layers.Region) -> layers.Forward:
+def _collectives(module: Any, style: str, region: layers.Region) -> patch.Wrapper:
     match style:
         case "colwise":
-            return layers.column(module, module.forward, region)
+            return partial(layers.column, module, region)
         case "rowwise":
-            return layers.row(module.forward, region)
+            return partial(layers.row, region)
         case "region":
-            return layers.row(layers.column(module, module.forward, region), region)
+            return partial(layers.column_then_row, module, region)
         case "colwise_gather_output":
-            return layers.gathered_column(module.forward, region.group, output_width(module))
+            return partial(layers.gathered_column, region.group, output_width(module))
         case "rowwise_split_input":
-            return layers.scattered_row(module.forward, region.group)
-    return layers.vocabulary_embedding(module.forward, layers.Vocabulary(len(module.weight), region.group))
+            return partial(layers.scattered_row, region.group)
+    return partial(layers.vocabulary_embedding, layers.Vocabulary(len(module.weight), region.group))
 
 
 def _cut_parameters(model: nn.Module, reading: Reading, shards: dict[str, Shard]) -> None:

@@ -5,15 +5,18 @@ Each outermost split module gathers its weights for the length of one call, so n
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from rankwise import _compat
+from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
-from rankwise.parallel.tensor.layers import Forward, substituting
+from rankwise.ops import patch
+from rankwise.ops.patch import Forward, Level
+from rankwise.parallel.tensor.layers import substituting
 from rankwise.parallel.tensor.mappings import (
     Transform,
     gather_weight_from_tp_region,
@@ -24,11 +27,9 @@ from rankwise.shards import Shard
 
 Compare = Callable[[str, Any, Any], None]
 
-_KNOWN_PACKAGES = ("torch", "transformers", "peft", "rankwise")
-
 
 class Unsplit:
-    """Build this before the model's forwards are wrapped, and `install` it once the model is split."""
+    """Build this before the model's sizes are shrunk, and `install` it once the model is split."""
 
     def __init__(
         self, model: nn.Module, plan: Plan, reading: Reading, shards: Mapping[str, Shard], group: Group
@@ -40,8 +41,7 @@ class Unsplit:
         }
         # A pipeline or ZeRO-3 never has all the weights of a module that holds the blocks.
         self._around_blocks = set() if plan.blocks is None else {plan.blocks, *ancestors(plan.blocks)}
-        self._before = {module: dict(vars(module)) for module in self._paths}
-        self._local = {module: module.forward for module in self._paths}
+        self._before = {module: patch.unpatched_attributes(module) for module in self._paths}
         self._sizes: list[tuple[nn.Module, str, Any, Any]] = []
         self._is_on = self._is_gathered = False
         self._compare: Compare | None = None
@@ -50,13 +50,11 @@ class Unsplit:
         holders = {name.rpartition(".")[0] for name in self._reading.cuts} | self._reading.owners.keys()
         for module, path in self._paths.items():
             before = self._before[module]
-            for key, value in vars(module).items():
-                if key != "forward" and before.get(key, value) is not value:
+            for key, value in patch.unpatched_attributes(module).items():
+                if before.get(key, value) is not value:
                     self._sizes.append((module, key, value, before[key]))
-            if path in holders or module.forward != self._local[module]:
-                module.forward = update_wrapper(
-                    partial(self._forward, module, module.forward), self._local[module], (), ()
-                )
+            if path in holders or patch.levels(module) & {Level.TP_PARAMETERS, Level.TP_COLLECTIVES}:
+                patch.wrap(module, Level.TP_UNSPLIT, partial(self._forward, module))
         self._before.clear()
 
     def runs_foreign_code(self) -> bool:
@@ -64,11 +62,13 @@ class Unsplit:
         split = self._reading.owners.keys() | self._reading.modules.keys()
         for module, path in self._paths.items():
             is_inside = not split.isdisjoint(ancestors(path))
-            code: list[Any] = [type(module), module.forward, self._local[module]] if is_inside or path in split else []
+            if not (is_inside or path in split):
+                continue
+            code: list[Any] = [type(module)]
             if is_inside:
                 for hooks in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
                     code += vars(module)[hooks].values()
-            if any(map(_is_foreign, code)):
+            if not patch.is_stock(module) or any(map(_is_foreign, code)):
                 return True
         return False
 
@@ -91,12 +91,12 @@ class Unsplit:
     def _forward(self, module: nn.Module, split: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_on:
             return split(*args, **kwargs)
-        local = self._local[module]
+        local = patch.forward_below(module, Level.TP_PARAMETERS)
         if self._is_gathered:
             return local(*args, **kwargs)
         path = self._paths[module]
         if path in self._around_blocks:
-            return substituting(local, self._gathers(module, recurse=False))(*args, **kwargs)
+            return substituting(self._gathers(module, recurse=False), local, *args, **kwargs)
         if self._compare and self._reading.modules.get(path) not in ("colwise", "rowwise"):
             self._switch(on=False)
             own_args, own_kwargs = _copies((args, kwargs))
@@ -112,7 +112,7 @@ class Unsplit:
         args, kwargs = _copies(inputs)
         self._is_gathered = True
         try:
-            return substituting(local, self._gathers(module, recurse=True))(*args, **kwargs)
+            return substituting(self._gathers(module, recurse=True), local, *args, **kwargs)
         finally:
             self._is_gathered = False
 
@@ -120,7 +120,7 @@ class Unsplit:
         return [
             (holder, key, partial(gather_weight_from_tp_region, group=self._group, shard=self._shards[name]))
             for holder in (module.modules() if recurse else [module])
-            for key in (holder._parameters if holder in self._paths else ())
+            for key in (_compat.own_parameters(holder) if holder in self._paths else ())
             if (name := join(self._paths[holder], key)) in self._reading.cuts
         ]
 
@@ -133,4 +133,4 @@ def _copies(inputs: Any) -> Any:
 def _is_foreign(code: Any) -> bool:
     while isinstance(code, partial):
         code = code.func
-    return (getattr(code, "__module__", None) or "").partition(".")[0] not in _KNOWN_PACKAGES
+    return not patch.is_stock_package(getattr(code, "__module__", None))

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from rankwise import _compat
+from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
+from rankwise.ops import patch
+from rankwise.ops.patch import Level
 
 _ABSENT = object()
-_TABLES = ("_parameters", "_buffers")
+_TABLES = (_compat.PARAMETERS, _compat.BUFFERS)
 _HOOKS = tuple(key for key, value in vars(nn.Module()).items() if "hooks" in key and isinstance(value, dict))
 
 
@@ -27,11 +30,9 @@ class PlainModel:
         self._model = model
         names = {tensor: name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
         self._modules = {module: _Record(path, module, names) for path, module in model.named_modules()}
-        self._communicates = False
 
-    def note_changes(self, communicates: bool) -> None:
-        """Later changes are the user's, and are kept. `communicates`: whether our forwards call other ranks."""
-        self._communicates = communicates
+    def note_changes(self) -> None:
+        """Later changes are the user's, and are kept."""
         for module, record in self._modules.items():
             record.note_changes(module)
 
@@ -43,8 +44,11 @@ class PlainModel:
             for module, record in self._modules.items():
                 if isinstance(module, torch.jit.ScriptModule):
                     raise _refusal(record.path, "it is TorchScript")
-                attributes = record.attributes(module, self._communicates) | record.tables(module, tensors, device)
-                whole |= {id(held): attributes["_parameters"].get(key) for key, held in dict.items(module._parameters)}
+                attributes = record.attributes(module) | record.tables(module, tensors, device)
+                whole |= {
+                    id(held): attributes[_compat.PARAMETERS].get(key)
+                    for key, held in dict.items(_compat.own_parameters(module))
+                }
                 stack.callback(object.__setattr__, module, "__dict__", vars(module))
                 object.__setattr__(module, "__dict__", attributes)
             stack.enter_context(_Substitution(whole))
@@ -58,41 +62,42 @@ class _Record:
         self.path = path
         self._names = {table: {key: names.get(held) for key, held in vars(module)[table].items()} for table in _TABLES}
         # No state dict has these, and a pipeline drops those of other stages.
-        self._unsaved = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
-        self._before = {key: value for key, value in vars(module).items() if key not in _TABLES}
+        self._unsaved = {key: _compat.own_buffers(module).get(key) for key in _compat.non_persistent_buffers(module)}
+        self._before = {key: value for key, value in patch.unpatched_attributes(module).items() if key not in _TABLES}
         self._after: dict[str, Any] = {}
         self._hooks = _hook_ids(module)
 
     def note_changes(self, module: nn.Module) -> None:
         self._after = {
             key: value
-            for key, value in vars(module).items()
+            for key, value in patch.unpatched_attributes(module).items()
             if key not in (*_TABLES, "training") and value is not self._before.get(key, _ABSENT)
         }
         self._before = {key: self._before[key] for key in self._after if key in self._before}
         self._hooks = _hook_ids(module) - self._hooks
 
-    def attributes(self, module: nn.Module, communicates: bool) -> dict[str, Any]:
-        attributes = dict(vars(module))
+    def attributes(self, module: nn.Module) -> dict[str, Any]:
+        # Our patches beneath the user's forward cannot be removed, and only these two run without other ranks.
+        if patch.is_overridden(module) and patch.levels(module) - {Level.KERNEL, Level.RECOMPUTE}:
+            raise _refusal(self.path, "its forward was replaced after parallelize, and not before")
+        attributes = patch.unpatched_attributes(module)
         for key, ours in self._after.items():
             if attributes.get(key) is ours:
                 del attributes[key]
                 attributes |= {key: self._before[key]} if key in self._before else {}
-            elif key == "forward" and communicates:
-                raise _refusal(self.path, "its forward was replaced after parallelize, and not before")
         for table in _HOOKS:
             hooks = attributes[table]
             attributes[table] = type(hooks)((key, hook) for key, hook in hooks.items() if key not in self._hooks)
         return attributes
 
     def tables(self, module: nn.Module, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Any]:
-        parameters = {key: name and tensors[name] for key, name in self._names["_parameters"].items()}
-        buffers = self._unsaved | dict(module._buffers.items())
-        for key in self._names["_buffers"].keys() | buffers.keys():
-            name = self._names["_buffers"].get(key) or f"{self.path}.{key}".lstrip(".")
+        parameters = {key: name and tensors[name] for key, name in self._names[_compat.PARAMETERS].items()}
+        buffers = self._unsaved | dict(_compat.own_buffers(module).items())
+        for key in self._names[_compat.BUFFERS].keys() | buffers.keys():
+            name = self._names[_compat.BUFFERS].get(key) or f"{self.path}.{key}".lstrip(".")
             held = tensors.get(name, buffers.get(key))
             buffers[key] = None if held is None else widened(held.detach()).to(device, copy=True)
-        return {"_parameters": parameters, "_buffers": buffers}
+        return {_compat.PARAMETERS: parameters, _compat.BUFFERS: buffers}
 
 
 class _Substitution(TorchFunctionMode):
