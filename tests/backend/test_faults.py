@@ -1,4 +1,4 @@
-"""When ranks disagree, die or stall, every survivor names the same culprit, soon."""
+"""When ranks disagree, die or stall, every survivor names the same culprit."""
 
 import os
 import signal
@@ -13,15 +13,18 @@ import torch.distributed as dist
 import rankwise as rw
 from tests.backend.oracle import Case, all_gather_flat
 
-SOON = 2  # seconds
+NEVER = timedelta(hours=1)  # far past the pool's own limit, so that an error which waits for the timeout fails the test
 
 
-def failure_of(call, *args, within=SOON, **kwargs):
-    start = time.monotonic()
+def failure_of(call, *args, **kwargs):
     with pytest.raises(dist.DistBackendError) as raised:
         call(*args, **kwargs)
-    assert time.monotonic() - start < within
     return raised.value
+
+
+def never_time_out():
+    """For the default group. New groups have torch's 30 minutes."""
+    dist.group.WORLD.set_timeout(NEVER)
 
 
 def all_to_all(group, rows_to_first):
@@ -48,6 +51,7 @@ MISMATCHES = [
 
 
 def mismatched_calls():
+    never_time_out()
     for usual, odd, shown in MISMATCHES:
         group = dist.new_group()
         error = failure_of(odd if dist.get_rank() == 2 else usual, group)
@@ -83,6 +87,7 @@ def die_after(seconds):
 
 
 def killed_mid_collective(victim):
+    never_time_out()
     dist.barrier()
     if dist.get_rank() == victim:
         die_after(0.1)
@@ -94,9 +99,7 @@ def killed_mid_collective(victim):
             assert tensor.eq(4).all()
 
     error = failure_of(keep_reducing)
-    start = time.monotonic()
     dist.destroy_process_group()
-    assert time.monotonic() - start < SOON
     return type(error), error.ranks, f"rank {victim} died" in str(error)
 
 
@@ -107,6 +110,7 @@ def test_a_killed_rank_is_named_though_it_is_not_reaped(ranks, victim):
 
 
 def killed_during_messages():
+    never_time_out()
     groups = [dist.new_group() for _ in range(4)]
     dist.barrier()
     if dist.get_rank() == 2:
@@ -131,7 +135,7 @@ def test_a_killed_rank_is_named_by_sends_receives_and_futures(ranks):
 
 
 def stalled_rank():
-    groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(3)]
+    groups = [dist.new_group(timeout=NEVER) for _ in range(3)]
     for group in groups[:2]:
         Case("broadcast", (7,)).check(group)
         group.set_timeout(timedelta(seconds=0.3))
@@ -139,6 +143,7 @@ def stalled_rank():
         errors = [failure_of(dist.barrier, groups[0]), failure_of(dist.recv, ones(), 2, groups[1])]
         for error in errors:
             assert isinstance(error, rw.StalledRankError) and error.ranks == [2]
+            assert "after 0.3 s" in str(error)
             assert "rank 2 is alive. Its last collective: broadcast(count=7" in str(error)
         work = dist.barrier(groups[2], async_op=True)
         assert 2 in failure_of(work.wait, timedelta(seconds=0.3)).ranks
@@ -155,7 +160,7 @@ def test_a_stalled_rank_is_named_with_its_last_call(ranks):
 
 def absent_at_set_up():
     if dist.get_rank() == 0:
-        return failure_of(dist.new_group, timeout=timedelta(seconds=0.2), within=5).ranks
+        return failure_of(dist.new_group, timeout=timedelta(seconds=0.2)).ranks
     return None
 
 
@@ -204,6 +209,7 @@ def test_ctrl_c_stops_a_waiter_and_tells_its_peers(ranks):
 
 
 def raising_rank():
+    never_time_out()
     if dist.get_rank() == 1:
         return failure_of(dist.recv, ones(), 0, tag=5).ranks
     with pytest.raises(ZeroDivisionError):

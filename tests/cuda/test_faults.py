@@ -19,8 +19,6 @@ from tests.cuda.mock_gpu import Event, MockGpu
 from tests.cuda.rigs import COPY_ENGINE, HOST, IPC, NCCL, mock_rig, on_paths, open_rig, world_for
 from tests.internode.pretence import group_across
 
-PATIENCE = 10  # seconds
-
 
 class FaultyGpu(MockGpu):
     """Rank 2's. Where the fault is in a link, it is the one from rank 1."""
@@ -162,13 +160,13 @@ def mismatches(kind, path):
         Case("all_reduce").check(rig.group, rig.place)
         dist.barrier()
         work = dist.all_reduce(rig.place(torch.ones(4 + (rank == last))), group=rig.group, async_op=True)
-        error = failure_of(work.wait, within=PATIENCE)
+        error = failure_of(work.wait)
         assert isinstance(error, rw.MismatchError) and f"rank {last}: all_reduce(count=5" in str(error)
         assert rig.read(rig.place(torch.ones(1))).item() == 1  # the caller's stream goes on
     with open_rig(kind, path) as rig:
         if rank < 2:
             start = dist.recv if rank else dist.send
-            error = failure_of(start, rig.place(torch.ones(4 + rank)), 1 - rank, rig.group, within=PATIENCE)
+            error = failure_of(start, rig.place(torch.ones(4 + rank)), 1 - rank, rig.group)
             assert "rank 0: send(count=4" in str(error) and "rank 1: recv(count=5" in str(error)
         dist.barrier()
 

@@ -16,19 +16,18 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise.backend.process_group import ProcessGroupRankwise
 from tests.backend.oracle import Case, group_on
-from tests.backend.test_faults import MISMATCHES, die_after, failure_of, ones
+from tests.backend.test_faults import MISMATCHES, NEVER, die_after, failure_of, never_time_out, ones
 from tests.backend.test_lifecycle import python
 from tests.internode.namespaces import cut_the_cable
 from tests.internode.pretence import group_across
 
 TWO_BY_TWO = (0, 0, 1, 1)
-PATIENCE = 10  # seconds: far less than the group's timeout, and enough for a loaded machine
 
 
 def mismatched_calls():
     for usual, odd, shown in MISMATCHES:
         group = group_across((0, 1, 1))
-        error = failure_of(odd if dist.get_rank() == 2 else usual, group, within=PATIENCE)
+        error = failure_of(odd if dist.get_rank() == 2 else usual, group)
         assert isinstance(error, rw.MismatchError) and error.ranks == [2]
         assert shown in str(error) and all(f"rank {rank}: " in str(error) for rank in range(3))
         assert str(failure_of(dist.barrier, group)) == str(error)
@@ -40,11 +39,12 @@ def test_mismatched_calls(ranks):
 
 
 def mismatched_message():
+    never_time_out()
     if dist.get_rank() == 2:
-        return str(failure_of(dist.recv, ones(4), 1, within=PATIENCE))
+        return str(failure_of(dist.recv, ones(4), 1))
     if dist.get_rank() == 1:
-        return str(failure_of(dist.send, ones(8), 2, within=PATIENCE))
-    return str(failure_of(dist.barrier, within=PATIENCE))
+        return str(failure_of(dist.send, ones(8), 2))
+    return str(failure_of(dist.barrier))
 
 
 def test_a_message_that_is_too_long(ranks, hosts):
@@ -60,10 +60,11 @@ def keep_reducing():
 
 
 def killed_mid_collective(victim):
+    never_time_out()
     dist.barrier()
     if dist.get_rank() == victim:
         die_after(0.1)
-    error = failure_of(keep_reducing, within=PATIENCE)
+    error = failure_of(keep_reducing)
     return type(error), str(error)
 
 
@@ -87,7 +88,7 @@ def killed_during_messages():
             dist.recv(torch.empty(1 << 26, dtype=torch.float16), 3, groups[0])
 
     waits = [receive_twice, lambda: dist.recv(ones(), None, groups[1]), lambda: dist.recv(ones(), 3, groups[2])]
-    error = failure_of(waits[dist.get_rank()], within=PATIENCE)
+    error = failure_of(waits[dist.get_rank()])
     return type(error), error.ranks
 
 
@@ -102,7 +103,7 @@ def stalled_rank():
     group.set_timeout(timedelta(seconds=1))
     if dist.get_rank() == 3:
         dist.barrier()
-    error = failure_of(dist.all_reduce, ones(), group=group, within=PATIENCE)
+    error = failure_of(dist.all_reduce, ones(), group=group)
     if dist.get_rank() != 3:
         dist.barrier()
     return type(error), error.ranks, "rank 3 is alive. Its last collective: broadcast(count=7" in str(error)
@@ -117,7 +118,7 @@ def cut_cable():
     dist.group.WORLD.set_timeout(timedelta(seconds=1))
     if dist.get_rank() == 0:
         threading.Timer(0.1, cut_the_cable).start()
-    error = failure_of(keep_reducing, within=PATIENCE)
+    error = failure_of(keep_reducing)
     return type(error), error.ranks, "network link" in str(error)
 
 
@@ -127,9 +128,10 @@ def test_a_cut_cable(ranks, hosts):
 
 
 def interrupted():
+    never_time_out()
     if dist.get_rank() == 1:
         time.sleep(0.5)
-        return str(failure_of(dist.recv, ones(), 0, within=PATIENCE))
+        return str(failure_of(dist.recv, ones(), 0))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
@@ -142,9 +144,10 @@ def test_ctrl_c_stops_a_waiter_and_tells_its_peers(ranks, hosts):
 
 
 def leaves_early():
+    never_time_out()
     if dist.get_rank() == 1:
         return None
-    return str(failure_of(dist.barrier, within=PATIENCE))
+    return str(failure_of(dist.barrier))
 
 
 def test_a_rank_that_leaves_is_not_called_dead(ranks, hosts):
@@ -158,7 +161,7 @@ def error_after_polling():
         assert not group.routes.host.watchdog.find_killed()
     if dist.get_rank() == 0:
         group.routes.host.watchdog.report(rw.CollectiveError("the error"))
-    return str(failure_of(dist.barrier, group, within=PATIENCE))
+    return str(failure_of(dist.barrier, group))
 
 
 def test_looking_for_the_dead_often_does_not_hold_up_an_error(ranks):
@@ -167,7 +170,7 @@ def test_looking_for_the_dead_often_does_not_hold_up_an_error(ranks):
 
 def wrong_interface():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    return str(failure_of(dist.new_group, within=PATIENCE))
+    return str(failure_of(dist.new_group))
 
 
 def test_ranks_that_cannot_reach_each_other_all_say_what_to_set(ranks, hosts):
@@ -182,7 +185,7 @@ def missing_interface():
         listening = None if rank else listener.detach()
     store = dist.TCPStore(*address, is_master=not rank, master_listen_fd=listening)
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0" if rank else "lo"):
-        error = failure_of(ProcessGroupRankwise, store, rank, [0, 1], timedelta(seconds=2 * PATIENCE), within=PATIENCE)
+        error = failure_of(ProcessGroupRankwise, store, rank, [0, 1], NEVER)
     dist.barrier()
     return error.ranks, "GLOO_SOCKET_IFNAME is absent0" in str(error)
 

@@ -1,1 +1,3 @@
-"""The `rankwise` backend for torch.distributed. Kept empty: `import torch` loads this package."""
+"""The `rankwise` backend for torch.distributed. It imports nothing here, since `import torch` loads this package."""
+
+NAME = "rankwise"

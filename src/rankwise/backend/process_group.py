@@ -19,8 +19,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch._C import _increment_version
 
+from rankwise.backend import NAME
 from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
-from rankwise.backend.registration import NAME
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.routes import Routes
 from rankwise.backend.shm.fastpath import make_message_shortcuts, make_shortcut

@@ -9,7 +9,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-NAME = "rankwise"
+from rankwise.backend import NAME
+
 _C10D = "torch.distributed.distributed_c10d"
 
 
