@@ -1,9 +1,11 @@
 import errno
+from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
 
-from rankwise.ops import jit
+from rankwise.ops import intrinsics, jit
 
 
 def double(number):
@@ -43,3 +45,23 @@ def test_a_full_disk_only_loses_the_cache(cache):
     with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "no room")):
         assert jit.compile_kernel(double)(21) == 42
     assert not writes(cache)
+
+
+def test_a_change_to_the_intrinsics_changes_the_cache_folder(tmp_path, monkeypatch):
+    assert Path(intrinsics.__file__) in jit._SHARED_SOURCES
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(jit, "_SHARED_SOURCES", [shared := tmp_path / "intrinsics.py"])
+    folders = set()
+    for source in ("old", "new", "old"):
+        shared.write_text(source)
+        folders.add(jit._cache_folder.__wrapped__(tmp_path / "kernels"))
+    assert len(folders) == 2
+
+
+def test_a_change_to_a_used_module_compiles_the_kernel_again(cache):
+    used = ModuleType("used")
+    used.__file__ = str(cache / "used.py")
+    for source in ("old", "new", "old"):
+        Path(used.__file__).write_text(source)
+        jit.compile_kernel(double, uses=(used,))
+    assert len(list(cache.glob("double-*"))) == 2

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.backend.shm.kernels.opcodes import DTYPES, Op, can_reduce
+from rankwise.backend.opcodes import DTYPES, Reduction, can_reduce
 from tests.backend.oracle import (
     COLLECTIVES,
     COPIES,
@@ -47,7 +47,7 @@ def every_dtype(transport):
     for seed, name in enumerate(DTYPES[:-1]):  # torch cannot make float4 values
         dtype = getattr(torch, name)
         Case(COPIES[seed % len(COPIES)], (131,), dtype, seed=seed).check(group)
-        for op in filter(lambda op: can_reduce(name, op), Op):
+        for op in filter(lambda op: can_reduce(name, op), Reduction):
             Case(REDUCTIONS[(seed + op) % len(REDUCTIONS)], (131,), dtype, op.name, seed=seed).check(group)
 
 

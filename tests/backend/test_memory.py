@@ -115,12 +115,15 @@ def test_one_process_needs_no_group():
     assert empty_shared(2).tolist() == [0, 0]
 
 
-def past_the_caches():
-    arena = Arena(60 << 20)
-    for place, length in ((torch.clone, 2_100_003), (arena, 2_100_000)):
+def streamed_outputs():
+    arena, state = Arena(60 << 20), dist.group.WORLD.routes.host._channels[0]._record
+    for place, length, streams in ((torch.clone, 2_100_003, 1), (arena, 2_100_000, 1), (torch.clone, 100_000, 0)):
         for collective in ("reduce_scatter", "all_gather", "broadcast"):
+            before = state.copy()
             Case(collective, (length,)).check(place=place)
+            assert state["streamed_calls"] - before["streamed_calls"] == streams, collective
+            assert (state["round"] == before["round"]) == (place is arena), collective  # in place, nothing is staged
 
 
-def test_outputs_that_are_streamed_past_the_caches_are_exact(ranks):
-    ranks.run(2, past_the_caches)
+def test_outputs_written_with_nontemporal_stores_are_exact(ranks):
+    ranks.run(2, streamed_outputs)

@@ -34,7 +34,7 @@ def pass_message(group, sender, receiver, case, place):
 
 def soak(operations):
     rank, groups, arena = dist.get_rank(), [dist.new_group(members) for members in SUBGROUPS], Arena(64 << 20)
-    script, whim, unchecked = random.Random(0), random.Random(rank), []
+    script, local, unchecked = random.Random(0), random.Random(rank), []
     for seed in range(operations):
         index = script.randrange(len(SUBGROUPS))
         members, group = SUBGROUPS[index], groups[index]
@@ -47,21 +47,21 @@ def soak(operations):
             seed=seed,
         )
         pair, shared = script.sample(members, 2), script.random() < 0.4
-        place = arena if shared and whim.random() < 0.9 else torch.clone
-        if whim.random() < 0.01:
-            time.sleep(whim.random() / 500)
+        place = arena if shared and local.random() < 0.9 else torch.clone
+        if local.random() < 0.01:
+            time.sleep(local.random() / 500)
         if case.collective == "message" and rank in pair:
             unchecked.append(pass_message(group, *pair, case, place))
         elif case.collective != "message" and rank in members:
-            unchecked.append(case.start(group, place, async_op=whim.random() < 0.3))
-        while len(unchecked) > whim.randrange(3):
+            unchecked.append(case.start(group, place, async_op=local.random() < 0.3))
+        while len(unchecked) > local.randrange(3):
             unchecked.pop(0)()
     for check in unchecked:
         check()
 
 
 def soak_with_interruptions(operations):
-    """A timer's signal cuts naps short and pauses the rank at arbitrary points."""
+    """A timer's signal cuts sleeps short and pauses the rank at arbitrary points."""
     signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.0002))
     signal.setitimer(signal.ITIMER_REAL, 0.003, 0.003)
     try:
@@ -78,10 +78,10 @@ def large_counters():
     shared_memory = dist.group.WORLD.routes.host
     segment, control = shared_memory.watchdog.status.segment, dist.new_group()
     for start in (2**31 - 50, 2**32 - 50):
-        shared_memory._lanes[0]._record[["step", "turn"]] = (start, start)
+        shared_memory._channels[0]._record[["step", "round"]] = (start, start)
         for slot in range(2):
-            segment.view(segment.desk(segment.rank, 0) + slot * LINE, HEADER)["step"] = start
-        segment.view(segment.lane_bell(0), HEADER)["step"] = start + 45  # the first word of the bell
+            segment.view(segment.control_block(segment.rank, 0) + slot * LINE, HEADER)["step"] = start
+        segment.view(segment.channel_futex(0), HEADER)["step"] = start + 45  # the futex's wake count
         dist.barrier(control)
         for seed in range(100):
             time.sleep(0.001 * (seed % 10 == dist.get_rank()))
@@ -113,19 +113,22 @@ def several_threads():
     for place in (torch.clone, arena, arena if dist.get_rank() else torch.clone):
         for collective in ("all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather_list", "all_to_all"):
             Case(collective, (1_100_003,), root=1).check(group, place, async_op=collective == "broadcast")
-    assert all(lane._record["number"] == 18 for lane in group.routes.host._lanes[1:3])
+    assert all(channel._record["number"] == 18 for channel in group.routes.host._channels[1:3])
 
     with pytest.raises(dist.DistBackendError, match="count=5"):
         dist.all_reduce(torch.ones(5 if dist.get_rank() else 1 << 21), group=group)
 
 
-def test_large_calls_are_spread_over_a_ranks_threads(ranks):
+def test_large_calls_are_split_over_channels(ranks):
     ranks.run(2, several_threads)
 
 
 def on_one_core():
     allowed, rank = os.sched_getaffinity(0), dist.get_rank()
-    with mock.patch("os.sched_getaffinity", return_value=range(64)), mock.patch.object(dist.group.WORLD, "crowded", 0):
+    with (
+        mock.patch("os.sched_getaffinity", return_value=range(64)),
+        mock.patch.object(dist.group.WORLD, "oversubscribed", 0),
+    ):
         group = dist.new_group()
 
     def message():

@@ -164,7 +164,7 @@ class MockGpu:
 
     def new_shared_buffer(self, nbytes, readers):
         self._files.append(file := SharedFile.create())
-        return _map(file, nbytes), [[dist.get_rank(), file.offer, nbytes]] * readers
+        return _map(file, nbytes), [[dist.get_rank(), file.handle, nbytes]] * readers
 
     def open_buffer(self, handle):
         return _open(handle)

@@ -147,8 +147,8 @@ def pass_off_as_cuda(group, is_on_gpu):
     def recv_either(tensor, peer, tag):
         return (chooser.cuda(tensor).p2p.recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
 
-    group._shortcut = lambda *_: False
-    group._send_at_once = group._recv_at_once = lambda *_: None
+    group._fast_path = lambda *_: False
+    group._try_send = group._try_recv = lambda *_: None
     chooser.start, chooser.send, chooser.recv = start_either, send_either, recv_either
     for name in ("collective", "send", "recv"):
         setattr(chooser.host, name, _at_once(getattr(chooser.host, name)))

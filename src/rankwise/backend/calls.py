@@ -16,7 +16,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rankwise.backend.shm.kernels.opcodes import DTYPES, Kind, Op, Pattern, can_reduce, decode, encode, patterns
+from rankwise.backend.opcodes import DTYPES, Kind, Pattern, Reduction, can_reduce, decode, encode, patterns
 from rankwise.errors import UnsupportedError
 
 Parts = Tensor | list[Tensor]
@@ -32,38 +32,38 @@ class Place(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """All that ranks must agree on, apart from sizes. `word` is the same facts as one integer."""
+    """All that ranks must agree on, apart from sizes. `opcode` is the same facts as one integer."""
 
     kind: Kind
     dtype: torch.dtype
-    op: Op
+    op: Reduction
     root: int
     place: Place
     following: int  # calls left in the same coalesced batch
-    word: int
+    opcode: int
 
     @property
     def reduces(self) -> bool:
         return self.kind in _REDUCTIONS
 
     @staticmethod
-    def from_word(word: int) -> "Call":
-        kind, op, dtype, place, root, following = decode(word)
+    def from_opcode(opcode: int) -> "Call":
+        kind, op, dtype, place, root, following = decode(opcode)
         return make_call(kind, getattr(torch, DTYPES[dtype]), op, root, place, following)
 
 
 @cache
 def make_call(kind: int, dtype: torch.dtype, op: int = 0, root: int = 0, place: int = 0, following: int = 0) -> Call:
     """Refuse what cannot be done rightly. Cached, since this is on the path of every call."""
-    kind, op, name = Kind(kind), Op(op), str(dtype).removeprefix("torch.")
+    kind, op, name = Kind(kind), Reduction(op), str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise UnsupportedError(f"rankwise cannot send {name} tensors. View them as uint8.")
     if kind in _REDUCTIONS and not can_reduce(name, op):
-        usable = ", ".join(other.name for other in Op if can_reduce(name, other))
+        usable = ", ".join(other.name for other in Reduction if can_reduce(name, other))
         remedy = f"Use one of {usable}." if usable else "Convert to a wider dtype first."
         raise UnsupportedError(f"{kind.name.lower()} cannot apply {op.name} to {name} tensors. {remedy}")
-    word = encode(kind, op, DTYPES.index(name), place, root, following)
-    return Call(kind, dtype, op, root, Place(place), following, word)
+    opcode = encode(kind, op, DTYPES.index(name), place, root, following)
+    return Call(kind, dtype, op, root, Place(place), following, opcode)
 
 
 def as_list(parts: Parts) -> list[Tensor]:

@@ -13,13 +13,13 @@ _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
 
 
 class Header(NamedTuple):
-    word: int
+    opcode: int
     nbytes: int  # of the input; for a scatter, of the output
     receives: Sequence[int] = ()  # bytes from each rank
     sends: Sequence[int] = ()
 
     def describe(self, ranks: Sequence[int]) -> str:
-        call = Call.from_word(self.word)
+        call = Call.from_opcode(self.opcode)
         if call.kind == Kind.BARRIER:
             return "barrier()"
         facts = [f"count={self.nbytes // call.dtype.itemsize}", f"dtype={call.dtype}"]
@@ -33,15 +33,15 @@ class Header(NamedTuple):
 def make_header(call: Call, output: Parts, input: Parts, rank: int, size: int) -> Header:
     counted = as_list(output if call.kind == Kind.SCATTER else input)
     receives, sends = ([part.nbytes for part in side] for side in split_by_peer(call, output, input, rank, size))
-    return Header(call.word, sum(part.nbytes for part in counted), receives, sends)
+    return Header(call.opcode, sum(part.nbytes for part in counted), receives, sends)
 
 
 def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchError | None:
     """Compare every rank's header. `ranks` are their world ranks."""
     calls = [header.describe(ranks) for header in headers]
     minority = outvoted(dict(enumerate(calls)))
-    call = Call.from_word(headers[0].word)
-    if call.kind == Kind.ALL_REDUCE or any(header.word != call.word for header in headers):
+    call = Call.from_opcode(headers[0].opcode)
+    if call.kind == Kind.ALL_REDUCE or any(header.opcode != call.opcode for header in headers):
         culprits, detail = minority, ""
     elif pairs := _unequal_pairs(headers):
         sender, receiver = pairs[0]
@@ -64,11 +64,11 @@ def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchEr
 
 def message_header(tensor: Tensor) -> Header:
     """What a send and its receive must agree on."""
-    return Header(make_call(Kind.BROADCAST, tensor.dtype).word, tensor.nbytes)
+    return Header(make_call(Kind.BROADCAST, tensor.dtype).opcode, tensor.nbytes)
 
 
 def describe_message(header: Header) -> str:
-    dtype = Call.from_word(header.word).dtype
+    dtype = Call.from_opcode(header.opcode).dtype
     return f"count={header.nbytes // dtype.itemsize}, dtype={dtype}"
 
 

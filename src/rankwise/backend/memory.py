@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.backend.shm.files import SharedFile
-from rankwise.backend.shm.forks import make_private_on_fork
+from rankwise.backend.shm.files import SharedFile, make_private_on_fork
 from rankwise.backend.shm.kernels.records import PAGE, REGION, round_up
 from rankwise.errors import InputError
 from rankwise.limits import available_memory
@@ -34,14 +33,14 @@ def empty(
     """
     like = torch.empty(shape, dtype=dtype, device="meta")
     if torch.device(device).type == "cpu" and dist.is_initialized():
-        # The spare page keeps the ranks' tensors from lying a power of two apart, where they fight for the L1 cache.
+        # The spare page keeps the ranks' tensors from lying a power of two apart, which causes L1 conflict misses.
         sizes = _gather(round_up(like.nbytes, PAGE) + PAGE, group)
         starts = list(accumulate(sizes, initial=PAGE))  # the first page describes the region
         start, stop = starts[dist.get_rank(group)], starts[dist.get_rank(group) + 1]
-        region = _map_jointly(starts[-1], range(start, stop), group)
+        region = _map_on_all_ranks(starts[-1], range(start, stop), group)
         if region is not None:
             tensor = _view(region, start, like)
-            # The mapping must outlive the mark, even if `share_memory_` moves the tensor out of it.
+            # Keep the mapping alive as long as `rankwise_region`, even if `share_memory_` moves the tensor out of it.
             vars(tensor.untyped_storage()).update(rankwise_region=region.data_ptr(), rankwise_mapping=region)
             return tensor
     return torch.empty_like(like, device=device)
@@ -59,11 +58,11 @@ def empty_shared(
         raise InputError(f"A shared tensor must have one size, but the ranks asked for {sizes} bytes.")
     share = round_up(-(-like.nbytes // len(sizes)), PAGE)
     start = PAGE + share * dist.get_rank(group)
-    region = _map_jointly(PAGE + share * len(sizes), range(start, start + share), group)
+    region = _map_on_all_ranks(PAGE + share * len(sizes), range(start, start + share), group)
     return None if region is None else _view(region, PAGE, like)
 
 
-def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> torch.UntypedStorage | None:
+def _map_on_all_ranks(nbytes: int, own: range, group: dist.ProcessGroup | None) -> torch.UntypedStorage | None:
     """Map one new file on every rank. Each reserves its own pages, which puts them on its NUMA node."""
     first = dist.get_rank(group) == 0
     with ExitStack() as cleanup:
@@ -72,10 +71,10 @@ def _map_jointly(nbytes: int, own: range, group: dist.ProcessGroup | None) -> to
             file = cleanup.enter_context(SharedFile.create()) if first and fits else None
         except OSError:
             file = None
-        offer = _gather(file and file.offer, group)[0]
+        handle = _gather(file and file.handle, group)[0]
         region = None
         try:
-            if offer and not first and (file := SharedFile.open(offer)):
+            if handle and not first and (file := SharedFile.open(handle)):
                 cleanup.enter_context(file)
             if file:
                 region = file.map(nbytes, own, huge=nbytes >= _HUGE_BYTES)

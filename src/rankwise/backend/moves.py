@@ -5,13 +5,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Kind, Op, Parts, split_by_peer
+from rankwise.backend.calls import Call, Kind, Parts, Reduction, split_by_peer
 
 
 class Mover(Protocol):
     """Lists hold a flat tensor for each rank, which may be empty. This rank's own part may already be in place."""
 
-    def reduce_scatter_v(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+    def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
         """Each rank's output becomes the reduction of what all ranks send to it."""
 
     def all_gather_v(self, receives: list[Tensor], own: Tensor) -> None:

@@ -23,7 +23,7 @@ from rankwise.backend import NAME
 from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.routes import Routes
-from rankwise.backend.shm.fastpath import make_message_shortcuts, make_shortcut
+from rankwise.backend.shm.fastpath import make_fast_path, make_p2p_fast_paths
 from rankwise.backend.work import Work, refuse_forked_child
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.limits import raise_open_file_limit
@@ -43,7 +43,7 @@ def transport(group: dist.ProcessGroup | None = None) -> str:
 class ProcessGroupRankwise(dist.ProcessGroup):
     """Calls increment the version counters of the same outputs as Gloo's, so that autograd sees those writes.
 
-    Counting any others would break programs that run on Gloo. `kernels/direct.py` has the same rule for the shortcut.
+    Counting any others would break programs that run on Gloo. The fast path has the same rule.
     """
 
     forked = False  # this is the copy in a rank's forked child
@@ -59,15 +59,15 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         for device in ("cpu", "cuda"):
             self._register_backend(torch.device(device), self.BackendType.GLOO, self.routes.gloo)
         self._set_default_backend(self.BackendType.GLOO)
-        self.crowded = getattr(self.routes.host, "crowded", False)
-        self._shortcut, self._finished = make_shortcut(self.routes.host, self.routes.sequencer), Work([])
-        self._send_at_once, self._recv_at_once = make_message_shortcuts(self.routes.host)
+        self.oversubscribed = getattr(self.routes.host, "oversubscribed", False)
+        self._fast_path, self._finished = make_fast_path(self.routes.host, self.routes.sequencer), Work([])
+        self._try_send, self._try_recv = make_p2p_fast_paths(self.routes.host)
         self._close = weakref.finalize(self, _close, self.routes)
         os.register_at_fork(after_in_child=partial(_disable_in_child, weakref.ref(self)))
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors = tensors if isinstance(tensors, list) else [tensors]
-        if self._shortcut(ALL_REDUCE, opts, tensor, tensor):
+        if self._fast_path(ALL_REDUCE, opts, tensor, tensor):
             return self._finished
         if not hasattr(opts, "reduceOp"):  # torch's short form, `group.allreduce(tensor, op)`
             opts = SimpleNamespace(reduceOp=opts, asyncOp=True)
@@ -75,7 +75,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _COPYING) -> dist.Work:
-        if self._shortcut(ALL_GATHER, opts, output, input):
+        if self._fast_path(ALL_GATHER, opts, output, input):
             return self._finished
         self._check_flat("all_gather", output, input)
         _increment_version([output])
@@ -83,7 +83,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _REDUCING) -> dist.Work:
-        if self._shortcut(REDUCE_SCATTER, opts, output, input):
+        if self._fast_path(REDUCE_SCATTER, opts, output, input):
             return self._finished
         self._check_flat("reduce_scatter", input, output)
         _increment_version([output])
@@ -94,21 +94,21 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         if not isinstance(tensors, list):  # torch's short form, `group.broadcast(tensor, root)`
             tensors, opts = [tensors], SimpleNamespace(rootRank=opts, asyncOp=True)
         (tensor,) = tensors
-        if self._shortcut(BROADCAST, opts, tensor, tensor):
+        if self._fast_path(BROADCAST, opts, tensor, tensor):
             return self._finished
         call = make_call(BROADCAST, tensor.dtype, 0, self._checked(opts.rootRank), _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors
-        if self._shortcut(REDUCE, opts, tensor, tensor):
+        if self._fast_path(REDUCE, opts, tensor, tensor):
             return self._finished
         call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), self._checked(opts.rootRank), _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
         (parts,), (tensor,) = outputs, inputs
-        if self._shortcut(ALL_GATHER, opts, parts, tensor):
+        if self._fast_path(ALL_GATHER, opts, parts, tensor):
             return self._finished
         call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
         _increment_version(parts)
@@ -116,14 +116,14 @@ class ProcessGroupRankwise(dist.ProcessGroup):
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
         (tensor,), (parts,) = outputs, inputs
-        if self._shortcut(REDUCE_SCATTER, opts, tensor, parts):
+        if self._fast_path(REDUCE_SCATTER, opts, tensor, parts):
             return self._finished
         call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
         _increment_version([tensor])
         return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
-        if self._shortcut(GATHER, opts, outputs[0] if outputs else [], inputs[0]):
+        if self._fast_path(GATHER, opts, outputs[0] if outputs else [], inputs[0]):
             return self._finished
         (tensor,), root = inputs, self._checked(opts.rootRank)
         parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
@@ -132,7 +132,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
-        if self._shortcut(SCATTER, opts, outputs[0], inputs[0] if inputs else []):
+        if self._fast_path(SCATTER, opts, outputs[0], inputs[0] if inputs else []):
             return self._finished
         (tensor,), root = outputs, self._checked(opts.rootRank)
         parts = self._one_each("scatter", inputs[0], tensor) if root == self._rank else []
@@ -140,7 +140,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         return self.routes.start(call, tensor, parts, opts.asyncOp, outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
-        if self._shortcut(ALL_TO_ALL, opts, outputs, inputs):
+        if self._fast_path(ALL_TO_ALL, opts, outputs, inputs):
             return self._finished
         outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
         call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
@@ -152,7 +152,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
     ) -> dist.Work:
         shape = input.shape
         even = not (output_rows or input_rows) and shape and shape == output.shape and shape[0] % self._size == 0
-        if even and self._shortcut(ALL_TO_ALL, opts, output, input):
+        if even and self._fast_path(ALL_TO_ALL, opts, output, input):
             return self._finished
         _check_alike("all_to_all", output, input)
         call = make_call(ALL_TO_ALL, input.dtype, 0, 0, _place(input))
@@ -198,11 +198,11 @@ class ProcessGroupRankwise(dist.ProcessGroup):
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
-        return self._send_at_once(tensor, self._checked(peer), tag) or self.routes.send(tensor, peer, tag)
+        return self._try_send(tensor, self._checked(peer), tag) or self.routes.send(tensor, peer, tag)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
-        return self._recv_at_once(tensor, self._checked(peer), tag) or self.routes.recv(tensor, peer, tag)
+        return self._try_recv(tensor, self._checked(peer), tag) or self.routes.recv(tensor, peer, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         (tensor,) = tensors
@@ -292,7 +292,7 @@ def _disable_in_child(reference: "weakref.ref[ProcessGroupRankwise]") -> None:
     if (group := reference()) is None:
         return
     group.forked = True
-    group._shortcut = group._send_at_once = group._recv_at_once = refuse_forked_child
+    group._fast_path = group._try_send = group._try_recv = refuse_forked_child
     vars(group.routes).update(dict.fromkeys(("start", "send", "recv"), refuse_forked_child))
     # Never freed: the destructors of Gloo and of the store would take down what the parent still uses.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))

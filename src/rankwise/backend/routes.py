@@ -31,18 +31,18 @@ _SPARE_FILES = 16  # beside a socket for each peer: the segment, Gloo's listener
 class Routes:
     def __init__(self, rendezvous: Rendezvous) -> None:
         _require_open_files(rendezvous)
-        neighbours = connect(rendezvous)
+        topology = connect(rendezvous)
         self.gloo = connect_gloo(rendezvous)
         self.host: Transport
-        if neighbours.transport and len(neighbours.hosts) == 1:
-            self.host = neighbours.transport
+        if topology.transport and len(topology.hosts) == 1:
+            self.host = topology.transport
         else:
-            self.host = InternodeTransport(self.gloo, rendezvous, neighbours)
+            self.host = InternodeTransport(self.gloo, rendezvous, topology)
         self.gloo.watchdog = weakref.proxy(self.host.watchdog)
-        if neighbours.obstacle and rendezvous.rank == 0:
-            say_once(f"rankwise is using Gloo, since shared memory cannot be had. {neighbours.obstacle}")
+        if topology.fallback_reason and rendezvous.rank == 0:
+            say_once(f"rankwise is using Gloo, since shared memory cannot be had. {topology.fallback_reason}")
         self.sequencer = Sequencer(self.host.watchdog.late_ranks)
-        self._rendezvous, self._hosts = rendezvous, neighbours.hosts
+        self._rendezvous, self._hosts = rendezvous, topology.hosts
         self._cuda: CudaRoute | None = None
         self._making_cuda = threading.Lock()
         self._finished = Work([])

@@ -12,18 +12,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rankwise.private_folders import private_folder, private_temporary_folder
 
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # kernels allocate nothing
 _CHECKSUM = "checksum"
+_SHARED_SOURCES = (Path(__file__), Path(__file__).with_name("intrinsics.py"))  # every kernel depends on these
 
 
-def compile_kernel(function: Callable, for_c: bool = False, types: tuple[Any, ...] = ()) -> Any:
-    """`function`, to be called without the GIL, or with `for_c` by address. Its helpers lie beside it.
+def compile_kernel(
+    function: Callable, for_c: bool = False, types: tuple[Any, ...] = (), uses: tuple[ModuleType, ...] = ()
+) -> Any:
+    """Compile `function`, to be called without the GIL, or with `for_c` by address.
 
-    It takes integers, unless `types` gives the Numba type of each argument.
+    It takes integers, unless `types` gives the Numba type of each argument. The cache key covers the function's folder
+    and `intrinsics.py`: `uses` must list any other module whose code or constants it contains.
     """
     import numba
 
@@ -37,7 +42,8 @@ def compile_kernel(function: Callable, for_c: bool = False, types: tuple[Any, ..
         return numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function).compile(types)
 
     if parent := _cache_folder(Path(inspect.getfile(function)).parent):
-        folder = parent / f"{function.__name__}-{_variant(function, for_c, types)}"
+        used = [Path(inspect.getfile(module)).read_bytes() for module in uses]
+        folder = parent / f"{function.__name__}-{_variant(function, for_c, types, used)}"
         with suppress(OSError), _intact_or_rebuilding(folder), _caching_in(folder, function):  # the disk may be full
             return build(cached=True)
     return build(cached=False)
@@ -46,7 +52,7 @@ def compile_kernel(function: Callable, for_c: bool = False, types: tuple[Any, ..
 @cache
 def _cache_folder(sources: Path) -> Path | None:
     """A folder that only this user can write to, since the cache holds code. It is named after the kernels' source."""
-    source = b"".join(file.read_bytes() for file in sorted(sources.glob("*.py")))
+    source = b"".join(file.read_bytes() for file in (*sorted(sources.glob("*.py")), *_SHARED_SOURCES))
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     for find_root in (lambda: private_folder(Path(home, "rankwise")), private_temporary_folder):
         with suppress(OSError):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.cuda import Event
 
 from rankwise.backend.arithmetic import reduce_in_order
-from rankwise.backend.calls import Call, Op, Parts
+from rankwise.backend.calls import Call, Parts, Reduction
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.transports import CudaTransport
@@ -67,7 +67,7 @@ class Ipc(CudaTransport):
         for start, chunks in self._stage_for_each(sends):
             self._fetch(receives, start, chunks)
 
-    def reduce_scatter_v(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+    def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
         rank, sends = self.bootstrap.rank, [as_bytes(part) for part in sends]
         for start, chunks in self._stage_for_each(sends):
             if len(result := as_bytes(output)[start : start + len(chunks[rank])]):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from rankwise.backend.arithmetic import reduce_in_order
-from rankwise.backend.calls import Call, Kind, Op, Parts, make_call
+from rankwise.backend.calls import Call, Kind, Parts, Reduction, make_call
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.transports import CudaTransport
@@ -20,11 +20,11 @@ from rankwise.backend.moves import as_bytes, copy_unless_in_place, run_as_moves
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _NATIVE = {
-    Op.SUM: _FLOATS + _INTEGERS,
-    Op.PRODUCT: _FLOATS + _INTEGERS,
-    Op.AVG: _FLOATS,
-    Op.MIN: _INTEGERS,
-    Op.MAX: _INTEGERS,
+    Reduction.SUM: _FLOATS + _INTEGERS,
+    Reduction.PRODUCT: _FLOATS + _INTEGERS,
+    Reduction.AVG: _FLOATS,
+    Reduction.MIN: _INTEGERS,
+    Reduction.MAX: _INTEGERS,
 }
 
 
@@ -54,7 +54,7 @@ class Nccl(CudaTransport):
         else:
             run_as_moves(self, call, output, input, self._rank, self._size)
 
-    def reduce_scatter_v(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+    def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
         if not any(map(len, sends)):
             return
         if output.dtype in _NATIVE.get(op, ()) and _are_equally_long(sends):
@@ -89,7 +89,7 @@ class Nccl(CudaTransport):
         self._backend.shutdown()
 
 
-def _reducing(options: Any, op: Op) -> Any:
+def _reducing(options: Any, op: Reduction) -> Any:
     options.reduceOp = getattr(dist.ReduceOp, op.name)
     return options
 

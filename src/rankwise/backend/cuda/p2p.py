@@ -57,7 +57,7 @@ class CudaP2P:
         header, op, launched = message_header(tensor), self._tracker.begin(tensor), Awaited([])
         direction.pending[number] = tensor, op, launched
         try:
-            envelope = torch.tensor([header.word, header.nbytes, number], dtype=_ENVELOPE, device="cpu")
+            envelope = torch.tensor([header.opcode, header.nbytes, number], dtype=_ENVELOPE, device="cpu")
             self._host.send(envelope, peer, tag)
         except BaseException:
             del direction.pending[number]
@@ -77,8 +77,8 @@ class CudaP2P:
         def take() -> None:
             arrival.wait()
             source = launched.source = arrival._source_rank()
-            word, nbytes, number = envelope.tolist()
-            if (sent := Header(word, nbytes)) != wanted:
+            opcode, nbytes, number = envelope.tolist()
+            if (sent := Header(opcode, nbytes)) != wanted:
                 raise mismatched_message(tag, ranks[source], sent, ranks[rank], wanted)
             direction = self._direction(source, rank)
             with direction.lock:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rankwise.backend.arithmetic import reduce_in_order
-from rankwise.backend.calls import Kind, Op, Parts, as_list, make_call
+from rankwise.backend.calls import Kind, Parts, Reduction, as_list, make_call
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import COLLECTIVE_TAG, Request
 from rankwise.backend.internode.p2p import Network
@@ -29,7 +29,7 @@ class Steps:
     def __init__(self, network: Network, local: Transport | None) -> None:
         self._network, self._watchdog, self._local = network, network.watchdog, local
 
-    def within_host(self, kind: Kind, output: Parts, input: Parts, op: Op = Op.SUM) -> None:
+    def within_host(self, kind: Kind, output: Parts, input: Parts, op: Reduction = Reduction.SUM) -> None:
         """A collective among this host's ranks, rooted at the first."""
         assert self._local
         self._watchdog.begin(step := self._new_step([]))
@@ -89,7 +89,7 @@ class Hierarchical:
             self._steps.within_host(Kind.BROADCAST, total, total)
         return int(total)
 
-    def reduce_scatter_v(self, op: Op, output: Tensor, sends: list[Tensor]) -> None:
+    def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
         """Each host reduces in rank order, and then the hosts' results are reduced in host order."""
         length = max(_TERMS_BYTES // len(self._hosts), _SMALLEST_TERM_BYTES) // output.itemsize
         for start in range(0, max(map(len, sends)), length):
@@ -130,7 +130,7 @@ class Hierarchical:
     def _padded(self, parts: list[Tensor]) -> list[Tensor]:
         return parts + [parts[0][:0]] * (len(self._host) - len(parts))
 
-    def _reduce_within_host(self, op: Op, sends: list[Tensor]) -> dict[int, Tensor]:
+    def _reduce_within_host(self, op: Reduction, sends: list[Tensor]) -> dict[int, Tensor]:
         """This host's partial result, for each rank whose rail peer this one is."""
         if len(self._host) == 1:
             return dict(enumerate(sends))
@@ -139,7 +139,9 @@ class Hierarchical:
             parts = self._padded([sends[rank] for rank in ranks])
             partial = torch.empty_like(parts[self._local_rank])
             if any(map(len, parts)):
-                self._steps.within_host(Kind.REDUCE_SCATTER, partial, parts, Op.SUM if op == Op.AVG else op)
+                self._steps.within_host(
+                    Kind.REDUCE_SCATTER, partial, parts, Reduction.SUM if op == Reduction.AVG else op
+                )
             if self._local_rank < len(ranks):
                 partials[ranks[self._local_rank]] = partial
         return partials

@@ -68,7 +68,7 @@ class GlooP2P:
         header, payload_tag = message_header(tensor), PAYLOAD_TAGS[next(self._sent) % len(PAYLOAD_TAGS)]
 
         def post(_op: PendingOp) -> Callable[[], object]:
-            envelope = torch.tensor([header.word, header.nbytes, payload_tag], device="cpu")
+            envelope = torch.tensor([header.opcode, header.nbytes, payload_tag], device="cpu")
             posted = [self._connections.send(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])]
             if header.nbytes:
                 posted.append(self._connections.send(tensor, peer, payload_tag))
@@ -86,8 +86,8 @@ class GlooP2P:
             def take() -> None:
                 source = op.source = posted.wait()
                 op.peers, op.any_source = [source], False
-                word, nbytes, payload_tag = envelope.tolist()
-                sent, wanted = Header(word, nbytes), message_header(tensor)
+                opcode, nbytes, payload_tag = envelope.tolist()
+                sent, wanted = Header(opcode, nbytes), message_header(tensor)
                 if sent != wanted:
                     raise mismatched_message(tag, self._ranks[source], sent, self._ranks[self._rank], wanted)
                 if nbytes:

@@ -7,7 +7,7 @@ from hashlib import blake2b
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rankwise.backend.calls import Call, Op, Parts
+from rankwise.backend.calls import Call, Parts, Reduction
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.gloo import Connections, Gloo
 from rankwise.backend.headers import Header, find_mismatch, make_header
@@ -16,7 +16,7 @@ from rankwise.backend.internode.hierarchical import Hierarchical, Steps
 from rankwise.backend.internode.p2p import GlooP2P, Network
 from rankwise.backend.moves import as_bytes, run_as_moves
 from rankwise.backend.rendezvous import Rendezvous
-from rankwise.backend.shm.connect import Neighbours
+from rankwise.backend.shm.connect import Topology
 from rankwise.backend.watchdog import Monitor, Watchdog
 
 # In other dtypes one host's sum may overflow though the average does not, so each rank sends its own term.
@@ -27,11 +27,11 @@ _CLOSING_SECONDS = 0.5
 
 
 class InternodeTransport:
-    def __init__(self, gloo: Gloo, rendezvous: Rendezvous, neighbours: Neighbours) -> None:
+    def __init__(self, gloo: Gloo, rendezvous: Rendezvous, topology: Topology) -> None:
         self._rank, self._ranks, self._size = rendezvous.rank, rendezvous.ranks, len(rendezvous.ranks)
-        self.name = "shared memory + gloo" if len(neighbours.hosts) < self._size else "gloo"
-        connections, local = Connections(gloo), neighbours.transport
-        self._local, self.crowded = local, bool(local and local.crowded)
+        self.name = "shared memory + gloo" if len(topology.hosts) < self._size else "gloo"
+        connections, local = Connections(gloo), topology.transport
+        self._local, self.oversubscribed = local, bool(local and local.oversubscribed)
         heartbeat = Heartbeat(connections, self._rank, self._ranks, local.watchdog if local else None)
         self.watchdog = watchdog = Watchdog(heartbeat, rendezvous.timeout.total_seconds())
         if local:
@@ -39,7 +39,7 @@ class InternodeTransport:
             local.watchdog.status.outer_call = heartbeat.describe_last_call
         self._network = Network(connections, watchdog)
         steps = Steps(self._network, local)
-        self._by_host = Hierarchical(steps, self._rank, neighbours.hosts)
+        self._by_host = Hierarchical(steps, self._rank, topology.hosts)
         self._by_rank = Hierarchical(steps, self._rank, [[rank] for rank in range(self._size)])
         self._p2p = GlooP2P(self._network)
         self.send, self.recv = self._p2p.send, self._p2p.recv
@@ -57,7 +57,7 @@ class InternodeTransport:
         if status.busy:
             self.watchdog.fail(reentered(self._ranks[self._rank]))
         status.busy, status.last_call, status.calls = True, header, status.calls + 1
-        algorithm = self._by_rank if call.op == Op.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
+        algorithm = self._by_rank if call.op == Reduction.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
         try:
             with _disable_current_modes():  # the caller's FLOP counters and checkpoint policies must not see this work
                 if self._by_host.sum(self._checksum(header)):
@@ -89,12 +89,12 @@ class InternodeTransport:
 
     def _checksum(self, header: Header) -> int:
         """The ranks' checksums add up to 0 if all make one call, and every send fits its receive."""
-        sent = sum(_hash(header.word, self._rank, peer, nbytes) for peer, nbytes in enumerate(header.sends))
-        due = sum(_hash(header.word, peer, self._rank, nbytes) for peer, nbytes in enumerate(header.receives))
+        sent = sum(_hash(header.opcode, self._rank, peer, nbytes) for peer, nbytes in enumerate(header.sends))
+        due = sum(_hash(header.opcode, peer, self._rank, nbytes) for peer, nbytes in enumerate(header.receives))
         return sent - due
 
     def _mismatch(self, own: Header) -> CollectiveError:
-        size, row = self._size, torch.tensor([own.word, own.nbytes, *own.receives, *own.sends], device="cpu")
+        size, row = self._size, torch.tensor([own.opcode, own.nbytes, *own.receives, *own.sends], device="cpu")
         rows = row.new_empty(size, len(row))
         self._by_host.all_gather_v([as_bytes(each) for each in rows], as_bytes(row))
         headers = [Header(each[0], each[1], each[2 : 2 + size], each[2 + size :]) for each in rows.tolist()]

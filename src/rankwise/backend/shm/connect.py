@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from rankwise.backend.rendezvous import Rendezvous
-from rankwise.backend.shm.files import Offer, SharedFile
+from rankwise.backend.shm.files import FileHandle, SharedFile
 from rankwise.backend.shm.kernels.compiled import load_kernels
-from rankwise.backend.shm.segment import MAX_LANES, Segment
+from rankwise.backend.shm.segment import MAX_CHANNELS, Segment
 from rankwise.backend.shm.transport import SharedMemoryTransport
 from rankwise.errors import gather_or_raise
 
@@ -26,18 +26,18 @@ _COMPILE_ALLOWANCE = timedelta(minutes=5)
 
 
 @dataclass
-class Neighbours:
+class Topology:
     hosts: list[list[int]]  # the group's ranks, by host
     transport: SharedMemoryTransport | None  # among this host's ranks, which it numbers from 0
-    obstacle: str = ""  # why no rank has a transport
+    fallback_reason: str = ""  # why no rank has a transport
 
 
-def connect(rendezvous: Rendezvous) -> Neighbours:
+def connect(rendezvous: Rendezvous) -> Topology:
     with ExitStack() as files:
         try:
             return _Connection(rendezvous, files).make()
         except _Obstacle as obstacle:
-            return Neighbours([[rank] for rank in range(len(rendezvous.ranks))], None, str(obstacle))
+            return Topology([[rank] for rank in range(len(rendezvous.ranks))], None, str(obstacle))
 
 
 class _Connection:
@@ -46,23 +46,23 @@ class _Connection:
     def __init__(self, rendezvous: Rendezvous, files: ExitStack) -> None:
         self._rendezvous, self._files = rendezvous, files
 
-    def make(self) -> Neighbours:
+    def make(self) -> Topology:
         rendezvous = self._rendezvous
         offers = self._step("offer", self._create_file)
-        leaders = self._step("leader", lambda: self._find_leader([offer for offer, *_ in offers[: rendezvous.rank]]))
+        leaders = self._step("leader", lambda: self._find_leader([handle for handle, *_ in offers[: rendezvous.rank]]))
         hosts = [[rank for rank, its in enumerate(leaders) if its == first] for first in sorted(set(leaders))]
         members = next(host for host in hosts if rendezvous.rank in host)
 
-        _, cores, threads, crowded = zip(*(offers[rank] for rank in members), strict=True)
+        _, cores, threads, oversubscribed = zip(*(offers[rank] for rank in members), strict=True)
         cores_each = len(set().union(*cores)) // len(members)
-        lanes = max(1, min(MAX_LANES, cores_each, *threads))
-        self._step("ready", lambda: self._map_segment(members, lanes), _COMPILE_ALLOWANCE)
+        channels = max(1, min(MAX_CHANNELS, cores_each, *threads))
+        self._step("ready", lambda: self._map_segment(members, channels), _COMPILE_ALLOWANCE)
         self._files.pop_all()
         if self._own is not self._file:
             self._own.close()
         ranks, timeout = [rendezvous.ranks[rank] for rank in members], rendezvous.timeout.total_seconds()
-        is_crowded = any(crowded) or not cores_each
-        return Neighbours(hosts, SharedMemoryTransport(self._segment, self._kernels, ranks, timeout, is_crowded))
+        is_oversubscribed = any(oversubscribed) or not cores_each
+        return Topology(hosts, SharedMemoryTransport(self._segment, self._kernels, ranks, timeout, is_oversubscribed))
 
     def _step(self, topic: str, work: Callable[[], Any], allowance: timedelta = timedelta()) -> list[Any]:
         rank = self._rendezvous.ranks[self._rendezvous.rank]
@@ -72,25 +72,25 @@ class _Connection:
     def _create_file(self) -> list[Any]:
         _check_machine()
         self._own = self._files.enter_context(SharedFile.create())
-        return [self._own.offer, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), _world_is_crowded()]
+        return [self._own.handle, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), _world_is_oversubscribed()]
 
-    def _find_leader(self, earlier: list[Offer]) -> int:
+    def _find_leader(self, earlier: list[FileHandle]) -> int:
         """The first rank whose file this rank can open, which may be itself."""
-        for rank, offer in enumerate(earlier):
-            if file := SharedFile.open(offer):
+        for rank, handle in enumerate(earlier):
+            if file := SharedFile.open(handle):
                 self._file = self._files.enter_context(file)
                 return rank
         self._file = self._own
         return len(earlier)
 
-    def _map_segment(self, members: list[int], lanes: int) -> None:
-        self._segment = Segment(self._file, members.index(self._rendezvous.rank), len(members), lanes)
+    def _map_segment(self, members: list[int], channels: int) -> None:
+        self._segment = Segment(self._file, members.index(self._rendezvous.rank), len(members), channels)
         self._kernels = load_kernels()
 
 
-def _world_is_crowded() -> bool:
+def _world_is_oversubscribed() -> bool:
     """A subgroup that seems to have a core for each rank still shares them with the ranks outside it."""
-    return getattr(dist.group.WORLD, "crowded", False)
+    return getattr(dist.group.WORLD, "oversubscribed", False)
 
 
 def _check_machine() -> None:

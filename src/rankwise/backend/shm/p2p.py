@@ -1,6 +1,7 @@
-"""Sends and receives. Each ordered pair of ranks has a ring, through which messages stream in the order sent.
+"""Sends and receives. Each ordered pair of ranks has a ring buffer, through which messages pass in the order sent.
 
-Whoever waits or polls moves all of the rank's messages along. When nobody does, a background thread takes over.
+As in MPI, a thread that waits or polls makes progress on all of the rank's transfers, and receives are matched by peer
+and tag. When no thread is waiting, a progress thread takes over.
 """
 
 import ctypes
@@ -17,16 +18,15 @@ from rankwise.backend.calls import Kind, make_call
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header, describe_message, mismatched_message
 from rankwise.backend.packing import unpack
-from rankwise.backend.shm.channel import SPIN_NS
-from rankwise.backend.shm.health import SegmentStatus
+from rankwise.backend.shm.channel import SPIN_NS, Rings
 from rankwise.backend.shm.kernels.compiled import Kernels
 from rankwise.backend.shm.kernels.records import UNSTARTED, WHOLE
-from rankwise.backend.shm.rings import Rings
+from rankwise.backend.shm.status import SegmentStatus
 from rankwise.backend.watchdog import Deadline, Watchdog
 from rankwise.backend.work import Work
 
-_GRACE_SECONDS = 0.001  # most transfers are waited for at once, and then the thread would only be in the way
-_GLANCE_NS = 10_000  # for a message that is about to come; filing a receive takes half as long
+_PROGRESS_DELAY_SECONDS = 0.001  # before the progress thread starts; most transfers are waited for at once
+_RECV_SPIN_NS = 10_000  # for a message that is about to arrive; posting a receive takes half as long
 _BROADCAST = int(Kind.BROADCAST)
 
 
@@ -35,80 +35,80 @@ class Transfer(Work):
     moved = UNSTARTED
     view: Tensor | None = None
 
-    def __init__(self, mailbox: "Mailbox", tensor: Tensor, peer: int | None, tag: int, word: int) -> None:
+    def __init__(self, p2p: "P2P", tensor: Tensor, peer: int | None, tag: int, opcode: int) -> None:
         Work.__init__(self, [tensor])
-        self.mailbox, self.peer, self.tag, self.word = mailbox, peer, tag, word
+        self.p2p, self.peer, self.tag, self.opcode = p2p, peer, tag, opcode
         self.address, self.nbytes = tensor.data_ptr(), tensor.nbytes
 
     def block(self, seconds: float | None) -> None:
-        self.mailbox.drive(self, seconds)
+        self.p2p.complete(self, seconds)
 
     def is_completed(self) -> bool:
         if not self.done and self.process == os.getpid():
             with suppress(CollectiveError):
-                self.mailbox.advance()
+                self.p2p.progress()
         return self.done
 
 
-class Mailbox:
-    def __init__(self, watchdog: Watchdog[SegmentStatus], kernels: Kernels, crowded: bool) -> None:
+class P2P:
+    def __init__(self, watchdog: Watchdog[SegmentStatus], kernels: Kernels, oversubscribed: bool) -> None:
         self._status, self._failed, segment = watchdog.status, watchdog.status.failed, watchdog.status.segment
-        self._watchdog, self._kernels, self._spin_ns = watchdog, kernels, 0 if crowded else SPIN_NS
-        self._rings = Rings(segment, crowded)
-        self._mail = self._rings.address
+        self._watchdog, self._kernels, self._spin_ns = watchdog, kernels, 0 if oversubscribed else SPIN_NS
+        self._rings = Rings(segment, oversubscribed)
+        self._state = self._rings.address
         self._posts_ahead = False  # whether the last send came after a receive that was still waiting
-        self._bell = segment.mail_bell(segment.rank)
-        self._rung = ctypes.c_int64.from_address(self._bell)
+        self._futex = segment.p2p_futex(segment.rank)
+        self._wake_count = ctypes.c_int64.from_address(self._futex)
         self._lock = threading.RLock()
         self._sends: dict[int, deque[Transfer]] = {}
         self._posted: list[Transfer] = []  # receives that no message has matched yet
         self._reading: dict[int, Transfer] = {}  # by sender
-        self._early: list[Transfer] = []  # messages taken out of a ring to reach a later one
-        self._drivers: list[Transfer] = []
-        self._unattended = threading.Event()
+        self._unexpected: list[Transfer] = []  # messages taken out of a ring to reach a later one
+        self._awaited: list[Transfer] = []
+        self._needs_progress = threading.Event()
         self._thread: threading.Thread | None = None
         self._sent = Work([])
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
         self._watchdog.check()
-        word, nbytes, moved = make_call(_BROADCAST, tensor.dtype).word, tensor.nbytes, UNSTARTED
+        opcode, nbytes, moved = make_call(_BROADCAST, tensor.dtype).opcode, tensor.nbytes, UNSTARTED
         with self._lock:
             if peer not in self._sends:
-                moved = self._kernels.push(self._mail, peer, tag, word, tensor.data_ptr(), nbytes, moved)
+                moved = self._kernels.push(self._state, peer, tag, opcode, tensor.data_ptr(), nbytes, moved)
                 if moved == nbytes:
                     return self._sent
-            transfer = Transfer(self, tensor, peer, tag, word)
+            transfer = Transfer(self, tensor, peer, tag, opcode)
             transfer.moved = moved
             self._sends.setdefault(peer, deque()).append(transfer)
-        self._attend_soon()
+        self._wake_progress_thread()
         return transfer
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> Work:
         self._watchdog.check()
-        transfer = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
+        transfer = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).opcode)
         transfer.view = view
         with self._lock:
-            if not (self._early and self._claim_early(transfer)):
+            if not (self._unexpected and self._claim_unexpected(transfer)):
                 self._posted.append(transfer)
-        self._attend_soon()
+        self._wake_progress_thread()
         return transfer
 
-    def send_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
-        """The short path of `backend/shm/fastpath.py`, for any tensor. None means that nothing was done."""
+    def try_send(self, abi: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
+        """The fast path (see `fastpath.py`). None means that it declined, and did nothing."""
         with self._lock:
             self._posts_ahead = bool(self._posted)
             if peer in self._sends or self._watchdog.failure or self._failed[0]:
                 return None
-            return self._sent if self._kernels.direct_send(facts, self._mail, id(tensor), peer, tag) else None
+            return self._sent if self._kernels.fast_send(abi, self._state, id(tensor), peer, tag) else None
 
-    def recv_at_once(self, facts: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
-        """Likewise, for the only receive. A rank that posts ahead of its sends would wait for the message in vain."""
+    def try_recv(self, abi: int, tensor: Tensor, peer: int, tag: int) -> Work | None:
+        """Likewise. It does not spin on a rank that posts receives before its sends, where no message is due yet."""
         with self._lock:
-            if self._posted or self._reading or self._early or self._watchdog.failure or self._failed[0]:
+            if self._posted or self._reading or self._unexpected or self._watchdog.failure or self._failed[0]:
                 return None
-            spin_ns = _GLANCE_NS if self._spin_ns and not self._posts_ahead else 0
+            spin_ns = _RECV_SPIN_NS if self._spin_ns and not self._posts_ahead else 0
             try:
-                moved = self._kernels.direct_recv(facts, self._mail, id(tensor), peer, tag, spin_ns)
+                moved = self._kernels.fast_recv(abi, self._state, id(tensor), peer, tag, spin_ns)
                 if moved == UNSTARTED:
                     return None
                 work = Work([tensor]) if moved == WHOLE else self._resume(tensor, peer, tag, moved)
@@ -118,7 +118,7 @@ class Mailbox:
         work.source = peer
         return work
 
-    def advance(self, awaited: Transfer | None = None) -> None:
+    def progress(self, awaited: Transfer | None = None) -> None:
         """Move whatever can be moved without waiting. An awaited receive that is alone waits briefly in the kernel."""
         with self._lock:
             try:
@@ -135,12 +135,12 @@ class Mailbox:
                 self._give_up(error)
                 raise
 
-    def drive(self, transfer: Transfer, seconds: float | None) -> None:
-        """Advance until the transfer is done. The timeout counts from the last time that the transfer moved."""
-        self._drivers.append(transfer)
+    def complete(self, transfer: Transfer, seconds: float | None) -> None:
+        """Make progress until the transfer is done. The timeout counts from the last time that the transfer moved."""
+        self._awaited.append(transfer)
         try:
             deadline, moved, limit = None, transfer.moved, seconds or self._watchdog.timeout
-            self.advance(transfer)
+            self.progress(transfer)
             while not transfer.done and not self._step(transfer, self._spin_ns):
                 deadline = deadline or Deadline(limit)  # most transfers never get this far
                 if transfer.moved != moved:
@@ -149,28 +149,28 @@ class Mailbox:
                 elif deadline.has_passed():
                     self._watchdog.report(self._watchdog.stalled(self._partners(transfer), self._name(transfer), limit))
         finally:
-            self._drivers.remove(transfer)
+            self._awaited.remove(transfer)
             if self._sends or self._posted or self._reading:
-                self._attend_soon()
+                self._wake_progress_thread()
 
     def flush(self) -> None:
         """Deliver the sends that nobody waited for."""
         with suppress(CollectiveError):
             for queue in list(self._sends.values()):
                 for transfer in list(queue):
-                    self.drive(transfer, None)
+                    self.complete(transfer, None)
 
     def close(self) -> None:
         self._fail_all()
-        self._early.clear()
-        self._unattended.set()
+        self._unexpected.clear()
+        self._needs_progress.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _resume(self, tensor: Tensor, peer: int, tag: int, moved: int) -> Transfer:
-        receive = self._reading[peer] = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).word)
+        receive = self._reading[peer] = Transfer(self, tensor, peer, tag, make_call(_BROADCAST, tensor.dtype).opcode)
         receive.source, receive.moved = peer, moved
-        self._attend_soon()
+        self._wake_progress_thread()
         return receive
 
     def _give_up(self, error: BaseException) -> None:
@@ -178,10 +178,10 @@ class Mailbox:
         self._fail_all()
 
     def _step(self, transfer: Transfer, spin_ns: int) -> bool:
-        """Advance, and unless that finishes the transfer wait a while for news. Returns whether it is done."""
-        seen = self._rung.value
-        self.advance()
-        if not transfer.done and not self._kernels.await_bell(self._bell, seen, spin_ns):
+        """Make progress, and unless that finishes the transfer, wait for a wake-up. Returns whether it is done."""
+        seen = self._wake_count.value
+        self.progress()
+        if not transfer.done and not self._kernels.wait_for_wake(self._futex, seen, spin_ns):
             self._check_peers()
         return transfer.done
 
@@ -189,7 +189,7 @@ class Mailbox:
         while queue := self._sends.get(peer):
             send = queue[0]
             send.moved = self._kernels.push(
-                self._mail, peer, send.tag, send.word, send.address, send.nbytes, send.moved
+                self._state, peer, send.tag, send.opcode, send.address, send.nbytes, send.moved
             )
             if send.moved != send.nbytes:
                 return
@@ -211,7 +211,7 @@ class Mailbox:
         """Take what has come for the receive. Returns whether that was all of it."""
         matched = receive.source >= 0
         receive.moved = self._kernels.pull(
-            self._mail, peer, receive.tag, receive.word, receive.address, receive.nbytes, receive.moved, spin_ns
+            self._state, peer, receive.tag, receive.opcode, receive.address, receive.nbytes, receive.moved, spin_ns
         )
         if not matched and receive.moved != UNSTARTED:
             self._posted.remove(receive)
@@ -227,33 +227,35 @@ class Mailbox:
         wanting = [receive for receive in self._posted if receive.peer in (peer, None)]
         if not wanting:
             return None
-        tag, word, nbytes = self._kernels.peek(self._mail, peer)
+        tag, opcode, nbytes = self._kernels.peek(self._state, peer)
         if nbytes < 0:
             return None
         for receive in wanting:
             if receive.tag == tag:
-                self._check_fit(receive, peer, word, nbytes)
+                self._check_match(receive, peer, opcode, nbytes)
                 self._posted.remove(receive)
                 break
         else:
-            receive = Transfer(self, torch.empty(nbytes, dtype=torch.uint8, device="cpu"), peer, tag, word)
-            self._early.append(receive)
+            receive = Transfer(self, torch.empty(nbytes, dtype=torch.uint8, device="cpu"), peer, tag, opcode)
+            self._unexpected.append(receive)
         receive.source = peer
         self._reading[peer] = receive
         return receive
 
-    def _claim_early(self, receive: Transfer) -> bool:
-        early = next((it for it in self._early if it.tag == receive.tag and receive.peer in (it.source, None)), None)
-        if early is None:
+    def _claim_unexpected(self, receive: Transfer) -> bool:
+        message = next(
+            (it for it in self._unexpected if it.tag == receive.tag and receive.peer in (it.source, None)), None
+        )
+        if message is None:
             return False
-        self._check_fit(receive, early.source, early.word, early.nbytes)
-        self._early.remove(early)
-        receive.source, receive.moved = early.source, early.moved
-        ctypes.memmove(receive.address, early.address, early.moved)
-        if early.done:
+        self._check_match(receive, message.source, message.opcode, message.nbytes)
+        self._unexpected.remove(message)
+        receive.source, receive.moved = message.source, message.moved
+        ctypes.memmove(receive.address, message.address, message.moved)
+        if message.done:
             self._deliver(receive)
         else:
-            self._reading[early.source] = receive
+            self._reading[message.source] = receive
         return True
 
     def _deliver(self, receive: Transfer) -> None:
@@ -262,10 +264,10 @@ class Mailbox:
             receive.tensors = [receive.view]
         receive.finish()
 
-    def _check_fit(self, receive: Transfer, peer: int, word: int, nbytes: int) -> None:
-        if word != receive.word or nbytes != receive.nbytes:
+    def _check_match(self, receive: Transfer, peer: int, opcode: int, nbytes: int) -> None:
+        if opcode != receive.opcode or nbytes != receive.nbytes:
             sender, own = self._status.ranks[peer], self._status.ranks[self._status.rank]
-            sent, wanted = Header(word, nbytes), Header(receive.word, receive.nbytes)
+            sent, wanted = Header(opcode, nbytes), Header(receive.opcode, receive.nbytes)
             self._watchdog.fail(mismatched_message(receive.tag, sender, sent, own, wanted))
 
     def _pending(self) -> list[Transfer]:
@@ -281,20 +283,21 @@ class Mailbox:
 
     def _name(self, transfer: Transfer) -> str:
         verb = "send" if self._is_send(transfer) else "recv"
-        return f"{verb}({describe_message(Header(transfer.word, transfer.nbytes))}, tag={transfer.tag})"
+        return f"{verb}({describe_message(Header(transfer.opcode, transfer.nbytes))}, tag={transfer.tag})"
 
     def _lost_partners(self, transfer: Transfer) -> list[int]:
+        """The departed ranks that the transfer needs."""
         partners = self._partners(transfer)
         if self._is_send(transfer) and self._status.is_leaving(partners[0]):
             return partners
         return self._watchdog.lost(partners, any_source=transfer.peer is None)
 
     def _check_peers(self) -> None:
-        with self._lock, suppress(CollectiveError):  # the next advance raises it, and fails every transfer
+        with self._lock, suppress(CollectiveError):  # the next `progress` raises it, and fails every transfer
             self._watchdog.check()
-            doomed = [(transfer, self._lost_partners(transfer)) for transfer in self._pending()]
-            self.advance()  # a rank's last message may have arrived just before it left
-            for transfer, lost in doomed:
+            orphaned = [(transfer, self._lost_partners(transfer)) for transfer in self._pending()]
+            self.progress()  # a rank's last message may have arrived just before it left
+            for transfer, lost in orphaned:
                 if lost and not transfer.done and (transfer.source < 0 or transfer.source in lost):
                     self._watchdog.fail(self._watchdog.dead(lost, self._name(transfer)))
 
@@ -308,20 +311,20 @@ class Mailbox:
             except CollectiveError as error:
                 transfer.finish(error.with_traceback(None))
 
-    def _attend_soon(self) -> None:
-        if not self._unattended.is_set():
-            self._unattended.set()
+    def _wake_progress_thread(self) -> None:
+        if not self._needs_progress.is_set():
+            self._needs_progress.set()
             with self._lock:
                 if self._thread is None:
-                    self._thread = threading.Thread(target=self._attend, name="rankwise-mail", daemon=True)
+                    self._thread = threading.Thread(target=self._progress_loop, name="rankwise-p2p", daemon=True)
                     self._thread.start()
 
-    def _attend(self) -> None:
+    def _progress_loop(self) -> None:
         while not self._watchdog.failure:
-            self._unattended.wait()
-            time.sleep(_GRACE_SECONDS)
-            self._unattended.clear()
+            self._needs_progress.wait()
+            time.sleep(_PROGRESS_DELAY_SECONDS)
+            self._needs_progress.clear()
             with suppress(CollectiveError):
-                while not self._drivers and (pending := self._pending()):
+                while not self._awaited and (pending := self._pending()):
                     self._step(pending[0], 0)
         self._fail_all()

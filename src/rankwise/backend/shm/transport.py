@@ -7,23 +7,21 @@ from torch import Tensor
 from rankwise.backend.calls import Call, Kind, Parts
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.headers import Header, find_mismatch
-from rankwise.backend.shm.channel import Lane
-from rankwise.backend.shm.health import SegmentStatus
+from rankwise.backend.opcodes import kind_of
+from rankwise.backend.shm.channel import Channel
 from rankwise.backend.shm.kernels.compiled import Kernels
-from rankwise.backend.shm.kernels.opcodes import kind_of
 from rankwise.backend.shm.kernels.records import (
     HEADERS_ONLY,
     IN_PLACE_BYTES,
     LISTED,
     MISMATCHED,
+    NEEDS_CHANNELS,
     OVERLAPPING,
     REENTERED,
-    SPAN,
-    TABLES,
-    WANTS_THREADS,
 )
-from rankwise.backend.shm.p2p import Mailbox
+from rankwise.backend.shm.p2p import P2P
 from rankwise.backend.shm.segment import Segment
+from rankwise.backend.shm.status import SegmentStatus
 from rankwise.backend.thread_pool import Awaited, ThreadPool
 from rankwise.backend.watchdog import Watchdog
 
@@ -37,16 +35,20 @@ def region_of(parts: Parts) -> int:
 class SharedMemoryTransport:
     name = "shared memory"
 
-    def __init__(self, segment: Segment, kernels: Kernels, ranks: list[int], timeout: float, crowded: bool) -> None:
-        self.crowded = crowded  # the host has more ranks than cores
+    def __init__(
+        self, segment: Segment, kernels: Kernels, ranks: list[int], timeout: float, oversubscribed: bool
+    ) -> None:
+        self.oversubscribed = oversubscribed  # the host has more ranks than cores
         self._status = SegmentStatus(segment, ranks)
         self.watchdog = Watchdog(self._status, timeout)
-        self._lanes = [Lane(index, self.watchdog, kernels.reducer.address, crowded) for index in range(segment.lanes)]
-        self.first_lane = self._lanes[0].address
-        self._helpers = ThreadPool("rankwise-lane")
+        self._channels = [
+            Channel(index, self.watchdog, kernels.reducer.address, oversubscribed) for index in range(segment.channels)
+        ]
+        self.channel_address = self._channels[0].address
+        self._threads = ThreadPool("rankwise-channel")
         self._kernel = kernels.collective
-        self.mailbox = Mailbox(self.watchdog, kernels, crowded)
-        self.send, self.recv = self.mailbox.send, self.mailbox.recv
+        self.p2p = P2P(self.watchdog, kernels, oversubscribed)
+        self.send, self.recv = self.p2p.send, self.p2p.recv
 
     def collective(self, call: Call, output: Parts, input: Parts, region: int = 0) -> None:
         if self.watchdog.failure:
@@ -65,30 +67,34 @@ class SharedMemoryTransport:
             region = region_of(output)
         if source_bytes >= IN_PLACE_BYTES and not region:
             region = region_of(input)
+        channel = self.channel_address
         try:
-            status = self._kernel(self.first_lane, 1, call.word, target, target_bytes, source, source_bytes, region)
-            finished = not status or self.follow_up(status)
+            status = self._kernel(
+                self.channel_address, 1, call.opcode, target, target_bytes, source, source_bytes, region
+            )
+            finished = not status or self.handle_status(status)
         except BaseException as error:
             self.give_up(call.kind, error)
             raise
         if not finished:
-            apart = [part.clone() for part in input] if isinstance(input, list) else input.clone()
-            self.collective(call, output, apart)
+            copied = [part.clone() for part in input] if isinstance(input, list) else input.clone()
+            self.collective(call, output, copied)
 
-    def follow_up(self, status: int) -> bool:
-        """Deal with a kernel that did not finish. False means that the input overlaps the output: copy it."""
+    def handle_status(self, status: int) -> bool:
+        """Handle a status other than FINISHED. False means that the input overlaps the output, and must be copied."""
         if status == MISMATCHED:
             self.watchdog.fail(self._mismatch())
         if status == REENTERED:
             self.watchdog.fail(reentered(self._status.ranks[self._status.rank]))
-        if status == WANTS_THREADS:
-            self._on_all_lanes()
+        if status == NEEDS_CHANNELS:
+            self._on_all_channels()
         return status != OVERLAPPING
 
     def give_up(self, kind: int, error: BaseException) -> None:
         self.watchdog.give_up(error, Kind(kind).name.lower())
 
     def agree(self, call: Call, output: Parts, input: Parts) -> None:
+        """Compare the call with the peers', and move no data."""
         self.collective(call, output, input, HEADERS_ONLY)
 
     def abort(self) -> None:
@@ -96,50 +102,51 @@ class SharedMemoryTransport:
 
     def close(self) -> None:
         self._status.announce_leaving()
-        self.mailbox.flush()
+        self.p2p.flush()
         self.abort()
-        self.mailbox.close()
-        self._helpers.close()
+        self.p2p.close()
+        self._threads.close()
         self._status.segment.leave()
 
     def _list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:
         if not parts:
             return 0, 0
-        self._lanes[0].list_parts(side, parts)
+        self._channels[0].list_parts(side, parts)
         return LISTED, sum([part.nbytes for part in parts])
 
-    def _on_all_lanes(self) -> None:
-        word, *operands = self._lanes[0].operands()
-        arguments = (len(self._lanes), word, *operands)
-        helping = []
+    def _on_all_channels(self) -> None:
+        """Restart a large call on every channel. This thread runs channel 0."""
+        opcode, *operands = self._channels[0].operands()
+        arguments = (len(self._channels), opcode, *operands)
+        running = []
         try:
-            for lane in self._lanes[1:]:
-                lane.tables[:] = self._lanes[0].tables
-                share = Awaited([])
-                self._helpers.run(partial(self._help, share, lane, arguments))
-                helping.append(share)
-            self._kernel(self.first_lane, *arguments)
-            for share in helping:
-                share.wait()
+            for channel in self._channels[1:]:
+                channel.spans[:] = self._channels[0].spans
+                work = Awaited([])
+                self._threads.run(partial(self._run_channel, work, channel, arguments))
+                running.append(work)
+            self._kernel(self.channel_address, *arguments)
+            for work in running:
+                work.wait()
         except BaseException as error:
-            self.give_up(kind_of(word), error)
-            for share in helping:
-                share.block(None)  # they must be off the tensors before the caller frees them
+            self.give_up(kind_of(opcode), error)
+            for work in running:
+                work.block(None)  # they must stop using the tensors before the caller frees them
             raise
 
-    def _help(self, share: Awaited, lane: Lane, arguments: tuple[int, ...]) -> None:
+    def _run_channel(self, work: Awaited, channel: Channel, arguments: tuple[int, ...]) -> None:
         try:
-            self._kernel(lane.address, *arguments)
+            self._kernel(channel.address, *arguments)
         except BaseException as error:
-            share.finish(error)
+            work.finish(error)
         else:
-            share.finish()
+            work.finish()
 
     def _mismatch(self) -> CollectiveError:
         segment, headers = self._status.segment, []
         for peer in range(segment.size):
             _, header = self._status.last_collective(peer)
-            sizes = segment.view(segment.desk(peer, 0) + TABLES, SPAN, 2 * segment.size)["nbytes"].reshape(2, -1)
+            sizes = segment.spans(peer, 0)["nbytes"].reshape(2, -1)
             headers.append(Header(*header[:2], *sizes.tolist()))
         mismatch = find_mismatch(headers, self._status.ranks)
         assert mismatch

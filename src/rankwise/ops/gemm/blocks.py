@@ -5,22 +5,8 @@ Both operands are copied into panels, `WIDTH` floats wide. A block of `left` sta
 Addresses and strides are in bytes.
 """
 
-from numba.extending import register_jitable
-
-from rankwise.ops.gemm.vectors import (
-    LANES,
-    ROWS,
-    STEP,
-    UNROLL,
-    WIDTH,
-    copy_step,
-    floats_at,
-    integers_at,
-    multiply_tile,
-    on_stack,
-    transpose_square,
-)
-from rankwise.ops.jit import OPTIONS
+from rankwise.ops.gemm.vectors import LANES, ROWS, STEP, UNROLL, WIDTH, copy_step, multiply_tile, transpose_square
+from rankwise.ops.intrinsics import floats_at, integers_at, jitable, on_stack
 
 _DEPTH = 256  # of a panel
 _PANELS = 8  # in a block of `left`
@@ -29,8 +15,6 @@ _PANEL_BYTES, _TILE_BYTES = _DEPTH * STEP, ROWS * STEP
 _BLOCK_BYTES = _PANELS * _PANEL_BYTES
 _LINES = _TURNS * _PANELS * WIDTH // ROWS  # that can be fetched during one panel
 _LIST_BYTES = 8 * _LINES
-
-_helper = register_jitable(**OPTIONS)
 
 
 def multiply(
@@ -93,7 +77,7 @@ def multiply(
                     lines += 8 * (padded // UNROLL)
 
 
-@_helper
+@jitable
 def _list_lines(offsets: int, runs: int, stride: int, floats: int, address: int) -> None:
     """List the cache lines of so many runs of floats, and fill the list up with zeros."""
     count, reach = 0, 4 * floats + (60 if (address | stride) % 64 else 0)
@@ -105,7 +89,7 @@ def _list_lines(offsets: int, runs: int, stride: int, floats: int, address: int)
         integers_at(offsets)[index] = 0
 
 
-@_helper
+@jitable
 def _pack(panel: int, source: int, steps: int, step_stride: int, width: int, width_stride: int) -> int:
     """Copy up to `WIDTH` floats of each step into a panel. Return its depth, after padding with zeros."""
     done = 0
@@ -128,7 +112,7 @@ def _pack(panel: int, source: int, steps: int, step_stride: int, width: int, wid
     return padded
 
 
-@_helper
+@jitable
 def _add_edge(out: int, out_stride: int, start: int, start_stride: int, edge: int, rows: int, columns: int) -> None:
     for row in range(min(rows, ROWS)):
         target, base = floats_at(out + row * out_stride), floats_at(start + row * start_stride)

@@ -1,20 +1,20 @@
 """The kernel behind `decoding.py`: a row-major matrix times a few vectors, summed in fp32."""
 
-from typing import Any
-
 import numpy as np
-from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
+from rankwise.ops.intrinsics import floats_at, jitable, pointer_cast
 from rankwise.ops.jit import OPTIONS
+
+_bfloat16_bits_at = pointer_cast(np.dtype(np.uint16))
 
 
 def multiply(matrix: int, itemsize: int, rows: int, width: int, count: int, vectors: int, out: int) -> None:
     """The matrix is fp32 or bf16, by `itemsize`. The `count` vectors and their results are fp32, end to end."""
     if itemsize == 4:
-        _multiply(_at(matrix, np.float32), rows, width, count, _at(vectors, np.float32), _at(out, np.float32))
+        _multiply(floats_at(matrix), rows, width, count, floats_at(vectors), floats_at(out))
     else:
-        _multiply(_at(matrix, np.uint16), rows, width, count, _at(vectors, np.float32), _at(out, np.float32))
+        _multiply(_bfloat16_bits_at(matrix), rows, width, count, floats_at(vectors), floats_at(out))
 
 
 @register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
@@ -37,18 +37,8 @@ def _multiply(matrix: np.ndarray, rows: int, width: int, count: int, vectors: np
             out[start + first], out[start + second], out[start + third], out[start + fourth] = a, b, c, d
 
 
-@register_jitable(**OPTIONS)
+@jitable
 def _widened(value: np.float32 | np.uint16) -> np.float32:
     if isinstance(value, np.float32):
         return value
     return np.uint32(np.uint32(value) << 16).view(np.float32)
-
-
-@intrinsic
-def _at(_typing: Any, address: Any, element: Any) -> Any:
-    pointer = types.CPointer(element.instance_type)
-
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(pointer))
-
-    return pointer(address, element), emit

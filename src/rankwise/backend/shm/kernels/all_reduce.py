@@ -1,123 +1,132 @@
-"""All-reduce, in three forms that give the same bits."""
+"""All-reduce, by one of three algorithms that give the same bits:
 
-from rankwise.backend.shm.kernels.copies import copy, copy_both
-from rankwise.backend.shm.kernels.intrinsics import call_c, header_at, helper, words_at
-from rankwise.backend.shm.kernels.opcodes import arithmetic_of
-from rankwise.backend.shm.kernels.records import FINISHED, HEADERS_ONLY, MISMATCHED, WANTS_THREADS
-from rankwise.backend.shm.kernels.staging import common_tray, common_tray_bytes, lent_tray
+one-shot   small tensors: every rank stages its whole tensor, and every rank reduces all of them
+two-shot   chunk by chunk, a reduce-scatter and an all-gather through the staging buffers
+in place   `rw.empty` tensors: every rank reduces its shard straight from and into all ranks' tensors
+"""
+
+from rankwise.backend.opcodes import arithmetic_of
+from rankwise.backend.shm.kernels.records import FINISHED, HEADERS_ONLY, MISMATCHED, NEEDS_CHANNELS
+from rankwise.backend.shm.kernels.staging import all_reduce_slot, common_slot, common_slot_bytes, copy, copy_both
 from rankwise.backend.shm.kernels.steps import (
-    ALL_SHARED,
-    DISAGREED,
-    NONE_SHARED,
-    Lane,
-    flag,
-    identity_of,
+    ALL_IN_REGION,
+    HEADERS_DIFFER,
+    NONE_IN_REGION,
+    Channel,
+    exchange_headers,
+    header_of,
     in_region,
-    meet,
-    share_start,
+    needs_channels,
+    region_id,
+    shard_start,
     take_step,
-    wants_threads,
 )
+from rankwise.ops.intrinsics import call_c, integers_at, jitable
 
-_ONE_STEP_BYTES = 64 << 10  # read by each rank
+_ONE_SHOT_BYTES = 64 << 10  # the most that a rank reads, over all peers
 
 
-@helper
-def all_reduce(lane: Lane, lanes: int, word: int, address: int, total_bytes: int, region: int) -> int:
-    start = share_start(total_bytes, lane.index, lanes)
-    nbytes = share_start(total_bytes, lane.index + 1, lanes) - start
+@jitable
+def all_reduce(channel: Channel, channels: int, opcode: int, address: int, total_bytes: int, region: int) -> int:
+    start = shard_start(total_bytes, channel.index, channels)
+    nbytes = shard_start(total_bytes, channel.index + 1, channels) - start
     address += start
-    moves_data = region != HEADERS_ONLY and lane.size > 1
-    small = nbytes * lane.size <= _ONE_STEP_BYTES and nbytes <= common_tray_bytes(lane)
+    moves_data = region != HEADERS_ONLY and channel.size > 1
+    small = nbytes * channel.size <= _ONE_SHOT_BYTES and nbytes <= common_slot_bytes(channel)
     if small or not in_region(region, address, nbytes):
         region = 0
-    chunk = lane.tray_bytes * lane.size
+    chunk = channel.slot_bytes * channel.size
 
-    # The first chunk travels with the header, unless it may not need to travel at all.
+    # Staging the first chunk before the headers are compared saves a step. An in-place call stages nothing.
     if moves_data and small:
-        copy(common_tray(lane, lane.rank, lane.turn + 1), address, nbytes, False)
+        copy(common_slot(channel, channel.rank, channel.round + 1), address, nbytes, False)
     elif moves_data and not region:
-        _fill_trays(lane, address, min(nbytes, chunk))
-    found = meet(lane, word, total_bytes, 0, total_bytes // lane.size, identity_of(region), address - region)
-    if found == DISAGREED:
+        _stage_shards(channel, address, min(nbytes, chunk))
+    longest = total_bytes // channel.size
+    found = exchange_headers(channel, opcode, total_bytes, 0, longest, region_id(region), address - region)
+    if found == HEADERS_DIFFER:
         return MISMATCHED
     if not moves_data:
         return FINISHED
-    if wants_threads(lane, lanes):
-        return WANTS_THREADS
+    if needs_channels(channel, channels):
+        return NEEDS_CHANNELS
 
     if small:
-        lane.turn += 1
-        _reduce_all(lane, word, address, nbytes)
-    elif found == ALL_SHARED:
-        _reduce_in_place(lane, word, region, nbytes)
+        channel.round += 1
+        _one_shot(channel, opcode, address, nbytes)
+    elif found == ALL_IN_REGION:
+        _reduce_in_place(channel, opcode, region, nbytes)
     else:
-        filled = found == NONE_SHARED
+        staged = found == NONE_IN_REGION
         for offset in range(0, nbytes, chunk):
             length = min(chunk, nbytes - offset)
-            if not filled:
-                _fill_trays(lane, address + offset, length)
-            if offset or not filled:
-                take_step(lane)
-            filled = offset + 2 * chunk <= nbytes
-            _reduce_and_gather(lane, word, address + offset, length, filled)
+            if not staged:
+                _stage_shards(channel, address + offset, length)
+            if offset or not staged:
+                take_step(channel)
+            staged = offset + 2 * chunk <= nbytes
+            _two_shot(channel, opcode, address + offset, length, staged)
     return FINISHED
 
 
-@helper
-def _share(lane: Lane, owner: int, nbytes: int) -> tuple[int, int]:
-    """The start and length of the part that a rank reduces."""
-    start = share_start(nbytes, owner, lane.size)
-    return start, share_start(nbytes, owner + 1, lane.size) - start
+@jitable
+def _shard(channel: Channel, owner: int, nbytes: int) -> tuple[int, int]:
+    """The start and length of the shard that `owner` reduces."""
+    start = shard_start(nbytes, owner, channel.size)
+    return start, shard_start(nbytes, owner + 1, channel.size) - start
 
 
-@helper
-def _fill_trays(lane: Lane, address: int, nbytes: int) -> None:
-    for peer in range(lane.size):
-        if peer != lane.rank:
-            start, length = _share(lane, peer, nbytes)
-            copy(lent_tray(lane, lane.rank, peer), address + start, length, False)
+@jitable
+def _stage_shards(channel: Channel, address: int, nbytes: int) -> None:
+    """Copy the shard that each peer reduces into the slot for that peer."""
+    for peer in range(channel.size):
+        if peer != channel.rank:
+            start, length = _shard(channel, peer, nbytes)
+            copy(all_reduce_slot(channel, channel.rank, peer), address + start, length, False)
 
 
-@helper
-def _reduce_all(lane: Lane, word: int, address: int, nbytes: int) -> None:
-    """Every rank does the whole sum, which saves a step."""
-    for peer in range(lane.size):
-        words_at(lane.sources)[peer] = common_tray(lane, peer, lane.turn)
-    words_at(lane.sources)[lane.rank] = words_at(lane.targets)[0] = address
-    call_c(lane.reducer, (arithmetic_of(word), lane.sources, lane.size, lane.targets, 1, 0, nbytes))
+@jitable
+def _one_shot(channel: Channel, opcode: int, address: int, nbytes: int) -> None:
+    """Every rank reduces the whole tensor, which saves the second step."""
+    for peer in range(channel.size):
+        integers_at(channel.sources)[peer] = common_slot(channel, peer, channel.round)
+    integers_at(channel.sources)[channel.rank] = integers_at(channel.targets)[0] = address
+    call_c(channel.reducer, arithmetic_of(opcode), channel.sources, channel.size, channel.targets, 1, 0, nbytes)
 
 
-@helper
-def _reduce_and_gather(lane: Lane, word: int, address: int, nbytes: int, refills: bool) -> None:
-    """Each rank reduces its share of a chunk into its tensor and the trays lent to it, then empties its own.
+@jitable
+def _two_shot(channel: Channel, opcode: int, address: int, nbytes: int, refills: bool) -> None:
+    """Reduce this rank's shard of a chunk into its tensor and the peers' slots, then gather theirs from its own slots.
 
-    With `refills` the next chunk, which must be as long, goes into them in the same pass.
+    With `refills`, the same pass stages the next chunk, which must be as long.
     """
-    start, length = _share(lane, lane.rank, nbytes)
-    for peer in range(lane.size):
-        words_at(lane.sources)[peer] = address + start if peer == lane.rank else lent_tray(lane, peer, lane.rank)
-    _reduce_into_all(lane, word, length)
-    for peer in range(lane.size):
-        if peer != lane.rank:
-            start, length = _share(lane, peer, nbytes)
-            tray = lent_tray(lane, lane.rank, peer)
+    start, length = _shard(channel, channel.rank, nbytes)
+    for peer in range(channel.size):
+        integers_at(channel.sources)[peer] = all_reduce_slot(channel, peer, channel.rank)
+    integers_at(channel.sources)[channel.rank] = address + start
+    _reduce_into_all(channel, opcode, length)
+    for peer in range(channel.size):
+        if peer != channel.rank:
+            start, length = _shard(channel, peer, nbytes)
+            slot = all_reduce_slot(channel, channel.rank, peer)
             if refills:
-                copy_both(address + start, tray, tray, address + nbytes + start, length, False)
+                copy_both(address + start, slot, slot, address + nbytes + start, length, False)
             else:
-                copy(address + start, tray, length, False)
+                copy(address + start, slot, length, False)
 
 
-@helper
-def _reduce_in_place(lane: Lane, word: int, region: int, nbytes: int) -> None:
-    """Each rank reads its share of every rank's tensor, and writes the result back to all of them."""
-    start, length = _share(lane, lane.rank, nbytes)
-    for peer in range(lane.size):
-        words_at(lane.sources)[peer] = region + header_at(flag(lane, peer, lane.step)).location + start
-    _reduce_into_all(lane, word, length)
+@jitable
+def _reduce_in_place(channel: Channel, opcode: int, region: int, nbytes: int) -> None:
+    """Read this rank's shard of every rank's tensor, and write the result back to all of them."""
+    start, length = _shard(channel, channel.rank, nbytes)
+    for peer in range(channel.size):
+        integers_at(channel.sources)[peer] = region + header_of(channel, peer, channel.step).location + start
+    _reduce_into_all(channel, opcode, length)
 
 
-@helper
-def _reduce_into_all(lane: Lane, word: int, nbytes: int) -> None:
-    call_c(lane.reducer, (arithmetic_of(word), lane.sources, lane.size, lane.sources, lane.size, 0, nbytes))
-    take_step(lane)
+@jitable
+def _reduce_into_all(channel: Channel, opcode: int, nbytes: int) -> None:
+    """Overwrite each of `channel.sources` with their reduction, and wait until every rank has done so."""
+    sources, size = channel.sources, channel.size
+    call_c(channel.reducer, arithmetic_of(opcode), sources, size, sources, size, 0, nbytes)
+    take_step(channel)

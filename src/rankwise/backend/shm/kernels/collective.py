@@ -1,37 +1,44 @@
-"""The kernel that Python calls for every collective."""
+"""The entry point of every collective: it dispatches on the opcode."""
 
-from rankwise.backend.shm.kernels import opcodes
+from rankwise.backend import opcodes
+from rankwise.backend.opcodes import Kind, kind_of
 from rankwise.backend.shm.kernels.all_reduce import all_reduce
-from rankwise.backend.shm.kernels.exchange import exchange
-from rankwise.backend.shm.kernels.intrinsics import helper, lane_at
-from rankwise.backend.shm.kernels.opcodes import Kind, kind_of
-from rankwise.backend.shm.kernels.records import FINISHED, MISMATCHED, REENTERED, WANTS_THREADS
-from rankwise.backend.shm.kernels.steps import DISAGREED, meet
+from rankwise.backend.shm.kernels.all_to_all_v import all_to_all_v
+from rankwise.backend.shm.kernels.records import FINISHED, MISMATCHED, NEEDS_CHANNELS, REENTERED
+from rankwise.backend.shm.kernels.steps import HEADERS_DIFFER, channel_at, exchange_headers
+from rankwise.ops.intrinsics import jitable
 
-for _function in (opcodes.word_of, opcodes.kind_of, opcodes.arithmetic_of, opcodes.root_of, opcodes.patterns):
-    helper(_function)  # Python uses them too, without Numba
+for _function in (opcodes.opcode_of, opcodes.kind_of, opcodes.arithmetic_of, opcodes.root_of, opcodes.patterns):
+    jitable(_function)  # registered here, since `opcodes.py` must import without Numba
 
 
-@helper
+@jitable
 def collective(
-    lane_address: int, lanes: int, word: int, output: int, output_bytes: int, input: int, input_bytes: int, region: int
+    channel_address: int,
+    channels: int,
+    opcode: int,
+    output: int,
+    output_bytes: int,
+    input: int,
+    input_bytes: int,
+    region: int,
 ) -> int:
-    """Run this lane's share of a call that is spread over `lanes`.
+    """Run this channel's part of a call that is split over `channels` channels.
 
-    `region` is the `rw.empty` mapping of the input, or of an all-gather's output.
+    `region` is the address of the `rw.empty` mapping that holds the input or an all-gather's output, or 0.
     """
-    lane = lane_at(lane_address)
-    if lane.busy:
+    channel = channel_at(channel_address)
+    if channel.busy:
         return REENTERED
-    lane.busy = 1
-    if kind_of(word) == Kind.BARRIER.value:
-        status = MISMATCHED if meet(lane, word, 0, 0, 0, 0, 0) == DISAGREED else FINISHED
-    elif kind_of(word) == Kind.ALL_REDUCE.value:
-        status = all_reduce(lane, lanes, word, output, output_bytes, region)
+    channel.busy = 1
+    if kind_of(opcode) == Kind.BARRIER.value:
+        status = MISMATCHED if exchange_headers(channel, opcode, 0, 0, 0, 0, 0) == HEADERS_DIFFER else FINISHED
+    elif kind_of(opcode) == Kind.ALL_REDUCE.value:
+        status = all_reduce(channel, channels, opcode, output, output_bytes, region)
     else:
-        status = exchange(lane, lanes, word, output, output_bytes, input, input_bytes, region)
-    if status == WANTS_THREADS:
-        lane.word, lane.output, lane.output_bytes = word, output, output_bytes
-        lane.input, lane.input_bytes, lane.region = input, input_bytes, region
-    lane.busy = 0
+        status = all_to_all_v(channel, channels, opcode, output, output_bytes, input, input_bytes, region)
+    if status == NEEDS_CHANNELS:
+        channel.opcode, channel.output, channel.output_bytes = opcode, output, output_bytes
+        channel.input, channel.input_bytes, channel.region = input, input_bytes, region
+    channel.busy = 0
     return status

@@ -9,72 +9,71 @@ from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from rankwise.backend.shm.kernels.intrinsics import I8, I32, I64, finish_streaming, pointer, store_streaming
-from rankwise.backend.shm.kernels.opcodes import COMPLEX, DTYPES, FLOATS, Op, arithmetic_of, can_reduce, encode
+from rankwise.backend.opcodes import COMPLEX, DTYPES, FLOATS, Reduction, arithmetic_of, can_reduce, encode
+from rankwise.ops.intrinsics import I8, I32, I64, llvm_function, pointer, sfence, splat, store_nontemporal
 
 _FLOAT_TYPES = {"float32": ir.FloatType(), "float64": ir.DoubleType(), "float16": ir.HalfType()}
 _INTEGER_INSTRUCTIONS = {
-    Op.SUM: "add",
-    Op.AVG: "add",
-    Op.PRODUCT: "mul",
-    Op.BAND: "and_",
-    Op.BOR: "or_",
-    Op.BXOR: "xor",
+    Reduction.SUM: "add",
+    Reduction.AVG: "add",
+    Reduction.PRODUCT: "mul",
+    Reduction.BAND: "and_",
+    Reduction.BOR: "or_",
+    Reduction.BXOR: "xor",
 }
-_FOR_BOOL = {Op.SUM: Op.BOR, Op.MAX: Op.BOR, Op.PRODUCT: Op.BAND, Op.MIN: Op.BAND}
+_FOR_BOOL = {
+    Reduction.SUM: Reduction.BOR,
+    Reduction.MAX: Reduction.BOR,
+    Reduction.PRODUCT: Reduction.BAND,
+    Reduction.MIN: Reduction.BAND,
+}
 
 
 def reduce(arithmetic: int, sources: int, count: int, targets: int, copies: int, streams: int, nbytes: int) -> None:
     """`sources` and `targets` are arrays of addresses. A target may be one of the sources.
 
-    The first `streams` targets may be written past the caches, and must start on a cache line.
+    The first `streams` targets may be written with non-temporal stores, and must start on a cache line.
     """
-    _run_loop(arithmetic, (sources, count, targets, copies, streams, nbytes))
+    _run_loop(arithmetic, sources, count, targets, copies, streams, nbytes)
     if streams:
-        finish_streaming()
+        sfence()
 
 
-@intrinsic
-def _run_loop(_typing: Any, arithmetic: Any, operands: Any) -> Any:
-    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
-        values = cgutils.unpack_tuple(builder, args[1])
-        builder.function.attributes.add("optsize")  # the loops are as wide as they should be; unrolling only costs time
-        end = builder.append_basic_block()
-        switch = builder.switch(args[0], end)
-        for (dtype, op), codes in _distinct_loops().items():
-            block = builder.append_basic_block()
-            for code in codes:
-                switch.add_case(I64(code), block)
-            builder.position_at_end(block)
-            done = I64(0)
-            for width in _widths(dtype, op):
-                done = _Loop(builder, dtype, op, width).emit(done, *values)
-            builder.branch(end)
-        builder.position_at_end(end)
-
-    return types.void(arithmetic, operands), emit
+@llvm_function
+def _run_loop(builder: ir.IRBuilder, arithmetic: ir.Value, *operands: ir.Value) -> None:
+    builder.function.attributes.add("optsize")  # the loops are as wide as they should be; unrolling only costs time
+    end = builder.append_basic_block()
+    switch = builder.switch(arithmetic, end)
+    for (dtype, op), codes in _distinct_loops().items():
+        block = builder.append_basic_block()
+        for code in codes:
+            switch.add_case(I64(code), block)
+        builder.position_at_end(block)
+        done = I64(0)
+        for width in _widths(dtype, op):
+            done = _Loop(builder, dtype, op, width).emit(done, *operands)
+        builder.branch(end)
+    builder.position_at_end(end)
 
 
-def _distinct_loops() -> dict[tuple[str, Op], list[int]]:
+def _distinct_loops() -> dict[tuple[str, Reduction], list[int]]:
     loops = defaultdict(list)
     for index, dtype in enumerate(DTYPES):
-        for op in Op:
+        for op in Reduction:
             if can_reduce(dtype, op):
                 loops[_equivalent(dtype, op)].append(arithmetic_of(encode(0, op, index, 0, 0, 0)))
     return loops
 
 
-def _equivalent(dtype: str, op: Op) -> tuple[str, Op]:
+def _equivalent(dtype: str, op: Reduction) -> tuple[str, Reduction]:
     """Many pairs come to the same instructions, and compiling each once is quicker."""
     if dtype == "bool":
         op = _FOR_BOOL.get(op, op)
-    if op >= Op.BAND:
+    if op >= Reduction.BAND:
         return "int8", op
-    if op in (Op.SUM, Op.PRODUCT):
+    if op in (Reduction.SUM, Reduction.PRODUCT):
         dtype = dtype.removeprefix("u")
     return COMPLEX.get(dtype, dtype), op
 
@@ -83,18 +82,18 @@ def _bits(dtype: str) -> int:
     return int(dtype.lstrip("bfloatuin"))
 
 
-def _widths(dtype: str, op: Op) -> tuple[int, ...]:
-    """Elements a turn, for the main loop and then for the tail."""
-    if dtype in FLOATS and op <= Op.AVG:
+def _widths(dtype: str, op: Reduction) -> tuple[int, ...]:
+    """Elements an iteration, for the main loop and then for the tail."""
+    if dtype in FLOATS and op <= Reduction.AVG:
         return 2048 // max(32, _bits(dtype)), 1
-    return (1,) if op == Op.AVG else (512 // _bits(dtype), 1)
+    return (1,) if op == Reduction.AVG else (512 // _bits(dtype), 1)
 
 
 @dataclass
 class _Loop:
     builder: ir.IRBuilder
     dtype: str
-    op: Op
+    op: Reduction
     width: int
 
     def emit(self, start: Any, sources: Any, count: Any, targets: Any, copies: Any, streams: Any, nbytes: Any) -> Any:
@@ -110,7 +109,7 @@ class _Loop:
             result = self._narrow(self._average(builder.load(total), count))
             if step.constant > 64:
                 with cgutils.for_range(builder, streams) as target:
-                    store_streaming(builder, result, self._place(targets, target.index, offset))
+                    store_nontemporal(builder, result, self._place(targets, target.index, offset))
             with cgutils.for_range(builder, copies, start=streams if step.constant > 64 else None) as target:
                 builder.store(result, self._place(targets, target.index, offset), align=1)
         return stop
@@ -137,15 +136,15 @@ class _Loop:
             return builder.bitcast(builder.shl(builder.zext(value, self._vector(I32)), self._constant(16)), floats)
         if self.dtype == "float16":
             return builder.fpext(value, floats)
-        if self.op == Op.AVG and self.dtype not in FLOATS:
+        if self.op == Reduction.AVG and self.dtype not in FLOATS:
             return (builder.zext if self.dtype.startswith("u") else builder.sext)(value, self._vector(I64))
         return value
 
     def _combine(self, total: Any, term: Any) -> Any:
-        builder, comparison = self.builder, "<" if self.op == Op.MIN else ">"
+        builder, comparison = self.builder, "<" if self.op == Reduction.MIN else ">"
         if self.dtype in FLOATS:
-            if self.op <= Op.PRODUCT:
-                return (builder.fmul if self.op == Op.PRODUCT else builder.fadd)(total, term)
+            if self.op <= Reduction.PRODUCT:
+                return (builder.fmul if self.op == Reduction.PRODUCT else builder.fadd)(total, term)
             is_nan = builder.fcmp_unordered("uno", term, term)
             return builder.select(builder.or_(builder.fcmp_ordered(comparison, term, total), is_nan), term, total)
         if self.op in _INTEGER_INSTRUCTIONS:
@@ -154,14 +153,11 @@ class _Loop:
         return builder.select(compare(comparison, term, total), term, total)
 
     def _average(self, total: Any, count: Any) -> Any:
-        if self.op != Op.AVG:
+        if self.op != Reduction.AVG:
             return total
         builder, is_float = self.builder, self.dtype in FLOATS
         divisor = builder.sitofp(count, total.type.element) if is_float else count
-        first = builder.insert_element(total.type(ir.Undefined), divisor, I32(0))
-        return (builder.fdiv if is_float else builder.sdiv)(
-            total, builder.shuffle_vector(first, first, self._constant(0))
-        )
+        return (builder.fdiv if is_float else builder.sdiv)(total, splat(builder, divisor, self.width))
 
     def _narrow(self, total: Any) -> Any:
         builder = self.builder

@@ -1,48 +1,123 @@
-"""Where ranks put bytes for each other. A tray is filled before a step and read after it: that is one turn.
+"""The staging buffers, and the copies into and out of them. A buffer is divided into slots, one for each peer.
 
-A rank's desk has two buffers of trays, for even and odd turns. What is written for turn t is read before the step of
-turn t + 1, and overwritten only after it. So calls need no barrier between them.
+In one round, every rank fills its slots, takes a step, and reads its peers'. A rank has two buffers, for even and odd
+rounds. What is written for round r is read before the step of round r + 1, and overwritten only after it. So calls need
+no barrier between them. All-reduce has a third buffer, outside the rounds.
 
-Every second turn two ranks swap their trays, so that each writes the cache lines that it has just read and now holds.
-Taking a line back from the core that read it is two to seven times slower.
+Every second round two ranks swap their slots, so that each writes cache lines that it has just read and still holds.
+Reacquiring a line from the core that read it is two to seven times slower.
 """
 
-from rankwise.backend.shm.kernels.intrinsics import helper
-from rankwise.backend.shm.kernels.steps import Lane, desk, take_step
+from llvmlite import ir
+from numba import types
+
+from rankwise.backend.shm.kernels.steps import Channel, control_block, take_step
+from rankwise.ops.intrinsics import I64, integers_at, jitable, llvm_function, pointer, sfence, store_nontemporal
+
+# A call that touches this much would only evict its own data, so it streams: it writes with non-temporal stores.
+STREAMED_BYTES = 12 << 20
+
+_MEMCPY_BELOW = 2048
+_LINE = ir.VectorType(I64, 8)
+_memcpy = types.ExternalFunction("memcpy", types.int64(*[types.int64] * 3))
 
 
-@helper
-def _buffer(lane: Lane, owner: int, turn: int) -> int:
-    return desk(lane, owner) + lane.buffers_offset + (turn & 1) * lane.buffer_bytes
+@jitable
+def _buffer(channel: Channel, owner: int, round: int) -> int:
+    return control_block(channel, owner) + channel.buffers_offset + (round & 1) * channel.buffer_bytes
 
 
-@helper
-def tray(lane: Lane, sender: int, receiver: int, turn: int) -> int:
-    """Room for `lane.tray_bytes` that one rank reads."""
-    owner, other = (receiver, sender) if turn & 2 else (sender, receiver)
-    return _buffer(lane, owner, turn) + (other - owner - 1) % lane.size * lane.tray_bytes
+@jitable
+def pair_slot(channel: Channel, sender: int, receiver: int, round: int) -> int:
+    """The `channel.slot_bytes` that `sender` writes and `receiver` reads in that round."""
+    owner, other = (receiver, sender) if round & 2 else (sender, receiver)
+    return _buffer(channel, owner, round) + (other - owner - 1) % channel.size * channel.slot_bytes
 
 
-@helper
-def lent_tray(lane: Lane, owner: int, borrower: int) -> int:
-    """A tray outside the turns. The borrower has it for one step, and returns it with other bytes in it."""
-    start = desk(lane, owner) + lane.buffers_offset + 2 * lane.buffer_bytes
-    return start + (borrower - owner - 1) % lane.size * lane.tray_bytes
+@jitable
+def all_reduce_slot(channel: Channel, owner: int, reducer: int) -> int:
+    """`owner` writes its input for `reducer`'s shard here, and `reducer` overwrites it with the result."""
+    start = control_block(channel, owner) + channel.buffers_offset + 2 * channel.buffer_bytes
+    return start + (reducer - owner - 1) % channel.size * channel.slot_bytes
 
 
-@helper
-def common_tray(lane: Lane, sender: int, turn: int) -> int:
-    """Room for `common_tray_bytes` that all ranks read. In any one turn, all trays are of one kind."""
-    return _buffer(lane, (sender + (turn >> 1 & 1)) % lane.size, turn)
+@jitable
+def common_slot(channel: Channel, sender: int, round: int) -> int:
+    """The sender's whole buffer as one slot that all ranks read. A round uses these or pair slots, never both."""
+    return _buffer(channel, (sender + (round >> 1 & 1)) % channel.size, round)
 
 
-@helper
-def common_tray_bytes(lane: Lane) -> int:
-    return lane.tray_bytes * max(1, lane.size - 1)
+@jitable
+def common_slot_bytes(channel: Channel) -> int:
+    return channel.slot_bytes * max(1, channel.size - 1)
 
 
-@helper
-def hand_over(lane: Lane) -> None:
-    """The trays of the next turn are full. Returns once all can be read."""
-    take_step(lane)
-    lane.turn += 1
+@jitable
+def finish_round(channel: Channel) -> None:
+    """Having filled this rank's slots for the next round, wait until every rank has."""
+    take_step(channel)
+    channel.round += 1
+
+
+@llvm_function
+def _copy_line(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+    builder.store(builder.load(pointer(builder, source, _LINE), align=1), pointer(builder, target, _LINE), align=1)
+
+
+@llvm_function
+def _stream_line(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+    store_nontemporal(builder, builder.load(pointer(builder, source, _LINE), align=1), pointer(builder, target, _LINE))
+
+
+@jitable
+def copy(target: int, source: int, nbytes: int, streams: bool) -> None:
+    # memcpy's string instruction is many times slower on AMD CPUs unless both ends are aligned.
+    if nbytes < _MEMCPY_BELOW or not (streams or (target | source) & 63):
+        _memcpy(target, source, nbytes)
+        return
+    start = -target & 63
+    stop = start + (nbytes - start & -64)
+    _memcpy(target, source, start)
+    _memcpy(target + stop, source + stop, nbytes - stop)
+    if streams:
+        for offset in range(start, stop, 64):
+            _stream_line(target + offset, source + offset)
+        sfence()
+    else:
+        for offset in range(start, stop, 64):
+            _copy_line(target + offset, source + offset)
+
+
+@jitable
+def copy_both(target: int, source: int, second_target: int, second_source: int, nbytes: int, streams: bool) -> None:
+    """Two interleaved copies, whose cache misses overlap. Only the first streams. The second may overwrite `source`."""
+    if (target | second_target | nbytes) & 63:
+        copy(target, source, nbytes, streams)
+        copy(second_target, second_source, nbytes, False)
+        return
+    for offset in range(0, 0 if streams else nbytes, 64):
+        _copy_line(target + offset, source + offset)
+        _copy_line(second_target + offset, second_source + offset)
+    for offset in range(0, nbytes if streams else 0, 64):
+        _stream_line(target + offset, source + offset)
+        _copy_line(second_target + offset, second_source + offset)
+    if streams:
+        sfence()
+
+
+@jitable
+def dirty_lines(address: int, nbytes: int) -> None:
+    """Write to each consumed cache line, which the producer then reacquires faster than a shared one."""
+    for offset in range(0, nbytes, 64):
+        integers_at(address + offset)[0] = 0
+
+
+@jitable
+def copy_and_dirty(target: int, source: int, nbytes: int, streams: bool) -> None:
+    """`copy` and `dirty_lines`, in one pass where possible."""
+    whole = 0 if streams else nbytes & -64
+    for offset in range(0, whole, 64):
+        _copy_line(target + offset, source + offset)
+        integers_at(source + offset)[0] = 0
+    copy(target + whole, source + whole, nbytes - whole, streams)
+    dirty_lines(source + whole, nbytes - whole)

@@ -7,156 +7,175 @@ Counters never reset.
 
 from typing import Any
 
-from rankwise.backend.shm.kernels.futex import NAP_NS, SLEEPERS, nap, ring, spin_until
-from rankwise.backend.shm.kernels.intrinsics import (
-    add,
-    call_python,
-    give_way,
-    header_at,
-    helper,
-    load,
+from rankwise.backend.opcodes import Kind
+from rankwise.backend.shm.kernels.records import CHANNEL, CPU_OFFSET, HEADER, LINE, REGION
+from rankwise.backend.shm.kernels.waiting import (
+    SLEEP_NS,
+    SLEEPERS,
+    avoid_cpu,
+    cpu_tag,
+    futex_wait,
+    in_background,
+    is_this_cpu,
     now_ns,
-    region_at,
-    store,
+    sched_yield,
+    spin_until,
+    wake,
 )
-from rankwise.backend.shm.kernels.opcodes import Kind
-from rankwise.backend.shm.kernels.records import LINE, SEAT
-from rankwise.backend.shm.kernels.seats import in_background, move_apart, on_this_core, seat
+from rankwise.ops.intrinsics import atomic_add, atomic_load, atomic_store, call_python, jitable, pointer_cast
 
-Lane = Any  # a records.LANE
+Channel = Any  # a records.CHANNEL
+channel_at, _header_at, _region_at = map(pointer_cast, (CHANNEL, HEADER, REGION))
 
-# What the headers of a call show.
-DISAGREED, NONE_SHARED, SOME_SHARED, ALL_SHARED = range(4)
+# What `exchange_headers` finds: a mismatch, or whether no, some or all ranks have their tensor in one region.
+HEADERS_DIFFER, NONE_IN_REGION, SOME_IN_REGION, ALL_IN_REGION = range(4)
 
-_GLANCE_NS = 1_000
+_POLL_NS = 1_000
 _BACKGROUND_SPIN_NS = 10_000  # a background thread that spins takes the core from its own rank's computation
-_LONGEST_GAP_NS = 6 * NAP_NS  # a longer nap means that the process was paused, as in `rankwise.clock`
-_THREADED_BYTES = 4 << 20
+_LONGEST_GAP_NS = 6 * SLEEP_NS  # a longer sleep means that the process was paused, as in `rankwise.clock`
+_MULTI_CHANNEL_BYTES = 4 << 20
 _ALL_REDUCE = Kind.ALL_REDUCE.value
 
 
-@helper
-def desk(lane: Lane, peer: int) -> int:
-    return lane.desks + peer * lane.desk_stride
+@jitable
+def control_block(channel: Channel, peer: int) -> int:
+    return channel.control_blocks + peer * channel.rank_stride
 
 
-@helper
-def flag(lane: Lane, peer: int, step: int) -> int:
-    """The address of the peer's header for that step."""
-    return lane.desks + peer * lane.desk_stride + (step & 1) * LINE
+@jitable
+def _flag_address(channel: Channel, peer: int, step: int) -> int:
+    """A peer's flag is the first field of its header for that step."""
+    return control_block(channel, peer) + (step & 1) * LINE
 
 
-@helper
-def take_step(lane: Lane) -> None:
-    """A step within a call. The peers are known to be close, and one sleep would make them sleep in turn."""
-    _step(lane, lane.spin_ns)
+@jitable
+def _cpu_address(channel: Channel, peer: int) -> int:
+    return control_block(channel, peer) + CPU_OFFSET
 
 
-@helper
-def _step(lane: Lane, spin_ns: int) -> None:
-    lane.step += 1
-    if load(desk(lane, lane.rank) + SEAT) != seat(lane):
-        store(desk(lane, lane.rank) + SEAT, seat(lane))
-    store(flag(lane, lane.rank, lane.step), lane.step)
-    if load(lane.bell + SLEEPERS) and _all_arrived(lane):
-        ring(lane.bell)  # only the last to arrive rings, so a sleeper wakes once a step
-    for peer in range(lane.size):
-        if not spin_until(flag(lane, peer, lane.step), lane.step, _GLANCE_NS):
-            if not _spin_for(lane, peer, spin_ns):
-                _sleep_until_all_arrive(lane)
-            move_apart(lane, load(desk(lane, peer) + SEAT))
-    if load(lane.failed):
-        call_python(lane.watch, 0)
+@jitable
+def header_of(channel: Channel, peer: int, step: int) -> Any:
+    return _header_at(_flag_address(channel, peer, step))
 
 
-@helper
-def _spin_for(lane: Lane, peer: int, spin_ns: int) -> bool:
+@jitable
+def take_step(channel: Channel) -> None:
+    """A barrier within a call. Even a background thread spins in full, since one sleeper makes its peers sleep."""
+    _step(channel, channel.spin_ns)
+
+
+@jitable
+def _step(channel: Channel, spin_ns: int) -> None:
+    channel.step += 1
+    if atomic_load(_cpu_address(channel, channel.rank)) != cpu_tag(channel):
+        atomic_store(_cpu_address(channel, channel.rank), cpu_tag(channel))
+    atomic_store(_flag_address(channel, channel.rank, channel.step), channel.step)
+    if atomic_load(channel.futex + SLEEPERS) and _all_arrived(channel):
+        wake(channel.futex)  # only the last to arrive wakes the others, so they wake once a step
+    for peer in range(channel.size):
+        if not spin_until(_flag_address(channel, peer, channel.step), channel.step, _POLL_NS):
+            if not _spin_for(channel, peer, spin_ns):
+                _sleep_until_all_arrive(channel)
+            avoid_cpu(channel, atomic_load(_cpu_address(channel, peer)))
+    if atomic_load(channel.failed):
+        call_python(channel.watchdog, 0)
+
+
+@jitable
+def _spin_for(channel: Channel, peer: int, spin_ns: int) -> bool:
     """Whether the peer arrives in that time."""
-    deadline = now_ns() + spin_ns - _GLANCE_NS
+    deadline = now_ns() + spin_ns - _POLL_NS
     while now_ns() < deadline:
-        if _in_the_way(lane):
-            give_way()
-        if spin_until(flag(lane, peer, lane.step), lane.step, _GLANCE_NS):
+        if _blocks_late_peer(channel):
+            sched_yield()
+        if spin_until(_flag_address(channel, peer, channel.step), channel.step, _POLL_NS):
             return True
     return False
 
 
-@helper
-def _in_the_way(lane: Lane) -> bool:
-    """Whether a late rank needs this core. Linux sometimes puts two ranks on one even when there are enough."""
-    for peer in range(lane.size):
-        if on_this_core(load(desk(lane, peer) + SEAT)) and load(flag(lane, peer, lane.step)) < lane.step:
+@jitable
+def _blocks_late_peer(channel: Channel) -> bool:
+    """Whether a late rank needs this CPU. Linux sometimes puts two ranks on one even when there are enough."""
+    for peer in range(channel.size):
+        if is_this_cpu(atomic_load(_cpu_address(channel, peer))) and _is_late(channel, peer):
             return True
     return False
 
 
-@helper
-def _all_arrived(lane: Lane) -> bool:
-    for peer in range(lane.size):  # noqa: SIM110 (Numba has no generators here)
-        if load(flag(lane, peer, lane.step)) < lane.step:
+@jitable
+def _is_late(channel: Channel, peer: int) -> bool:
+    return atomic_load(_flag_address(channel, peer, channel.step)) < channel.step
+
+
+@jitable
+def _all_arrived(channel: Channel) -> bool:
+    for peer in range(channel.size):  # noqa: SIM110 (Numba has no generators here)
+        if _is_late(channel, peer):
             return False
     return True
 
 
-@helper
-def _sleep_until_all_arrive(lane: Lane) -> None:
+@jitable
+def _sleep_until_all_arrive(channel: Channel) -> None:
     waited, read_at = 0, now_ns()
     while True:
-        seen = load(lane.bell)
-        add(lane.bell + SLEEPERS, 1)
-        if not _all_arrived(lane) and not load(lane.failed):
-            nap(lane.bell, seen)
-        add(lane.bell + SLEEPERS, -1)
-        if _all_arrived(lane):
+        seen = atomic_load(channel.futex)
+        atomic_add(channel.futex + SLEEPERS, 1)
+        if not _all_arrived(channel) and not atomic_load(channel.failed):
+            futex_wait(channel.futex, seen)
+        atomic_add(channel.futex + SLEEPERS, -1)
+        if _all_arrived(channel):
             return
         previous, read_at = read_at, now_ns()
         waited += min(read_at - previous, _LONGEST_GAP_NS)
-        if load(lane.bell) == seen:
-            call_python(lane.watch, waited)
+        if atomic_load(channel.futex) == seen:
+            call_python(channel.watchdog, waited)
 
 
-@helper
-def meet(lane: Lane, word: int, nbytes: int, balance: int, longest: int, identity: int, location: int) -> int:
+@jitable
+def exchange_headers(
+    channel: Channel, opcode: int, nbytes: int, checksum: int, longest: int, identity: int, location: int
+) -> int:
     """The first step of every call: publish this rank's header, and compare it with all the others."""
-    lane.number += 1
-    own = header_at(flag(lane, lane.rank, lane.step + 1))
-    own.number, own.word, own.nbytes, own.balance = lane.number, word, nbytes, balance
+    channel.number += 1
+    own = header_of(channel, channel.rank, channel.step + 1)
+    own.number, own.opcode, own.nbytes, own.checksum = channel.number, opcode, nbytes, checksum
     own.longest, own.region, own.location = longest, identity, location
-    _step(lane, min(lane.spin_ns, _BACKGROUND_SPIN_NS) if in_background(lane) else lane.spin_ns)
+    _step(channel, min(channel.spin_ns, _BACKGROUND_SPIN_NS) if in_background(channel) else channel.spin_ns)
 
     agreed, same_region, any_region, total = True, True, False, 0
-    for peer in range(lane.size):
-        header = header_at(flag(lane, peer, lane.step))
-        agreed &= header.word == word and (word & 0xF != _ALL_REDUCE or header.nbytes == nbytes)
+    for peer in range(channel.size):
+        header = header_of(channel, peer, channel.step)
+        agreed &= header.opcode == opcode and (opcode & 0xF != _ALL_REDUCE or header.nbytes == nbytes)
         same_region &= header.region == identity
         any_region |= header.region != 0
-        total += header.balance
+        total += header.checksum
         longest = max(longest, header.longest)
-    lane.longest = longest
+    channel.longest = longest
     if not agreed or total != 0:
-        return DISAGREED
+        return HEADERS_DIFFER
     if not any_region:
-        return NONE_SHARED
-    return ALL_SHARED if same_region else SOME_SHARED
+        return NONE_IN_REGION
+    return ALL_IN_REGION if same_region else SOME_IN_REGION
 
 
-@helper
-def wants_threads(lane: Lane, lanes: int) -> bool:
-    """Whether the call just agreed on is to start again on every lane. All ranks give the same answer."""
-    return lanes < lane.lanes and lane.longest * lane.size >= _THREADED_BYTES
+@jitable
+def needs_channels(channel: Channel, channels: int) -> bool:
+    """Whether the call is large enough to restart on all channels. All ranks give the same answer."""
+    return channels < channel.channels and channel.longest * channel.size >= _MULTI_CHANNEL_BYTES
 
 
-@helper
-def identity_of(region: int) -> int:
-    return region_at(region).identity if region > 0 else 0
+@jitable
+def region_id(region: int) -> int:
+    return _region_at(region).identity if region > 0 else 0
 
 
-@helper
+@jitable
 def in_region(region: int, address: int, nbytes: int) -> bool:
-    return region > 0 and region <= address and address + nbytes <= region + region_at(region).nbytes
+    return region > 0 and region <= address and address + nbytes <= region + _region_at(region).nbytes
 
 
-@helper
-def share_start(nbytes: int, index: int, count: int) -> int:
-    """Where share `index` starts, when `nbytes` are cut at cache lines into `count` shares."""
+@jitable
+def shard_start(nbytes: int, index: int, count: int) -> int:
+    """Where shard `index` starts, when `nbytes` are cut at cache lines into `count` shards."""
     return min(nbytes, index * (((nbytes + count - 1) // count + 63) & -64))

@@ -1,4 +1,4 @@
-"""A call as one 64-bit word, which is how kernels are told what to do and how ranks compare their calls."""
+"""A call packed into one 64-bit opcode, which tells a kernel what to do and lets ranks compare their calls."""
 
 from enum import IntEnum
 
@@ -15,7 +15,7 @@ class Kind(IntEnum):
     BARRIER = 8
 
 
-class Op(IntEnum):
+class Reduction(IntEnum):
     """Numbered as in `torch.distributed.ReduceOp`."""
 
     SUM = 0
@@ -30,11 +30,11 @@ class Op(IntEnum):
 
 
 class Pattern(IntEnum):
-    """How one tensor is shared out among the peers."""
+    """Which part of a tensor goes to, or comes from, each peer."""
 
     WHOLE = 0  # all of it for each peer
     SPLIT = 1  # an equal part for each peer
-    ROOT = 2  # all of it for the root, and nothing for the rest
+    ROOT = 2  # all of it for the root, and nothing for the others
     WHOLE_IF_ROOT = 3  # as WHOLE on the root, and nothing on other ranks
 
 
@@ -48,36 +48,36 @@ _FIELD_BITS = (4, 4, 8, 2, 22, 23)  # kind, op, dtype, place, root, following
 
 
 def encode(*fields: int) -> int:
-    word = 0
+    opcode = 0
     for field, bits in zip(reversed(fields), reversed(_FIELD_BITS), strict=True):
-        word = word << bits | field
-    return word
+        opcode = opcode << bits | field
+    return opcode
 
 
-def decode(word: int) -> list[int]:
+def decode(opcode: int) -> list[int]:
     fields = []
     for bits in _FIELD_BITS:
-        word, field = divmod(word, 1 << bits)
+        opcode, field = divmod(opcode, 1 << bits)
         fields.append(field)
     return fields
 
 
-def word_of(kind: int, op: int, dtype: int, root: int) -> int:
+def opcode_of(kind: int, op: int, dtype: int, root: int) -> int:
     """`encode` for kernels."""
     return kind | op << 4 | dtype << 8 | root << 18
 
 
-def kind_of(word: int) -> int:
-    return word & 0xF
+def kind_of(opcode: int) -> int:
+    return opcode & 0xF
 
 
-def arithmetic_of(word: int) -> int:
-    """The operator and the dtype together."""
-    return word >> 4 & 0xFFF
+def arithmetic_of(opcode: int) -> int:
+    """The reduction and the dtype together, which select the reducer's loop."""
+    return opcode >> 4 & 0xFFF
 
 
-def root_of(word: int) -> int:
-    return word >> 18 & 0x3FFFFF
+def root_of(opcode: int) -> int:
+    return opcode >> 18 & 0x3FFFFF
 
 
 def patterns(kind: int) -> tuple[int, int]:
@@ -95,9 +95,9 @@ def patterns(kind: int) -> tuple[int, int]:
     return Pattern.WHOLE.value, Pattern.WHOLE.value
 
 
-def can_reduce(dtype: str, op: Op) -> bool:
+def can_reduce(dtype: str, op: Reduction) -> bool:
     if dtype in COMPLEX:
-        return op <= Op.AVG
+        return op <= Reduction.AVG
     if dtype in FLOATS:
-        return op <= Op.MAX
-    return op <= Op.BXOR and (dtype in INTEGERS or (dtype == "bool" and op != Op.AVG))
+        return op <= Reduction.MAX
+    return op <= Reduction.BXOR and (dtype in INTEGERS or (dtype == "bool" and op != Reduction.AVG))

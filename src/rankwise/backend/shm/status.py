@@ -43,19 +43,19 @@ class SegmentStatus(PeerStatus):
 
     def last_collective(self, peer: int) -> tuple[int, Header]:
         header = max(self._headers(peer, 0), key=lambda header: header["number"])
-        return int(header["number"]), Header(int(header["word"]), int(header["nbytes"]))
+        return int(header["number"]), Header(int(header["opcode"]), int(header["nbytes"]))
 
-    def behind(self, lane: int = 0) -> list[int]:
+    def behind(self, channel: int = 0) -> list[int]:
         """The peers that have not reached the step that this rank is at."""
-        steps = [max(header["step"] for header in self._headers(peer, lane)) for peer in range(self.segment.size)]
+        steps = [max(header["step"] for header in self._headers(peer, channel)) for peer in range(self.segment.size)]
         return [peer for peer, step in enumerate(steps) if step < steps[self.rank]]
 
-    def _headers(self, peer: int, lane: int) -> list[np.void]:
-        start = self.segment.desk(peer, lane)
-        return [self.segment.view(start + slot * LINE, HEADER)[0] for slot in range(2)]
+    def _headers(self, peer: int, channel: int) -> list[np.void]:
+        start = self.segment.control_block(peer, channel)
+        return [self.segment.view(start + parity * LINE, HEADER)[0] for parity in range(2)]
 
 
-def check_collective(watchdog: Watchdog[SegmentStatus], lane: int, waited_ns: int) -> None:
+def check_collective(watchdog: Watchdog[SegmentStatus], channel: int, waited_ns: int) -> None:
     """A kernel calls this between futex waits. What it raises, KeyboardInterrupt too, passes up through the kernel."""
     status = watchdog.status
-    watchdog.check_step(lambda: status.behind(lane), waited_ns / 1e9, status.outer_call and status.outer_call())
+    watchdog.check_step(lambda: status.behind(channel), waited_ns / 1e9, status.outer_call and status.outer_call())

@@ -1,4 +1,4 @@
-"""The shortcut reads torch's own structures. It must work on this torch, and decline all that it cannot do rightly."""
+"""The fast path reads torch's own structures. It must work on this torch, and decline all that it cannot do rightly."""
 
 from functools import partial
 from unittest import mock
@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.backend.shm import fastpath
+from rankwise.backend.shm.kernels import torch_abi
 from tests.backend.oracle import COLLECTIVES, Arena, Case, reduce_scatter_flat
 
 
@@ -60,10 +61,10 @@ def test_it_declines_unusual_tensors(ranks):
 
 
 def unknown_torch():
-    with mock.patch.object(fastpath, "_IS_NEG", "no_such_function"):
-        tables = fastpath.torch_tables.__wrapped__()
-    assert tables == ()
-    with mock.patch.object(fastpath, "torch_tables", (lambda: tables) if dist.get_rank() else fastpath.torch_tables):
+    with mock.patch.object(torch_abi, "_IS_NEG", "no_such_function"):
+        arrays = torch_abi.probe_abi.__wrapped__(fastpath.region_of)
+    assert arrays == ()
+    with mock.patch.object(torch_abi, "probe_abi", (lambda _: arrays) if dist.get_rank() else torch_abi.probe_abi):
         group = dist.new_group()
     for collective in COLLECTIVES:
         Case(collective, (20_000,)).check(group)
@@ -85,5 +86,5 @@ def plain_messages():
     assert torch.equal(got, sent + 1 - rank)
 
 
-def test_plain_messages_take_it_when_the_mailbox_is_idle(ranks):
+def test_plain_messages_take_it_when_the_rank_has_none_pending(ranks):
     ranks.run(2, plain_messages)
