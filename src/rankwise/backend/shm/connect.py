@@ -36,24 +36,24 @@ def connect(rendezvous: Rendezvous) -> Topology:
     with ExitStack() as files:
         try:
             return _Connection(rendezvous, files).make()
-        except _Obstacle as obstacle:
-            return Topology([[rank] for rank in range(len(rendezvous.ranks))], None, str(obstacle))
+        except _Unavailable as reason:
+            return Topology([[rank] for rank in range(len(rendezvous.ranks))], None, str(reason))
 
 
 class _Connection:
-    """The steps of set-up. After each, every rank has all ranks' results or raises the first rank's `_Obstacle`."""
+    """The steps of set-up. After each, every rank has all ranks' results or raises the first rank's `_Unavailable`."""
 
     def __init__(self, rendezvous: Rendezvous, files: ExitStack) -> None:
         self._rendezvous, self._files = rendezvous, files
 
     def make(self) -> Topology:
         rendezvous = self._rendezvous
-        offers = self._step("offer", self._create_file)
-        leaders = self._step("leader", lambda: self._find_leader([handle for handle, *_ in offers[: rendezvous.rank]]))
+        reports = self._step("file", self._create_file)
+        leaders = self._step("leader", lambda: self._find_leader([handle for handle, *_ in reports[: rendezvous.rank]]))
         hosts = [[rank for rank, its in enumerate(leaders) if its == first] for first in sorted(set(leaders))]
         members = next(host for host in hosts if rendezvous.rank in host)
 
-        _, cores, threads, oversubscribed = zip(*(offers[rank] for rank in members), strict=True)
+        _, cores, threads, oversubscribed = zip(*(reports[rank] for rank in members), strict=True)
         cores_each = len(set().union(*cores)) // len(members)
         channels = max(1, min(MAX_CHANNELS, cores_each, *threads))
         self._step("ready", lambda: self._map_segment(members, channels), _COMPILE_ALLOWANCE)
@@ -67,7 +67,7 @@ class _Connection:
     def _step(self, topic: str, work: Callable[[], Any], allowance: timedelta = timedelta()) -> list[Any]:
         rank = self._rendezvous.ranks[self._rendezvous.rank]
         gather = partial(self._rendezvous.gather, topic, allowance=allowance)
-        return gather_or_raise(work, gather, encode=lambda error: f"On rank {rank}: {error!r}", decode=_Obstacle)
+        return gather_or_raise(work, gather, encode=lambda error: f"On rank {rank}: {error!r}", decode=_Unavailable)
 
     def _create_file(self) -> list[Any]:
         _check_machine()
@@ -100,5 +100,5 @@ def _check_machine() -> None:
         raise OSError(f"the kernels have been proven only on x86-64, and this is {platform.machine()}")
 
 
-class _Obstacle(Exception):
-    pass
+class _Unavailable(Exception):
+    """Some rank cannot use shared memory."""

@@ -41,9 +41,8 @@ class SharedMemoryTransport:
         self.oversubscribed = oversubscribed  # the host has more ranks than cores
         self._status = SegmentStatus(segment, ranks)
         self.watchdog = Watchdog(self._status, timeout)
-        self._channels = [
-            Channel(index, self.watchdog, kernels.reducer.address, oversubscribed) for index in range(segment.channels)
-        ]
+        reducer = kernels.reducer.address
+        self._channels = [Channel(index, self.watchdog, reducer, oversubscribed) for index in range(segment.channels)]
         self.channel_address = self._channels[0].address
         self._threads = ThreadPool("rankwise-channel")
         self._kernel = kernels.collective
@@ -69,9 +68,7 @@ class SharedMemoryTransport:
             region = region_of(input)
         channel = self.channel_address
         try:
-            status = self._kernel(
-                self.channel_address, 1, call.opcode, target, target_bytes, source, source_bytes, region
-            )
+            status = self._kernel(channel, 1, call.opcode, target, target_bytes, source, source_bytes, region)
             finished = not status or self.handle_status(status)
         except BaseException as error:
             self.give_up(call.kind, error)
