@@ -31,9 +31,9 @@ import rankwise as rw
 from benchmarks.tiny_configs import ARCHITECTURES, VOCABULARY, tiny_model
 from rankwise.distributed import launch
 from rankwise.generate import Request, generate_ids, load_slice
-from rankwise.hf.labels import for_next_tokens
 from rankwise.hf.loading import open_model
-from rankwise.parallel.tensor import decoding
+from rankwise.hf.models import for_next_tokens
+from rankwise.ops.gemm import load_matvec
 from rankwise.train.parallelize import parallelize
 
 LAYOUTS = ["tp=2", "pp=2", "generate=2"]
@@ -241,7 +241,7 @@ def _sweep(due, results, path, seconds):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    decoding.load_kernel()
+    load_matvec()
     path.parent.mkdir(parents=True, exist_ok=True)
     for done, (architecture, layouts) in enumerate(due.items()):
         if time.monotonic() > deadline:

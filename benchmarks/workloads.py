@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 import torch
 import transformers
 
-from rankwise.ops.layers import is_conv1d
+from rankwise.hf.layers import HF_LAYERS
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 LLAMAS = {
@@ -35,7 +35,7 @@ class Workload:
 
     def matmul_flops(self):
         """Of one step's linear layers: a product forward and two backward. Attention's are left out."""
-        layers = [each for each in self.new_model().modules() if isinstance(each, torch.nn.Linear) or is_conv1d(each)]
+        layers = [each for each in self.new_model().modules() if HF_LAYERS.output_dim(each) is not None]
         return 6 * self.batch * self.seq * sum(layer.weight.numel() for layer in layers)
 
     def batches(self):

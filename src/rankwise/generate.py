@@ -7,28 +7,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import TextStreamer
 
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
+from rankwise.hf.generation import default_to_eos_padding, generate_tokens, text_streamer
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.hf.loading import build_model, open_model, open_tokenizer
+from rankwise.hf.models import context_length, embedding_shape
 from rankwise.hf.tensor_plan import plan_for
-from rankwise.parallel.tensor import SplitModel, decoding, split_model
-from rankwise.parallel.tensor.reading import read_plan
-
-# Whatever the model's own settings say, a stream is one sequence. Ranks that each watched their own clock would stop at
-# different tokens, and a cache of fixed size would be made for all of the heads.
-_OVERRIDES = dict(
-    num_beams=1,
-    num_return_sequences=1,
-    return_dict_in_generate=False,
-    max_length=None,
-    max_time=None,
-    cache_implementation=None,
-)
+from rankwise.ops.decoding import allocate_weights, use_matvec
+from rankwise.ops.matmul import has_matvec
+from rankwise.parallel.tensor import SplitModel, split_model
+from rankwise.parallel.tensor.partition import SplitError
+from rankwise.parallel.tensor.resolve import resolve_plan
 
 
 @dataclass(frozen=True)
@@ -64,11 +58,11 @@ class Generation:
     @classmethod
     def prepare(cls, name: str, request: Request, tp: int) -> "Generation":
         """Check all that can be checked before there are ranks, and before any weights are fetched."""
-        outline, tokenizer = build_model(name), open_tokenizer(name)
+        meta_model, tokenizer = build_model(name), open_tokenizer(name)
         if tp > 1:
-            _require_splittable(outline, tp)
+            _require_splittable(meta_model, tp)
         ids = _encode(tokenizer, request)
-        _require_fit(outline, ids)
+        _require_fit(meta_model, ids)
         return cls(*open_model(name, towers=False), tokenizer, ids, request)
 
     def stream(self, device_kind: str, precision: str) -> None:
@@ -78,10 +72,9 @@ class Generation:
         room = min(_context(model) - len(self.ids), self.request.max_new_tokens)
         if prints and room < self.request.max_new_tokens:
             print(f"The model's context of {_context(model)} has room for {room} new tokens.", file=sys.stderr)
-        if model.generation_config.pad_token_id is None:
-            model.generation_config.pad_token_id = self.tokenizer.eos_token_id
+        default_to_eos_padding(model, self.tokenizer)
         request, ids = replace(self.request, max_new_tokens=room), torch.tensor([self.ids], device=device)
-        streamer = TextStreamer(self.tokenizer, skip_prompt=request.chat, skip_special_tokens=True) if prints else None
+        streamer = text_streamer(self.tokenizer, skip_prompt=request.chat) if prints else None
         start = time.perf_counter()
         count = len(generate_ids(model, split, ids, request, streamer))
         if prints:
@@ -97,17 +90,17 @@ def load_slice(
     own_kernel: bool = True,
 ) -> SplitModel:
     """Make what `open_model` gave into this rank's slice, ready for inference. It reads only that slice."""
-    if own_kernel := own_kernel and decoding.suits_kernel(device):
-        decoding.use_kernel(model)
-    split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), Group.world())
-    homes = dict(decoding.homes(model, dtype)) if own_kernel else {}
+    if own_kernel := own_kernel and has_matvec(device):
+        use_matvec(model, HF_LAYERS)
+    split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), Group.world(), HF_LAYERS)
+    buffers = dict(allocate_weights(model, dtype, HF_LAYERS)) if own_kernel else {}
     dtypes = pretrained_dtypes(model, dtype, dict(model.named_parameters()))
     for name, parameter in model.requires_grad_(False).named_parameters():
         if weights is not None:
             weights.materialize(name, parameter, split.shards[name], device)
         if parameter.is_floating_point():
-            has_home = name in homes and dtypes[name] == dtype
-            parameter.data = homes[name].copy_(parameter) if has_home else parameter.data.to(dtypes[name])
+            has_buffer = name in buffers and dtypes[name] == dtype
+            parameter.data = buffers[name].copy_(parameter) if has_buffer else parameter.data.to(dtypes[name])
     if weights is not None:
         weights.fill_buffers(model, device)
     match_pretrained(model, dtype, training=False)
@@ -122,24 +115,14 @@ def generate_ids(model: Any, split: SplitModel, ids: torch.Tensor, request: Requ
     else:
         torch.manual_seed(request.seed)
     split.share_random_state(ids.device)
-    with torch.inference_mode():
-        sequences = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=request.max_new_tokens,
-            streamer=streamer,
-            **_OVERRIDES,
-            **request.sampling(),
-        )
-    return sequences[0, ids.shape[1] :].tolist()
+    return generate_tokens(model, ids, request.max_new_tokens, streamer, request.sampling())
 
 
 def _require_splittable(model: Any, tp: int) -> None:
     try:
-        read_plan(model, plan_for(model, find_blocks(model), tp), 0, tp)
-    except UnsupportedError as error:
-        fault, _, _remedies_for_training = str(error).partition(" Use ")
-        raise UnsupportedError(f"{fault} Use a smaller --tp; 1 runs any model.") from None
+        resolve_plan(model, plan_for(model, find_blocks(model), tp), 0, tp, HF_LAYERS)
+    except SplitError as error:
+        raise UnsupportedError(f"{error.fault} Use a smaller --tp; 1 runs any model.") from None
 
 
 def _encode(tokenizer: Any, request: Request) -> list[int]:
@@ -156,8 +139,7 @@ def _encode(tokenizer: Any, request: Request) -> list[int]:
 
 
 def _context(model: Any) -> int:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return context if context > 0 else sys.maxsize
+    return context_length(model) or sys.maxsize
 
 
 def _require_fit(model: Any, ids: list[int]) -> None:
@@ -165,7 +147,7 @@ def _require_fit(model: Any, ids: list[int]) -> None:
         raise InputError(
             f"The prompt has {len(ids)} tokens, and the model's context holds {_context(model)}. Shorten it."
         )
-    if max(ids) >= (vocabulary := len(model.get_input_embeddings().weight)):
+    if max(ids) >= (vocabulary := embedding_shape(model)[0]):
         raise InputError(
             f"The tokenizer turns the prompt into ids up to {max(ids)}, but the model has only {vocabulary} "
             "embeddings. Use the model's own tokenizer."

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import rankwise as rw
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.ops.layers import convert
 from tests.models import batches, tiny_model
 
@@ -177,7 +178,7 @@ def test_a_converted_model_writes_equal_gradients_to_its_sinks(family, engine):
     plain = tiny_model(family)
     plain.get_input_embeddings().padding_idx = 3
     model = copy.deepcopy(plain)
-    convert(model)
+    convert(model, HF_LAYERS)
     buffers = {}
 
     def sink(weight):

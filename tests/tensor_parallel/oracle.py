@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import rankwise as rw
 from rankwise.distributed.group import Group
 from rankwise.hf.blocks import find_blocks
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.parallel.tensor import split_model
 from tests.models import assert_same_weights, batches, train_in_one_process
@@ -28,7 +29,9 @@ def plain_loss(output, targets):
 
 def split_here(model, plan=None):
     group = dist.group.WORLD if dist.is_initialized() else None
-    return split_model(model, plan or plan_for(model, find_blocks(model), group.size() if group else 1), Group(group))
+    return split_model(
+        model, plan or plan_for(model, find_blocks(model), group.size() if group else 1), Group(group), HF_LAYERS
+    )
 
 
 def perturb(model):

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from benchmarks import tiny_configs
 from rankwise import UnsupportedError
 from rankwise.distributed.group import Group
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.parallel.tensor import split_model
 from tests.models import FAMILIES, VOCABULARY, batches, tiny_model
@@ -69,7 +70,7 @@ def test_norms_for_each_head_sparse_activations_and_shared_keys(ranks):
 
 def test_phi3s_fused_attention_is_split_by_heads_and_still_follows_its_config():
     model = tiny_configs.tiny_model("phi3")
-    split_model(model, plan_for(model, "model.layers", 2), Group.dry_run(0, 2))
+    split_model(model, plan_for(model, "model.layers", 2), Group.dry_run(0, 2), HF_LAYERS)
     model.set_attn_implementation("eager")
     output = model(batches(1)[0]["input_ids"], output_attentions=True)
     assert (output.attentions[0].shape[1], model.config.num_attention_heads) == (2, 4)
@@ -108,18 +109,18 @@ def test_an_unknown_style_is_refused_by_name_but_not_at_tp_1():
         model = tiny_model()
     model.tp_plan["model.layers.*.mlp.up_proj"] = "sequence_parallel"
     assert plan_for(model, "model.layers", 1).head == "lm_head"
-    with pytest.raises(UnsupportedError, match=r"model.layers.0.mlp.up_proj.*'sequence_parallel'.*--pp 2"):
+    with pytest.raises(UnsupportedError, match=r"model.layers.0.mlp.up_proj.*'sequence_parallel'.*pp=2"):
         plan_for(model, "model.layers", 2)
 
 
 @pytest.mark.parametrize(("family", "changes"), [("mamba", {}), ("bloom", dict(slow_but_exact=True, pretraining_tp=2))])
 def test_a_family_with_no_plan_is_refused(family, changes):
-    with pytest.raises(UnsupportedError, match=r"ForCausalLM.*--pp 2"):
+    with pytest.raises(UnsupportedError, match=r"ForCausalLM.*pp=2"):
         plan_for(tiny_configs.tiny_model(family, **changes), None, 2)
 
 
 def test_more_ranks_than_heads_is_refused_before_anything_is_cut():
     model = tiny_model()
     with pytest.raises(UnsupportedError, match=r"tp=5 cannot split model.layers.0.self_attn: it has 4 attention heads"):
-        split_model(model, plan_for(model, "model.layers", 5), Group.dry_run(0, 5))
+        split_model(model, plan_for(model, "model.layers", 5), Group.dry_run(0, 5), HF_LAYERS)
     assert len(model.lm_head.weight) == VOCABULARY

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from rankwise import _compat
+from rankwise.distributed import rng
 from rankwise.hf.models import is_causal_language_model
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward
@@ -70,6 +71,6 @@ def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
     zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
     ids = torch.ones((1, 8), dtype=torch.long)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-    with torch.no_grad(), torch.random.fork_rng([]), patch.intercepted(model.modules(), note):
+    with torch.no_grad(), rng.fork(), patch.intercepted(model.modules(), note):
         torch.func.functional_call(model, zeros, (), inputs)
     return called

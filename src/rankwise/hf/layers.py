@@ -13,8 +13,6 @@ _PEFT_INFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?
 
 
 class _HfLayerKinds(LayerKinds):
-    packages = (*LayerKinds.packages, "transformers", "peft")
-
     def is_transposed(self, module: nn.Module) -> bool:
         kind = type(module)
         is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from torch import nn
 
 from rankwise import _compat
-from rankwise.parallel.tensor.reading import SUMMED, base_layer, output_dim, output_width
+from rankwise.hf.layers import HF_LAYERS
+from rankwise.parallel.tensor.resolve import GRAD_ALLREDUCE
 from rankwise.plan import Heads, Split
 
 Entries = dict[str, str | Split]
@@ -24,7 +25,7 @@ _STANDALONE = {
     "rowwise": "rowwise_split_input",
     "rowwise_split_input": "rowwise_split_input",
 }
-KNOWN_STYLES = (*_STANDALONE, SUMMED, "mla_kv_a_proj")
+KNOWN_STYLES = (*_STANDALONE, GRAD_ALLREDUCE, "mla_kv_a_proj")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size")
 _SHRINKING: dict[str, Literal["q", "kv", "group"]] = {
@@ -39,7 +40,7 @@ _FUSED_BY_CONFIG = ("Phi3Attention", "Phi4MultimodalAttention")
 
 
 def is_linear(child: Any) -> bool:
-    return isinstance(child, nn.Module) and output_dim(base_layer(child)) is not None
+    return isinstance(child, nn.Module) and HF_LAYERS.is_linear(child)
 
 
 def plan_module(module: Any, styles: dict[str, str], is_block: bool) -> tuple[Entries, Heads | None]:
@@ -51,7 +52,7 @@ def plan_module(module: Any, styles: dict[str, str], is_block: bool) -> tuple[En
         styles = linear = {"qkv_proj": "colwise", "o_proj": "rowwise"}
     rows = [getattr(module, child) for child, style in linear.items() if style == "rowwise"]
     if len(rows) == 1 and {"colwise", "packed_colwise"} & set(linear.values()):
-        width = base_layer(rows[0]).get_parameter("weight").numel() // output_width(rows[0])
+        width = HF_LAYERS.base_layer(rows[0]).get_parameter("weight").numel() // HF_LAYERS.output_width(rows[0])
         if is_block or not any(hasattr(module, name) for name in (*_HEAD_WIDTHS, *_HEAD_COUNTS)):
             if entries := _plan_mlp(module, linear, width, is_block):
                 return entries, None
@@ -72,7 +73,7 @@ def _plan_mlp(module: Any, styles: dict[str, str], width: int, is_block: bool) -
     for child, style in styles.items():
         if style in ("colwise", "packed_colwise"):
             parts = 2 if style == "packed_colwise" else 1
-            if output_width(getattr(module, child)) != parts * width:
+            if HF_LAYERS.output_width(getattr(module, child)) != parts * width:
                 return None
             entries[child] = Split("colwise", parts)
     if is_block:
@@ -101,15 +102,15 @@ def _plan_attention(module: Any, styles: dict[str, str], heads: Heads) -> Entrie
     if "mla_kv_a_proj" in styles.values():
         # Latent attention compresses its input before it splits, so the whole module works on partial gradients.
         return {"": "colwise", **paired}
-    if set(styles.values()) - {"colwise", "rowwise", SUMMED}:
+    if set(styles.values()) - {"colwise", "rowwise", GRAD_ALLREDUCE}:
         return None
     entries: Entries = {child: Split(style, _fused_parts(module, child)) for child, style in paired.items()}
     for name, parameter in module.named_parameters():
         child = name.partition(".")[0]
         is_listed = any(part.isdigit() for part in name.split("."))  # StableLM keeps a list of norms, one a head
-        is_norm = (styles.get(child) == SUMMED or "norm" in child) and not is_listed
+        is_norm = (styles.get(child) == GRAD_ALLREDUCE or "norm" in child) and not is_listed
         if is_norm and parameter.shape == (getattr(module, "head_dim", None),):
-            entries[child] = SUMMED
+            entries[child] = GRAD_ALLREDUCE
         elif name == "sinks" and parameter.shape == (heads.query,):
             entries[name] = "colwise"
         elif child not in paired:
@@ -127,17 +128,17 @@ def _fused_parts(module: Any, child: str) -> tuple[Literal["q", "kv"], ...]:
 
 def is_experts(module: Any) -> bool:
     """Whether a module holds a mixture's experts as stacked tensors, perhaps under LoRA adapters."""
-    if isinstance(module, nn.Module) and base_layer(module) is not module:
-        return is_experts(base_layer(module))
+    if isinstance(module, nn.Module) and HF_LAYERS.base_layer(module) is not module:
+        return is_experts(HF_LAYERS.base_layer(module))
     return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
 
 
 def plan_experts(module: Any, tp_size: int) -> Entries:
     """Split every expert as one would an MLP. Experts of any other kind stay whole."""
-    if base_layer(module) is module:
+    if HF_LAYERS.base_layer(module) is module:
         return _plan_stacked(module, tp_size)
     # An adapter adds a low-rank update to one stacked tensor, so the factor that runs along the cut is cut too.
-    inner = plan_experts(base_layer(module), tp_size)
+    inner = plan_experts(HF_LAYERS.base_layer(module), tp_size)
     split = next((entry for name, entry in inner.items() if name.rpartition(".")[2] == module.parameter_name), None)
     if not isinstance(split, Split) or module.get_param().dim() != 3:
         return {}

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from rankwise import _compat
-from rankwise.errors import UnsupportedError
 from rankwise.hf.module_plans import (
     KNOWN_STYLES,
     Entries,
@@ -17,7 +16,8 @@ from rankwise.hf.module_plans import (
     plan_standalone,
 )
 from rankwise.ops import patch
-from rankwise.parallel.tensor.reading import join, matches
+from rankwise.parallel.tensor.partition import SplitError
+from rankwise.parallel.tensor.resolve import join, matches
 from rankwise.plan import Heads, Plan
 
 # Families for whose blocks transformers has no plan. Add one only once benchmarks/architectures.py matches it.
@@ -41,7 +41,7 @@ _SYNONYMS = {
     "rowwise_rep": "rowwise_split_input",
 }
 # The vocabulary is planned without their help, and the rest are right when left whole.
-_PASSED_OVER = ("embedding_rowwise", "embedding_colwise", "replicate", "local_params")
+_IGNORED_STYLES = ("embedding_rowwise", "embedding_colwise", "replicate", "local_params")
 
 
 def plan_for(model: nn.Module, blocks: str | None, tp_size: int) -> Plan:
@@ -80,9 +80,12 @@ def _plan_modules(
     return plans
 
 
-def _refusal(tp_size: int, name: str, reason: str) -> UnsupportedError:
-    remedy = f"Use --pp {tp_size} or --dp {tp_size} --zero 3 instead, or pass a Plan."
-    return UnsupportedError(f"tp={tp_size} cannot split {name}: {reason}. {remedy}")
+def _refusal(tp_size: int, name: str, reason: str) -> SplitError:
+    return SplitError(
+        f"tp={tp_size} cannot split {name}: {reason}.",
+        f"Use pp={tp_size}, or dp={tp_size} with zero=3, instead, or pass a Plan.",
+        f"Use --pp {tp_size} or --dp {tp_size} --zero 3 instead, or pass a Plan.",
+    )
 
 
 def _under(parent: str, entries: Entries) -> Entries:
@@ -97,7 +100,7 @@ def _styles_by_module(core: Any, tp_size: int) -> dict[nn.Module, dict[str, str]
         for name in matches(core, pattern):
             parent, _, child = name.rpartition(".")
             module = core.get_submodule(parent)
-            if style in _PASSED_OVER or is_experts(module) or is_experts(getattr(module, child)):
+            if style in _IGNORED_STYLES or is_experts(module) or is_experts(getattr(module, child)):
                 continue
             if style not in KNOWN_STYLES:
                 raise _refusal(tp_size, name, f"its tp_plan style, {style!r}, is not supported")

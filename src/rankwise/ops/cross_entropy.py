@@ -24,6 +24,15 @@ _CPU_BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 
 
+class VocabularyGroup(Protocol):
+    """What the loss needs of `distributed.group.Group`, which is in a higher layer."""
+
+    rank: int
+    size: int
+
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor: ...
+
+
 class Vocabulary(Protocol):
     """`size` tokens, sharded over `group`."""
 
@@ -31,9 +40,10 @@ class Vocabulary(Protocol):
     def size(self) -> int: ...
 
     @property
-    def group(self) -> Any: ...
+    def group(self) -> VocabularyGroup: ...
 
-    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]: ...
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's row on this rank, and whether this rank holds it."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +69,9 @@ def cross_entropy(
         # Prompts and padding then cost nothing. On an accelerator, this would wait for the device.
         counted = (targets != IGNORED).nonzero().squeeze(1)
         source, targets = source.index_select(0, counted), targets[counted]
-    task = _Task(targets, logits.vocabulary, logits.steps, scale, may_defer and torch.is_grad_enabled())
+    spec = _LossSpec(targets, logits.vocabulary, logits.steps, scale, may_defer and torch.is_grad_enabled())
     with torch.autocast(source.device.type, enabled=False):
-        return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, task)
+        return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, spec)
 
 
 def chunks_of(tokens: int, rows: int, width: int, itemsize: int) -> list[slice]:
@@ -74,7 +84,7 @@ def chunks_of(tokens: int, rows: int, width: int, itemsize: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class _Task:
+class _LossSpec:
     targets: Tensor
     vocabulary: Vocabulary
     steps: tuple[Callable[[Tensor], Tensor], ...]
@@ -84,37 +94,39 @@ class _Task:
     def spans(self, source: Tensor, weight: Tensor | None) -> list[slice]:
         if weight is None:
             return [slice(None)]
-        rows = -(-self.vocabulary.size // self.vocabulary.group.size)  # not this rank's: all must cut alike
+        rows = -(-self.vocabulary.size // self.vocabulary.group.size)  # not this rank's: all ranks need the same chunks
         return chunks_of(len(source), rows, source.shape[1], source.element_size())
 
 
 class _Chunk:
     """The logits of a span of tokens, and their loss. Making one is collective."""
 
-    def __init__(self, source: Tensor, matrix: Tensor | None, bias: Tensor | None, task: _Task, span: slice) -> None:
+    def __init__(
+        self, source: Tensor, matrix: Tensor | None, bias: Tensor | None, spec: _LossSpec, span: slice
+    ) -> None:
         self._raw = source if matrix is None else matmul(source[span], matrix.t(), bias)
-        self._steps, self._is_ours, group = task.steps, matrix is not None, task.vocabulary.group
-        targets = task.targets[span, None].long()
+        self._steps, self._owns_logits, group = spec.steps, matrix is not None, spec.vocabulary.group
+        targets = spec.targets[span, None].long()
         self._counted = targets != IGNORED
-        self._columns, self._held = task.vocabulary.locate(targets.where(self._counted, 0))
+        self._columns, self._held = spec.vocabulary.locate(targets.where(self._counted, 0))
         normalisers, chosen = [], []
         for raw, columns in _blocks(self._raw, self._columns):
             block = self._adjusted(raw)
             # This is logsumexp, which torch computes in several slower passes.
             normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
             chosen.append(block.gather(1, columns))
-        everyone = group.all_gather_stacked(
+        gathered = group.all_gather_stacked(
             torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)])
         )
-        normaliser = everyone[:, 0].logsumexp(0)
-        self._mass_here = (everyone[group.rank, 0] - normaliser).exp()
-        self.loss = (normaliser - everyone[:, 1].sum(0)).where(self._counted, 0).sum()
+        normaliser = gathered[:, 0].logsumexp(0)
+        self._local_mass = (gathered[group.rank, 0] - normaliser).exp()
+        self.loss = (normaliser - gathered[:, 1].sum(0)).where(self._counted, 0).sum()
 
     def into_gradient(self, upstream: Tensor) -> Tensor:
-        """Softmax less one-hot, scaled and carried back through the steps. Uses the chunk up."""
-        out = self._raw if self._is_ours else torch.empty_like(self._raw)
-        scale = upstream.to(self._mass_here.dtype) * self._counted
-        per_token = (scale * self._mass_here, self._columns, -scale * self._held)
+        """Softmax less one-hot, scaled and carried back through the steps. May overwrite the chunk's logits."""
+        out = self._raw if self._owns_logits else torch.empty_like(self._raw)
+        scale = upstream.to(self._local_mass.dtype) * self._counted
+        per_token = (scale * self._local_mass, self._columns, -scale * self._held)
         for raw, out_block, softmax_scale, columns, target_term in _blocks(self._raw, out, *per_token):
             with torch.set_grad_enabled(bool(self._steps)):
                 leaf = raw.detach().requires_grad_(bool(self._steps))
@@ -140,35 +152,35 @@ def _blocks(raw: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, source: Tensor, weight: Tensor | None, bias: Tensor | None, extra: Tensor, task: _Task
+        ctx: Any, source: Tensor, weight: Tensor | None, bias: Tensor | None, extra: Tensor, spec: _LossSpec
     ) -> Tensor:
         ctx.save_for_backward(source, weight, bias)
-        ctx.weight, ctx.task, ctx.store, ctx.chunk, ctx.incomplete = weight, task, active_store(), None, None
-        total = extra.to(torch.promote_types(source.dtype, torch.float32)) * task.scale
-        spans = task.spans(source, weight)
-        if len(spans) > 1 and task.defers and any(ctx.needs_input_grad):
+        ctx.weight, ctx.spec, ctx.store, ctx.chunk, ctx.incomplete = weight, spec, active_store(), None, None
+        total = extra.to(torch.promote_types(source.dtype, torch.float32)) * spec.scale
+        spans = spec.spans(source, weight)
+        if len(spans) > 1 and spec.defers and any(ctx.needs_input_grad):
             ctx.incomplete = total.detach()
             return total
         matrix = None if weight is None else weight.to(source.dtype)
         for span in spans:
             ctx.chunk = None  # free one before making the next
-            ctx.chunk = _Chunk(source, matrix, bias, task, span)
-            total += ctx.chunk.loss * task.scale
+            ctx.chunk = _Chunk(source, matrix, bias, spec, span)
+            total += ctx.chunk.loss * spec.scale
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (source, weight, bias), task = ctx.saved_tensors, ctx.task
+        (source, weight, bias), spec = ctx.saved_tensors, ctx.spec
         needs_source, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        upstream, spans = upstream * task.scale, task.spans(source, weight)
+        upstream, spans = upstream * spec.scale, spec.spans(source, weight)
         incomplete, ctx.incomplete = ctx.incomplete, None
         matrix = None if weight is None else weight.to(source.dtype)
 
         def logit_gradient(span: slice) -> Tensor:
-            chunk, ctx.chunk = ctx.chunk or _Chunk(source, matrix, bias, task, span), None
+            chunk, ctx.chunk = ctx.chunk or _Chunk(source, matrix, bias, spec, span), None
             if incomplete is not None:
-                incomplete.add_(chunk.loss * task.scale)
+                incomplete.add_(chunk.loss * spec.scale)
             return chunk.into_gradient(upstream)
 
         if matrix is None:

@@ -36,11 +36,6 @@ class SplitConv1D(nn.Module):
         return f"nf={self.nf}, nx={self.nx}"
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    kind = type(module)
-    return kind is SplitConv1D or (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-
-
 @dataclass(frozen=True)
 class Lora:
     """The children of a LoRA layer, by name or pattern: the layer that it wraps, and its two factors."""
@@ -55,12 +50,9 @@ class Lora:
 class LayerKinds:
     """What the parallelisms ask about a model's layers. This knows torch's and ours; `hf/layers.py` adds the rest."""
 
-    packages: tuple[str, ...] = ("torch", "rankwise")
-    """Whose code the built-in plans account for."""
-
     def is_transposed(self, module: nn.Module) -> bool:
         """Whether this is a linear layer that stores its weight as (`nx` inputs, `nf` outputs)."""
-        return is_conv1d(module)
+        return type(module) is SplitConv1D
 
     def is_adapter(self, module: nn.Module) -> bool:
         return False
@@ -86,6 +78,10 @@ class LayerKinds:
             return 0
         return 1 if self.is_transposed(module) else None
 
+    def is_linear(self, module: nn.Module) -> bool:
+        """Whether this is a linear layer, or a LoRA adapter on one."""
+        return self.output_dim(self.base_layer(module)) is not None
+
     def output_width(self, module: nn.Module) -> int:
         """The number of outputs of a linear layer, which may be under an adapter."""
         layer: Any = self.base_layer(module)
@@ -95,13 +91,13 @@ class LayerKinds:
 TORCH_LAYERS = LayerKinds()
 
 
-def convert(model: nn.Module) -> None:
-    """Give each stock Linear, Conv1D and Embedding that has no kernel yet one that can defer its weight gradient."""
+def convert(model: nn.Module, kinds: LayerKinds = TORCH_LAYERS) -> None:
+    """Give each stock linear layer and embedding that has no kernel yet one that can defer its weight gradient."""
     for module in model.modules():
         if not patch.is_stock(module) or Level.KERNEL in patch.levels(module) or isinstance(module, SplitConv1D):
             continue
-        if is_conv1d(module) or type(module).forward is nn.Linear.forward:
-            patch.set_kernel(module, partial(_linear_forward, is_conv1d(module)))
+        if kinds.has_linear_forward(module):
+            patch.set_kernel(module, partial(_linear_forward, kinds.is_transposed(module)))
         elif isinstance(module, nn.Embedding) and type(module).forward is nn.Embedding.forward:
             patch.set_kernel(module, _embedding_forward)
 

@@ -170,7 +170,7 @@ class Objective:
         with ExitStack() as stack:
             for module in self._balancing:
                 stack.enter_context(balancing.listening(module, partial(self._balance, state, row, watcher)))
-            with self._token_loss.held_back() if plan.loss is None else nullcontext():
+            with self._token_loss.deferring_head() if plan.loss is None else nullcontext():
                 output = self._call(batch, watcher, stack, self._call.hides_loss() and not state.is_eager)
             loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
         if plan.loss is not None and microbatch.get("is_empty"):

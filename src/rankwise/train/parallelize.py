@@ -19,6 +19,7 @@ from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.hf.refusals import refuse_partial_saves
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
@@ -81,7 +82,7 @@ def parallelize(
     adapter = Adapter(model) if has_adapter(model) else None
 
     plain = PlainModel(model)
-    split = split_model(model, plan, Group(tp.group, mesh.device), checkable=True)
+    split = split_model(model, plan, Group(tp.group, mesh.device), HF_LAYERS, checkable=True)
     pipeline = Pipeline(
         model, plan, Group(pp.group, mesh.device), schedule, microbatches, memory_limit, Group.world(mesh.device)
     )

@@ -20,17 +20,16 @@ from rankwise.parallel.tensor.mappings import (
     scatter_to_tp_region,
 )
 from rankwise.parallel.tensor.partition import even_range
-from rankwise.parallel.tensor.reading import base_layer
 
 
 class Region:
-    """The stretch of a forward pass from column-split layers to a row-split one, in which activations are split."""
+    """The part of a forward pass from column-split layers to a row-split one, in which activations are split."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self._device: torch.device | None = None  # while the region is open
         self._entered: list[tuple[Tensor, int, Tensor]] = []
-        self._rejoin: Callable[[], object] | None = None
+        self._restore_rng: Callable[[], object] | None = None
 
     def enter(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
@@ -38,29 +37,29 @@ class Region:
         self._device = value.device
         if not (value.requires_grad and torch.is_grad_enabled()):
             return value
-        # Layers that read the same input, as query, key and value do, share one sum of its gradient.
-        for original, version, marked in self._entered:
+        # Layers that read the same input, as query, key and value do, share one all-reduce of its gradient.
+        for original, version, copied in self._entered:
             if original is value and version == _compat.version(value):
-                return marked
-        marked = copy_to_tp_region(value, self.group)
-        self._entered.append((value, _compat.version(value), marked))
-        return marked
+                return copied
+        copied = copy_to_tp_region(value, self.group)
+        self._entered.append((value, _compat.version(value), copied))
+        return copied
 
-    def draw_apart(self) -> None:
-        if self._rejoin is None and self._device is not None:
-            self._rejoin = rng.enter_rank_stream(self.group.rank, self._device)
+    def use_rank_rng(self) -> None:
+        if self._restore_rng is None and self._device is not None:
+            self._restore_rng = rng.enter_rank_stream(self.group.rank, self._device)
 
-    def draw_together(self) -> None:
-        if self._rejoin is not None:
-            self._rejoin()
-            self._rejoin = None
+    def use_shared_rng(self) -> None:
+        if self._restore_rng is not None:
+            self._restore_rng()
+            self._restore_rng = None
 
     def leave(self) -> None:
         self._device = None
         self._entered.clear()
-        self.draw_together()
+        self.use_shared_rng()
 
-    def end_with(self, name: str, _module: nn.Module, _args: object, output: object) -> None:
+    def require_closed(self, name: str, _module: nn.Module, _args: object, output: object) -> None:
         """A forward hook for the module that holds the region. `output` is None if that module raised."""
         is_open = self._device is not None
         self.leave()
@@ -70,7 +69,7 @@ class Region:
                 "Make that layer 'colwise_gather_output'."
             )
 
-    def forbid(self, name: str, *_hook_arguments: object) -> None:
+    def refuse_inside(self, name: str, *_hook_arguments: object) -> None:
         """Refuse to run an unplanned layer here, where its replicas could get different gradients."""
         if self._device is not None:
             raise UnsupportedError(
@@ -79,18 +78,17 @@ class Region:
             )
 
 
-def column(module: nn.Module, region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def column(module: nn.Module, is_lora: bool, region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not (module.training or torch.is_grad_enabled()):
         return inner(*args, **kwargs)
-    drops_input = base_layer(module) is not module  # LoRA's dropout acts on the input, which is still replicated
-    if drops_input:
-        region.draw_together()
+    if is_lora:  # LoRA's dropout acts on the input, which is still replicated
+        region.use_shared_rng()
     args, kwargs = tuple(map(region.enter, args)), {key: region.enter(value) for key, value in kwargs.items()}
-    if module.training and not drops_input:
-        region.draw_apart()
+    if module.training and not is_lora:
+        region.use_rank_rng()
     output = inner(*args, **kwargs)
-    if module.training and drops_input:
-        region.draw_apart()
+    if module.training and is_lora:
+        region.use_rank_rng()
     return output
 
 
@@ -101,8 +99,10 @@ def row(region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
         region.leave()
 
 
-def column_then_row(module: nn.Module, region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-    return row(region, column, module, region, inner, *args, **kwargs)
+def column_then_row(
+    module: nn.Module, is_lora: bool, region: Region, inner: Forward, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    return row(region, column, module, is_lora, region, inner, *args, **kwargs)
 
 
 def gathered_column(group: Group, width: int, inner: Forward, features: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ def scattered_row(group: Group, inner: Forward, features: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`size` tokens, spread evenly over `group`."""
+    """`size` tokens, sharded evenly over `group`."""
 
     size: int
     group: Group

@@ -1,4 +1,4 @@
-"""The loss of an unmodified language model, with its head held back so that the two can be fused."""
+"""The loss of an unmodified language model, with its head's matmul deferred so that the two can be fused."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,30 +13,27 @@ from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
-from rankwise.ops.layers import SplitLinear
+from rankwise.ops.layers import LayerKinds, SplitLinear
 from rankwise.ops.linear import is_plain
 from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.tensor.layers import Vocabulary
-from rankwise.parallel.tensor.mappings import (
-    copy_to_tp_region,
-    gather_from_tp_region,
-)
+from rankwise.parallel.tensor.mappings import copy_to_tp_region, gather_from_tp_region
 from rankwise.parallel.tensor.pending import HeadCall, PendingLogits
-from rankwise.parallel.tensor.reading import ancestors, base_layer, matches, output_dim, output_width
+from rankwise.parallel.tensor.resolve import ancestors, matches
 from rankwise.plan import Plan
 
 
 class _Head:
     """The linear layer that makes the logits. Build this before the layer is cut."""
 
-    def __init__(self, module: nn.Module, group: Group, weight_stays: bool) -> None:
+    def __init__(self, module: nn.Module, vocabulary: Vocabulary, weight_stays: bool) -> None:
         self._module: Any = module
         self._weight_stays = weight_stays
-        self.vocabulary = Vocabulary(output_width(module), group)
+        self.vocabulary = vocabulary
         self._was_called = False
 
     @contextmanager
-    def held_back(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         module = self._module
         # A forward that was replaced since must run. Backward hooks need the real output, as it leaves the module.
         if patch.is_overridden(module) or _compat.has_backward_hooks(module):
@@ -57,16 +54,16 @@ class _Head:
     def _pending_forward(self, local: Forward, fusable: bool, _inner: Forward, input: Tensor) -> Tensor:
         self._was_called, group = True, self.vocabulary.group
         hidden = copy_to_tp_region(input, group) if group.size > 1 else input
-        # A stand-in can be neither traced nor recomputed, and a checkpoint would do the second.
+        # A placeholder can be neither traced nor recomputed, and a checkpoint would do the second.
         if torch.compiler.is_compiling() or _is_checkpointed():
             return self._gathered(local(hidden))
         device = hidden.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         if fusable and is_plain(hidden, self._module.weight):
             trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
-            hidden = hidden.clone()  # the model may change it in place before the product is taken
+            hidden = hidden.clone()  # the model may change it in place before the matmul runs
             call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
-            description = self._describe_product(hidden)
+            description = self._describe_matmul(hidden)
 
             def finish(source: Tensor) -> Tensor:
                 return self._gathered(local(source))
@@ -81,7 +78,7 @@ class _Head:
         group = self.vocabulary.group
         return gather_from_tp_region(local, group, self.vocabulary.size) if group.size > 1 else local
 
-    def _describe_product(self, hidden: Tensor) -> Logits:
+    def _describe_matmul(self, hidden: Tensor) -> Logits:
         weight, bias, device = self._module.weight, self._module.bias, hidden.device.type
         casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
@@ -93,29 +90,30 @@ def _is_checkpointed() -> bool:
     return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
 
 
-def _find_head(model: nn.Module, plan: Plan, group: Group) -> _Head | None:
+def _find_head(model: nn.Module, plan: Plan, group: Group, kinds: LayerKinds) -> _Head | None:
     if plan.head is None:
         return None
     if matches(model, plan.head) != [plan.head]:
         raise InputError(f"The plan's head, {plan.head!r}, is not a module of {type(model).__name__}. Give its name.")
     module = model.get_submodule(plan.head)
-    if output_dim(base_layer(module)) is None:
+    if not kinds.is_linear(module):
         return None
+    vocabulary = Vocabulary(kinds.output_width(module), group)
     # ZeRO-3 frees a block's weights as soon as the block returns, which is before the loss runs.
-    return _Head(module, group, weight_stays=plan.blocks not in set(ancestors(plan.head)))
+    return _Head(module, vocabulary, weight_stays=plan.blocks not in set(ancestors(plan.head)))
 
 
 class TokenLoss:
-    def __init__(self, model: nn.Module, plan: Plan, vocabulary_group: Group) -> None:
-        self._head = _find_head(model, plan, vocabulary_group)
+    def __init__(self, model: nn.Module, plan: Plan, vocabulary_group: Group, kinds: LayerKinds) -> None:
+        self._head = _find_head(model, plan, vocabulary_group, kinds)
         self._auxiliary_loss = plan.auxiliary_loss
 
-    def held_back(self) -> AbstractContextManager[None]:
+    def deferring_head(self) -> AbstractContextManager[None]:
         """Meanwhile the head returns `PendingLogits`, so that a cross-entropy of them is fused with it."""
-        return self._head.held_back() if self._head else nullcontext()
+        return self._head.deferred() if self._head else nullcontext()
 
     def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        with self.held_back():
+        with self.deferring_head():
             output = run_model()
         return self.of(output, targets, scale)
 

@@ -8,6 +8,14 @@ from rankwise.plan import Heads, Split
 Range = tuple[int, int]
 
 
+class SplitError(UnsupportedError):
+    """Tensor parallelism cannot split this model. A command joins `fault` to a remedy of its own, which names flags."""
+
+    def __init__(self, fault: str, remedy: str = "", flag_remedy: str = "") -> None:
+        super().__init__(f"{fault} {remedy}".rstrip())
+        self.fault, self.flag_remedy = fault, flag_remedy or remedy
+
+
 @dataclass(frozen=True)
 class HeadShare:
     """One rank's heads. A rank holds whole groups of heads, or else part of one group and a copy of its key/value."""
@@ -55,16 +63,15 @@ def cut_features(name: str, length: int, dim: int, split: Split, rank: int, size
     """Cut each of `split.parts` equal parts evenly."""
     if not isinstance(split.parts, int):
         raise UnsupportedError(f"{name} has the parts {split.parts}, so Plan.heads must name its attention module.")
-    units, rest = divmod(length, split.parts * split.unit)
-    if rest:
-        raise UnsupportedError(
-            f"{name} has {length} features, which are not {split.parts} equal parts in units of {split.unit}. "
-            "Correct its Split in the plan."
+    units, remainder = divmod(length, split.parts * split.unit)
+    if remainder:
+        raise SplitError(
+            f"{name} has {length} features, which are not {split.parts} equal parts in units of {split.unit}.",
+            "Correct its Split in the plan.",
         )
     if units < size:
-        raise UnsupportedError(
-            f"tp={size} cannot split {name}: it has {units} features. Use tp of {units} or less, or --pp."
-        )
+        fault, remedy = f"tp={size} cannot split {name}: it has {units} features.", f"Use tp of {units} or less"
+        raise SplitError(fault, f"{remedy}, or pp.", f"{remedy}, or --pp.")
     start, stop = even_range(units, rank, size)
     ranges = tuple(
         ((part * units + start) * split.unit, (part * units + stop) * split.unit) for part in range(split.parts)
@@ -76,11 +83,11 @@ def cut_heads(name: str, length: int, dim: int, split: Split, heads: Heads, rank
     """Cut each fused part between its heads."""
     parts = ("q",) * split.parts if isinstance(split.parts, int) else split.parts
     counts = [heads.query if part == "q" else heads.key_value for part in parts]
-    width, rest = divmod(length, sum(counts))
-    if rest:
-        raise UnsupportedError(
-            f"{name} has {length} features, which are not {' + '.join(map(str, counts))} heads of one width. "
-            "Correct its parts or its Heads in the plan."
+    width, remainder = divmod(length, sum(counts))
+    if remainder:
+        raise SplitError(
+            f"{name} has {length} features, which are not {' + '.join(map(str, counts))} heads of one width.",
+            "Correct its parts or its Heads in the plan.",
         )
     share = share_heads(heads, rank, size)
     ranges, owned, copied = [], [], []

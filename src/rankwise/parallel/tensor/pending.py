@@ -1,7 +1,7 @@
-"""Stand-ins for the head's output and its cross-entropy, so that the model's code decides whether they are fused.
+"""Placeholders for the head's output and its cross-entropy, so that the model's code decides whether they are fused.
 
 Reshaping, row selection, scaling, capping and casting of the logits are recorded. `F.cross_entropy` of the result is
-the fused loss. Any other use computes the real tensor, as the model would have without the stand-in.
+the fused loss. Any other use computes the real tensor, as the model would have without the placeholder.
 """
 
 import weakref
@@ -14,8 +14,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from rankwise import _compat
+from rankwise._compat import tree_map_only
 from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
 from rankwise.parallel.tensor.mappings import (
     Transform,
@@ -44,12 +45,12 @@ class HeadCall:
 
 
 class _Recompute(torch.autograd.Function):
-    """A stand-in's own gradient. Only a custom autograd Function, which bypasses `__torch_function__`, reaches it."""
+    """A placeholder's gradient. Only a custom autograd Function, which bypasses `__torch_function__`, reaches it."""
 
     @staticmethod
-    def forward(ctx: Any, blank: Tensor, call: HeadCall, from_source: Transform, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, nans: Tensor, call: HeadCall, from_source: Transform, *inputs: Tensor) -> Tensor:
         ctx.call, ctx.from_source = call, from_source
-        return blank.detach()
+        return nans.detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -68,9 +69,9 @@ class _Pending(Tensor):
     derived: list["weakref.ref[_Pending]"]
 
     @classmethod
-    def _new(cls, like: Tensor, shape: Any, call: HeadCall, from_source: Transform, compute: Any) -> Self:
-        blank = like.new_full((), torch.nan).expand(shape)
-        pending = _Recompute.apply(blank, call, from_source, call.source, *call.parameters).as_subclass(cls)
+    def create(cls, like: Tensor, shape: Any, call: HeadCall, from_source: Transform, compute: Any) -> Self:
+        nans = like.new_full((), torch.nan).expand(shape)
+        pending = _Recompute.apply(nans, call, from_source, call.source, *call.parameters).as_subclass(cls)
         pending.call, pending.from_source, pending.compute = call, from_source, cache(call.modes()(compute))
         pending.is_computed, pending.derived = False, []
         return pending
@@ -84,8 +85,8 @@ class _Pending(Tensor):
                     derived.whole()
         return value
 
-    def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The stand-in for `func(self, *args, **kwargs)`, if there is one."""
+    def record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """The placeholder for `func(self, *args, **kwargs)`, if there is one."""
         return None
 
     @classmethod
@@ -93,11 +94,11 @@ class _Pending(Tensor):
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _compat.disable_torch_function():
                 return func(*args, **kwargs)
         first = args[0] if args else None
         if isinstance(first, _Pending) and not first.is_computed and first.call.grad_enabled == torch.is_grad_enabled():
-            recorded = first._record(name.removeprefix("__").removesuffix("__"), func, args[1:], kwargs)
+            recorded = first.record(name.removeprefix("__").removesuffix("__"), func, args[1:], kwargs)
             if recorded is not None:
                 return recorded
         args, kwargs = tree_map_only(_Pending, _Pending.whole, (args, kwargs))
@@ -108,7 +109,7 @@ class PendingLoss(_Pending):
     """`F.cross_entropy` of pending logits."""
 
     scaled: Callable[[Tensor], Tensor]
-    """A multiple of the loss, for a caller that reads it only after backward. That saves one product with the head."""
+    """A multiple of the loss, for a caller that reads it only after backward. That saves one matmul with the head."""
     value: Callable[[], Tensor]
     """The loss, without any change that the model has made to it in place."""
 
@@ -119,11 +120,11 @@ class PendingLogits(_Pending):
     @classmethod
     def of(cls, description: Logits, like: Tensor, call: HeadCall, from_source: Transform, compute: Any) -> Self:
         shape = (*description.source.shape[:-1], description.vocabulary.size)
-        pending = cls._new(like, shape, call, from_source, compute)
+        pending = cls.create(like, shape, call, from_source, compute)
         pending.description = description
         return pending
 
-    def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         def step(logits: Tensor) -> Tensor:
             return func(logits, *args, **kwargs)
 
@@ -174,7 +175,7 @@ class PendingLogits(_Pending):
             total = cross_entropy(description, target, zero, 1.0, may_defer=False)
             return (total / count.clamp(min=1)).where(count > 0, torch.nan)
 
-        loss = PendingLoss._new(zero, (), call, lambda source: step(before(source)), lambda: value().clone())
+        loss = PendingLoss.create(zero, (), call, lambda source: step(before(source)), lambda: value().clone())
         loss.scaled, loss.value = scaled, value
         return loss
 

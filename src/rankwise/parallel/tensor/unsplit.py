@@ -17,11 +17,8 @@ from rankwise.distributed.group import Group
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.tensor.layers import substituting
-from rankwise.parallel.tensor.mappings import (
-    Transform,
-    gather_weight_from_tp_region,
-)
-from rankwise.parallel.tensor.reading import Reading, ancestors, join
+from rankwise.parallel.tensor.mappings import Transform, gather_weight_from_tp_region
+from rankwise.parallel.tensor.resolve import ResolvedPlan, ancestors, join
 from rankwise.plan import Plan
 from rankwise.shards import Shard
 
@@ -32,9 +29,9 @@ class Unsplit:
     """Build this before the model's sizes are shrunk, and `install` it once the model is split."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, reading: Reading, shards: Mapping[str, Shard], group: Group
+        self, model: nn.Module, plan: Plan, resolved: ResolvedPlan, shards: Mapping[str, Shard], group: Group
     ) -> None:
-        self._model, self._reading, self._shards, self._group = model, reading, shards, group
+        self._model, self._resolved, self._shards, self._group = model, resolved, shards, group
         # The head stays split, since the loss is fused with it.
         self._paths = {
             module: path for path, module in model.named_modules() if plan.head not in (path, *ancestors(path))
@@ -47,7 +44,7 @@ class Unsplit:
         self._compare: Compare | None = None
 
     def install(self) -> None:
-        holders = {name.rpartition(".")[0] for name in self._reading.cuts} | self._reading.owners.keys()
+        holders = {name.rpartition(".")[0] for name in self._resolved.cuts} | self._resolved.owners.keys()
         for module, path in self._paths.items():
             before = self._before[module]
             for key, value in patch.unpatched_attributes(module).items():
@@ -58,16 +55,13 @@ class Unsplit:
         self._before.clear()
 
     def runs_foreign_code(self) -> bool:
-        """Whether code that transformers' plans do not know of, such as a hook, meets split weights or activations."""
-        split = self._reading.owners.keys() | self._reading.modules.keys()
+        """Whether code that the built-in plans do not know of, such as a hook, meets split weights or activations."""
+        split = self._resolved.owners.keys() | self._resolved.modules.keys()
         for module, path in self._paths.items():
             is_inside = not split.isdisjoint(ancestors(path))
             if not (is_inside or path in split):
                 continue
-            code: list[Any] = [type(module)]
-            if is_inside:
-                for hooks in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
-                    code += vars(module)[hooks].values()
+            code: list[Any] = [type(module), *(_compat.module_hooks(module) if is_inside else ())]
             if not patch.is_stock(module) or any(map(_is_foreign, code)):
                 return True
         return False
@@ -97,7 +91,7 @@ class Unsplit:
         path = self._paths[module]
         if path in self._around_blocks:
             return substituting(self._gathers(module, recurse=False), local, *args, **kwargs)
-        if self._compare and self._reading.modules.get(path) not in ("colwise", "rowwise"):
+        if self._compare and self._resolved.modules.get(path) not in ("colwise", "rowwise"):
             self._switch(on=False)
             own_args, own_kwargs = _copies((args, kwargs))
             got = split(*own_args, **own_kwargs)
@@ -121,7 +115,7 @@ class Unsplit:
             (holder, key, partial(gather_weight_from_tp_region, group=self._group, shard=self._shards[name]))
             for holder in (module.modules() if recurse else [module])
             for key in (_compat.own_parameters(holder) if holder in self._paths else ())
-            if (name := join(self._paths[holder], key)) in self._reading.cuts
+            if (name := join(self._paths[holder], key)) in self._resolved.cuts
         ]
 
 

@@ -13,14 +13,16 @@ from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
-from rankwise.errors import InputError
+from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.identity import ModelIdentity
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.hf.loading import build_model, open_model, open_processor, open_tokenizer
 from rankwise.hf.models import context_length, embedding_shape
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
-from rankwise.parallel.tensor.reading import read_plan
+from rankwise.parallel.tensor.partition import SplitError
+from rankwise.parallel.tensor.resolve import resolve_plan
 from rankwise.schedules import KINDS, Schedule
 from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
@@ -126,7 +128,11 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
 
 def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
     if options.tp > 1:
-        read_plan(meta_model, complete_plan(meta_model, None, options.tp, options.pp, options.recompute), 0, options.tp)
+        try:
+            plan = complete_plan(meta_model, None, options.tp, options.pp, options.recompute)
+            resolve_plan(meta_model, plan, 0, options.tp, HF_LAYERS)
+        except SplitError as error:
+            raise UnsupportedError(f"{error.fault} {error.flag_remedy}") from None
     blocks = find_blocks(meta_model)
     # With a block for each rank there is no doubt, and no need to search for a schedule twice.
     if blocks is not None and options.pp > len(_compat.own_modules(meta_model.get_submodule(blocks))):

@@ -3,13 +3,13 @@ import torch
 from torch import nn
 
 from rankwise import SplitConv1D
-from rankwise.parallel.tensor import decoding
+from rankwise.ops import decoding
 
 
 def _sped_up(layer, dtype):
-    decoding.use_kernel(layer.requires_grad_(False))
-    for name, home in decoding.homes(layer, dtype):
-        layer.get_parameter(name).data = home.copy_(layer.get_parameter(name))
+    decoding.use_matvec(layer.requires_grad_(False))
+    for name, buffer in decoding.allocate_weights(layer, dtype):
+        layer.get_parameter(name).data = buffer.copy_(layer.get_parameter(name))
     return layer
 
 

@@ -1,40 +1,40 @@
-"""Read a `Plan` against a model: what happens to each module and parameter. Changes nothing; refuses what is wrong."""
+"""Resolve a `Plan` against a model: how each module and parameter is split. Changes nothing; refuses a wrong plan."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from rankwise.errors import UnsupportedError
-from rankwise.ops.layers import is_conv1d
-from rankwise.parallel.tensor.partition import Cut, cut_features, cut_heads
+from rankwise import _compat
+from rankwise.ops.layers import LayerKinds, Lora
+from rankwise.parallel.tensor.partition import Cut, SplitError, cut_features, cut_heads
 from rankwise.plan import Heads, Plan, Split
 
 T = TypeVar("T")
 
 COLUMNS = ("colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")
-SUMMED = "replicated_with_grad_allreduce"
-STYLES = (*COLUMNS, *ROWS, "embedding_rowwise", "region", SUMMED, "added_once", "replicate")
+GRAD_ALLREDUCE = "replicated_with_grad_allreduce"
+STYLES = (*COLUMNS, *ROWS, "embedding_rowwise", "region", GRAD_ALLREDUCE, "added_once", "replicate")
 _HEAD_ATTRIBUTES = ("num_heads", "n_heads", "n_head", "nhead", "num_attention_heads", "head_dim", "head_size")
 
 
 @dataclass
-class Reading:
+class ResolvedPlan:
     """A plan in terms of one model's own names, for one rank."""
 
     heads: dict[str, Heads]
     modules: dict[str, str] = field(default_factory=dict)
-    """The style of each module at whose edge the ranks communicate."""
+    """The style of each module whose input or output is communicated."""
     cuts: dict[str, Cut] = field(default_factory=dict)
     replicas: dict[str, str] = field(default_factory=dict)
     """The style of each parameter that is named but not cut."""
     owners: dict[str, None] = field(default_factory=dict)
     """The smallest modules that hold both a colwise and a rowwise layer."""
 
-    def names(self, parameter: str) -> bool:
+    def covers(self, parameter: str) -> bool:
         return parameter in self.cuts or parameter in self.replicas
 
 
@@ -52,50 +52,31 @@ def matches(module: nn.Module, pattern: str) -> list[str]:
     """The names of the modules and parameters under `module` that `pattern` matches."""
     if not pattern:
         return [""]
-    first, _, rest = pattern.partition(".")
-    found = [name for name, value in module._parameters.items() if value is not None and not rest]
+    first, _, tail = pattern.partition(".")
+    found = [name for name, value in _compat.own_parameters(module).items() if value is not None and not tail]
     found = [name for name in found if fnmatchcase(name, first)]
-    for name in module._modules if "*" in first else [first]:
-        if (child := module._modules.get(name)) is not None and fnmatchcase(name, first):
-            found.extend(join(name, inner) for inner in matches(child, rest))
+    for name in _compat.own_modules(module) if "*" in first else [first]:
+        if (child := _compat.own_modules(module).get(name)) is not None and fnmatchcase(name, first):
+            found.extend(join(name, inner) for inner in matches(child, tail))
     return found
 
 
-def output_dim(module: nn.Module) -> int | None:
-    """The dimension of a linear layer's weight that runs over its outputs; None for any other module."""
-    if isinstance(module, nn.Linear):
-        return 0
-    return 1 if is_conv1d(module) else None
-
-
-def base_layer(module: nn.Module) -> nn.Module:
-    """The layer under a LoRA adapter, or the module itself."""
-    return module.get_submodule("base_layer") if isinstance(module._modules.get("lora_A"), nn.ModuleDict) else module
-
-
-def output_width(module: nn.Module) -> int:
-    """The number of outputs of a linear layer, which may be under an adapter."""
-    layer: Any = base_layer(module)
-    return layer.out_features if output_dim(layer) == 0 else layer.nf
-
-
-def read_plan(model: nn.Module, plan: Plan, rank: int, size: int) -> Reading:
+def resolve_plan(model: nn.Module, plan: Plan, rank: int, size: int, kinds: LayerKinds) -> ResolvedPlan:
     if not plan.tp:
-        raise UnsupportedError(
-            f"tp={size} needs to know which layers of {type(model).__name__} to split, and the plan names none. "
-            "Pass a Plan with tp styles, or use --pp or --dp."
-        )
-    return _Reader(model, plan, rank, size).read()
+        fault = f"tp={size} needs to know which layers of {type(model).__name__} to split, and the plan names none."
+        remedy = "Pass a Plan with tp styles, or use"
+        raise SplitError(fault, f"{remedy} pp or dp.", f"{remedy} --pp or --dp.")
+    return _Resolver(model, plan, rank, size, kinds).resolve()
 
 
-class _Reader:
-    def __init__(self, model: nn.Module, plan: Plan, rank: int, size: int) -> None:
-        self.model, self.plan, self.rank, self.size = model, plan, rank, size
+class _Resolver:
+    def __init__(self, model: nn.Module, plan: Plan, rank: int, size: int, kinds: LayerKinds) -> None:
+        self.model, self.plan, self.rank, self.size, self.kinds = model, plan, rank, size, kinds
         self.parameters = dict(model.named_parameters(remove_duplicate=False))
-        self.reading = Reading(self._expand(plan.heads))
+        self.resolved = ResolvedPlan(self._expand(plan.heads))
 
-    def read(self) -> Reading:
-        for name, heads in self.reading.heads.items():
+    def resolve(self) -> ResolvedPlan:
+        for name, heads in self.resolved.heads.items():
             if heads.query < self.size:
                 raise self._refusal(name, f"it has {heads.query} attention heads", f"tp of {heads.query} or less")
         for name, entry in self._expand(self.plan.tp).items():
@@ -103,19 +84,19 @@ class _Reader:
             if split.style not in STYLES:
                 raise self._refusal(name, f"its style {split.style!r} is not one of {', '.join(STYLES)}")
             if name in self.parameters:
-                self._read_parameter(name, split)
+                self._resolve_parameter(name, split)
             else:
-                self._read_module(name, split)
-        self._sum_the_rest_of_containers()
+                self._resolve_module(name, split)
+        self._reduce_unnamed_parameters()
         self._find_owners()
         self._check_attention()
         self._require_styles()
         self._check_ties()
-        return self.reading
+        return self.resolved
 
-    def _refusal(self, name: str, reason: str, remedy: str = "--dp") -> UnsupportedError:
-        name = name or type(self.model).__name__
-        return UnsupportedError(f"tp={self.size} cannot split {name}: {reason}. Use {remedy}, or --pp.")
+    def _refusal(self, name: str, reason: str, remedy: str = "") -> SplitError:
+        fault = f"tp={self.size} cannot split {name or type(self.model).__name__}: {reason}."
+        return SplitError(fault, f"Use {remedy or 'dp'}, or pp.", f"Use {remedy or '--dp'}, or --pp.")
 
     def _expand(self, entries: Mapping[str, T]) -> dict[str, T]:
         expanded = {}
@@ -125,47 +106,47 @@ class _Reader:
             expanded.update(dict.fromkeys(names, entry))
         return expanded
 
-    def _read_parameter(self, name: str, split: Split) -> None:
+    def _resolve_parameter(self, name: str, split: Split) -> None:
         if split.style in ("colwise", "rowwise"):
             self._cut(name, split.dim, split)
-        elif split.style in (SUMMED, "added_once", "replicate"):
-            self.reading.replicas[name] = split.style
+        elif split.style in (GRAD_ALLREDUCE, "added_once", "replicate"):
+            self.resolved.replicas[name] = split.style
         else:
             raise self._refusal(name, f"{split.style!r} is a style for modules, and this is a parameter")
 
-    def _read_module(self, name: str, split: Split) -> None:
+    def _resolve_module(self, name: str, split: Split) -> None:
         module = self.model.get_submodule(name)
-        if split.style in (SUMMED, "added_once", "replicate"):
-            self.reading.replicas.update({inner: split.style for inner, _ in module.named_parameters(name)})
+        if split.style in (GRAD_ALLREDUCE, "added_once", "replicate"):
+            self.resolved.replicas.update({inner: split.style for inner, _ in module.named_parameters(name)})
             return
         if name == self.plan.head and split.style == "colwise":
             split = replace(split, style="colwise_gather_output")
-        self.reading.modules[name] = split.style
+        self.resolved.modules[name] = split.style
         if split.style == "embedding_rowwise":
             if not isinstance(module, nn.Embedding) or module.max_norm or module.scale_grad_by_freq:
                 raise self._refusal(name, "'embedding_rowwise' is for an nn.Embedding that only looks rows up")
             self._cut(join(name, "weight"), 0, split)
-        elif output_dim(base_layer(module)) is not None and split.style != "region":
-            self._read_linear(name, module, split)
-        elif "base_layer" in module._modules and split.style != "region":
+        elif self.kinds.is_linear(module) and split.style != "region":
+            if lora := self.kinds.lora(module):
+                self._cut_lora(name, module, lora, split)
+            else:
+                self._cut_linear(name, split)
+        elif self.kinds.is_adapter(module) and split.style != "region":
             raise self._refusal(name, f"its adapter, from {type(module).__module__}, is not plain LoRA")
-        elif split.style != "region" and not (split.style == "colwise" and name in self.reading.heads):
+        elif split.style != "region" and not (split.style == "colwise" and name in self.resolved.heads):
             raise self._refusal(name, f"{split.style!r} is for linear layers, and this is a {type(module).__name__}")
 
-    def _read_linear(self, name: str, module: nn.Module, split: Split) -> None:
-        if base_layer(module) is module:
-            return self._cut_linear(name, split)
-        if getattr(module, "lora_variant", None):
+    def _cut_lora(self, name: str, module: nn.Module, lora: Lora, split: Split) -> None:
+        if lora.is_variant:
             raise self._refusal(name, "its adapter is a variant of LoRA, such as DoRA, that reads the whole weight")
-        self._cut_linear(join(name, "base_layer"), split)
-        for factor in matches(module, "lora_B.*" if split.style in COLUMNS else "lora_A.*"):
+        self._cut_linear(join(name, lora.base), split)
+        for factor in matches(module, lora.up if split.style in COLUMNS else lora.down):
             self._cut_linear(join(name, factor), split)
-        for bias in matches(module, "lora_B.*.bias") if split.style in ROWS else []:
-            self.reading.replicas[join(name, bias)] = "added_once"
-        return None
+        for bias in matches(module, f"{lora.up}.bias") if split.style in ROWS else []:
+            self.resolved.replicas[join(name, bias)] = "added_once"
 
     def _cut_linear(self, name: str, split: Split) -> None:
-        outputs = output_dim(self.model.get_submodule(name))
+        outputs = self.kinds.output_dim(self.model.get_submodule(name))
         weight, bias = join(name, "weight"), join(name, "bias")
         if outputs is None or weight not in self.parameters or not self.parameters[weight].is_floating_point():
             raise self._refusal(name, "its weight is quantised or computed from other parameters")
@@ -173,14 +154,14 @@ class _Reader:
         if bias in self.parameters and split.style in COLUMNS:
             self._cut(bias, 0, split)
         elif bias in self.parameters:
-            self.reading.replicas[bias] = "added_once"
+            self.resolved.replicas[bias] = "added_once"
 
     def _cut(self, name: str, dim: int, split: Split) -> None:
         shape = self.parameters[name].shape
         if not -len(shape) <= dim < len(shape):
             raise self._refusal(name, f"its shape {tuple(shape)} has no dimension {dim}", "another dim in its Split")
         dim %= len(shape)
-        heads = next((self.reading.heads[owner] for owner in ancestors(name) if owner in self.reading.heads), None)
+        heads = next((self.resolved.heads[owner] for owner in ancestors(name) if owner in self.resolved.heads), None)
         if split.style not in ("colwise", "rowwise"):
             cut = cut_features(name, shape[dim], dim, Split(split.style), self.rank, self.size)
         elif heads:
@@ -189,41 +170,41 @@ class _Reader:
             cut = cut_features(name, shape[dim], dim, split, self.rank, self.size)
         if cut.copied and split.style == "rowwise":
             raise self._refusal(name, "it sums over key/value heads", f"tp of {cut.key_value_heads} or less")
-        self.reading.cuts[name] = cut
+        self.resolved.cuts[name] = cut
 
-    def _sum_the_rest_of_containers(self) -> None:
+    def _reduce_unnamed_parameters(self) -> None:
         """Whatever else a split module holds, such as a LoRA factor, sees only this rank's part of the work."""
-        for name, style in self.reading.modules.items():
-            outer = next((owner for owner in ancestors(name) if owner in self.reading.modules), None)
+        for name, style in self.resolved.modules.items():
+            outer = next((owner for owner in ancestors(name) if owner in self.resolved.modules), None)
             if outer is not None and style not in ("colwise", "rowwise"):
                 raise self._refusal(name, f"it is {style} inside {outer}, which is split", "'colwise' or 'rowwise'")
             for inner, _ in self.model.get_submodule(name).named_parameters(name):
-                if not self.reading.names(inner):
-                    self.reading.replicas[inner] = SUMMED
+                if not self.resolved.covers(inner):
+                    self.resolved.replicas[inner] = GRAD_ALLREDUCE
 
     def _find_owners(self) -> None:
-        styles = self.reading.modules
-        holders = {
+        styles = self.resolved.modules
+        containers = {
             kind: {owner for name, style in styles.items() if style == kind for owner in (name, *ancestors(name))}
             for kind in ("colwise", "rowwise")
         }
         for name, style in styles.items():
-            if style in holders:
+            if style in containers:
                 other = "rowwise" if style == "colwise" else "colwise"
-                owner = next((owner for owner in (name, *ancestors(name)) if owner in holders[other]), None)
+                owner = next((owner for owner in (name, *ancestors(name)) if owner in containers[other]), None)
                 if owner is None:
                     remedy = "'colwise_gather_output' or 'rowwise_split_input' for a layer that stands alone"
                     raise self._refusal(name, f"it is {style}, and no layer is {other}", remedy)
-                self.reading.owners[owner] = None
+                self.resolved.owners[owner] = None
 
     def _check_attention(self) -> None:
-        for name in self.reading.owners:
+        for name in self.resolved.owners:
             module = self.model.get_submodule(name)
             hints = [attribute for attribute in _HEAD_ATTRIBUTES if attribute in vars(module)]
-            inside = any(name in ancestors(attention) for attention in self.reading.heads) if hints else False
-            if hints and name not in self.reading.heads and not inside:
+            inside = any(name in ancestors(attention) for attention in self.resolved.heads) if hints else False
+            if hints and name not in self.resolved.heads and not inside:
                 raise self._refusal(name, f"it has {hints[0]}, but the plan omits its heads", "Plan(heads=...)")
-        for name, heads in self.reading.heads.items():
+        for name, heads in self.resolved.heads.items():
             module = self.model.get_submodule(name)
             for attribute in heads.attributes:
                 value: object = module
@@ -234,15 +215,15 @@ class _Reader:
 
     def _require_styles(self) -> None:
         """Unlike a layer, an owner's own parameter makes no call that would show whether it meets split activations."""
-        for name in (*self.reading.heads, *self.reading.owners):
-            for inner, _ in self.model.get_submodule(name).named_parameters(name, recurse=name in self.reading.heads):
-                if not self.reading.names(inner):
-                    remedy = f"{SUMMED!r} if it meets split activations, or else 'replicate'"
+        for name in (*self.resolved.heads, *self.resolved.owners):
+            for inner, _ in self.model.get_submodule(name).named_parameters(name, recurse=name in self.resolved.heads):
+                if not self.resolved.covers(inner):
+                    remedy = f"{GRAD_ALLREDUCE!r} if it meets split activations, or else 'replicate'"
                     raise self._refusal(name, f"the plan gives no style for {inner}", remedy)
 
     def _check_ties(self) -> None:
         first_names: dict[nn.Parameter, str] = {}
         for name, parameter in self.parameters.items():
             first = first_names.setdefault(parameter, name)
-            if self.reading.cuts.get(name) != self.reading.cuts.get(first):
+            if self.resolved.cuts.get(name) != self.resolved.cuts.get(first):
                 raise self._refusal(name, f"it is tied to {first}, which is split differently", "one split for both")
