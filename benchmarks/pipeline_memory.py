@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from benchmarks.contenders import all_contenders
 from benchmarks.workloads import Workload
 from rankwise.distributed import launch
-from rankwise.parallel.pipeline.watching import storages, watching
+from rankwise.parallel.pipeline.tracing import storages, tracing
 
 
 def peak_activations(step, batch):
@@ -38,7 +38,7 @@ def peak_activations(step, batch):
                 changes.append(alive[id(storage)])
                 weakref.finalize(storage, freed, id(storage))
 
-    with register_optimizer_step_pre_hook(lambda *_: lasting.update(n for n, _ in alive.values())), watching(note):
+    with register_optimizer_step_pre_hook(lambda *_: lasting.update(n for n, _ in alive.values())), tracing(note):
         step(batch)
     return max(accumulate(size for serial, size in changes if serial not in lasting))
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import rankwise as rw
 from rankwise.distributed.group import Group
 from rankwise.parallel.pipeline import Pipeline
-from rankwise.parallel.pipeline.tuning import Tuner
+from rankwise.parallel.pipeline.tuning import ScheduleTuner
 from rankwise.plan import Plan
 from rankwise.schedules import Costs, simulate
 from tests.models import batches, tiny_model
@@ -83,7 +83,7 @@ def test_a_resumed_run_keeps_its_choice_where_it_fits(ranks, tmp_path):
 
 def memory(recompute, limit):
     pipeline = chosen(recompute, memory_limit=limit)
-    costs = pipeline._arrangement.costs
+    costs = pipeline._partition.costs
     return simulate(pipeline.schedule, costs).peak_memory, min(costs.w_memory)
 
 
@@ -97,8 +97,8 @@ def test_memory_is_measured_and_kept_within_the_limit(ranks):
 def test_the_default_limit_is_the_peak_of_1f1b_on_its_own_cut():
     # As in distilgpt2: the head is nearly half of the work, so 1F1B's first rank holds 2 microbatches of 5 blocks.
     shares = [range(0), range(3), range(3, 6), range(6, 6)]
-    tuner = Tuner([1, *[10] * 6, 48], shares, (0, 1, 1, 0), 4, None)
+    tuner = ScheduleTuner([1, *[10] * 6, 48], shares, (0, 1, 1, 0), 4, None)
     times, memory = [1, 30, 30, 48], [0, 3, 3, 2]
     costs = Costs(times, times, times, memory=memory)
-    timeline = simulate(tuner.best(costs, tuner.opening()), costs)
+    timeline = simulate(tuner.best(costs, tuner.first_schedule()), costs)
     assert 9 <= timeline.peak_memory <= 10 and timeline.bubble_rate < 0.25

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
 from rankwise.backend.process_group import transport
-from rankwise.parallel.pipeline.timing import Report
+from rankwise.parallel.pipeline.profiling import Report
 from rankwise.tables import format_table
 from rankwise.train.run.loop import Run, StepRecord
 from rankwise.train.run.outputs import CHECKPOINTS

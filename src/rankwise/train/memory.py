@@ -1,20 +1,22 @@
 """What each rank of a layout would hold, worked out from a model on the meta device, with no processes."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankwise._compat import tree_map_only
 from rankwise.distributed.axes import axis_sizes
 from rankwise.distributed.group import Group
 from rankwise.layout import Layout
+from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
 from rankwise.parallel.data import footprint
 from rankwise.parallel.pipeline import preview
+from rankwise.parallel.pipeline.tracing import ActivationMeter, tracing
 from rankwise.parallel.tensor import split_model
 from rankwise.schedules import Schedule
 from rankwise.train.planning import complete_plan
@@ -30,7 +32,7 @@ _ALLOCATOR_SLACK = 0.2
 
 @dataclass(frozen=True)
 class RankMemory:
-    """The bytes of one pipeline position, on the first and so the fullest of its tensor-parallel ranks."""
+    """The bytes of one pipeline position, on its first tensor-parallel rank, which holds the most."""
 
     blocks: list[range]
     weights: int
@@ -38,7 +40,7 @@ class RankMemory:
     optimizer: int
     activations: int
     overhead: int
-    """Libraries' workspaces, and the gaps that activations leave in the allocator."""
+    """Libraries' workspaces, and allocator fragmentation."""
 
     @property
     def total(self) -> int:
@@ -56,7 +58,7 @@ def estimate(
     optimizer_states: int = 2,
     shares_host: bool = False,
 ) -> list[RankMemory]:
-    """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Uses up `model`."""
+    """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Splits `model`."""
     settings.check()
     tp, dp, pp = axis_sizes(layout).values()
     plan = complete_plan(model, None, tp, pp, settings.recompute)
@@ -65,34 +67,34 @@ def estimate(
 
     dtype = settings.compute_dtype or torch.float32
     rows = math.ceil(sequences / dp / settings.microbatches)
-    block, boundary = (rows * size for size in _bytes_a_sequence(model, blocks, length, dtype))
+    block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
     vocabulary, width = model.get_output_embeddings().weight.shape
     tokens = min(rows * length, _TOKENS_FOR_FULL_CHUNKS)
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
-    shares = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
+    parts = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
 
     found = []
-    for share in shares:
-        held = [blocks[number] for stage in share.blocks for number in stage]
+    for part in parts:
+        held = [blocks[number] for stage in part.blocks for number in stage]
         weights, gradients = footprint(
-            model, share.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host
+            model, part.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host
         )
-        elements = sum(model.get_parameter(name).numel() for name in share.parameters) / (dp if settings.zero else 1)
-        kept = len(held) * share.live_microbatches * (boundary if settings.recompute else block)
+        elements = sum(model.get_parameter(name).numel() for name in part.parameters) / (dp if settings.zero else 1)
+        kept = len(held) * part.live_microbatches * (boundary if settings.recompute else block)
         # A block's backward works on gradients the size of its activations, which recomputing also brings back.
         working = block * (1.5 if settings.recompute else 0.5) if held else 0
-        activations = kept + working + share.live_heads * (logits + 3 * boundary)
-        # On the CPU, activations that are freed to be recomputed leave their gaps too.
+        activations = kept + working + part.live_heads * (logits + 3 * boundary)
+        # On the CPU, activations that are freed to be recomputed fragment the heap too.
         allocated = max(activations, len(held) * block) if shares_host else activations
         sizes = 4 * optimizer_states * elements, activations, _WORKSPACE_BYTES + _ALLOCATOR_SLACK * allocated
-        found.append(RankMemory(share.blocks, weights, gradients, *map(int, sizes)))
+        found.append(RankMemory(part.blocks, weights, gradients, *map(int, sizes)))
     return found
 
 
 def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: int) -> int:
-    """Bytes that all ranks together need at any layout, with `tokens` in their microbatches. Runs no part of it."""
+    """Bytes that all ranks together need at any layout, with `tokens` in their microbatches. Does not run the model."""
     parameters = sum(weight.numel() for weight in model.parameters())
     blocks = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
     dtype = settings.compute_dtype or torch.float32
@@ -102,16 +104,16 @@ def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: i
     return 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)
 
 
-def _bytes_a_sequence(
+def _bytes_per_sequence(
     model: nn.Module, blocks: list[nn.Module], length: int, dtype: torch.dtype
 ) -> tuple[float, float]:
-    """What the first block keeps for backward, and its input. Attention is at most quadratic, so three lengths tell."""
+    """What the first block keeps for backward, and its input. Attention is at most quadratic, so 3 lengths fit it."""
     if not blocks:
         return 0, 0
     later = {parameter for block in blocks[1:] for parameter in block.parameters()} - set(blocks[0].parameters())
     # numpy's zeros are untouched pages, which take no memory even when read.
     tensors = {
-        name: _untouched(tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        name: _lazy_zeros(tensor, dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
         if tensor.is_meta and tensor not in later
     }
@@ -120,33 +122,29 @@ def _bytes_a_sequence(
     return kept, boundary
 
 
-def _untouched(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _lazy_zeros(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     zeros = torch.from_numpy(np.zeros(tensor.numel() * dtype.itemsize, np.uint8))
     return zeros.view(dtype).view(tensor.shape).requires_grad_(tensor.requires_grad)
 
 
-class _BlockDone(Exception):
-    pass
-
-
 def _run_first_block(model: nn.Module, block: nn.Module, tensors: dict[str, Tensor], length: int) -> tuple[int, int]:
-    weights = {tensor.data_ptr() for tensor in tensors.values()}
-    storages: dict[int, torch.UntypedStorage] = {}
-    outputs = []
+    """The bytes that the block saves for backward, and those of its output."""
+    sizes = []
 
-    def note(tensor: Tensor) -> None:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    def stop(module: nn.Module, inputs: Any, output: Any) -> None:
-        outputs.append(output if isinstance(output, Tensor) else output[0])
-        raise _BlockDone
+    def measure(module: nn.Module, call: patch.Forward, /, *args: Any, **kwargs: Any) -> NoReturn:
+        meter = ActivationMeter()
+        with tracing(meter.observe):
+            args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))  # so that saved inputs count
+            output = call(*args, **kwargs)
+        hidden = output if isinstance(output, Tensor) else output[0]
+        graph, boundary = hidden.grad_fn, hidden.nbytes
+        del args, kwargs, output, hidden
+        saved = meter.live()
+        del graph
+        sizes.append((meter.freed_bytes(saved), boundary))
+        raise patch.StopForward
 
     ids = torch.ones((1, length), dtype=torch.long)
-    with (
-        block.register_forward_pre_hook(lambda *_: storages.clear()),
-        block.register_forward_hook(stop),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
-        suppress(_BlockDone),
-    ):
+    with patch.intercepted([block], measure):
         torch.func.functional_call(model, tensors, (), {"input_ids": ids, "use_cache": False})
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights), outputs[0].nbytes
+    return sizes[0]

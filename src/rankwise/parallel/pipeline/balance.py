@@ -1,4 +1,4 @@
-"""Shares a model's blocks among stages so that the busiest rank has as little work as it can."""
+"""Divides a model's blocks among stages so that the busiest rank has as little work as it can."""
 
 from collections.abc import Sequence
 from itertools import accumulate, combinations_with_replacement, pairwise, product
@@ -12,33 +12,33 @@ def balance(work: Sequence[int], stage_ranks: Sequence[int]) -> list[range]:
     before, *blocks, after = work
     # A block that costs nothing, such as an activation, stays with the one before it.
     edges = [0, *[index for index, cost in enumerate(blocks) if cost][1:], len(blocks)]
-    done = list(accumulate((sum(blocks[start:stop]) for start, stop in pairwise(edges)), initial=before))
-    total, stages = done[-1] + after, len(stage_ranks)
+    prefix = list(accumulate((sum(blocks[start:stop]) for start, stop in pairwise(edges)), initial=before))
+    total, stages = prefix[-1] + after, len(stage_ranks)
 
-    def strain(cuts: list[int]) -> tuple[list[int], int]:
-        loads = [stop - start for start, stop in pairwise([0, *(done[cut] for cut in cuts), total])]
+    def imbalance(cuts: list[int]) -> tuple[list[int], int]:
+        loads = [stop - start for start, stop in pairwise([0, *(prefix[cut] for cut in cuts), total])]
         by_rank = [0] * (max(stage_ranks) + 1)
         for rank, load in zip(stage_ranks, loads, strict=True):
             by_rank[rank] += load
         return sorted(by_rank, reverse=True), sum(load * load for load in loads)
 
-    cuts = [min(range(len(done)), key=lambda cut: abs(done[cut] * stages - total * n)) for n in range(1, stages)]
-    while (better := min(_moves(cuts, len(done) - 1), key=strain, default=cuts)) and strain(better) < strain(cuts):
+    cuts = [min(range(len(prefix)), key=lambda cut: abs(prefix[cut] * stages - total * n)) for n in range(1, stages)]
+    while imbalance(better := min(_moves(cuts, len(prefix) - 1), key=imbalance, default=cuts)) < imbalance(cuts):
         cuts = better
     return [range(edges[start], edges[stop]) for start, stop in pairwise([0, *cuts, len(edges) - 1])]
 
 
-def stage_totals(amounts: Sequence[float], shares: Sequence[range]) -> list[float]:
+def stage_totals(amounts: Sequence[float], stage_blocks: Sequence[range]) -> list[float]:
     """Each stage's part of amounts that are laid out like `work`."""
-    totals = [sum(amounts[1 + block] for block in blocks) for blocks in shares]
+    totals = [sum(amounts[1 + block] for block in blocks) for blocks in stage_blocks]
     totals[0] += amounts[0]
     totals[-1] += amounts[-1]
     return totals
 
 
-def neighbours(shares: Sequence[range]) -> list[list[range]]:
+def neighbours(stage_blocks: Sequence[range]) -> list[list[range]]:
     """The cuts of a V that are one move away. Its two middle stages share a rank, so they just halve their blocks."""
-    cuts, end, middle = [blocks.start for blocks in shares[1:]], shares[-1].stop, len(shares) // 2
+    cuts, end, middle = [blocks.start for blocks in stage_blocks[1:]], stage_blocks[-1].stop, len(stage_blocks) // 2
     del cuts[middle - 1]
     found = []
     for moved in _moves(cuts, end):

@@ -1,34 +1,36 @@
-"""A watched forward pass, which finds what must cross each cut, and refuses a model that replay would get wrong."""
+"""A traced forward pass, which finds the tensors that each stage must send, and refuses what replay would get wrong."""
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankwise import _compat
+from rankwise._compat import tree_map_only
 from rankwise.distributed import rng
 from rankwise.distributed.agreement import together
 from rankwise.distributed.group import Group
 from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
 from rankwise.module_state import preserved
-from rankwise.parallel.pipeline.arrangement import Stage
 from rankwise.parallel.pipeline.p2p import P2P
+from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
 from rankwise.parallel.pipeline.serialization import TensorMeta
-from rankwise.parallel.pipeline.shared_values import SharedValues
-from rankwise.parallel.pipeline.structure import is_within
-from rankwise.parallel.pipeline.watching import storages, tensors_in, watching
+from rankwise.parallel.pipeline.structure import ModelStructure, is_within
+from rankwise.parallel.pipeline.tracing import storages, tensors_in, tracing
 from rankwise.schedules import Action
 
 Needs = dict[int, set[Any]]
 """What each stage reads: slots, and the names of weights."""
 
-_CHANCE = ("chance",)
+_PLAIN = (bool, int, float, str, type(None))
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_RANDOM = ("random",)  # the origin of random draws: neither a slot nor a weight's name
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -38,38 +40,40 @@ class _AllSlots:
 
 
 class _TracedStageForward(StageForward):
-    """Follows two things through every operator.
+    """Runs two analyses over the operators of a stage.
 
-    Origins: which slots, weights and random draws a tensor of the replayed part depends on. Whatever the stage's
-    own part then reads is needed. Trail: which memory depends on the batch, and the unit that last had it. If such
-    memory outlives its unit by any way but the tape, a later stage could be meant to read it.
+    Liveness: `_origins` maps each tensor of the replayed part to the slots, weights and random draws that it depends
+    on. Those that the stage's own part then reads are `needed`.
+
+    Escape: `_tainted` maps each storage that depends on the batch to the unit that last had it. If one outlives that
+    unit other than on the tape, a later stage could be meant to read it.
     """
 
-    def __init__(self, units: Units, stage: Stage, received: Tape, blanks: Mapping[Tensor, str]) -> None:
+    def __init__(self, units: Units, stage: Stage, received: Tape, placeholders: Mapping[Tensor, str]) -> None:
         super().__init__(units, stage, received, _AllSlots())
         self.needed: set[Any] = set()
         weights = [(weight, name) for name, weight in units.structure.model.named_parameters()]
-        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*blanks.items(), *weights]})
-        self._trail, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*placeholders.items(), *weights]})
+        self._tainted, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._shared = SharedValues(units.structure, stage.blocks)
 
-    def watch(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
-        with watching(self._observe):
-            result = self.run(lambda: compute_loss(tree_map_only(Tensor, self._follow, microbatch)))
+    def trace(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
+        with tracing(self._observe):
+            result = self.run(lambda: compute_loss(tree_map_only(Tensor, self._taint, microbatch)))
         if not self.stage.is_last:
-            self._refuse_survivors(self._trail)
-        if _CHANCE in self.needed:
+            self._refuse_escapes(self._tainted)
+        if _RANDOM in self.needed:
             remedy = "Draw them inside a module with weights or an nn.Dropout."
             self.units.refuse("several stages use random numbers that its forward draws outside the blocks", remedy)
         return result
 
-    def _follow(self, tensor: Tensor) -> Tensor:
+    def _taint(self, tensor: Tensor) -> Tensor:
         copy = tensor.clone()
-        self._trail.update(dict.fromkeys(storages([copy])))
+        self._tainted.update(dict.fromkeys(storages([copy])))
         return copy
 
     def _origins_of(self, tensors: Sequence[Tensor]) -> set[Any]:
-        aliases = [alias for tensor in tensors for alias in (tensor, tensor._base) if alias is not None]
+        aliases = [alias for tensor in tensors for alias in (tensor, _compat.view_base(tensor)) if alias is not None]
         return {origin for alias in aliases for origin in self._origins.get(alias, ())}
 
     def _observe(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -77,34 +81,35 @@ class _TracedStageForward(StageForward):
         if name.endswith("_like") or name.startswith("new_"):
             inputs = []
         if torch.Tag.nondeterministic_seeded in tags and self.running is None and outputs[0].dim() == 0:
-            outputs[0].zero_()  # the draw that makes any layer drop happen now, and not in some later step
-        self._pass_origins(tags, inputs, outputs)
-        self._extend_trail(inputs, outputs, is_collective="c10d" in operator.namespace)
+            outputs[0].zero_()  # forces any layer drop to happen now, where it is refused, and not in a later step
+        self._propagate_origins(tags, inputs, outputs)
+        self._propagate_taint(inputs, outputs, is_collective="c10d" in operator.namespace)
 
-    def _pass_origins(self, tags: Sequence[torch.Tag], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _propagate_origins(self, tags: Sequence[torch.Tag], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         origins = self._origins_of(inputs)
         if not self.is_replaying or _READS_VALUES.intersection(tags):
             self.needed |= origins
         if self.is_replaying:
             if torch.Tag.nondeterministic_seeded in tags:
-                origins.add(_CHANCE)
+                origins.add(_RANDOM)
             for output in outputs:
-                self._origins[output if output._base is None else output._base] = origins | self._origins_of([output])
+                base = _compat.view_base(output)
+                self._origins[output if base is None else base] = origins | self._origins_of([output])
 
-    def _extend_trail(self, inputs: list[Tensor], outputs: list[Tensor], is_collective: bool) -> None:
-        if not any(storage in self._trail for storage in storages(inputs)):
+    def _propagate_taint(self, inputs: list[Tensor], outputs: list[Tensor], is_collective: bool) -> None:
+        if not any(storage in self._tainted for storage in storages(inputs)):
             return
         if is_collective:  # a backend's own thread may hold these for a moment longer
             for storage in storages([*inputs, *outputs]):
-                self._trail[storage] = self._unrecorded[storage] = None
+                self._tainted[storage] = self._unrecorded[storage] = None
         for storage in storages(outputs):
-            if storage not in self._trail:
-                self._trail[storage] = self._unrecorded[storage] = self.running
+            if storage not in self._tainted:
+                self._tainted[storage] = self._unrecorded[storage] = self.running
 
     def _compute(self, name: str, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = tensors_in((args, kwargs))
         self.needed |= self._origins_of(arguments)
-        self._trail.update({storage: name for storage in storages(arguments) if storage in self._trail})
+        self._tainted.update({storage: name for storage in storages(arguments) if storage in self._tainted})
         before = self._shared.read()
         output = super()._compute(name, call, args, kwargs)
         passed = [*args, *kwargs.values(), (collected := self.units.structure.plan.collected) and collected()]
@@ -113,10 +118,10 @@ class _TracedStageForward(StageForward):
             self.units.refuse(f"{name} changes {value}, which the later stages would never see", remedy)
         return output
 
-    def _revive(self, slot: Slot, tensor: Tensor | TensorMeta) -> Tensor:
-        revived = self._follow(super()._revive(slot, tensor))
-        self._origins[revived] = {slot}
-        return revived
+    def _materialize(self, slot: Slot, tensor: Tensor | TensorMeta) -> Tensor:
+        received = self._taint(super()._materialize(slot, tensor))
+        self._origins[received] = {slot}
+        return received
 
     def _keep(self, tensors: list[Tensor], may_change: bool) -> list[Tensor | TensorMeta]:
         for storage in storages(tensors):
@@ -124,17 +129,17 @@ class _TracedStageForward(StageForward):
         return super()._keep(tensors, may_change=True)
 
     def _end(self) -> NoReturn:
-        self._refuse_survivors(self._unrecorded)
+        self._refuse_escapes(self._unrecorded)
         super()._end()
 
-    def _refuse_survivors(self, makers: WeakIdKeyDictionary) -> None:
-        def culprits() -> list[str]:
+    def _refuse_escapes(self, owners: WeakIdKeyDictionary) -> None:
+        def escaped_from() -> list[str]:
             private = set(map(id, storages(_private_buffers(self.units))))
-            return [unit for storage, unit in makers.items() if unit is not None and id(storage) not in private]
+            return [unit for storage, unit in owners.items() if unit is not None and id(storage) not in private]
 
-        if culprits():
+        if escaped_from():
             gc.collect()
-        for unit in culprits():
+        for unit in escaped_from():
             self.units.refuse(
                 f"{unit} keeps a tensor that it does not return (state for a later layer, a cache, or an auxiliary "
                 "loss such as a router's), which the other stages would never see",
@@ -148,38 +153,38 @@ def _private_buffers(units: Units) -> list[Tensor]:
     return [buffer for buffer in units.structure.model.buffers() if sharers[buffer] < 2]
 
 
-def find_wanted(
+def find_live_slots(
     units: Units,
     stages: Sequence[Stage],
-    blanks: Mapping[Tensor, str],
+    placeholders: Mapping[Tensor, str],
     group: Group,
     compute_loss: Callable[[Any], Tensor],
     microbatch: Any,
 ) -> list[set[Slot]]:
-    """For each stage, the slots that later stages read. Collective: a fault on any rank is raised on all."""
-    post = P2P(group, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
+    """For each stage, the slots that later stages read. Collective: an error on any rank is raised on all."""
+    p2p = P2P(group, [Action("F", stage.index, 0) for stage in stages], [stage.rank for stage in stages])
     needs: Needs = {}
     failure: Exception | None = None
     with torch.no_grad(), rng.fork(units.device), preserved(units.structure.model):
         for stage in (stage for stage in stages if stage.rank == group.rank):
-            received = post.take(Action("F", stage.index - 1, 0)) if stage.index else []
+            received = p2p.recv(Action("F", stage.index - 1, 0)) if stage.index else []
             result = None
             if received is not None:
-                passage = _TracedStageForward(units, stage, received, blanks)
+                traced = _TracedStageForward(units, stage, received, placeholders)
                 try:
-                    result = passage.watch(compute_loss, microbatch)
+                    result = traced.trace(compute_loss, microbatch)
                 except Exception as error:
                     failure = error
-                needs[stage.index] = passage.needed
+                needs[stage.index] = traced.needed
             if not stage.is_last:
-                post.put(Action("F", stage.index, 0), result)
-        post.finish()
+                p2p.send(Action("F", stage.index, 0), result)
+        p2p.finish()
     needs = {stage: read for found in group.all_gather_object(needs) for stage, read in found.items()}
     try:
         together(partial(_report, failure, group.rank), group)
     except RankwiseError as first:
         failure = failure or first
-    if not isinstance(failure, UnsupportedError):  # a blank in place of a weight may be why the forward failed
+    if not isinstance(failure, UnsupportedError):  # a placeholder in place of a weight may be why the forward failed
         _refuse_misplaced(units, stages, needs)
     if failure is not None:
         raise failure
@@ -195,7 +200,7 @@ def _report(failure: Exception | None, rank: int) -> None:
 
 
 def _refuse_misplaced(units: Units, stages: Sequence[Stage], needs: Needs) -> None:
-    """Another stage's weight is as good as absent, even on this rank: its gradient is completed at other times."""
+    """A stage may not read another stage's weight, even on the same rank: its gradient is reduced at another time."""
     users = defaultdict(set)
     for index, read in needs.items():
         for name in (origin for origin in read if isinstance(origin, str)):
@@ -208,3 +213,52 @@ def _refuse_misplaced(units: Units, stages: Sequence[Stage], needs: Needs) -> No
     if places := {name: ends.get(tuple(sorted(users[name])), "every") for name in misplaced}:
         remedy = f"Say where weights are used, with Plan(pp={dict(units.structure.plan.pp) | places})."
         units.refuse(f"a stage uses {misplaced[0]}, which it does not hold", remedy)
+
+
+class SharedValues:
+    """The Python values through which `blocks` could pass state to another stage, unseen by operators.
+
+    These are the attributes of the blocks' ancestors, and of objects that `blocks` share with the rest of the model.
+    """
+
+    def __init__(self, structure: ModelStructure, blocks: range) -> None:
+        own = {module for number in blocks for module in structure.blocks[number][1].modules()}
+        later = {module for _, block in structure.blocks[blocks.stop :] for module in block.modules()}
+        seen_by_others = {id(held) for module in (*structure.ancestors, *later) for _, held in _referents(module)}
+        self._objects = [(type(module).__name__, module) for module in (*structure.ancestors, *own & later)]
+        self._objects += {
+            id(held): (name, held) for module in own for name, held in _referents(module) if id(held) in seen_by_others
+        }.values()
+
+    def read(self) -> dict[tuple[int, str], str]:
+        return {
+            (number, f"{name}.{key}"): repr(value)
+            for number, (name, held) in enumerate(self._objects)
+            for key, value in _items(held)
+            if _is_plain(value)
+        }
+
+    def changed_since(self, earlier: dict[tuple[int, str], str], arguments: list[Any]) -> list[str]:
+        """Changes to a list or dict among a block's `arguments` are sent on, so they do not count."""
+        sent = {id(argument) for argument in arguments if isinstance(argument, list | dict)}
+        changes = (place for place, _ in self.read().items() ^ earlier.items())
+        return sorted({name for number, name in changes if id(self._objects[number][1]) not in sent})
+
+
+def _referents(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The containers and objects in a module's attributes."""
+    for name, value in _items(module):
+        if not isinstance(value, (*_PLAIN, Tensor)) and (isinstance(value, nn.Module) or not callable(value)):
+            yield name, value
+
+
+def _items(held: Any) -> list[tuple[Any, Any]]:
+    if isinstance(held, dict):
+        return list(held.items())
+    if isinstance(held, list):
+        return list(enumerate(held))
+    return [(key, value) for key, value in getattr(held, "__dict__", {}).items() if key not in _MODULE_INTERNALS]
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, _PLAIN) or (isinstance(value, list | tuple) and all(isinstance(v, _PLAIN) for v in value))

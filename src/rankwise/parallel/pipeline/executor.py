@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from rankwise.ops.wgrad_store import WeightGradStore
-from rankwise.parallel.pipeline.arrangement import Stage
 from rankwise.parallel.pipeline.p2p import P2P
+from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.replay import Tape
 from rankwise.schedules import Action
 
-Forward = Callable[[Stage, int, Tape], Tensor | Tape]
+RunStage = Callable[[Stage, int, Tape], Tensor | Tape]
 """Runs a stage on a microbatch, from the tape that it received to the next tape or the loss."""
 WeightPass = Callable[[list[str], list[str]], AbstractContextManager[Any]]
 """Surrounds a pass that completes gradients, given the stage's parameters and those that get no more this step."""
-Meter = Callable[[Action], AbstractContextManager[Any]]
+ActionContext = Callable[[Action], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -35,25 +35,25 @@ class Executor:
     """One step on one rank."""
 
     def __init__(
-        self, stages: Sequence[Stage], actions: Sequence[Action], post: P2P, forward: Forward, weight_pass: WeightPass
+        self, stages: Sequence[Stage], actions: Sequence[Action], p2p: P2P, forward: RunStage, weight_pass: WeightPass
     ) -> None:
-        self._stages, self._actions, self._post = stages, actions, post
+        self._stages, self._actions, self._p2p = stages, actions, p2p
         self._run_stage, self._weight_pass = forward, weight_pass
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._stores = {action[1:]: WeightGradStore() for action in actions if action.kind == "W"}
         self._passes_left = Counter(action.stage for action in actions if action.kind == "B")
         self._losses: list[Tensor] = []
 
-    def run(self, meter: Meter) -> list[Tensor]:
-        """Run every action, each inside `meter` once its input is here. Return the losses, if they fall here."""
+    def run(self, context: ActionContext) -> list[Tensor]:
+        """Run each action inside `context`, once its input has arrived. Return the last stage's losses, if any."""
         handlers: dict[str, Callable[..., None]] = {"F": self._forward, "B": self._backward, "W": self._weights}
         try:
             for action in self._actions:
                 received = self._receive(action)
-                with meter(action):
+                with context(action):
                     handlers[action.kind](action, received)
                 del received
-            self._post.finish()
+            self._p2p.finish()
         finally:
             for store in self._stores.values():
                 store.clear()
@@ -63,7 +63,7 @@ class Executor:
         source = action.stage + (-1 if action.kind == "F" else 1)
         if action.kind == "W" or not 0 <= source < len(self._stages):
             return []
-        return self._post.take(action._replace(stage=source))
+        return self._p2p.recv(action._replace(stage=source))
 
     def _forward(self, action: Action, tape: Tape) -> None:
         stage = self._stages[action.stage]
@@ -73,7 +73,7 @@ class Executor:
             self._losses.append(result.detach())
             outputs = [result] if result.requires_grad else []
         else:
-            self._post.put(action, result)
+            self._p2p.send(action, result)
             outputs = _differentiable(result)
         if torch.is_grad_enabled():
             graph = self._graphs[action[1:]] = _Graph(_differentiable(tape), list(map(get_gradient_edge, outputs)))
@@ -89,11 +89,11 @@ class Executor:
             if pairs:
                 torch.autograd.backward([edge for edge, _ in pairs], [grad for _, grad in pairs])
             if action.stage:
-                self._post.put(action, [tensor.grad for tensor in graph.inputs])
+                self._p2p.send(action, [tensor.grad for tensor in graph.inputs])
         if store is not None:
             store.flush()
 
-    def _weights(self, action: Action, nothing: Any) -> None:
+    def _weights(self, action: Action, _received: Any) -> None:
         with self._completing(action.stage):
             self._stores[action[1:]].pop()
 

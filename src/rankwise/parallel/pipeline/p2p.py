@@ -1,4 +1,4 @@
-"""Carries activations and gradients between stages, in an order that no backend can deadlock on."""
+"""Sends activations and gradients between stages, in an order that no backend can deadlock on."""
 
 import pickle
 import struct
@@ -18,93 +18,93 @@ _LENGTH = struct.Struct("q")
 
 
 class _Message(NamedTuple):
-    skeleton: bytes
+    pickled: bytes
     tensors: list[Tensor]
-    shapes: list[TensorMeta]
+    metas: list[TensorMeta]
     needs_grad: list[bool]
     works: list[Any]
-    receipts: list[Action]
+    acks: list[Action]
 
 
 class P2P:
     """The messages of one step, each named by the action that makes it.
 
-    `order` is all ranks' actions in one order that they could run in, the same on every rank. Where the backend needs it,
-    a rank starts its transfers in that order, so two ranks never wait on each other's later transfer. Headers take the
+    `order` is a topological order of all ranks' actions, the same on every rank. Where the backend needs it, a rank
+    starts its transfers in that order, so two ranks never wait on each other's later transfer. Headers take the
     group's side channel, so that reading one never waits for a device.
     """
 
     def __init__(self, group: Group, order: Sequence[Action], stage_ranks: Sequence[int]) -> None:
         self._group, self._stage_ranks = group, stage_ranks
-        self._turns = {action: turn for turn, action in enumerate(order)}
+        self._positions = {action: position for position, action in enumerate(order)}
         self._expected = deque(
-            action for action in order if self._addressee(action) == group.rank != stage_ranks[action.stage]
+            action for action in order if self._destination(action) == group.rank != stage_ranks[action.stage]
         )
         self._arrived: dict[Action, _Message] = {}
-        self._unconfirmed: dict[Action, list[tuple[Any, Tensor]]] = {}
-        self._taken: list[list[Action]] = [[] for _ in range(group.size)]
+        self._unacked: dict[Action, list[tuple[Any, Tensor]]] = {}
+        self._to_ack: list[list[Action]] = [[] for _ in range(group.size)]
 
     @property
     def _is_ordered(self) -> bool:
         """NCCL runs a rank's sends and receives in turn on one stream, and each blocks until its partner runs."""
         return self._group.p2p_device.type != "cpu"
 
-    def _addressee(self, action: Action) -> int | None:
+    def _destination(self, action: Action) -> int | None:
         stage = action.stage + (1 if action.kind == "F" else -1)
         return self._stage_ranks[stage] if action.kind != "W" and 0 <= stage < len(self._stage_ranks) else None
 
-    def put(self, action: Action, contents: Any) -> None:
+    def send(self, action: Action, contents: Any) -> None:
         """Start sending any object with tensors in it to the stage that follows `action`."""
-        skeleton, tensors = pack(contents)
+        pickled, tensors = pack(contents)
         needs_grad, tensors = [tensor.requires_grad for tensor in tensors], [tensor.detach() for tensor in tensors]
-        shapes, peer = list(map(TensorMeta.of, tensors)), self._addressee(action)
+        metas, peer = list(map(TensorMeta.of, tensors)), self._destination(action)
         if peer is None or peer == self._group.rank:
-            self._arrived[action] = _Message(skeleton, tensors, shapes, needs_grad, [], [])
+            self._arrived[action] = _Message(pickled, tensors, metas, needs_grad, [], [])
             return
-        while self._is_ordered and self._expected and self._turns[self._expected[0]] < self._turns[action]:
+        while self._is_ordered and self._expected and self._positions[self._expected[0]] < self._positions[action]:
             self._start_receiving(self._expected[0])
-        # Gloo cannot say whether a send is over. A receipt lets the sender free its buffer without risking a wait.
-        receipts, self._taken[peer] = self._taken[peer], []
-        pieces = _frame(pickle.dumps((skeleton, shapes, needs_grad, receipts)))
-        wire = self._group.p2p_device
-        pieces += [each.to(TensorMeta.of(each).home(wire)).contiguous() for each in tensors if each.numel()]
-        self._unconfirmed[action] = [(self._group.send(piece, peer), piece) for piece in pieces]
+        # Gloo cannot say whether a send is over. An ack lets the sender free its buffer without risking a wait.
+        acks, self._to_ack[peer] = self._to_ack[peer], []
+        buffers = _frame(pickle.dumps((pickled, metas, needs_grad, acks)))
+        device = self._group.p2p_device
+        buffers += [each.to(TensorMeta.of(each).placement(device)).contiguous() for each in tensors if each.numel()]
+        self._unacked[action] = [(self._group.send(buffer, peer), buffer) for buffer in buffers]
 
-    def take(self, action: Action) -> Any:
+    def recv(self, action: Action) -> Any:
         """Wait for what `action` sent. Its tensors are leaves, which require gradients if the sender's did."""
         peer = self._stage_ranks[action.stage]
         while action not in self._arrived:
             due = (each for each in self._expected if self._is_ordered or self._stage_ranks[each.stage] == peer)
             self._start_receiving(next(due))
-        parcel = self._arrived.pop(action)
-        for work in parcel.works:
+        message = self._arrived.pop(action)
+        for work in message.works:
             work.wait()
-        self._taken[peer].append(action)
-        self._release(parcel.receipts)
+        self._to_ack[peer].append(action)
+        self._release(message.acks)
         tensors = [
-            tensor.to(shape.home(self._group.device)).requires_grad_(needs_grad)
-            for tensor, shape, needs_grad in zip(parcel.tensors, parcel.shapes, parcel.needs_grad, strict=True)
+            tensor.to(meta.placement(self._group.device)).requires_grad_(needs_grad)
+            for tensor, meta, needs_grad in zip(message.tensors, message.metas, message.needs_grad, strict=True)
         ]
-        return unpack(parcel.skeleton, tensors)
+        return unpack(message.pickled, tensors)
 
     def finish(self) -> None:
-        self._release(list(self._unconfirmed))
+        self._release(list(self._unacked))
 
     def _release(self, sent: list[Action]) -> None:
         for action in sent:
-            for work, _ in self._unconfirmed.pop(action):
+            for work, _ in self._unacked.pop(action):
                 work.wait()
 
     def _start_receiving(self, action: Action) -> None:
         self._expected.remove(action)
         peer = self._stage_ranks[action.stage]
         header = self._read(_HEADER_BYTES, peer)
-        if (rest := _LENGTH.size + _LENGTH.unpack_from(header)[0] - _HEADER_BYTES) > 0:
-            header += self._read(rest, peer)
-        skeleton, shapes, needs_grad, receipts = pickle.loads(header[_LENGTH.size :])
-        tensors = [shape.empty(self._group.p2p_device) for shape in shapes]
+        if (overflow := _LENGTH.size + _LENGTH.unpack_from(header)[0] - _HEADER_BYTES) > 0:
+            header += self._read(overflow, peer)
+        pickled, metas, needs_grad, acks = pickle.loads(header[_LENGTH.size :])
+        tensors = [meta.empty(self._group.p2p_device) for meta in metas]
         works = [self._group.recv(tensor, peer) for tensor in tensors if tensor.numel()]
-        self._arrived[action] = _Message(skeleton, tensors, shapes, needs_grad, works, receipts)
+        self._arrived[action] = _Message(pickled, tensors, metas, needs_grad, works, acks)
 
     def _read(self, count: int, peer: int) -> bytearray:
         data = bytearray(count)
@@ -113,6 +113,6 @@ class P2P:
 
 
 def _frame(header: bytes) -> list[Tensor]:
-    """One piece of fixed size that starts with the length, and a second if the header does not fit in it."""
+    """One buffer of fixed size that starts with the length, and a second if the header does not fit in it."""
     data = torch.frombuffer(bytearray(_LENGTH.pack(len(header)) + header).ljust(_HEADER_BYTES), dtype=torch.uint8)
-    return [piece for piece in (data[:_HEADER_BYTES], data[_HEADER_BYTES:]) if len(piece)]
+    return [buffer for buffer in (data[:_HEADER_BYTES], data[_HEADER_BYTES:]) if len(buffer)]

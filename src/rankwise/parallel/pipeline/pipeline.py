@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
+from rankwise._compat import keystr, tree_leaves_with_path
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError
-from rankwise.parallel.pipeline.arrangement import Arrangement, Stage, arrange
-from rankwise.parallel.pipeline.dataflow import find_wanted
-from rankwise.parallel.pipeline.dropping import drop_foreign
-from rankwise.parallel.pipeline.executor import Executor, Forward, Meter, WeightPass
-from rankwise.parallel.pipeline.measuring import Measurement
+from rankwise.parallel.pipeline.dataflow import find_live_slots
+from rankwise.parallel.pipeline.executor import ActionContext, Executor, RunStage, WeightPass
 from rankwise.parallel.pipeline.p2p import P2P
+from rankwise.parallel.pipeline.partition import Partition, Stage, partition_model
+from rankwise.parallel.pipeline.profiling import ActionTimer, CostProfiler, Report
 from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
-from rankwise.parallel.pipeline.structure import ModelStructure
-from rankwise.parallel.pipeline.timing import Report, Stopwatch
+from rankwise.parallel.pipeline.structure import ModelStructure, drop_other_stages
 from rankwise.plan import Plan
 from rankwise.schedules import Action, Costs, Schedule, simulate
 
@@ -42,7 +40,7 @@ class Pipeline:
     Attributes:
         blocks: the blocks held here.
         stage_parameters: the names of the parameters of each stage held here.
-        buffers: the names of the buffers whose live copy is here. Each is on one rank.
+        modules: the modules held here, and whether this rank owns each one's buffers and extra state.
         ties: for each parameter that several ranks hold, those ranks. The caller sums their gradients.
     """
 
@@ -59,18 +57,18 @@ class Pipeline:
         self._model, self._peers, self._memory_limit = model, peers or group, memory_limit
         self._group = group
         group.open_side_channel()
-        arrangement = arrange(model, plan, group.size, schedule, microbatches, memory_limit)
-        self._adopt(self._agree(arrangement))
-        self._tuner = self._arrangement.tuner if microbatches > 1 else None
+        partition = partition_model(model, plan, group.size, schedule, microbatches, memory_limit)
+        # Tensor parallelism may leave the peers with weights of slightly different sizes, so the first one decides.
+        self._set_partition(self._peers.broadcast_object(partition) if group.size > 1 else partition)
+        self._tuner = self._partition.tuner if microbatches > 1 else None
         self._is_tuned = False
-        self._stopwatch = Stopwatch(group.device)
-        self._wanted: dict[Any, list[set[Slot]]] = {}
+        self._timer = ActionTimer(group.device)
+        self._live: dict[Any, list[set[Slot]]] = {}
 
         own = [stage for stage in self.stages if stage.rank == group.rank]
-        holders = self._arrangement.holders()
+        holders = self._partition.parameter_ranks()
         self.stage_parameters = [list(stage.parameters) for stage in own]
         self.modules = {name: True for name, _ in model.named_modules(remove_duplicate=False)}
-        """The modules that this rank holds, and whether it owns each one's buffers and extra state."""
         self.ties = {name: ranks for name, ranks in holders.items() if len(ranks) > 1}
         self.blocks: list[nn.Module] = []
         self._units: Units | None = None
@@ -82,30 +80,26 @@ class Pipeline:
             numbers = [number for stage in own for number in stage.blocks]
             self.modules = structure.held_modules(numbers, first=own[0].index == 0, last=own[-1].is_last)
             names = {name for name, ranks in holders.items() if group.rank in ranks}
-            self._blanks = drop_foreign(structure, self.blocks, names, group.device)
+            self._placeholders = drop_other_stages(structure, self.blocks, names, group.device)
 
-    def _agree(self, arrangement: Arrangement) -> Arrangement:
-        """The first peer's: tensor parallelism may leave the ranks with weights of slightly different sizes."""
-        return self._peers.broadcast_object(arrangement) if self._group.size > 1 else arrangement
-
-    def _adopt(self, arrangement: Arrangement) -> None:
-        self._arrangement = arrangement
-        ends = {span.action: span.end for row in simulate(self.schedule, arrangement.costs).spans for span in row}
+    def _set_partition(self, partition: Partition) -> None:
+        self._partition = partition
+        ends = {span.action: span.end for row in simulate(self.schedule, partition.costs).spans for span in row}
         self._order = sorted(self.schedule.order, key=ends.__getitem__)
 
     @property
     def schedule(self) -> Schedule:
-        return self._arrangement.schedule
+        return self._partition.schedule
 
     @property
     def stages(self) -> Sequence[Stage]:
         """All stages, with the rank and the blocks of each."""
-        return self._arrangement.stages
+        return self._partition.stages
 
     @property
     def wait_seconds(self) -> float:
         """How long this rank waited for other stages in the last `run`. Not collective."""
-        return self._stopwatch.idle_seconds() if self._group.size > 1 else 0.0
+        return self._timer.idle_seconds() if self._group.size > 1 else 0.0
 
     def check(self, microbatch: Batch, compute_loss: ComputeLoss) -> None:
         """Refuse, on every rank, a model that cannot be cut rightly. Changes no weight, buffer or random state."""
@@ -124,13 +118,13 @@ class Pipeline:
         forward = self._forward(microbatches, compute_loss)
         order = [action for action in self._order if action.microbatch < count]
         tuner = None if self._is_tuned or count == 1 else self._tuner
-        measurement = Measurement(len(self.stages), self._group.device) if tuner else None
-        self._stopwatch = Stopwatch(self._group.device)
+        profiler = CostProfiler(len(self.stages), self._group.device) if tuner else None
+        self._timer = ActionTimer(self._group.device)
         with torch.enable_grad(), self._seeded(forward) as seeded:
-            loss = self._execute(order, seeded, weight_pass, partial(self._metering, measurement))
-        if tuner and measurement:
-            costs = measurement.agreed_costs(self._stopwatch.laps(), self._group.size, self._peers)
-            self._settle(tuner.best(costs, self.schedule), costs)
+            loss = self._execute(order, seeded, weight_pass, partial(self._profiling, profiler))
+        if tuner and profiler:
+            costs = profiler.agreed_costs(self._timer.intervals(), self._group.size, self._peers)
+            self._set_tuned(tuner.best(costs, self.schedule), costs)
         return loss
 
     @torch.inference_mode(False)  # it would hide the changes that blocks make in place
@@ -149,32 +143,34 @@ class Pipeline:
                 total = total + self._execute(order, forward, _no_weight_pass, nullcontext)
         return total
 
-    def _execute(self, order: list[Action], forward: Forward, weight_pass: WeightPass, meter: Meter) -> Tensor:
-        homes = self.schedule.stage_ranks
-        actions = [action for action in order if homes[action.stage] == self._group.rank]
-        losses = Executor(self.stages, actions, P2P(self._group, order, homes), forward, weight_pass).run(meter)
+    def _execute(
+        self, order: list[Action], forward: RunStage, weight_pass: WeightPass, context: ActionContext
+    ) -> Tensor:
+        stage_ranks = self.schedule.stage_ranks
+        actions = [action for action in order if stage_ranks[action.stage] == self._group.rank]
+        losses = Executor(self.stages, actions, P2P(self._group, order, stage_ranks), forward, weight_pass).run(context)
         return sum((loss.float() for loss in losses), torch.zeros((), device=self._group.device))
 
-    def _forward(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> Forward:
+    def _forward(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> RunStage:
         units = self._units
         if units is None:
             return lambda stage, number, tape: compute_loss(microbatches[number])
         # Other inputs, or another mode, may send the model's forward down another path.
         inputs = {keystr(keys) for keys, leaf in tree_leaves_with_path(microbatches[0]) if isinstance(leaf, Tensor)}
         path = (self._model.training, frozenset(inputs))
-        if path not in self._wanted:
-            self._wanted[path] = find_wanted(
-                units, self.stages, self._blanks, self._group, compute_loss, microbatches[0]
+        if path not in self._live:
+            self._live[path] = find_live_slots(
+                units, self.stages, self._placeholders, self._group, compute_loss, microbatches[0]
             )
 
         def forward(stage: Stage, number: int, tape: Tape) -> Tensor | Tape:
-            passage = StageForward(units, stage, tape, self._wanted[path][stage.index])
-            return passage.run(partial(compute_loss, microbatches[number]))
+            stage_forward = StageForward(units, stage, tape, self._live[path][stage.index])
+            return stage_forward.run(partial(compute_loss, microbatches[number]))
 
         return forward
 
     @contextmanager
-    def _seeded(self, forward: Forward) -> Iterator[Forward]:
+    def _seeded(self, forward: RunStage) -> Iterator[RunStage]:
         """`forward`, with random numbers that do not depend on the order in which the schedule runs it."""
 
         def seeded(stage: Stage, microbatch: int, tape: Tape) -> Any:
@@ -188,12 +184,12 @@ class Pipeline:
                 yield seeded
 
     @contextmanager
-    def _metering(self, measurement: Measurement | None, action: Action) -> Iterator[None]:
-        with self._stopwatch.timing(action), measurement.measuring(action) if measurement else nullcontext():
+    def _profiling(self, profiler: CostProfiler | None, action: Action) -> Iterator[None]:
+        with self._timer.timing(action), profiler.measuring(action) if profiler else nullcontext():
             yield
 
-    def _settle(self, schedule: Schedule, costs: Costs) -> None:
-        self._adopt(replace(self._arrangement, schedule=schedule, costs=costs))
+    def _set_tuned(self, schedule: Schedule, costs: Costs) -> None:
+        self._set_partition(replace(self._partition, schedule=schedule, costs=costs))
         self._is_tuned = True
 
     def choice(self) -> dict[str, Any] | None:
@@ -202,23 +198,23 @@ class Pipeline:
             return None
         return {
             "ranks": [list(map(list, row)) for row in self.schedule.ranks],
-            "costs": asdict(self._arrangement.costs),
-            "fits": self._setting(),
+            "costs": asdict(self._partition.costs),
+            "fits": self._tuning_key(),
         }
 
     def restore(self, choice: dict[str, Any] | None) -> None:
         """Keep an earlier run's choice, unless it was made for other stages, microbatches or memory."""
-        if self._tuner and choice is not None and choice["fits"] == self._setting():
-            self._settle(Schedule(choice["ranks"], "auto"), Costs(**choice["costs"]))
+        if self._tuner and choice is not None and choice["fits"] == self._tuning_key():
+            self._set_tuned(Schedule(choice["ranks"], "auto"), Costs(**choice["costs"]))
 
-    def _setting(self) -> dict[str, Any]:
+    def _tuning_key(self) -> dict[str, Any]:
         stages = [[stage.rank, len(stage.blocks)] for stage in self.stages]
         return {"stages": stages, "microbatches": self.schedule.microbatches, "memory_limit": self._memory_limit}
 
     def report(self) -> Report:
         """The timeline of the last `run`, from every rank of the pipeline."""
-        if not (own := self._stopwatch.laps()):
+        if not (own := self._timer.intervals()):
             raise InputError("There is no step to report yet. Run one first.")
-        laps = self._group.all_gather_object(own)
+        intervals = self._group.all_gather_object(own)
         # What ran, which may have had fewer microbatches, or have been the step that `auto` measured.
-        return Report(Schedule([[lap.action for lap in row] for row in laps], self.schedule.name), laps)
+        return Report(Schedule([[each.action for each in row] for row in intervals], self.schedule.name), intervals)

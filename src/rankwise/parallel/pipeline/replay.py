@@ -1,10 +1,10 @@
-"""Runs one stage of an unmodified model, by running all of its forward with the earlier stages' results played back.
+"""Runs one stage of an unmodified model, by running all of its forward with the earlier stages' results replayed.
 
 A *unit* is a block, or a module outside the blocks that has state, such as the embedding. Each unit runs on one stage.
 The code between units (masks, rotary tables, scaling) is the model's own, and runs on every stage that reaches it.
 A *tape* lists what each unit has returned so far. A stage answers calls from the tape until it is used up, runs and
-records its own units, and leaves the forward by an exception. Only the tensors that a later stage reads are on the
-tape; the others are blanks.
+records its own units, and leaves the forward by an exception. The tape holds only the tensors that a later
+stage reads. The others are replayed as NaN-filled placeholders.
 """
 
 import pickle
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from rankwise import _compat
 from rankwise.errors import UnsupportedError
 from rankwise.ops import patch
-from rankwise.parallel.pipeline.arrangement import Stage
+from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.serialization import TensorMeta, pack, unpack
 from rankwise.parallel.pipeline.structure import ModelStructure
 
@@ -28,15 +28,15 @@ Slot = tuple[int, int]
 """A tensor on the tape: the number of the call, and of the tensor among that call's results."""
 
 
-class Call(NamedTuple):
+class UnitResult(NamedTuple):
     """What a unit returned, and the new contents of any arguments that it changed."""
 
     unit: str
-    skeleton: bytes
+    pickled: bytes
     tensors: list[Tensor | TensorMeta]
 
 
-Tape = list[Call]
+Tape = list[UnitResult]
 
 
 class Units:
@@ -54,9 +54,8 @@ class Units:
 
     def intercepted(self, handle: Callable[..., Any]) -> AbstractContextManager[None]:
         """Send each call of a unit to `handle(module, call, *args, **kwargs)`, ahead of its hooks."""
-        if any(
-            _compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD) for module in self.structure.spine
-        ):
+        ancestors = self.structure.ancestors
+        if any(_compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD) for module in ancestors):
             self.refuse("it is compiled as a whole", "Compile each block instead, with block.compile().")
         return patch.intercepted(self.names, handle)
 
@@ -66,21 +65,21 @@ def _has_state(module: nn.Module) -> bool:
 
 
 class StageForward:
-    """One microbatch's forward through one stage. `wanted` are the slots that later stages read."""
+    """One microbatch's forward through one stage. `live` are the slots that later stages read."""
 
-    def __init__(self, units: Units, stage: Stage, received: Tape, wanted: Container[Slot]) -> None:
-        self.units, self.stage, self._received, self._wanted = units, stage, received, wanted
-        self.tape = [call._replace(tensors=self._sift(number, call.tensors)) for number, call in enumerate(received)]
-        self._played = self._blocks_seen = 0
+    def __init__(self, units: Units, stage: Stage, received: Tape, live: Container[Slot]) -> None:
+        self.units, self.stage, self._received, self._live = units, stage, received, live
+        self.tape = [call._replace(tensors=self._drop_dead(at, call.tensors)) for at, call in enumerate(received)]
+        self._replayed = self._blocks_seen = 0
         self.running: str | None = None
 
     @property
     def is_replaying(self) -> bool:
-        return self._played < len(self._received)
+        return self._replayed < len(self._received)
 
     def run(self, compute_loss: Callable[[], Tensor]) -> Tensor | Tape:
         """The loss, on the last stage; on any other, the tape for the next."""
-        if self.stage.is_relay:
+        if self.stage.is_empty:
             return self.tape
         with self.units.intercepted(self._handle):
             loss = compute_loss()
@@ -98,12 +97,12 @@ class StageForward:
         collected = self.units.structure.plan.collected
         arguments = [*args, *kwargs.values(), collected and collected()]
         if self.is_replaying:
-            return self._play(name, arguments)
+            return self._replay(name, arguments)
         if self.stage.is_last:
             return self._compute(name, call, args, kwargs)
         if self._blocks_seen > self.stage.blocks.stop:
             self._end()
-        before = [_fingerprint(argument) for argument in arguments]
+        before = [_mutation_key(argument) for argument in arguments]
         output = self._compute(name, call, args, kwargs)
         ends = is_block and self._blocks_seen == self.stage.blocks.stop
         self._record(name, (output, _changes(arguments, before)), may_change=not ends)
@@ -127,35 +126,35 @@ class StageForward:
         finally:
             self.running = None
 
-    def _play(self, name: str, arguments: list[Any]) -> Any:
-        call = self._received[self._played]
+    def _replay(self, name: str, arguments: list[Any]) -> Any:
+        call = self._received[self._replayed]
         if call.unit != name:
             self.units.refuse(f"one stage called {call.unit} where another called {name}")
-        tensors = [self._revive((self._played, number), tensor) for number, tensor in enumerate(call.tensors)]
-        output, changes = unpack(call.skeleton, tensors)
+        tensors = [self._materialize((self._replayed, number), tensor) for number, tensor in enumerate(call.tensors)]
+        output, changes = unpack(call.pickled, tensors)
         for position, contents in changes.items():
             _overwrite(arguments[position], contents)
-        self._played += 1
+        self._replayed += 1
         return output
 
-    def _revive(self, slot: Slot, tensor: Tensor | TensorMeta) -> Tensor:
+    def _materialize(self, slot: Slot, tensor: Tensor | TensorMeta) -> Tensor:
         # A copy, because the model may go on to change it in place.
         return tensor.fill(self.units.device) if isinstance(tensor, TensorMeta) else tensor.clone()
 
     def _record(self, name: str, results: Any, may_change: bool) -> None:
         try:
-            skeleton, tensors = pack(results)
+            pickled, tensors = pack(results)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             self.units.refuse(f"{name} returns something that cannot be sent to another process ({error})")
-        self.tape.append(Call(name, skeleton, self._keep(tensors, may_change)))
+        self.tape.append(UnitResult(name, pickled, self._keep(tensors, may_change)))
 
     def _keep(self, tensors: list[Tensor], may_change: bool) -> list[Tensor | TensorMeta]:
-        sifted = self._sift(len(self.tape), tensors)
-        return [tensor.clone() if may_change and isinstance(tensor, Tensor) else tensor for tensor in sifted]
+        kept = self._drop_dead(len(self.tape), tensors)
+        return [tensor.clone() if may_change and isinstance(tensor, Tensor) else tensor for tensor in kept]
 
-    def _sift(self, call: int, tensors: Sequence[Tensor | TensorMeta]) -> list[Tensor | TensorMeta]:
+    def _drop_dead(self, call: int, tensors: Sequence[Tensor | TensorMeta]) -> list[Tensor | TensorMeta]:
         return [
-            TensorMeta.of(tensor) if _can_be_blank(tensor) and (call, number) not in self._wanted else tensor
+            TensorMeta.of(tensor) if _can_drop(tensor) and (call, number) not in self._live else tensor
             for number, tensor in enumerate(tensors)
         ]
 
@@ -163,22 +162,22 @@ class StageForward:
         raise patch.StopForward
 
 
-def _can_be_blank(tensor: Tensor | TensorMeta) -> TypeGuard[Tensor]:
-    """Integers have no NaN that would show a blank's use, so they are always sent."""
+def _can_drop(tensor: Tensor | TensorMeta) -> TypeGuard[Tensor]:
+    """Integers have no NaN that would show a placeholder's use, so they are always sent."""
     return isinstance(tensor, Tensor) and tensor.is_floating_point()
 
 
-def _fingerprint(argument: Any) -> Any:
+def _mutation_key(argument: Any) -> Any:
     """Something that differs once a tensor, list or dict has been changed in place."""
     if isinstance(argument, Tensor):
         return None if argument.is_inference() else _compat.version(argument)
     if isinstance(argument, MutableMapping):
-        return [(key, id(value), _fingerprint(value)) for key, value in argument.items()]
-    return [(id(value), _fingerprint(value)) for value in argument] if isinstance(argument, list) else None
+        return [(key, id(value), _mutation_key(value)) for key, value in argument.items()]
+    return [(id(value), _mutation_key(value)) for value in argument] if isinstance(argument, list) else None
 
 
 def _changes(arguments: list[Any], before: list[Any]) -> dict[int, Any]:
-    return {place: argument for place, argument in enumerate(arguments) if _fingerprint(argument) != before[place]}
+    return {place: argument for place, argument in enumerate(arguments) if _mutation_key(argument) != before[place]}
 
 
 def _overwrite(argument: Any, contents: Any) -> None:

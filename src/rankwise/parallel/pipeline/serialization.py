@@ -1,4 +1,4 @@
-"""Parts any object from the tensors in it, so that the two can travel separately."""
+"""Pickles any object apart from the tensors in it, so that those can be sent without a copy."""
 
 import io
 import pickle
@@ -20,12 +20,12 @@ class TensorMeta(NamedTuple):
     def of(cls, tensor: Tensor) -> "TensorMeta":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
 
-    def home(self, device: torch.device) -> torch.device:
+    def placement(self, device: torch.device) -> torch.device:
         """What a model on an accelerator keeps on the host, such as sequence lengths, stays there."""
         return torch.device("cpu") if self.is_cpu else device
 
     def empty(self, device: torch.device) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=self.home(device))
+        return torch.empty(self.shape, dtype=self.dtype, device=self.placement(device))
 
     def fill(self, device: torch.device) -> Tensor:
         """NaN where the dtype has one, so that a value that is used after all cannot pass for a result."""
@@ -42,8 +42,8 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, tensors: Sequence[Tensor]) -> None:
-        super().__init__(io.BytesIO(skeleton))
+    def __init__(self, pickled: bytes, tensors: Sequence[Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled))
         self._tensors = tensors
 
     def persistent_load(self, number: int) -> Tensor:
@@ -51,11 +51,11 @@ class _Unpacker(pickle.Unpickler):
 
 
 def pack(value: Any) -> tuple[bytes, list[Tensor]]:
-    """A skeleton of `value`, and its distinct tensors in a repeatable order."""
+    """The pickle of `value`, and its distinct tensors in a repeatable order."""
     packer = _Packer(file := io.BytesIO())
     packer.dump(value)
     return file.getvalue(), list(packer.numbers)
 
 
-def unpack(skeleton: bytes, tensors: Sequence[Tensor]) -> Any:
-    return _Unpacker(skeleton, tensors).load()
+def unpack(pickled: bytes, tensors: Sequence[Tensor]) -> Any:
+    return _Unpacker(pickled, tensors).load()

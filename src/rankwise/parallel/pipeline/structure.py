@@ -1,16 +1,22 @@
-"""A model as a pipeline sees it: what runs before the blocks, the blocks, and what runs after them."""
+"""A model as a pipeline sees it: the blocks, the modules before and after them, and which weights a rank keeps."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
 
-from rankwise.errors import InputError, UnsupportedError
+from rankwise import _compat
+from rankwise.errors import InputError, TrainingError, UnsupportedError
+from rankwise.ops import patch
+from rankwise.ops.patch import Level
+from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.plan import Plan
 
 PLACES = ("first", "last", "both", "every")
-_LOOKUP_SHARE = 64  # a table costs about this many times less than a product with a matrix of its size
+_LOOKUP_DISCOUNT = 64  # an embedding lookup costs about this many times less than a matmul of its size
 _BLOCK_OVERHEAD = 1.1  # attention, norms and activations, which have few weights or none
 
 
@@ -30,7 +36,7 @@ class ModelStructure:
 
     Attributes:
         blocks: (name, module) in running order.
-        spine: the modules from the model down to its list of blocks, whose own code every stage runs.
+        ancestors: the modules from the root down to its list of blocks, whose own code every stage runs.
         outer: (name, module) for all else outside the blocks.
     """
 
@@ -38,9 +44,9 @@ class ModelStructure:
         self.model, self.plan = model, plan
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._path = self._find_list(plan.blocks)
-        members = self._modules[self._path]._modules.items()
+        members = _compat.own_modules(self._modules[self._path]).items()
         self.blocks = [(f"{self._path}.{key}".lstrip("."), block) for key, block in members if block is not None]
-        self.spine = [module for name, module in self._modules.items() if is_within(self._path, name)]
+        self.ancestors = [module for name, module in self._modules.items() if is_within(self._path, name)]
         self.outer = [
             (name, module)
             for name, module in self._modules.items()
@@ -72,8 +78,8 @@ class ModelStructure:
             elif is_within(name, self._path):
                 continue
             is_head = self.plan.head is not None and is_within(name, self.plan.head)
-            # A bare parameter of the spine has no position that hints at where it is used.
-            yield name, module, "every" if module in self.spine else "last" if is_head else guess
+            # A parameter directly on one of the ancestors has no position that hints at where it is used.
+            yield name, module, "every" if module in self.ancestors else "last" if is_head else guess
 
     def _place(self, name: str, default: str) -> str:
         named = [given for given in self.plan.pp if is_within(name, given)]
@@ -83,7 +89,7 @@ class ModelStructure:
         """Each parameter and buffer outside the blocks, under each of its names, with the place where it is used."""
         self._check_places()
         for name, module, default in self._outside_blocks():
-            for key, tensor in {**module._parameters, **module._buffers}.items():
+            for key, tensor in {**_compat.own_parameters(module), **_compat.own_buffers(module)}.items():
                 full_name = f"{name}.{key}".lstrip(".")
                 if tensor is not None:
                     yield _Placed(full_name, module, tensor, self._place(full_name, default))
@@ -111,7 +117,7 @@ class ModelStructure:
     def held_modules(self, blocks: Iterable[int], first: bool, last: bool) -> dict[str, bool]:
         """The modules of a rank that runs these blocks, and whether it owns each one's buffers and extra state.
 
-        Every rank has the modules outside the blocks. Only the last stage runs the spine's code to its end.
+        Every rank has the modules outside the blocks. Only the last stage runs the ancestors' forwards to the end.
         """
         held = {
             name: last if self._place(name, default) in ("last", "every") else first
@@ -127,25 +133,57 @@ class ModelStructure:
             [(module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False)]
             for _, block in self.blocks
         ]
-        activity, has_backward, totals = dict(_expert_shares(self.model)), False, []
+        activity, has_backward, totals = dict(_expert_fractions(self.model)), False, []
         for uses in (self._uses("first", "both"), *inside, self._uses("last", "both")):
             has_backward = has_backward or any(parameter.requires_grad for _, parameter in uses)
-            totals.append(sum(_products(*use, has_backward) * activity.get(use[0], 1) for use in uses))
+            totals.append(sum(_matmul_cost(*use, has_backward) * activity.get(use[0], 1) for use in uses))
         before, *blocks, after = totals
         return [math.ceil(total) for total in (before, *(block * _BLOCK_OVERHEAD for block in blocks), after)]
 
 
-def _products(module: nn.Module, parameter: nn.Parameter, has_backward: bool) -> float:
+def _matmul_cost(module: nn.Module, parameter: nn.Parameter, has_backward: bool) -> float:
     """A matrix is multiplied in F, in B if it or anything before it is trained, and in W unless it is frozen."""
-    products = parameter.numel() * (1 + has_backward + parameter.requires_grad)
-    return products / _LOOKUP_SHARE if isinstance(module, nn.Embedding) else products
+    cost = parameter.numel() * (1 + has_backward + parameter.requires_grad)
+    return cost / _LOOKUP_DISCOUNT if isinstance(module, nn.Embedding) else cost
 
 
-def _expert_shares(model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
-    """The share of tokens that reach each module of a mixture, where `experts` sit beside a router's `top_k`."""
+def _expert_fractions(model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
+    """The fraction of tokens that reach each module of a mixture, where `experts` sit beside a router's `top_k`."""
     for mixture in model.modules():
-        if (experts := mixture._modules.get("experts")) is not None:
-            count = getattr(experts, "num_experts", len(experts._modules))
+        if (experts := _compat.own_modules(mixture).get("experts")) is not None:
+            count = getattr(experts, "num_experts", len(_compat.own_modules(experts)))
             chosen = next((each.top_k for each in mixture.modules() if hasattr(each, "top_k")), None)
             if isinstance(chosen, int) and isinstance(count, int) and 0 < chosen < count:
                 yield from ((module, chosen / count) for module in experts.modules())
+
+
+def drop_other_stages(
+    structure: ModelStructure, blocks: Collection[nn.Module], names: Collection[str], device: torch.device
+) -> dict[Tensor, str]:
+    """Free all but these blocks and parameters, keeping the modules. Return the name of each placeholder left."""
+    model = structure.model
+    kept: set[Tensor] = {parameter for name, parameter in model.named_parameters() if name in names}
+    kept.update(buffer for block in blocks for buffer in block.buffers())
+    for module in [*structure.ancestors, *(module for _, module in structure.outer)]:
+        kept.update(module.buffers(recurse=False))
+    runs_here = {module for block in blocks for module in block.modules()}  # a block may also be a part of another
+    for name, block in structure.blocks:
+        if block not in runs_here:
+            patch.wrap(block, Level.OTHER_STAGE, partial(_refuse_call, name))
+    placeholders = {}
+    for path, module in model.named_modules():
+        for table in (_compat.own_parameters(module), _compat.own_buffers(module)):
+            for name, tensor in list(table.items()):
+                if tensor is not None and tensor not in kept:
+                    del table[name]
+                    # The model's own code may still ask for a weight's shape, dtype or device.
+                    placeholder = vars(module)[name] = TensorMeta((), tensor.dtype).fill(device).expand(tensor.shape)
+                    placeholders[placeholder] = f"{path}.{name}".lstrip(".")
+    return placeholders
+
+
+def _refuse_call(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TrainingError(
+        f"{name} lives on another pipeline rank, so the model cannot be called directly. "
+        "Use the trainer's step or evaluate, or export the model."
+    )

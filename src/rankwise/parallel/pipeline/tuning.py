@@ -10,31 +10,31 @@ from rankwise.schedules import Costs, Schedule, search, simulate
 from rankwise.schedules.bounds import lower_bound
 from rankwise.schedules.placements import stages_by_rank
 
-# Each rival costs a search, and among more ranks one block counts for less.
-_MOST_RANKS_TO_RECUT = 4
-_MOST_RIVALS = 6
-_WORTHWHILE = 0.995
+# Each candidate costs a search, and among more ranks one block counts for less.
+_MOST_RANKS_TO_REBALANCE = 4
+_MOST_CANDIDATES = 6
+_WORTHWHILE = 0.995  # a candidate must beat the best step time by this factor
 
 
 @dataclass(frozen=True)
-class Tuner:
+class ScheduleTuner:
     """Finds schedules for one cut of a model.
 
     Attributes:
         work: the estimate before the blocks, for each block, and after the blocks.
-        shares: the blocks of each stage.
-        homes: the rank of each stage.
+        stage_blocks: the blocks of each stage.
+        stage_ranks: the rank of each stage.
     """
 
     work: Sequence[int]
-    shares: Sequence[range]
-    homes: tuple[int, ...]
+    stage_blocks: Sequence[range]
+    stage_ranks: tuple[int, ...]
     microbatches: int
     memory_limit: float | None
 
     @property
     def ranks(self) -> int:
-        return max(self.homes) + 1
+        return max(self.stage_ranks) + 1
 
     @property
     def estimate(self) -> Costs:
@@ -43,40 +43,43 @@ class Tuner:
         return Costs(sizes, sizes, sizes, memory=sizes)
 
     def _sizes(self) -> list[float]:
-        return [load * self.ranks / max(sum(self.work), 1) for load in stage_totals(self.work, self.shares)]
+        return [load * self.ranks / max(sum(self.work), 1) for load in stage_totals(self.work, self.stage_blocks)]
 
-    def recut(self) -> "Tuner":
+    def rebalance(self) -> "ScheduleTuner":
         """The quickest of this V and its neighbours. One that is less even may fit more microbatches in memory."""
-        if len(self.homes) == self.ranks or self.ranks > _MOST_RANKS_TO_RECUT:
+        if len(self.stage_ranks) == self.ranks or self.ranks > _MOST_RANKS_TO_REBALANCE:
             return self
-        draft = replace(self, microbatches=min(self.microbatches, 4 * self.ranks))
-        rivals = [replace(draft, shares=shares) for shares in neighbours(self.shares)]
-        best, quickest = draft, draft._estimated_step()
-        for rival in sorted(filter(Tuner._uses_every_rank, rivals), key=Tuner._bound)[:_MOST_RIVALS]:
-            if rival._bound() < quickest * _WORTHWHILE and (step := rival._estimated_step()) < quickest * _WORTHWHILE:
-                best, quickest = rival, step
-        return replace(self, shares=best.shares)
+        small = replace(self, microbatches=min(self.microbatches, 4 * self.ranks))
+        nearby = [replace(small, stage_blocks=stage_blocks) for stage_blocks in neighbours(self.stage_blocks)]
+        candidates = sorted(filter(ScheduleTuner._uses_every_rank, nearby), key=ScheduleTuner._bound)
+        best, to_beat = small, small._estimated_step() * _WORTHWHILE
+        for candidate in candidates[:_MOST_CANDIDATES]:
+            if candidate._bound() < to_beat and (step := candidate._estimated_step()) < to_beat:
+                best, to_beat = candidate, step * _WORTHWHILE
+        return replace(self, stage_blocks=best.stage_blocks)
 
-    def opening(self) -> Schedule:
-        """In this schedule no W waits, since what it would hold is not yet known."""
+    def first_schedule(self) -> Schedule:
+        """The schedule of the profiled step. It defers no W, since the memory that W would keep is not yet known."""
         sizes = self._sizes()
         found = self._search(Costs(sizes, [2 * size for size in sizes], 0, w_memory=0, memory=sizes))
         return Schedule([[action for action in row if action.kind != "W"] for row in found.ranks], "auto")
 
-    def best(self, costs: Costs, opening: Schedule) -> Schedule:
+    def best(self, costs: Costs, fallback: Schedule) -> Schedule:
         try:
             return self._search(costs)
-        except InputError:  # the limit was met by the estimate and is just missed by the measurement
-            return opening
+        except InputError:  # the limit was met by the estimate and is just missed by the measured costs
+            return fallback
 
     def _uses_every_rank(self) -> bool:
         return all(self._by_rank(self._sizes()))
 
     def _by_rank(self, amounts: Sequence[float]) -> list[float]:
-        return [sum(amounts[stage] for stage in stages) for stages in stages_by_rank(self.homes)]
+        return [sum(amounts[stage] for stage in stages) for stages in stages_by_rank(self.stage_ranks)]
 
     def _bound(self) -> float:
-        return lower_bound(self.homes, self.microbatches, self.estimate.per_stage(self.ranks, len(self.homes)))
+        return lower_bound(
+            self.stage_ranks, self.microbatches, self.estimate.per_stage(self.ranks, len(self.stage_ranks))
+        )
 
     def _estimated_step(self) -> float:
         try:
@@ -86,9 +89,9 @@ class Tuner:
 
     def _search(self, costs: Costs) -> Schedule:
         limit = self.memory_limit
-        if limit is None and len(self.homes) > self.ranks:
-            limit = self._peak_of_1f1b(costs.per_stage(self.ranks, len(self.homes)).memory)
-        return search(self.ranks, self.microbatches, costs, limit, stage_ranks=self.homes)
+        if limit is None and len(self.stage_ranks) > self.ranks:
+            limit = self._peak_of_1f1b(costs.per_stage(self.ranks, len(self.stage_ranks)).memory)
+        return search(self.ranks, self.microbatches, costs, limit, stage_ranks=self.stage_ranks)
 
     def _peak_of_1f1b(self, memory: Sequence[float]) -> float:
         """On the cut that 1F1B would get, which is not this one. Never too little for one microbatch."""
@@ -98,12 +101,12 @@ class Tuner:
 
     def _by_block(self, memory: Sequence[float]) -> list[float]:
         """Memory laid out like `work`. The middle stages show what the blocks of an end stage hold."""
-        sizes = [sum(self.work[1 + block] for block in blocks) for blocks in self.shares]
+        sizes = [sum(self.work[1 + block] for block in blocks) for blocks in self.stage_blocks]
         rate = sum(memory[1:-1]) / max(sum(sizes[1:-1]), 1)
         inner = [min(memory[0], rate * sizes[0]), *memory[1:-1], min(memory[-1], rate * sizes[-1])]
-        spread = [
+        by_block = [
             held * self.work[1 + block] / max(size, 1)
-            for held, size, blocks in zip(inner, sizes, self.shares, strict=True)
+            for held, size, blocks in zip(inner, sizes, self.stage_blocks, strict=True)
             for block in blocks
         ]
-        return [memory[0] - inner[0], *spread, memory[-1] - inner[-1]]
+        return [memory[0] - inner[0], *by_block, memory[-1] - inner[-1]]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from rankwise import _compat
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.parallel.pipeline.balance import balance
 from rankwise.parallel.pipeline.structure import ModelStructure
-from rankwise.parallel.pipeline.tuning import Tuner
+from rankwise.parallel.pipeline.tuning import ScheduleTuner
 from rankwise.plan import Plan
 from rankwise.schedules import KINDS, Costs, Schedule, named, simulate
 
@@ -22,21 +23,21 @@ class Stage:
     is_last: bool
 
     @property
-    def is_relay(self) -> bool:
+    def is_empty(self) -> bool:
         """Whether it has nothing to compute, as happens when there are more stages than blocks."""
         return not (self.blocks or self.index == 0 or self.is_last)
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """Stages, their schedule, the costs by which it was timed, and under `auto` what finds a better one."""
+class Partition:
+    """Stages, their schedule, the costs that it was simulated with, and the tuner if the schedule is `auto`."""
 
     stages: Sequence[Stage]
     schedule: Schedule
     costs: Costs
-    tuner: Tuner | None = None
+    tuner: ScheduleTuner | None = None
 
-    def holders(self) -> dict[str, tuple[int, ...]]:
+    def parameter_ranks(self) -> dict[str, tuple[int, ...]]:
         """The ranks that hold each parameter."""
         ranks: dict[str, set[int]] = {}
         for stage in self.stages:
@@ -45,27 +46,27 @@ class Arrangement:
         return {name: tuple(sorted(held)) for name, held in ranks.items()}
 
 
-def arrange(
+def partition_model(
     model: nn.Module, plan: Plan, ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None
-) -> Arrangement:
+) -> Partition:
     _check_request(ranks, schedule, microbatches, memory_limit)
     if ranks > 1:
         _refuse_too_many_ranks(ModelStructure(model, plan), ranks)
     if isinstance(schedule, str) and (ranks == 1 or schedule != "auto"):
         schedule = named("1f1b" if ranks == 1 else schedule, ranks, microbatches)
     if isinstance(schedule, Schedule) and len(schedule.stage_ranks) == 1:
-        return _undivided(model, plan, schedule)
+        return _single_stage(model, plan, schedule)
     structure = ModelStructure(model, plan)
     work = structure.work()
-    homes = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_homes(work, ranks)
-    tuner = Tuner(work, balance(work, homes), tuple(homes), microbatches, memory_limit)
+    stage_ranks = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_stage_ranks(work, ranks)
+    tuner = ScheduleTuner(work, balance(work, stage_ranks), tuple(stage_ranks), microbatches, memory_limit)
     if not isinstance(schedule, Schedule):
-        tuner = tuner.recut()
-    stages = [_make_stage(structure, index, homes, blocks) for index, blocks in enumerate(tuner.shares)]
+        tuner = tuner.rebalance()
+    stages = [_make_stage(structure, index, stage_ranks, blocks) for index, blocks in enumerate(tuner.stage_blocks)]
     _refuse_idle_ranks(structure, stages, ranks)
     if isinstance(schedule, Schedule):
-        return Arrangement(stages, schedule, tuner.estimate)
-    return Arrangement(stages, tuner.opening(), tuner.estimate, tuner)
+        return Partition(stages, schedule, tuner.estimate)
+    return Partition(stages, tuner.first_schedule(), tuner.estimate, tuner)
 
 
 def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None) -> None:
@@ -80,26 +81,26 @@ def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memo
         raise InputError("A memory limit guides the search of schedule 'auto'. Drop the limit, or use auto.")
 
 
-def _undivided(model: nn.Module, plan: Plan, schedule: Schedule) -> Arrangement:
-    blocks = range(0 if plan.blocks is None else len(model.get_submodule(plan.blocks)._modules))
+def _single_stage(model: nn.Module, plan: Plan, schedule: Schedule) -> Partition:
+    blocks = range(0 if plan.blocks is None else len(_compat.own_modules(model.get_submodule(plan.blocks))))
     names = tuple(name for name, _ in model.named_parameters())
-    return Arrangement([Stage(0, 0, blocks, names, is_last=True)], schedule, Costs())
+    return Partition([Stage(0, 0, blocks, names, is_last=True)], schedule, Costs())
 
 
-def _automatic_homes(work: Sequence[int], ranks: int) -> tuple[int, ...]:
+def _automatic_stage_ranks(work: Sequence[int], ranks: int) -> tuple[int, ...]:
     """A V, where there are blocks enough: it idles least, and keeps a tied embedding and head on one rank."""
     straight = tuple(range(ranks))
     return straight + straight[::-1] if sum(map(bool, work[1:])) >= 2 * ranks else straight
 
 
-def _make_stage(structure: ModelStructure, index: int, homes: Sequence[int], blocks: range) -> Stage:
-    first, last = index == 0, index == len(homes) - 1
+def _make_stage(structure: ModelStructure, index: int, stage_ranks: Sequence[int], blocks: range) -> Stage:
+    first, last = index == 0, index == len(stage_ranks) - 1
     members = structure.blocks[blocks.start : blocks.stop]
     held = {parameter for _, block in members for parameter in block.parameters()}
     if blocks or first or last:
         held.update(structure.outer_parameters(first, last))
     names = tuple(name for name, parameter in structure.model.named_parameters() if parameter in held)
-    return Stage(index, homes[index], blocks, names, last)
+    return Stage(index, stage_ranks[index], blocks, names, last)
 
 
 def _refuse_too_many_ranks(structure: ModelStructure, ranks: int) -> None:
@@ -121,7 +122,7 @@ def _refuse_idle_ranks(structure: ModelStructure, stages: Sequence[Stage], ranks
 
 
 @dataclass(frozen=True)
-class RankShare:
+class RankPartition:
     """What one pipeline rank holds.
 
     Attributes:
@@ -145,22 +146,22 @@ def preview(
     microbatches: int = 1,
     memory_limit: float | None = None,
     w_memory: float = 1,
-) -> list[RankShare]:
+) -> list[RankPartition]:
     """What `Pipeline` would give each rank. The model is left as it is, and may be on the meta device.
 
     `w_memory` is what a block holds while its W waits, as a multiple of what it holds after F.
     """
-    arrangement = arrange(model, plan, ranks, schedule, microbatches, memory_limit)
-    stages, holders = arrangement.stages, arrangement.holders()
+    partition = partition_model(model, plan, ranks, schedule, microbatches, memory_limit)
+    stages, parameter_ranks = partition.stages, partition.parameter_ranks()
 
     def peaks(memory: list[float], kept: float) -> Sequence[float]:
-        return simulate(arrangement.schedule, Costs(memory=memory, w_memory=kept)).peaks
+        return simulate(partition.schedule, Costs(memory=memory, w_memory=kept)).peaks
 
     in_blocks = peaks([len(stage.blocks) for stage in stages], w_memory)
     in_heads = peaks([stage.is_last for stage in stages], 1)
-    shares = []
+    parts = []
     for rank in range(ranks):
         blocks = [stage.blocks for stage in stages if stage.rank == rank]
-        names = [name for name, held in holders.items() if rank in held]
-        shares.append(RankShare(blocks, names, in_blocks[rank] / max(sum(map(len, blocks)), 1), in_heads[rank]))
-    return shares
+        names = [name for name, held in parameter_ranks.items() if rank in held]
+        parts.append(RankPartition(blocks, names, in_blocks[rank] / max(sum(map(len, blocks)), 1), in_heads[rank]))
+    return parts

@@ -17,25 +17,25 @@ from tests.models import tiny_model
 from tests.pipeline.harness import language_plan, stack
 
 
-def busiest(work, homes, shares):
-    loads = [0] * (max(homes) + 1)
-    for rank, blocks in zip(homes, shares, strict=True):
+def busiest(work, stage_ranks, shares):
+    loads = [0] * (max(stage_ranks) + 1)
+    for rank, blocks in zip(stage_ranks, shares, strict=True):
         loads[rank] += sum(work[1 + block] for block in blocks)
-    loads[homes[0]] += work[0]
-    loads[homes[-1]] += work[-1]
+    loads[stage_ranks[0]] += work[0]
+    loads[stage_ranks[-1]] += work[-1]
     return max(loads)
 
 
-@pytest.mark.parametrize("homes", [(0, 1), (0, 1, 2, 3), (0, 1, 1, 0), (0, 1, 2, 0, 1, 2)])
-def test_balance_is_the_best_possible_for_equal_blocks(homes):
+@pytest.mark.parametrize("stage_ranks", [(0, 1), (0, 1, 2, 3), (0, 1, 1, 0), (0, 1, 2, 0, 1, 2)])
+def test_balance_is_the_best_possible_for_equal_blocks(stage_ranks):
     chance = random.Random(0)
     for blocks in range(1, 9):
         work = [chance.randrange(5), *[10] * blocks, chance.randrange(60)]
-        shares = balance(work, homes)
+        shares = balance(work, stage_ranks)
         assert [block for share in shares for block in share] == list(range(blocks))
-        cuts = combinations_with_replacement(range(blocks + 1), len(homes) - 1)
+        cuts = combinations_with_replacement(range(blocks + 1), len(stage_ranks) - 1)
         every_way = ([range(*ends) for ends in pairwise([0, *each, blocks])] for each in cuts)
-        assert busiest(work, homes, shares) == min(busiest(work, homes, way) for way in every_way)
+        assert busiest(work, stage_ranks, shares) == min(busiest(work, stage_ranks, way) for way in every_way)
 
 
 def test_distilgpt2s_head_counts_for_five_of_its_blocks():
