@@ -150,7 +150,12 @@ def test_the_soft_limit_on_open_files_is_raised_and_all_ranks_agree_on_the_hard_
 
 
 # Where the victim dies: having come and said nothing, between two steps, while kernels load, and as Gloo connects.
-SET_UP_STAGES = ("routes.connect", "shm.connect._first_in_sight", "shm.connect.load_kernels", "routes.connect_gloo")
+SET_UP_STAGES = (
+    "routes.connect",
+    "shm.connect._Connection._find_leader",
+    "shm.connect.load_kernels",
+    "routes.connect_gloo",
+)
 
 
 def killed_during_set_up(rank, world, address, stage, victim):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rankwise.backend import routes
 from rankwise.backend.calls import Kind, Place, as_list, make_call
-from rankwise.backend.cuda import p2p, route, self_test
+from rankwise.backend.cuda import ipc, p2p, route
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from tests.backend import oracle
@@ -110,7 +110,7 @@ def mock_rig(path, gpu=None, new_group=dist.new_group):
             (routes, "Device", lambda _place: gpu),
             (route, "SLOT_BYTES", SMALL_SLOT),
             (p2p, "SLOT_BYTES", SMALL_SLOT),
-            (self_test, "SMALL_ROUNDS", 3),
+            (ipc, "SMALL_ROUNDS", 3),
             (Bootstrap, "_gather_array", _at_once(Bootstrap._gather_array)),
             (oracle, "bits", lambda tensor: bits(rig.read(tensor))),
         ]:

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.backend.cuda import self_test
-from rankwise.backend.notices import say_once
+from rankwise.backend.cuda import ipc
+from rankwise.backend.errors import warn_once
 from tests.backend.oracle import Case
 from tests.backend.test_faults import die_after, failure_of
 from tests.cuda.mock_gpu import Event, MockGpu
 from tests.cuda.rigs import COPY_ENGINE, HOST, IPC, NCCL, mock_rig, on_paths, open_rig, world_for
-from tests.internode.pretence import group_across
+from tests.internode.simulated_hosts import group_across
 
 
 class FaultyGpu(MockGpu):
@@ -76,7 +76,7 @@ class SlowGpu(MockGpu):
 
 def chosen(path, gpu=None, **options):
     """The path that the group ends up on, what this rank was told, and how many NCCL groups it made."""
-    say_once.cache_clear()
+    warn_once.cache_clear()
     with mock.patch.object(logging.getLogger("rankwise"), "warning") as warning, mock_rig(path, gpu, **options) as rig:
         for collective in ("all_gather", "all_reduce"):
             Case(collective, (1031,), torch.int32).check(rig.group, rig.place)
@@ -88,7 +88,7 @@ def with_fault(path, fault):
     rank = dist.get_rank()
     identity = "shared" if path == IPC else str(rank)
     usual = SlowGpu if fault == "order" else MockGpu
-    with mock.patch.object(self_test, "LIMIT_SECONDS", 1.5 if fault == "stall" else 20):
+    with mock.patch.object(ipc, "LIMIT_SECONDS", 1.5 if fault == "stall" else 20):
         return chosen(path, FaultyGpu(identity, fault) if rank == 2 else usual(identity))
 
 

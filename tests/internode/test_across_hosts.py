@@ -11,7 +11,7 @@ import rankwise as rw
 from rankwise.backend.internode import hierarchical
 from tests.backend import oracle
 from tests.backend.oracle import COLLECTIVES, REDUCTIONS, Case, combined
-from tests.internode.pretence import group_across
+from tests.internode.simulated_hosts import group_across
 from tests.internode.traffic import bytes_for, calls_on
 
 

@@ -19,7 +19,7 @@ from tests.backend.oracle import Case, group_on
 from tests.backend.test_faults import MISMATCHES, NEVER, die_after, failure_of, never_time_out, ones
 from tests.backend.test_lifecycle import python
 from tests.internode.namespaces import cut_the_cable
-from tests.internode.pretence import group_across
+from tests.internode.simulated_hosts import group_across
 
 TWO_BY_TWO = (0, 0, 1, 1)
 

@@ -1,12 +1,16 @@
-"""What a collective raises when the fault is another rank's. Ranks are always named by their world rank."""
+"""What the backend raises when the fault is another rank's, and what it logs. Ranks are named by their world rank."""
 
 import json
+import logging
 from collections.abc import Iterable
+from functools import cache
 from typing import Self
 
 from torch.distributed import DistBackendError
 
 from rankwise.errors import RankwiseError
+
+log = logging.getLogger("rankwise")
 
 
 class CollectiveError(DistBackendError, RankwiseError):
@@ -16,7 +20,7 @@ class CollectiveError(DistBackendError, RankwiseError):
         super().__init__(message)
         self.ranks = sorted(ranks)
 
-    def renewed(self) -> Self:
+    def copy(self) -> Self:
         """A copy to raise, so that the one that is kept holds no traceback, and no tensors through it."""
         return type(self)(str(self), self.ranks)
 
@@ -52,3 +56,8 @@ def reentered(rank: int) -> CollectiveError:
         "Set a flag in the handler, and communicate after it has returned.",
         [rank],
     )
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)

@@ -18,8 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise import _compat
 from rankwise.backend.errors import CollectiveError
-from rankwise.backend.moves import as_bytes
+from rankwise.backend.primitives import as_bytes
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.watchdog import Watchdog
 
@@ -45,8 +46,10 @@ class _GlooBackend(dist.ProcessGroupGloo):
 
 def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     """Where one rank cannot reach another, Gloo keeps that other waiting for hours. Here both raise."""
-    _check_interfaces(rendezvous)
     store, own = dist.PrefixStore("gloo", rendezvous.store), rendezvous.ranks[rendezvous.rank]
+    # A rank without its interface gives Gloo no address, and a TCPStore that waits for one answers nothing else.
+    missing = _missing_interface()
+    rendezvous.raise_first("interface", missing and f"On rank {own}, {missing}. {_REMEDY}")
     outcome: SimpleQueue[Gloo | Exception] = SimpleQueue()
 
     def connect() -> None:
@@ -67,13 +70,6 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
         message = f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}"
         rendezvous.watchdog.fail(CollectiveError(message, [own]))
     return gloo
-
-
-def _check_interfaces(rendezvous: Rendezvous) -> None:
-    """A rank without its interface gives Gloo no address, and a TCPStore that waits for one answers nothing else."""
-    for rank, fault in zip(rendezvous.ranks, rendezvous.gather("interface", _missing_interface()), strict=True):
-        if fault:
-            raise CollectiveError(f"On rank {rank}, {fault}. {_REMEDY}", [rank])
 
 
 def _missing_interface() -> str | None:
@@ -104,7 +100,7 @@ class Request(NamedTuple):
             self.work.wait(_FOREVER)
         except RuntimeError as error:
             raise ConnectionLost(self.peer) from error
-        return self.work._source_rank() if self.peer is None else self.peer
+        return _compat.source_rank(self.work) if self.peer is None else self.peer
 
 
 class Connections:

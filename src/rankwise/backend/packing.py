@@ -1,4 +1,4 @@
-"""Contiguous stand-ins for strided tensors, so that transports only ever see plain runs of bytes."""
+"""Packs strided tensors into contiguous copies and back, so that transports see only contiguous memory."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ def is_packed(parts: Parts) -> bool:
         tensor: Tensor = parts  # type: ignore[assignment]
         if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
             return False
-        offset = tensor.storage_offset()  # which is all the address that a view of freed storage has
+        offset = tensor.storage_offset()  # on freed storage, `data_ptr()` is just this offset
         return tensor.data_ptr() > (offset and offset * tensor.itemsize)
     return type(parts) is list and all(map(is_packed, parts))
 

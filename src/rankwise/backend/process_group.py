@@ -1,4 +1,4 @@
-"""The process group that torch.distributed calls. It checks arguments, names the call, and hands it to `Routes`."""
+"""The process group that torch.distributed calls. It checks arguments, and hands a `Call` to `Routes`."""
 
 # torch's stubs give each method several forms and other names for its parameters.
 # mypy: disable-error-code="override, assignment"
@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
-from torch._C import _increment_version
 
+from rankwise import _compat
+from rankwise._compat import c10d, increment_version
 from rankwise.backend import NAME
 from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.rendezvous import Rendezvous
@@ -63,7 +63,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         self._fast_path, self._finished = make_fast_path(self.routes.host, self.routes.sequencer), Work([])
         self._try_send, self._try_recv = make_p2p_fast_paths(self.routes.host)
         self._close = weakref.finalize(self, _close, self.routes)
-        os.register_at_fork(after_in_child=partial(_disable_in_child, weakref.ref(self)))
+        os.register_at_fork(after_in_child=partial(self._after_fork, weakref.ref(self)))
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors = tensors if isinstance(tensors, list) else [tensors]
@@ -78,7 +78,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         if self._fast_path(ALL_GATHER, opts, output, input):
             return self._finished
         self._check_flat("all_gather", output, input)
-        _increment_version([output])
+        increment_version([output])
         call = make_call(ALL_GATHER, input.dtype, 0, 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
@@ -86,7 +86,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         if self._fast_path(REDUCE_SCATTER, opts, output, input):
             return self._finished
         self._check_flat("reduce_scatter", input, output)
-        _increment_version([output])
+        increment_version([output])
         call = make_call(REDUCE_SCATTER, input.dtype, hash(opts.reduceOp), 0, _place(input))
         return self.routes.start(call, output, input, opts.asyncOp, [output])
 
@@ -111,7 +111,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         if self._fast_path(ALL_GATHER, opts, parts, tensor):
             return self._finished
         call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
-        _increment_version(parts)
+        increment_version(parts)
         return self.routes.start(call, self._one_each("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
@@ -119,7 +119,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         if self._fast_path(REDUCE_SCATTER, opts, tensor, parts):
             return self._finished
         call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
-        _increment_version([tensor])
+        increment_version([tensor])
         return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
@@ -128,7 +128,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         (tensor,), root = inputs, self._checked(opts.rootRank)
         parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
         call = make_call(GATHER, tensor.dtype, 0, root, _place(tensor))
-        _increment_version(parts)
+        increment_version(parts)
         return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
@@ -144,7 +144,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
             return self._finished
         outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
         call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
-        _increment_version(outputs)
+        increment_version(outputs)
         return self.routes.start(call, outputs, inputs, opts.asyncOp, outputs)
 
     def all_to_all_single(
@@ -219,7 +219,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.routes.gloo._set_default_timeout(timeout)
+        _compat.set_backend_timeout(self.routes.gloo, timeout)
 
     def shutdown(self) -> None:
         self._close()
@@ -227,13 +227,24 @@ class ProcessGroupRankwise(dist.ProcessGroup):
     def abort(self) -> None:
         self.routes.close(abort=True)
 
+    @staticmethod
+    def _after_fork(reference: "weakref.ref[ProcessGroupRankwise]") -> None:
+        """A forked child shares the rank's memory and sockets, so peers would take its calls for the rank's."""
+        if (self := reference()) is None:
+            return
+        self.forked = True
+        self._fast_path = self._try_send = self._try_recv = refuse_forked_child
+        vars(self.routes).update(dict.fromkeys(("start", "send", "recv"), refuse_forked_child))
+        # Never freed: the destructors of Gloo and of the store would take down what the parent still uses.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
     def _coalesce(self, kind: int, op: int, outputs: Sequence[Parts], inputs: list[Tensor], opts: Any) -> dist.Work:
         """Calls run in order and a failure is final, so the last one's handle stands for them all."""
         result = [tensor for parts in outputs for tensor in as_list(parts)]
         last = len(inputs) - 1
         calls = [make_call(kind, input.dtype, op, 0, _place(input), last - index) for index, input in enumerate(inputs)]
         if kind != ALL_REDUCE:
-            _increment_version(result)
+            increment_version(result)
         work: dist.Work = Work(result)
         for call, output, input in zip(calls, outputs, inputs, strict=True):
             work = self.routes.start(call, output, input, opts.asyncOp, result)
@@ -287,18 +298,7 @@ def _check_alike(name: str, first: Tensor, second: Tensor) -> None:
         )
 
 
-def _disable_in_child(reference: "weakref.ref[ProcessGroupRankwise]") -> None:
-    """A forked child shares the rank's memory and sockets, so peers would take its calls for the rank's."""
-    if (group := reference()) is None:
-        return
-    group.forked = True
-    group._fast_path = group._try_send = group._try_recv = refuse_forked_child
-    vars(group.routes).update(dict.fromkeys(("start", "send", "recv"), refuse_forked_child))
-    # Never freed: the destructors of Gloo and of the store would take down what the parent still uses.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-
-
 def _close(routes: Routes) -> None:
-    """A rank that is on its way out with an error waits for nobody. Any other finishes what it has started."""
+    """A rank that is exiting with an exception aborts. Any other first finishes its pending calls."""
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     routes.close(abort=error is not None and not (isinstance(error, SystemExit) and not error.code))

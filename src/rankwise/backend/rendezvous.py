@@ -46,7 +46,7 @@ class _SetupStatus(PeerStatus):
 
 
 class Rendezvous:
-    """Making one waits for every rank. `store` then holds no keys of an earlier group, or of an earlier attempt."""
+    """The constructor waits for every rank. `store` then holds no keys of an earlier group or attempt."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> None:
         self.rank, self.ranks, self.timeout = rank, list(ranks), timeout
@@ -61,15 +61,21 @@ class Rendezvous:
             entry = f"{self.ranks[rank]}:{os.getpid()}:{self._use} "
             self._persistent.append(self._machine, entry)  # type: ignore[attr-defined]
         self._ticket = self._persistent.add("tickets", 1)
-        with self._explaining_a_lost_store():
+        with self._explaining_lost_store():
             self._wait("joined", timeout, self._join)
 
     def gather(self, topic: str, value: Any, allowance: timedelta = timedelta()) -> list[Any]:
         """Every rank's value, which must suit JSON. `allowance` is added to the timeout."""
-        with self._explaining_a_lost_store():
+        with self._explaining_lost_store():
             self.store.set(f"{topic}/{self.ranks[self.rank]}", json.dumps(value))
             self._wait(topic, self.timeout + allowance)
             return [json.loads(value) for value in self.store.multi_get([f"{topic}/{rank}" for rank in self.ranks])]
+
+    def raise_first(self, topic: str, problem: str | None) -> None:
+        """If any rank has a problem, all raise that of the first."""
+        for rank, its in zip(self.ranks, self.gather(topic, problem), strict=True):
+            if its:
+                raise CollectiveError(its, [rank])
 
     def raise_if_killed(self) -> None:
         """Raise if a death explains a broken connection."""
@@ -77,7 +83,7 @@ class Rendezvous:
         self.watchdog.check_setup(self.watchdog.find_killed())
 
     @contextmanager
-    def _explaining_a_lost_store(self) -> Iterator[None]:
+    def _explaining_lost_store(self) -> Iterator[None]:
         try:
             yield
         except dist.DistNetworkError:  # the store may have been in the rank that died

@@ -12,10 +12,9 @@ from rankwise.backend.calls import Call, Kind, Parts, Place, as_list
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.route import CudaRoute
-from rankwise.backend.errors import CollectiveError
+from rankwise.backend.errors import warn_once
 from rankwise.backend.gloo import connect_gloo
 from rankwise.backend.internode.transport import InternodeTransport
-from rankwise.backend.notices import say_once
 from rankwise.backend.packing import is_packed, pack, run_packed
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.sequencer import Sequencer
@@ -30,7 +29,9 @@ _SPARE_FILES = 16  # beside a socket for each peer: the segment, Gloo's listener
 
 class Routes:
     def __init__(self, rendezvous: Rendezvous) -> None:
-        _require_open_files(rendezvous)
+        # A rank that ran out of descriptors half-way would raise alone, and leave its peers waiting.
+        own, shortage = rendezvous.ranks[rendezvous.rank], open_file_shortage(len(rendezvous.ranks) + _SPARE_FILES)
+        rendezvous.raise_first("files", shortage and f"rank {own} cannot make another group: {shortage}")
         topology = connect(rendezvous)
         self.gloo = connect_gloo(rendezvous)
         self.host: Transport
@@ -40,7 +41,7 @@ class Routes:
             self.host = InternodeTransport(self.gloo, rendezvous, topology)
         self.gloo.watchdog = weakref.proxy(self.host.watchdog)
         if topology.fallback_reason and rendezvous.rank == 0:
-            say_once(f"rankwise is using Gloo, since shared memory cannot be had. {topology.fallback_reason}")
+            warn_once(f"rankwise is using Gloo, since shared memory cannot be had. {topology.fallback_reason}")
         self.sequencer = Sequencer(self.host.watchdog.late_ranks)
         self._rendezvous, self._hosts = rendezvous, topology.hosts
         self._cuda: CudaRoute | None = None
@@ -93,7 +94,7 @@ class Routes:
         return self._cuda
 
     def close(self, abort: bool) -> None:
-        if os.getpid() != self._process:  # a forked child must not speak for its parent
+        if os.getpid() != self._process:  # in a forked child, this would close the parent's group
             return
         if abort:
             self.host.abort()
@@ -120,11 +121,3 @@ class Routes:
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, call.op.name)
         self.gloo.allreduce([output], options).wait()
-
-
-def _require_open_files(rendezvous: Rendezvous) -> None:
-    """A rank that ran out half-way would raise alone, and leave its peers waiting."""
-    shortages = rendezvous.gather("files", open_file_shortage(len(rendezvous.ranks) + _SPARE_FILES))
-    for rank, shortage in zip(rendezvous.ranks, shortages, strict=True):
-        if shortage:
-            raise CollectiveError(f"rank {rank} cannot make another group: {shortage}", [rank])

@@ -21,14 +21,14 @@ from rankwise.errors import name_ranks
 
 Job = Callable[[Call, Parts, Parts], None]
 
-_LOOKS, _SECONDS_BETWEEN_LOOKS = 20, 0.001
+_POLLS, _POLL_SECONDS = 20, 0.001
 
 
 class Sequencer:
-    def __init__(self, waiting_for: Callable[[], list[int]]) -> None:
-        self.waiting_for = waiting_for
-        self.queue: deque[_Queued] = deque()
-        self.turn = threading.RLock()
+    def __init__(self, late_ranks: Callable[[], list[int]]) -> None:
+        self.late_ranks = late_ranks
+        self.queue: deque[_QueuedWork] = deque()
+        self.lock = threading.RLock()
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._asleep = True
         self._thread: threading.Thread | None = None
@@ -37,13 +37,13 @@ class Sequencer:
         self._in_callbacks: int | None = None
 
     def run(self, job: Job, call: Call, output: Parts, input: Parts) -> None:
-        with self.turn:
+        with self.lock:
             while self.queue and not self._in_callbacks:
                 self._run_queued(self.queue.popleft())
             job(call, output, input)
 
     def submit(self, job: Job, call: Call, output: Parts, input: Parts, result: list[Tensor]) -> Work:
-        work = _Queued(self, job, (call, output, input), result)
+        work = _QueuedWork(self, job, (call, output, input), result)
         if self._in_callbacks == threading.get_ident():
             self._run_queued(work)
             return work
@@ -56,14 +56,14 @@ class Sequencer:
             self._wake.put(True)
         return work
 
-    def help_with(self, work: Work) -> None:
+    def run_until(self, work: Work) -> None:
         """Run the queue as far as `work`, unless another thread is doing so."""
-        if self.turn.acquire(blocking=False):
+        if self.lock.acquire(blocking=False):
             try:
                 while self.queue and not work.done:
                     self._run_queued(self.queue.popleft())
             finally:
-                self.turn.release()
+                self.lock.release()
 
     def close(self) -> None:
         """Finish the queue. After the transport has failed or been aborted, that takes no time."""
@@ -76,14 +76,14 @@ class Sequencer:
     def _serve(self) -> None:
         while self._wake.get():
             if not self._drain():
-                self._look_now_and_then()
+                self._poll_briefly()
             self._asleep = True
             self._drain()  # what was queued just before that
 
-    def _look_now_and_then(self) -> None:
+    def _poll_briefly(self) -> None:
         """The caller ran its call itself, and may well do so again. Being woken for that would cost it 20 µs."""
-        for _ in range(_LOOKS):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        for _ in range(_POLLS):
+            time.sleep(_POLL_SECONDS)
             if self._drain() or self._thread is None:
                 return
 
@@ -91,12 +91,12 @@ class Sequencer:
         """Whether there was anything to run."""
         found = bool(self.queue)
         while self.queue:
-            with self.turn:
+            with self.lock:
                 if self.queue:
                     self._run_queued(self.queue.popleft())
         return found
 
-    def _run_queued(self, work: "_Queued") -> None:
+    def _run_queued(self, work: "_QueuedWork") -> None:
         error = None
         try:
             work.job(*work.arguments)
@@ -112,7 +112,7 @@ class Sequencer:
             raise error
 
 
-class _Queued(Work):
+class _QueuedWork(Work):
     done = False
 
     def __init__(
@@ -125,11 +125,11 @@ class _Queued(Work):
 
     def block(self, seconds: float | None) -> None:
         if seconds is None:
-            self.sequencer.help_with(self)
+            self.sequencer.run_until(self)
         if wait_for(partial(self.running.acquire, True), seconds) if seconds else self.running.acquire():
             self.running.release()
         elif not self.done:
-            late = self.sequencer.waiting_for()
+            late = self.sequencer.late_ranks()
             kind = self.arguments[0].kind.name.lower()
             raise StalledRankError(
                 f"{kind} still waits for {name_ranks(late) or 'its peers'} after {seconds:g} s.", late

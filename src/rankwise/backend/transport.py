@@ -1,4 +1,4 @@
-"""What a way of moving tensors provides. Tensors are contiguous, and peers and roots are ranks within the group."""
+"""What a transport of CPU tensors provides. Tensors are contiguous, and peers and roots are ranks within the group."""
 
 from typing import Protocol
 
@@ -28,4 +28,4 @@ class Transport(Protocol):
         """Make the calls in progress fail soon, and all later ones at once. Callable from any thread."""
 
     def close(self) -> None:
-        """Deliver the sends still pending unless the group has failed, then let go of descriptors and threads."""
+        """Deliver the sends still pending unless the group has failed, then release descriptors and threads."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rankwise.backend.errors import CollectiveError, DeadRankError, StalledRankError
 from rankwise.backend.headers import Header
-from rankwise.backend.thread_pool import Awaited
+from rankwise.backend.work import ThreadWork
 from rankwise.clock import RunningClock
 from rankwise.errors import name_ranks
 
@@ -87,7 +87,7 @@ class Deadline:
         return self.elapsed() > self.seconds
 
 
-class PendingOp(Awaited):
+class PendingOp(ThreadWork):
     """An operation on a thread that cannot be interrupted. The watchdog fails it, whatever becomes of that thread."""
 
     any_source = False  # it needs only one of its peers
@@ -133,7 +133,7 @@ class Watchdog(Generic[Status]):
         """Fail the group on every rank, unless it has already failed."""
         with self.lock:
             if not self.failure:
-                self.failure = (self.status.published() or error).renewed()
+                self.failure = (self.status.published() or error).copy()
                 self.status.publish(self.failure)
         self._fail_pending()
 
@@ -284,12 +284,12 @@ class Watchdog(Generic[Status]):
     def _raise(self) -> NoReturn:
         failure = self.poll()
         assert failure
-        raise failure.renewed() from None
+        raise failure.copy() from None
 
     def _fail_pending(self) -> None:
         assert self.failure
         for op in list(self._pending):
-            self.end(op, self.failure.renewed())
+            self.end(op, self.failure.copy())
 
 
 class Monitor:

@@ -1,15 +1,25 @@
-"""The handle of an operation that may still be running."""
+"""The handle of an operation that may still be running, and threads for operations that block."""
 
 import os
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from rankwise.backend.errors import StalledRankError
+from rankwise.clock import wait_for
 from rankwise.errors import UnsupportedError
+
+_JOIN_SECONDS = 1.0
+
+_Inbox = SimpleQueue[Callable[[], None] | None]
 
 
 def refuse_forked_child(*_: object) -> NoReturn:
@@ -20,7 +30,7 @@ def refuse_forked_child(*_: object) -> NoReturn:
 
 
 class Work(dist.Work):
-    """As it stands, work that has finished. Subclasses start with `done` false, and say how to wait."""
+    """An instance of this class is finished work. Subclasses start with `done` false, and say how to wait."""
 
     done = True
     error: BaseException | None = None
@@ -40,7 +50,7 @@ class Work(dist.Work):
         self.error = error
         self.done = True
         if self._promises:
-            self._keep_promises()
+            self._complete_futures()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self.done:
@@ -56,7 +66,7 @@ class Work(dist.Work):
         future = promise.then(self._outcome)  # only a callback that raises gives an error that torch's C++ sees
         self._promises.append(promise)
         if self.done:
-            self._keep_promises()
+            self._complete_futures()
         return future
 
     def is_completed(self) -> bool:
@@ -80,7 +90,61 @@ class Work(dist.Work):
         self.wait()
         return self.tensors
 
-    def _keep_promises(self) -> None:
+    def _complete_futures(self) -> None:
         with suppress(IndexError):  # two threads may be here; pop gives each promise to one of them
             while True:
                 self._promises.pop().set_result(None)
+
+
+class ThreadWork(Work):
+    """Work that another thread finishes."""
+
+    done = False
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        super().__init__(tensors)
+        self._ended = threading.Event()
+
+    def block(self, seconds: float | None) -> None:
+        if not (wait_for(self._ended.wait, seconds) if seconds else self._ended.wait()):
+            raise StalledRankError(f"The peer has still not made its call after {seconds:g} s.")
+
+    def finish(self, error: BaseException | None = None) -> None:
+        try:
+            super().finish(error)
+        finally:
+            self._ended.set()
+
+
+class ThreadPool:
+    """Every job starts at once, on an idle thread or a new one. Unlike an executor's, a stuck job cannot block exit."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._threads: list[tuple[threading.Thread, _Inbox]] = []
+        self._idle: list[_Inbox] = []
+
+    def run(self, job: Callable[[], None]) -> None:
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            thread = threading.Thread(target=self._serve, args=(inbox,), name=self._name, daemon=True)
+            thread.start()
+            self._threads.append((thread, inbox))
+        inbox.put(job)
+
+    def close(self) -> None:
+        threads, self._threads = self._threads, []
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for _, inbox in threads:
+            inbox.put(None)
+        for thread, _ in threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _serve(self, inbox: _Inbox) -> None:
+        while job := inbox.get():
+            job()
+            del job  # and with it the tensors that it holds
+            self._idle.append(inbox)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rankwise.backend.calls import Call, Kind, Parts, make_call, split_by_peer
 from rankwise.backend.errors import CollectiveError
-from rankwise.backend.moves import copy_unless_in_place
+from rankwise.backend.primitives import copy_unless_in_place
 from rankwise.backend.transport import Transport
 from rankwise.errors import gather_or_raise
 

@@ -1,4 +1,4 @@
-"""Which path some ranks' CUDA tensors take. It follows from what all of them report, so all choose alike."""
+"""Chooses the transports for some ranks' CUDA tensors. All decide from the same reports, so all choose alike."""
 
 import os
 from typing import NamedTuple
@@ -6,14 +6,13 @@ from typing import NamedTuple
 from rankwise.backend.calls import Call, Kind
 from rankwise.backend.cuda.bootstrap import Bootstrap, IpcUnavailable
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.cuda.ipc import Ipc
+from rankwise.backend.cuda.ipc import Ipc, connect_and_test
 from rankwise.backend.cuda.nccl import Nccl
-from rankwise.backend.cuda.self_test import connect_and_test
 from rankwise.backend.cuda.transports import CudaTransport, SingleRank, ThroughHost
-from rankwise.backend.notices import say_once
+from rankwise.backend.errors import warn_once
 
 
-class Choice(NamedTuple):
+class TransportChoice(NamedTuple):
     usual: CudaTransport
     for_copies: CudaTransport  # all-gather and broadcast, and so sends and receives
     tried: Ipc | None = None  # kept even if it failed, since unmapping its buffers would wait for a stalled copy
@@ -26,9 +25,9 @@ class Choice(NamedTuple):
         return self.for_copies if call.kind in (Kind.ALL_GATHER, Kind.BROADCAST) else self.usual
 
 
-def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: bool = False) -> Choice:
+def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: bool = False) -> TransportChoice:
     if bootstrap.size == 1:
-        return Choice(single := SingleRank(), single)
+        return TransportChoice(single := SingleRank(), single)
     reports = bootstrap.gather([device.identity, device.has_nccl, os.environ.get("RANKWISE_COPY_ENGINE") == "1"])
     identities, has_nccl, wants_copy_engine = zip(*reports, strict=True)
     nccl_works = all(has_nccl) and len(set(identities)) == bootstrap.size  # it refuses two ranks on one GPU
@@ -50,9 +49,9 @@ def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: b
     except IpcUnavailable as reason:
         if bootstrap.rank == 0:
             fallback = Nccl.name if nccl_works else ThroughHost.name
-            say_once(f"rankwise is moving CUDA tensors through {fallback}, since CUDA IPC cannot be used. {reason}")
+            warn_once(f"rankwise is moving CUDA tensors through {fallback}, since CUDA IPC cannot be used. {reason}")
 
     if ipc and (copies_only or not nccl_works):
-        return Choice(ipc, ipc)
+        return TransportChoice(ipc, ipc)
     usual = Nccl(device, bootstrap) if nccl_works else ThroughHost(device, bootstrap)
-    return Choice(usual, ipc or usual, tried)
+    return TransportChoice(usual, ipc or usual, tried)

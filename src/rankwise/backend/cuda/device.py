@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.cuda import Event, Stream
 from torch.futures import Future
-from torch.utils._python_dispatch import _disable_current_modes
 
+from rankwise import _compat
+from rankwise._compat import disable_dispatch_modes
 from rankwise.errors import UnsupportedError
 
 _HIGH_PRIORITY = -1
@@ -39,7 +40,7 @@ class Device:
     def on(self, stream: Stream) -> Iterator[None]:
         """Queue operations on the stream, unseen by the caller's dispatch modes, as a C++ backend's would be."""
         # Without the device, leaving the stream on a new thread would make a context on GPU 0.
-        with torch.cuda.device(self.place), torch.cuda.stream(stream), _disable_current_modes():
+        with torch.cuda.device(self.place), torch.cuda.stream(stream), disable_dispatch_modes():
             yield
 
     def is_capturing(self) -> bool:
@@ -60,7 +61,7 @@ class Device:
     def open_buffer(self, handle: Any) -> Tensor:
         """Map a peer's buffer into this GPU's context. A copy from it is then a plain cudaMemcpyAsync."""
         fields = [bytes.fromhex(field) if isinstance(field, str) else field for field in handle]
-        storage = torch.UntypedStorage._new_shared_cuda(self.place.index, *fields)
+        storage = _compat.open_cuda_storage(self.place.index, *fields)
         return torch.empty(0, dtype=torch.uint8, device=self.place).set_(storage)
 
     def new_shared_event(self) -> tuple[Event, Any]:
@@ -73,6 +74,6 @@ class Device:
 
     def new_nccl(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> Any:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = timedelta(seconds=seconds) + _NCCL_ALLOWANCE
+        _compat.set_options_timeout(options, timedelta(seconds=seconds) + _NCCL_ALLOWANCE)
         options.global_ranks_in_group = ranks
         return dist.ProcessGroupNCCL(store, rank, len(ranks), options)

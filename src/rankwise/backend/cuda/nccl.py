@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
-from rankwise.backend.arithmetic import reduce_in_order
+from rankwise import _compat
+from rankwise._compat import c10d
 from rankwise.backend.calls import Call, Kind, Parts, Reduction, make_call
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.transports import CudaTransport
-from rankwise.backend.moves import as_bytes, copy_unless_in_place, run_as_moves
+from rankwise.backend.primitives import as_bytes, copy_unless_in_place, reduce_in_order, run_as_primitives
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
@@ -44,7 +44,7 @@ class Nccl(CudaTransport):
     def collective(self, call: Call, output: Parts, input: Parts) -> None:
         native = call.dtype in _NATIVE.get(call.op, ())
         if not isinstance(output, Tensor) or not output.numel():
-            run_as_moves(self, call, output, input, self._rank, self._size)
+            run_as_primitives(self, call, output, input, self._rank, self._size)
         elif call.kind == Kind.ALL_REDUCE and native:
             self._backend.allreduce([output.data], _reducing(c10d.AllreduceOptions(), call.op)).wait()
         elif call.kind == Kind.REDUCE and native:
@@ -52,7 +52,7 @@ class Nccl(CudaTransport):
         elif call.kind == Kind.BROADCAST:
             self._backend.broadcast([as_bytes(output)], _rooted(c10d.BroadcastOptions(), call.root)).wait()
         else:
-            run_as_moves(self, call, output, input, self._rank, self._size)
+            run_as_primitives(self, call, output, input, self._rank, self._size)
 
     def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
         if not any(map(len, sends)):
@@ -60,7 +60,9 @@ class Nccl(CudaTransport):
         if output.dtype in _NATIVE.get(op, ()) and _are_equally_long(sends):
             whole = _joined(sends)
             options = _reducing(c10d.ReduceScatterOptions(), op)
-            self._backend._reduce_scatter_base(output, torch.cat(sends) if whole is None else whole, options).wait()
+            _compat.reduce_scatter_base(
+                self._backend, output, torch.cat(sends) if whole is None else whole, options
+            ).wait()
             return
         terms = list(output.new_empty(self._size, len(output)))
         self.all_to_all_v([as_bytes(term) for term in terms], [as_bytes(part) for part in sends])
@@ -72,7 +74,7 @@ class Nccl(CudaTransport):
         elif len(own):
             whole = _joined(receives)
             whole = own.new_empty(self._size * len(own)) if whole is None else whole
-            self._backend._allgather_base(whole, own).wait()
+            _compat.all_gather_base(self._backend, whole, own).wait()
             for part, gathered in zip(receives, whole.view(self._size, -1), strict=True):
                 copy_unless_in_place(part, gathered)
 

@@ -13,14 +13,15 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from rankwise import _compat
 from rankwise.backend.calls import Kind, Place, make_call
 from rankwise.backend.cuda.bootstrap import Bootstrap
-from rankwise.backend.cuda.choice import Choice, choose
+from rankwise.backend.cuda.choice import TransportChoice, choose
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.stream_work import StreamOp, StreamTracker, StreamWork
 from rankwise.backend.headers import Header, message_header, mismatched_message
 from rankwise.backend.packing import run_packed
-from rankwise.backend.thread_pool import Awaited, ThreadPool
+from rankwise.backend.work import ThreadPool, ThreadWork
 from rankwise.errors import InputError
 
 SLOT_BYTES = 4 << 20
@@ -30,9 +31,9 @@ _ENVELOPE = torch.uint64  # a dtype that a CPU message received by mistake is un
 class _Direction:
     def __init__(self, device: Device, bootstrap: Bootstrap, tracker: StreamTracker) -> None:
         self.bootstrap, self.lock = bootstrap, threading.Lock()
-        self.pending: dict[int, tuple[Tensor, StreamOp, Awaited]] = {}
+        self.pending: dict[int, tuple[Tensor, StreamOp, ThreadWork]] = {}
         self._device, self._tracker, self._stream = device, tracker, device.new_stream()
-        self._choice: Choice | None = None
+        self._choice: TransportChoice | None = None
 
     def launch(self, tensor: Tensor, op: StreamOp) -> None:
         if not self._choice:
@@ -54,7 +55,7 @@ class CudaP2P:
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> StreamWork:
         direction, number = self._direction(self._bootstrap.rank, self._other(peer)), next(self._numbers)
-        header, op, launched = message_header(tensor), self._tracker.begin(tensor), Awaited([])
+        header, op, launched = message_header(tensor), self._tracker.begin(tensor), ThreadWork([])
         direction.pending[number] = tensor, op, launched
         try:
             envelope = torch.tensor([header.opcode, header.nbytes, number], dtype=_ENVELOPE, device="cpu")
@@ -71,12 +72,12 @@ class CudaP2P:
             self._bootstrap.ranks,
             self._bootstrap.rank,
         )
-        wanted, op, launched = message_header(tensor), self._tracker.begin(tensor), Awaited([])
+        wanted, op, launched = message_header(tensor), self._tracker.begin(tensor), ThreadWork([])
         arrival = self._host.recv(envelope, None if peer is None else self._other(peer), tag)
 
         def take() -> None:
             arrival.wait()
-            source = launched.source = arrival._source_rank()
+            source = launched.source = _compat.source_rank(arrival)
             opcode, nbytes, number = envelope.tolist()
             if (sent := Header(opcode, nbytes)) != wanted:
                 raise mismatched_message(tag, ranks[source], sent, ranks[rank], wanted)

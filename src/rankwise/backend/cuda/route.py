@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rankwise.backend.calls import Call, Parts
 from rankwise.backend.cuda.bootstrap import Bootstrap
-from rankwise.backend.cuda.choice import Choice, choose
+from rankwise.backend.cuda.choice import TransportChoice, choose
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.p2p import CudaP2P
 from rankwise.backend.cuda.stream_work import StreamTracker, StreamWork
@@ -25,7 +25,7 @@ class CudaRoute:
         self._stream = device.new_stream()
         self._tracker = StreamTracker(device, bootstrap.host.watchdog)
         self.p2p = CudaP2P(device, bootstrap, self._tracker)
-        self.choice: Choice | None = None
+        self.choice: TransportChoice | None = None
         self._last_copy: Work | None = None
         self._finished = Work([])
 

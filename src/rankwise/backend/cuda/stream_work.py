@@ -12,7 +12,7 @@ from torch.futures import Future
 
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.transports import CudaTransport
-from rankwise.backend.notices import log
+from rankwise.backend.errors import log
 from rankwise.backend.watchdog import Monitor, Watchdog
 from rankwise.backend.work import Work
 from rankwise.clock import poll
@@ -147,7 +147,7 @@ class StreamTracker:
         if (stuck := self._running()) and failure.ranks:  # no rank is at fault where this one aborted the group
             log.error(f"rankwise has given up work on the GPU, whose results are not valid. {failure}")
         for op in stuck:
-            op.error = failure.renewed()
+            op.error = failure.copy()
         self._abort()
 
     def _abort(self) -> None:

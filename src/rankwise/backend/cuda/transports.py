@@ -1,4 +1,4 @@
-"""What a way of moving CUDA tensors provides, and the two plainest ways."""
+"""What a transport of CUDA tensors provides, and the two simplest transports."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from rankwise.backend.calls import Call, Parts, as_list
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.moves import copy_unless_in_place, untracked
+from rankwise.backend.primitives import copy_unless_in_place, untracked
 
 
 class CudaTransport:
@@ -21,7 +21,7 @@ class CudaTransport:
         """Stop what is queued, if that can be done. Callable from any thread."""
 
     def close(self) -> None:
-        """Let go of everything. What was queued has finished."""
+        """Release everything. What was queued has finished."""
 
 
 class SingleRank(CudaTransport):

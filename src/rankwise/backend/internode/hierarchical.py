@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from rankwise.backend.arithmetic import reduce_in_order
 from rankwise.backend.calls import Kind, Parts, Reduction, as_list, make_call
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import COLLECTIVE_TAG, Request
 from rankwise.backend.internode.p2p import Network
-from rankwise.backend.moves import copy_unless_in_place
+from rankwise.backend.primitives import copy_unless_in_place, reduce_in_order
 from rankwise.backend.transport import Transport
 from rankwise.backend.watchdog import PendingOp
 

@@ -5,8 +5,8 @@ import struct
 from hashlib import blake2b
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from rankwise._compat import disable_dispatch_modes
 from rankwise.backend.calls import Call, Parts, Reduction
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.gloo import Connections, Gloo
@@ -14,7 +14,7 @@ from rankwise.backend.headers import Header, find_mismatch, make_header
 from rankwise.backend.internode.heartbeat import Heartbeat
 from rankwise.backend.internode.hierarchical import Hierarchical, Steps
 from rankwise.backend.internode.p2p import GlooP2P, Network
-from rankwise.backend.moves import as_bytes, run_as_moves
+from rankwise.backend.primitives import as_bytes, run_as_primitives
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.shm.connect import Topology
 from rankwise.backend.watchdog import Monitor, Watchdog
@@ -59,11 +59,11 @@ class InternodeTransport:
         status.busy, status.last_call, status.calls = True, header, status.calls + 1
         algorithm = self._by_rank if call.op == Reduction.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
         try:
-            with _disable_current_modes():  # the caller's FLOP counters and checkpoint policies must not see this work
+            with disable_dispatch_modes():  # the caller's FLOP counters and checkpoint policies must not see this work
                 if self._by_host.sum(self._checksum(header)):
                     self.watchdog.fail(self._mismatch(header))
                 if moves_data:
-                    run_as_moves(algorithm, call, output, input, self._rank, self._size)
+                    run_as_primitives(algorithm, call, output, input, self._rank, self._size)
         except BaseException as error:
             self.watchdog.give_up(error, call.kind.name.lower())
             raise
@@ -88,7 +88,7 @@ class InternodeTransport:
             self._local.watchdog.status.outer_call = None  # a reference cycle would keep Gloo's sockets open
 
     def _checksum(self, header: Header) -> int:
-        """The ranks' checksums add up to 0 if all make one call, and every send fits its receive."""
+        """The ranks' checksums sum to 0 if all make one call, and every send fits its receive."""
         sent = sum(_hash(header.opcode, self._rank, peer, nbytes) for peer, nbytes in enumerate(header.sends))
         due = sum(_hash(header.opcode, peer, self._rank, nbytes) for peer, nbytes in enumerate(header.receives))
         return sent - due

@@ -34,7 +34,7 @@ def make_fast_path(transport: Transport, sequencer: Sequencer) -> FastPath:
         return lambda *_: False
     kernel, channel = load_kernels().fast_collective, transport.channel_address
     watchdog = transport.watchdog
-    queue, acquire, release = sequencer.queue, sequencer.turn.acquire, sequencer.turn.release
+    queue, acquire, release = sequencer.queue, sequencer.lock.acquire, sequencer.lock.release
 
     def run(kind: int, options: Any, output: Parts, input: Parts) -> bool:
         try:

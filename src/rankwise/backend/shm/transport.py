@@ -22,8 +22,8 @@ from rankwise.backend.shm.kernels.records import (
 from rankwise.backend.shm.p2p import P2P
 from rankwise.backend.shm.segment import Segment
 from rankwise.backend.shm.status import SegmentStatus
-from rankwise.backend.thread_pool import Awaited, ThreadPool
 from rankwise.backend.watchdog import Watchdog
+from rankwise.backend.work import ThreadPool, ThreadWork
 
 
 def region_of(parts: Parts) -> int:
@@ -119,7 +119,7 @@ class SharedMemoryTransport:
         try:
             for channel in self._channels[1:]:
                 channel.spans[:] = self._channels[0].spans
-                work = Awaited([])
+                work = ThreadWork([])
                 self._threads.run(partial(self._run_channel, work, channel, arguments))
                 running.append(work)
             self._kernel(self.channel_address, *arguments)
@@ -131,7 +131,7 @@ class SharedMemoryTransport:
                 work.block(None)  # they must stop using the tensors before the caller frees them
             raise
 
-    def _run_channel(self, work: Awaited, channel: Channel, arguments: tuple[int, ...]) -> None:
+    def _run_channel(self, work: ThreadWork, channel: Channel, arguments: tuple[int, ...]) -> None:
         try:
             self._kernel(channel.address, *arguments)
         except BaseException as error:
