@@ -9,29 +9,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from rankwise import _compat
+from rankwise._compat import tree_map_only
 
 
 def read_state(module: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    module._save_to_state_dict(state, "", keep_vars=True)
-    for hook in module._state_dict_hooks.values():
+    _compat.save_own_state(module, state)
+    for hook in _compat.state_dict_hooks(module).values():
         added: dict[str, Any] = {}
         with suppress(KeyError):  # from a hook that rewrites other entries, which adds no state
             state |= hook(module, added, "", {}) or added
-    return {key: value for key, value in state.items() if key not in module._parameters}
+    return {key: value for key, value in state.items() if key not in _compat.own_parameters(module)}
 
 
 def read_extra_state(module: nn.Module) -> dict[str, Any]:
     """The entries that are not buffers: from `get_extra_state`, a hook or an overridden `_save_to_state_dict`."""
-    return {key: value for key, value in read_state(module).items() if key not in module._buffers}
+    return {key: value for key, value in read_state(module).items() if key not in _compat.own_buffers(module)}
 
 
 def write_extra_state(module: nn.Module, extra: Mapping[str, Any]) -> None:
     if extra:
-        module._load_from_state_dict(
-            read_state(module) | dict(extra), "", {"version": module._version}, False, [], [], []
-        )
+        _compat.load_own_state(module, read_state(module) | dict(extra))
 
 
 def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
@@ -39,8 +39,8 @@ def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
     saved = []
     for module in modules:
         extra = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), read_extra_state(module))
-        values = {name: held.detach().clone() for name, held in module._buffers.items() if held is not None}
-        saved.append((module, extra, (dict(vars(module)), dict(module._buffers), values)))
+        values = {name: held.detach().clone() for name, held in _compat.own_buffers(module).items() if held is not None}
+        saved.append((module, extra, (dict(vars(module)), dict(_compat.own_buffers(module)), values)))
 
     def restore() -> None:
         for module, extra, buffers in reversed(saved):
@@ -70,7 +70,9 @@ def _restore_buffers(
             buffers[name].detach().copy_(values[name])
         else:
             buffers[name].data = values[name]
-    if edited or any(module._buffers.get(name) is not buffers.get(name) for name in buffers | module._buffers):
-        for table, earlier in ((vars(module), attributes), (module._buffers, buffers)):
+    if edited or any(
+        _compat.own_buffers(module).get(name) is not buffers.get(name) for name in buffers | _compat.own_buffers(module)
+    ):
+        for table, earlier in ((vars(module), attributes), (_compat.own_buffers(module), buffers)):
             table.clear()
             table.update(earlier)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensors import WRAPPED, SavedTensors, unwrapped
 from rankwise.checkpoint.values import decode, encode
@@ -55,13 +56,13 @@ class SavedModules:
         resized = self._resized | set(map(unwrapped, self._sharded_state.resized()))
         for module, key, name in self._entries():
             is_saved = name in self._tensors.shapes or name in self._values
-            if (buffer := module._buffers.get(key)) is not None:
+            if (buffer := _compat.own_buffers(module).get(key)) is not None:
                 here: Any = list(buffer.shape)
                 fits = self._tensors.shapes.get(name) == buffer.shape or (is_saved and not buffer.numel())
             elif key in read_extra_state(module):
                 here, fits = "present", is_saved or not self._has_extra_state
             else:
-                here, fits = "absent", key in module._buffers
+                here, fits = "absent", key in _compat.own_buffers(module)
             if not fits and name not in resized:
                 raise self._tensors.misfit(name, here)
 
@@ -72,7 +73,7 @@ class SavedModules:
             value = self._tensors.whole(name) if name in self._tensors.shapes else None
             if name in self._values:
                 extras.setdefault(module, {})[key] = decode(self._values[name])
-            elif key in module._buffers or (value is not None and _is_unregistered(module, key)):
+            elif key in _compat.own_buffers(module) or (value is not None and _is_unregistered(module, key)):
                 _write_buffer(module, key, None if value is None else value.to(self._sharded_state.device), written)
             elif value is not None:
                 extras.setdefault(module, {})[key] = value
@@ -82,7 +83,7 @@ class SavedModules:
     def _entries(self) -> Iterator[tuple[nn.Module, str, str]]:
         """Each entry that a module on this rank has, here or in the checkpoint: its module, key and whole name."""
         for path, module in self._sharded_state.modules():
-            if not module._modules.keys() & WRAPPED:
+            if not _compat.own_modules(module).keys() & WRAPPED:
                 plain = unwrapped(path)
                 keys = read_state(module).keys() | self._names.get(plain, {}).keys()
                 yield from ((module, key, f"{plain}.{key}".lstrip(".")) for key in sorted(keys))
@@ -90,12 +91,12 @@ class SavedModules:
 
 def _is_unregistered(module: nn.Module, key: str) -> bool:
     """Whether `key` is a buffer that the module's forward has yet to register."""
-    return not hasattr(module, key) and key != "_extra_state" and key not in read_extra_state(module)
+    return not hasattr(module, key) and key != _compat.EXTRA_STATE and key not in read_extra_state(module)
 
 
 def _write_buffer(module: nn.Module, key: str, value: Tensor | None, written: set[Tensor]) -> None:
     """In place where that is possible, so that modules which share a buffer go on sharing it."""
-    held = module._buffers.get(key)
+    held = _compat.own_buffers(module).get(key)
     if held is not None and value is not None:
         if held.is_floating_point() and value.is_floating_point() and held.shape == value.shape:
             value = value.to(held.dtype)

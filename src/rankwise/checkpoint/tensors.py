@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise import _compat
 from rankwise.checkpoint import folder
 from rankwise.checkpoint.sharded_state import Piece, ShardedState
 from rankwise.checkpoint.tensor_files import Part, Stored, TensorFiles
@@ -18,7 +19,7 @@ from rankwise.shards import Box, Shard, volume, whole_box
 Index = dict[str, dict[str, Any]]
 
 # The children of checkpoint_wrapper and torch.compile. A checkpoint opens with or without those wrappers.
-WRAPPED = {"_checkpoint_wrapped_module", "_orig_mod"}
+WRAPPED = set(_compat.WRAPPED_CHILDREN)
 
 
 def unwrapped(name: str) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rankwise import _compat
+from rankwise._compat import tree_leaves
 from rankwise.parallel.tensor.pending import PendingLoss
 
 _CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss"})
@@ -93,7 +94,7 @@ class LossTerms(TorchFunctionMode):
         in_place = name in _IN_PLACE_OPERATORS or name == "__setitem__" or (name.endswith("_") and name[-2] != "_")
         name = name.strip("_").removeprefix("i") if name in _IN_PLACE_OPERATORS else name.strip("_")
         # Under another grad mode, or inside an autograd Function, a term would not carry the result's gradient.
-        follows = torch.is_grad_enabled() == self._grad_enabled and torch._C._is_fwd_grad_enabled()
+        follows = torch.is_grad_enabled() == self._grad_enabled and _compat.is_forward_grad_enabled()
         terms = self._combine(name, args, kwargs) if follows else None
         result = func(*args, **kwargs)
         is_constant = self._note_constant(name, args[0] if in_place else result, (args, kwargs))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
 
 Batch = Mapping[str, Any]

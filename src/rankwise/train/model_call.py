@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rankwise.hf.loading import is_transformers_model
+from rankwise import _compat
+from rankwise.hf.models import is_transformers_model
 from rankwise.train.microbatches import Batch
 
 
@@ -19,7 +20,7 @@ class ModelCall:
     def __init__(self, model: nn.Module, blocks: str | None, keeps_labels: bool) -> None:
         self._model = model
         self._constants = {"use_cache": False} if is_transformers_model(model) else {}
-        arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+        arguments = inspect.signature(_compat.uncompiled(model).forward).parameters.values()
         self._keywords = {argument.name for argument in arguments}
         self._takes_any_keyword = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
         self._required = {
@@ -71,9 +72,9 @@ class ModelCall:
 
 def _is_compiled(module: nn.Module) -> bool:
     def is_compiled(forward: Any) -> bool:
-        return hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+        return _compat.is_compiled_function(forward)
 
-    if module._compiled_call_impl or hasattr(module, "_orig_mod"):
+    if _compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD):
         return True
     return is_compiled(inspect.unwrap(module.forward, stop=is_compiled))
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from rankwise._compat import tree_leaves
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.agreement import gather_from_all
 from rankwise.errors import UnsupportedError
