@@ -10,6 +10,7 @@ from torch import nn
 import rankwise as rw
 from rankwise.distributed.group import Group
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.ops.layers import convert
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.plan import Plan
@@ -43,7 +44,7 @@ def language_plan(model):
 
 
 def cut(model, plan=None, schedule="zb-v", microbatches=2, **options):
-    convert(model)
+    convert(model, HF_LAYERS)
     return Pipeline(model, plan or Plan(), Group.world(options.pop("device", "cpu")), schedule, microbatches, **options)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from rankwise import _compat
+from rankwise.blocks import find_block_list
 from rankwise.distributed import rng
 from rankwise.hf.models import is_causal_language_model
 from rankwise.ops import patch
@@ -13,22 +14,17 @@ from rankwise.ops.patch import Forward
 
 
 def find_blocks(model: nn.Module) -> str | None:
-    """The path of the list of blocks: "" for an nn.Sequential, and None if the model has no list with weights.
-
-    That is the list with the most weights, but one that fits a transformers model's text config comes first, since a
-    vision or audio tower may be larger.
-    """
-    if isinstance(model, nn.Sequential):
-        return ""
+    """`Plan.blocks`. A list that fits the text config comes first, since a vision or audio tower may be larger."""
     config: Any = getattr(model, "config", None)
     text = config.get_text_config() if hasattr(config, "get_text_config") else None
-    merits = {}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and (size := sum(weight.numel() for weight in module.parameters())):
-            owner = model.get_submodule(name.rpartition(".")[0])
-            is_as_long = len(module) == getattr(text, "num_hidden_layers", None)
-            merits[name] = (is_as_long, is_as_long and type(getattr(owner, "config", None)) is type(text), size)
-    return max(merits, key=merits.__getitem__, default=None)
+
+    def priority(path: str) -> int:
+        if len(_compat.own_modules(model.get_submodule(path))) != getattr(text, "num_hidden_layers", None):
+            return 0
+        owner = model.get_submodule(path.rpartition(".")[0])
+        return 2 if type(getattr(owner, "config", None)) is type(text) else 1
+
+    return find_block_list(model, priority)
 
 
 def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
