@@ -16,14 +16,14 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from rankwise.diagnostics.check.run import run
-from rankwise.diagnostics.check.settings import Settings
+from rankwise.diagnostics.check.command import run
+from rankwise.diagnostics.check.settings import CheckSettings
 from rankwise.diagnostics.check.workloads import Workload
 from rankwise.diagnostics.collectives import Case
 from rankwise.distributed import launch
 
 
-def all_cases(settings: Settings) -> list[Case]:
+def all_cases(settings: CheckSettings) -> list[Case]:
     workload = Workload(settings, dist.get_world_size())
     return [case for step in range(settings.steps) for case in workload.step(step)]
 
@@ -35,7 +35,7 @@ def regenerate(case: Case, rank: int, generator: torch.Generator) -> torch.Tenso
     return torch.randn(case.shape, generator=generator).to(case.dtype)  # faster than drawing bfloat16 directly
 
 
-def check_plainly(settings: Settings) -> int:
+def check_plainly(settings: CheckSettings) -> int:
     rank, world, generator = dist.get_rank(), dist.get_world_size(), torch.Generator()
     cases = all_cases(settings)
     for case in cases:
@@ -54,7 +54,7 @@ def check_plainly(settings: Settings) -> int:
     return len(cases)
 
 
-def call_unchecked(settings: Settings) -> int:
+def call_unchecked(settings: CheckSettings) -> int:
     """The calls alone: no checker can be faster."""
     world, cases = dist.get_world_size(), all_cases(settings)
     for case in cases:
@@ -66,13 +66,13 @@ def call_unchecked(settings: Settings) -> int:
     return len(cases)
 
 
-def check(settings: Settings) -> int:
+def check(settings: CheckSettings) -> int:
     report = run(settings, deliver=lambda report: None)
     assert report["verdict"] == "CLEAN"
     return report["collectives"]
 
 
-def measure(method: Callable[[Settings], int], settings: Settings) -> tuple[float, float]:
+def measure(method: Callable[[CheckSettings], int], settings: CheckSettings) -> tuple[float, float]:
     """Collectives a second, and this rank's CPU microseconds for each."""
     dist.barrier()
     wall, cpu = time.perf_counter(), time.process_time()
@@ -81,7 +81,7 @@ def measure(method: Callable[[Settings], int], settings: Settings) -> tuple[floa
     return calls / (time.perf_counter() - wall), (time.process_time() - cpu) / calls * 1e6
 
 
-def race(settings: Settings, rounds: int) -> list[list[float]]:
+def race(settings: CheckSettings, rounds: int) -> list[list[float]]:
     results = [[measure(method, settings) for method in (check, check_plainly, call_unchecked)] for _ in range(rounds)]
     return [[statistics.median(column) for column in zip(*runs, strict=True)] for runs in zip(*results, strict=True)]
 
@@ -97,7 +97,7 @@ def main() -> None:
     print("|---" * 9 + "|")
     for backend in options.backends:
         for ranks in options.ranks:
-            settings = Settings(backend, workload="decode", steps=options.steps)
+            settings = CheckSettings(backend, workload="decode", steps=options.steps)
             figures = launch.run(race, settings, options.rounds, ranks=ranks, backend=backend)
             (ours, plain, bare), cpu = zip(*figures, strict=True)
             rates = f"{ours:.0f} | {plain:.0f} | {ours / plain:.1f}x | {bare:.0f}"

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 from rankwise.cli import app
-from rankwise.diagnostics.check.run import run
-from rankwise.diagnostics.check.settings import Decode, Settings
+from rankwise.diagnostics.check.command import run
+from rankwise.diagnostics.check.settings import CheckSettings, Decode
 
 ROOT = Path(__file__).parents[2]
 FAULTY = "tests.diagnostics.faults:factory"
@@ -27,7 +27,7 @@ SMALL_FLAGS = ["--workload", "decode", "--hidden", "128", "--vocab", "1200", "--
 def check(settings, faults=()):
     """One rank's report."""
     with patch.dict(os.environ, FAULTS=json.dumps(faults)):
-        return run(Settings(dist.get_backend(), **settings), deliver=lambda report: None)
+        return run(CheckSettings(dist.get_backend(), **settings), deliver=lambda report: None)
 
 
 def check_faulty(ranks, world, *faults, fresh=False, **settings):

@@ -1,25 +1,28 @@
 """What `rankwise bench` reports. Nothing here depends on how fast anything is."""
 
+import itertools
 import json
 import os
+import threading
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.diagnostics.bench import plot, tables
+from rankwise.diagnostics.bench import plot, tables, timing
 from rankwise.diagnostics.bench.command import measure
 from rankwise.diagnostics.bench.run import Results
-from rankwise.diagnostics.bench.settings import Settings, size_range
+from rankwise.diagnostics.bench.settings import BenchSettings, size_range
 from rankwise.diagnostics.collectives import COLLECTIVES
-from rankwise.diagnostics.mpirun import can_make_private_network
+from rankwise.diagnostics.launching import can_make_private_network
 from rankwise.errors import InputError
 from tests.diagnostics.harness import FAULTY, command
 
-QUICK = Settings("rankwise", "cpu", sizes=(6000,), iterations=2, warmup=1)
+QUICK = BenchSettings("rankwise", "cpu", sizes=(6000,), iterations=2, warmup=1)
 
 
 def bench(ranks, world, fresh=False, **changes):
@@ -33,10 +36,72 @@ def test_every_collective_with_the_factors_of_nccl_tests(ranks):
     for ours, peer in results.cases[:-1]:
         assert (ours.size, ours.wrong, peer.wrong) == (6000, 0, 0)
         assert (ours.transport, peer.transport) == ("shared memory", "gloo")
-        assert ours.min_us <= ours.mean_us <= ours.max_us
         assert ours.algbw == pytest.approx(6000 / 1e9 / (ours.mean_us / 1e6))
         assert ours.busbw == pytest.approx(ours.algbw * factors.get(ours.collective, 2 / 3))
-        assert peer.ratio == pytest.approx(peer.median_us / ours.median_us)
+
+
+class Scripted:
+    """A right all-reduce whose calls take set times, on a clock that each thread has to itself."""
+
+    clock = threading.local()
+
+    def __init__(self, group, microseconds):
+        self.group, self.microseconds = group, itertools.cycle(microseconds)
+
+    @classmethod
+    def now(cls, elapsed_us=0):
+        cls.clock.ns = getattr(cls.clock, "ns", 0) + 1000 * elapsed_us
+        return cls.clock.ns
+
+    def all_reduce(self, x):
+        dist.all_reduce(x, group=self.group)
+        self.now(next(self.microseconds))
+        return x
+
+    all_gather = None
+
+
+def uneven(group):
+    return Scripted(group, [(1000, 2000, 6000)[group.rank()] * slowness for slowness in (1, 1, 11, 1, 1)])
+
+
+def steady(group):
+    return Scripted(group, [15_000])
+
+
+def measure_on_the_scripted_clock(settings):
+    """A matmul takes 10 ms, or 15 while a collective is made on another thread."""
+    old_threads, communicated, all_reduce = set(threading.enumerate()), threading.Event(), Scripted.all_reduce
+    own_thread = threading.current_thread()
+
+    def watched_all_reduce(self, x):
+        if threading.current_thread() is not own_thread:
+            communicated.set()
+        return all_reduce(self, x)
+
+    def matmul(*_, **__):
+        has_helper = any(
+            thread.name.startswith("ThreadPoolExecutor") for thread in {*threading.enumerate()} - old_threads
+        )
+        Scripted.now(15_000 if has_helper and communicated.wait(60) else 10_000)
+
+    with (
+        patch.object(timing, "time", SimpleNamespace(perf_counter_ns=Scripted.now)),
+        patch.object(Scripted, "all_reduce", watched_all_reduce),
+        patch("torch.mm", matmul),
+    ):
+        return measure(settings)
+
+
+def test_the_figures_of_calls_that_take_known_times(ranks):
+    contenders = {"communicator": f"{__name__}:uneven", "against": (f"{__name__}:steady",)}
+    settings = replace(QUICK, iterations=5, warmup=0, overlap=True, **contenders)
+    ((ours, peer),) = ranks.run(3, measure_on_the_scripted_clock, settings)[0].cases
+    # The ranks' means are 3, 6 and 18 ms, their medians 1, 2 and 6, and the two slowest calls 22 and 66.
+    assert (ours.min_us, ours.mean_us, ours.max_us, ours.median_us) == (3000, 9000, 18_000, 6000)
+    assert 22_000 < ours.p99_us < 66_000
+    assert (ours.ratio, peer.ratio, ours.wrong, peer.wrong) == (None, 2.5, 0, 0)
+    assert ours.overlap == timing.Overlap(matmul_alone_us=10_000, matmul_beside_us=15_000, slowdown=1.5)
 
 
 def test_operators_and_dtypes(ranks):
@@ -53,10 +118,9 @@ def test_a_peer_that_cannot_average_integers_gets_floats(ranks):
 
 
 def test_the_backend_that_does_nothing_is_no_rival(ranks):
-    results = bench(ranks, 2, fresh=True, against=("nothing", "gloo"), overlap=True)
+    results = bench(ranks, 2, fresh=True, against=("nothing", "gloo"))
     assert [found.peer for found in tables.speedups(results)] == ["gloo"]
     assert tables.count_wrong(results) == 0
-    assert results.cases[0][0].overlap.matmul_beside_us > 0
 
 
 def measure_a_faulty_communicator():

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from rankwise.diagnostics.check.settings import Replay, Settings
+from rankwise.diagnostics.check.settings import CheckSettings, Replay
 from rankwise.diagnostics.check.workloads import Workload
 from rankwise.diagnostics.collectives import COLLECTIVES
 from rankwise.diagnostics.names import DTYPES
@@ -46,7 +46,7 @@ def test_on_a_gpu(ranks, workload):
 
 
 def calls(world, steps, **settings):
-    workload = Workload(Settings("gloo", **settings), world)
+    workload = Workload(CheckSettings("gloo", **settings), world)
     return [case for step in range(steps) for case in workload.step(step)]
 
 

@@ -62,9 +62,9 @@ def bench(
         plot: Draw them to this .png, .svg or .pdf file.
     """
     with launch.importing():
-        from rankwise.diagnostics import names, starting
+        from rankwise.diagnostics import launching, names
         from rankwise.diagnostics.bench import command
-        from rankwise.diagnostics.bench.settings import Settings, size_range
+        from rankwise.diagnostics.bench.settings import BenchSettings, size_range
         from rankwise.diagnostics.collectives import COLLECTIVES
 
     if sizes and (minbytes or maxbytes):
@@ -72,7 +72,7 @@ def bench(
     names.require_at_least("-n", iters, 1)
     names.require_at_least("-w", warmup_iters, 0)
     listed = sizes and tuple(sorted(names.parse_size("--sizes", size) for size in sizes.split(",")))
-    settings = Settings(
+    settings = BenchSettings(
         backend=backend,
         device=launch.choose_device(device),
         sizes=listed or size_range(minbytes, maxbytes, stepfactor),
@@ -89,4 +89,4 @@ def bench(
         pairs=pairs,
         overlap=overlap,
     )
-    return command.start(settings, starting.count_ranks(ranks), json, plot)
+    return command.start(settings, launching.count_ranks(ranks), json, plot)

@@ -66,9 +66,9 @@ def check(
         json: Write the report to this file.
     """
     with launch.importing():
-        from rankwise.diagnostics import names, starting
+        from rankwise.diagnostics import launching, names
         from rankwise.diagnostics.check import command
-        from rankwise.diagnostics.check.settings import Replay, Settings, read_decode
+        from rankwise.diagnostics.check.settings import CheckSettings, Replay, read_decode
 
     for flag, value, least in (("--steps", steps, 1), ("--duration", duration, 1e-3), ("--timeout", timeout, 0.1)):
         names.require_at_least(flag, value, least)
@@ -82,8 +82,8 @@ def check(
     tree = Layout.parse(layout) if layout else None
     if tree and ranks is None and launch.find_job() is None and tree.resolved:
         ranks = tree.world_size
-    ranks = starting.count_ranks(ranks)
-    settings = Settings(
+    ranks = launching.count_ranks(ranks)
+    settings = CheckSettings(
         backend=backend,
         device=launch.choose_device(device),
         communicator=communicator,

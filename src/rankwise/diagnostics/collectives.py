@@ -87,11 +87,11 @@ class Collective:
         return world if self.scatters or self.gathers else 1
 
 
-def _foreign_share(world: int) -> float:
+def _remote_share(world: int) -> float:
     return (world - 1) / world
 
 
-def _whole(world: int) -> float:
+def _one(world: int) -> float:
     return 1.0
 
 
@@ -101,34 +101,34 @@ def _from_each(world: int, block: int = 0) -> list[Route]:
 
 COLLECTIVES = {
     "all_reduce": Collective(
-        lambda case, rank, world: [Route(None)], lambda world: 2 * _foreign_share(world), reduces=True, overwrites=True
+        lambda case, rank, world: [Route(None)], lambda world: 2 * _remote_share(world), reduces=True, overwrites=True
     ),
     "reduce_scatter": Collective(
-        lambda case, rank, world: [Route(None, rank)], _foreign_share, reduces=True, scatters=True
+        lambda case, rank, world: [Route(None, rank)], _remote_share, reduces=True, scatters=True
     ),
-    "all_gather": Collective(lambda case, rank, world: _from_each(world), _foreign_share, gathers=True),
-    "broadcast": Collective(lambda case, rank, world: [Route(case.root)], _whole, overwrites=True, rooted=True),
+    "all_gather": Collective(lambda case, rank, world: _from_each(world), _remote_share, gathers=True),
+    "broadcast": Collective(lambda case, rank, world: [Route(case.root)], _one, overwrites=True, rooted=True),
     "reduce": Collective(
         lambda case, rank, world: [Route(None)] if rank == case.root else [],
-        _whole,
+        _one,
         reduces=True,
         overwrites=True,
         rooted=True,
     ),
     "gather": Collective(
         lambda case, rank, world: _from_each(world) if rank == case.root else [],
-        _foreign_share,
+        _remote_share,
         gathers=True,
         rooted=True,
     ),
     "scatter": Collective(
-        lambda case, rank, world: [Route(case.root, rank)], _foreign_share, scatters=True, rooted=True
+        lambda case, rank, world: [Route(case.root, rank)], _remote_share, scatters=True, rooted=True
     ),
     "all_to_all": Collective(
-        lambda case, rank, world: _from_each(world, rank), _foreign_share, scatters=True, gathers=True
+        lambda case, rank, world: _from_each(world, rank), _remote_share, scatters=True, gathers=True
     ),
-    "send": Collective(lambda case, rank, world: [Route(case.root)] if rank == case.peer else [], _whole, rooted=True),
-    "sendrecv": Collective(lambda case, rank, world: [Route((rank - 1) % world)], _whole),  # all ranks, round a ring
-    "barrier": Collective(lambda case, rank, world: [], _whole),
+    "send": Collective(lambda case, rank, world: [Route(case.root)] if rank == case.peer else [], _one, rooted=True),
+    "sendrecv": Collective(lambda case, rank, world: [Route((rank - 1) % world)], _one),  # all ranks, round a ring
+    "barrier": Collective(lambda case, rank, world: [], _one),
 }
 BETWEEN_TWO = ("send", "sendrecv")  # these need a second rank

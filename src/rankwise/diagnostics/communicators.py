@@ -12,22 +12,22 @@ import torch
 import torch.distributed as dist
 
 from rankwise.backend.process_group import transport
-from rankwise.diagnostics.buffers import Buffers
 from rankwise.diagnostics.collectives import BETWEEN_TWO, COLLECTIVES, Case
+from rankwise.diagnostics.data import Buffers
 from rankwise.diagnostics.names import DTYPES, OPS, dtype_name
 from rankwise.errors import InputError
 
-FLOOR = "nothing"
+NOTHING = "nothing"
 ADAPTERS = {
     "deepspeed": "rankwise.diagnostics.adapters.deepspeed:DeepSpeed",
     "mpi": "rankwise.diagnostics.adapters.mpi:Mpi",
-    FLOOR: "rankwise.diagnostics.adapters.nothing:Nothing",
+    NOTHING: "rankwise.diagnostics.adapters.nothing:Nothing",
     "pynccl": "rankwise.diagnostics.adapters.vllm:PyNccl",
     "vllm": "rankwise.diagnostics.adapters.vllm:tensor_parallel_group",
 }
 REDUCE_OPS = {op: getattr(dist.ReduceOp, "PRODUCT" if op == "prod" else op.upper()) for op in OPS}
 
-Call = Callable[[], Any]
+BoundCall = Callable[[], Any]
 
 
 class MalformedResult(Exception):
@@ -39,7 +39,7 @@ class MalformedResult(Exception):
 
 
 class Communicator:
-    """Turns a case into a call. Everything that can be settled beforehand is, so that a timing holds no wrapper."""
+    """Turns a case into a call. Arguments are bound beforehand, so that a timing includes no wrapper."""
 
     collectives: Collection[str] = COLLECTIVES
     ops: Collection[str] = OPS
@@ -55,7 +55,7 @@ class Communicator:
     def transport(self, case: Case) -> str:
         raise NotImplementedError
 
-    def bind(self, buffers: Buffers) -> Call:
+    def bind(self, buffers: Buffers) -> BoundCall:
         """Return the call. If the case is asynchronous it may return something to `wait()` for."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ class Torch(Communicator):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
         self._is_gloo = dist.get_backend(group) == "gloo"
-        if self._is_gloo and device.type == "cuda":  # It would take the address for the host's.
+        if self._is_gloo and device.type == "cuda":  # Its send and recv take any pointer to be host memory.
             self.collectives = [name for name in COLLECTIVES if name not in BETWEEN_TWO]
 
     def supports(self, case: Case) -> bool:
@@ -83,7 +83,7 @@ class Torch(Communicator):
     def transport(self, case: Case) -> str:
         return transport(self.group)
 
-    def bind(self, buffers: Buffers) -> Call:
+    def bind(self, buffers: Buffers) -> BoundCall:
         case, source, target = buffers.case, buffers.input, buffers.output
         op, common = REDUCE_OPS[case.op], (self.group, case.asynchronous)
         root = dist.get_global_rank(self.group, case.root)
@@ -109,7 +109,7 @@ class Torch(Communicator):
             case "send" if self.rank == case.root:
                 return partial(dist.send, source, dist.get_global_rank(self.group, case.peer), self.group)
             case "send":
-                return partial(dist.recv, target, root, self.group) if self.rank == case.peer else stand_by
+                return partial(dist.recv, target, root, self.group) if self.rank == case.peer else no_op
             case "sendrecv":
                 return self._ring(source, target)
         return partial(dist.barrier, *common)
@@ -117,7 +117,7 @@ class Torch(Communicator):
     def _parts_at_root(self, case: Case, flat: torch.Tensor) -> list[torch.Tensor] | None:
         return list(flat.chunk(self.world)) if self.rank == case.root else None
 
-    def _ring(self, source: torch.Tensor, target: torch.Tensor) -> Call:
+    def _ring(self, source: torch.Tensor, target: torch.Tensor) -> BoundCall:
         transfers = [
             dist.P2POp(dist.isend, source, group=self.group, group_peer=(self.rank + 1) % self.world),
             dist.P2POp(dist.irecv, target, group=self.group, group_peer=(self.rank - 1) % self.world),
@@ -145,12 +145,12 @@ class Plugin(Communicator):
     def transport(self, case: Case) -> str:
         return type(self._target).__name__
 
-    def bind(self, buffers: Buffers) -> Call:
+    def bind(self, buffers: Buffers) -> BoundCall:
         case, method = buffers.case, getattr(self._target, buffers.case.collective)
         source = buffers.input.view(case.input_shape(self.world))
         if case.collective == "send" and self.rank != case.root:
             receive = partial(self._target.recv, source.shape, case.dtype, case.root)
-            return receive if self.rank == case.peer else stand_by
+            return receive if self.rank == case.peer else no_op
         arguments: dict[str, tuple[Any, ...]] = {
             "all_gather": (source, case.dim),
             "reduce_scatter": (source, case.dim),
@@ -174,8 +174,8 @@ def _describe(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     return f"{dtype_name(dtype)} {list(shape)} on {device}"
 
 
-def stand_by() -> None:
-    """The part of a rank that a send between two others does not concern."""
+def no_op() -> None:
+    """The call of a rank that is neither end of a send."""
 
 
 def names_a_communicator(name: str) -> bool:

@@ -29,6 +29,7 @@ _FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
+POISON = 0xFF  # in every byte; a NaN in each float dtype
 
 
 def bits(values: torch.Tensor) -> torch.Tensor:
@@ -52,7 +53,7 @@ def exact_limit(dtype: torch.dtype) -> int:
 
 
 @dataclass(frozen=True)
-class Table:
+class ValueTable:
     """Right values, two periods long so that any window of up to one period is contiguous.
 
     A float sum depends on its order. There `values` is the sum in rank order, rounded once, and any result from `low`
@@ -68,20 +69,20 @@ class Table:
         return self.values.float().numpy()
 
     def windows(self, start: int, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, slice]]:
-        """Cut `flat`, which should hold the table from `start` on, into pieces, each with its part of the table."""
+        """Cut `flat`, which should hold the table from `start` on, into chunks, each with its part of the table."""
         start %= PERIOD
-        for piece in flat.split(PERIOD) if flat.numel() > PERIOD else (flat,):
-            yield piece, slice(start, start + piece.numel())
+        for chunk in flat.split(PERIOD) if flat.numel() > PERIOD else (flat,):
+            yield chunk, slice(start, start + chunk.numel())
 
     def fill(self, start: int, flat: torch.Tensor) -> None:
-        for piece, window in self.windows(start, flat):
-            piece.copy_(self.values[window])
+        for chunk, window in self.windows(start, flat):
+            chunk.copy_(self.values[window])
 
     def equals(self, start: int, flat: torch.Tensor) -> bool:
-        return all(same_bits(piece, self.values[window]) for piece, window in self.windows(start, flat))
+        return all(same_bits(chunk, self.values[window]) for chunk, window in self.windows(start, flat))
 
     def wrong(self, start: int, flat: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self.rejects(window, piece) for piece, window in self.windows(start, flat)])
+        return torch.cat([self.rejects(window, chunk) for chunk, window in self.windows(start, flat)])
 
     def rejects(self, where: slice | torch.Tensor, found: torch.Tensor) -> torch.Tensor:
         if self.low is None or self.high is None:
@@ -90,27 +91,27 @@ class Table:
 
 
 class Data:
-    """The tables of one group of ranks. Groups with different `salt` get unrelated data, so cross-talk shows."""
+    """The tables of one group of ranks. Groups with a different `salt` get unrelated data, so cross-talk shows."""
 
     def __init__(self, seed: int, world: int, device: torch.device, salt: int = 0) -> None:
         self.world, self.device = world, device
         self._seed = (seed, salt)
         self._shifts = [int(shift) for shift in self._random(world) % PERIOD]
-        self._tables: dict[tuple[torch.dtype, Kind, str, bool], Table] = {}
+        self._tables: dict[tuple[torch.dtype, Kind, str, bool], ValueTable] = {}
 
     def start(self, case: Case, route: Route) -> int:
         """Where in its table the block that `route` names begins."""
         shift = 0 if route.sender is None else self._shifts[route.sender]
         return (case.draw * STRIDE + shift + route.block * case.count) % PERIOD
 
-    def table(self, case: Case, reduced: bool) -> Table:
+    def table(self, case: Case, reduced: bool) -> ValueTable:
         key = (case.dtype, case.kind, case.op, reduced)
         if key not in self._tables:
             columns = self._reduce(case) if reduced else (self._inputs(case),)
-            self._tables[key] = Table(*(column.repeat(2).to(self.device) for column in columns))
+            self._tables[key] = ValueTable(*(column.repeat(2).to(self.device) for column in columns))
         return self._tables[key]
 
-    def expected(self, case: Case, route: Route) -> tuple[Table, int]:
+    def expected(self, case: Case, route: Route) -> tuple[ValueTable, int]:
         return self.table(case, reduced=route.sender is None), self.start(case, route)
 
     def fill_input(self, case: Case, rank: int, flat: torch.Tensor) -> None:
@@ -132,7 +133,7 @@ class Data:
         return torch.stack([table.wrong(start, block) for (table, start), block in zip(expected, blocks, strict=True)])
 
     def matches(self, case: Case, rank: int, blocks: torch.Tensor) -> bool:
-        """Whether the output has the very bits of the tables: the quick proof that nothing in it is wrong."""
+        """Whether the output has the very bits of the tables: the fast path for a right result."""
         expected = (self.expected(case, route) for route in case.routes(rank, self.world))
         return all(table.equals(start, blocks[index]) for index, (table, start) in enumerate(expected))
 
@@ -174,3 +175,29 @@ class Data:
         slack = self.world * rounding_unit(case.dtype) * over_ranks(upper.abs())
         low, high = (exact - slack) / divisor, (exact + slack) / divisor
         return result.to(case.dtype), low.to(case.dtype), high.to(case.dtype)
+
+
+class Buffers:
+    """Flat `input` and `output`. They share memory where the collective works in place."""
+
+    def __init__(self, case: Case, rank: int, data: Data, empty: Callable[..., torch.Tensor] = torch.empty) -> None:
+        def allocate(blocks: int) -> torch.Tensor:
+            flat = empty((blocks * case.count + case.misalign,), dtype=case.dtype, device=data.device)
+            return flat[case.misalign :] if case.misalign else flat
+
+        self.case, self.rank, self.data = case, rank, data
+        self.output = allocate(data.world if case.entry.gathers else 1)
+        if case.entry.overwrites:
+            self.input = self.output
+        elif case.in_place:
+            self.input = self.output[rank * case.count : (rank + 1) * case.count]
+        else:
+            self.input = allocate(case.input_blocks(data.world))
+
+    def load(self) -> None:
+        """Poison the output, so that a write that never arrives shows, and then write the input."""
+        only_receives = self.case.collective == "broadcast" and self.rank != self.case.root
+        if only_receives or self.output is not self.input:
+            self.output.view(torch.uint8).fill_(POISON)
+        if not only_receives:
+            self.data.fill_input(self.case, self.rank, self.input)

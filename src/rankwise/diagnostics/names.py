@@ -1,7 +1,7 @@
-"""The words for sizes, dtypes and operators that the commands read and print. nccl-tests' spellings work too."""
+"""The names of sizes, dtypes and operators that the commands read and print. nccl-tests' spellings work too."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 
@@ -58,11 +58,6 @@ def parse_size(flag: str, text: str) -> int:
 def size_name(size: float) -> str:
     power = min(len(_UNITS) - 1, max(0, int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.4g} {_UNITS[power]}{'i' if power else ''}B"
-
-
-def ranks_name(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in sorted(ranks)]
-    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
 
 
 def require_at_least(flag: str, value: float | None, least: float) -> None:

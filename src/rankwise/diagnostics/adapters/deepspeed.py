@@ -13,9 +13,10 @@ import deepspeed.comm
 import torch
 import torch.distributed as dist
 
-from rankwise.diagnostics.buffers import Buffers
 from rankwise.diagnostics.collectives import Case
-from rankwise.diagnostics.communicators import Call, Communicator
+from rankwise.diagnostics.communicators import BoundCall, Communicator
+from rankwise.diagnostics.data import Buffers
+from rankwise.distributed.group import Group
 
 
 class DeepSpeed(Communicator):
@@ -25,17 +26,17 @@ class DeepSpeed(Communicator):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
-        control = dist.new_group(backend="gloo")
-        notes: list = [None] * dist.get_world_size()
-        dist.all_gather_object(notes, (socket.gethostname(), secrets.token_hex(8)), control)
-        self._one_host = len({host for host, _ in notes}) == 1
+        control = Group(dist.new_group(backend="gloo"))
+        hosts = control.all_gather_object(socket.gethostname())
+        job = control.broadcast_object(secrets.token_hex(8))
+        self._one_host = len(set(hosts)) == 1
         if not deepspeed.comm.is_initialized():
-            _initialize(control, self._one_host and device.type == "cpu", job=notes[0][1])
+            _initialize(control, self._one_host and device.type == "cpu", job)
 
     def transport(self, case: Case) -> str:
         return "DeepSpeed shm" if self._takes_shared_memory(case) else f"DeepSpeed on {dist.get_backend(self.group)}"
 
-    def bind(self, buffers: Buffers) -> Call:
+    def bind(self, buffers: Buffers) -> BoundCall:
         case, source, target = buffers.case, buffers.input, buffers.output
         if self._takes_shared_memory(case):
             return partial(torch.ops.deepspeed.inference_all_reduce_.default, source)
@@ -54,13 +55,13 @@ class DeepSpeed(Communicator):
         return case.collective == "all_reduce" and fits and level >= (1 if case.dtype == torch.float32 else 2)
 
 
-def _initialize(control: dist.ProcessGroup, shares_memory: bool, job: str) -> None:
+def _initialize(control: Group, shares_memory: bool, job: str) -> None:
     """DeepSpeed names its segments after MASTER_PORT and never removes them: use a new name, and remove ours."""
     if shares_memory:
         os.environ.update(LOCAL_SIZE=str(dist.get_world_size()), MASTER_PORT=job)
     warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)  # DeepSpeed calls torch's old names.
     with redirect_stdout(io.StringIO()):
         deepspeed.comm.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-    dist.barrier(control)
+    control.barrier()
     for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{job}_{dist.get_rank()}"):
         segment.unlink()

@@ -7,9 +7,9 @@ import mpi4py
 import torch
 import torch.distributed as dist
 
-from rankwise.diagnostics.buffers import Buffers
 from rankwise.diagnostics.collectives import Case
-from rankwise.diagnostics.communicators import Call, Communicator, stand_by
+from rankwise.diagnostics.communicators import BoundCall, Communicator, no_op
+from rankwise.diagnostics.data import Buffers
 from rankwise.errors import InputError
 
 mpi4py.rc.thread_level = "serialized"  # The default, "multiple", makes MPI take locks that we do not need.
@@ -53,7 +53,7 @@ class Mpi(Communicator):
         if not MPI.Is_finalized():
             MPI.Finalize()
 
-    def bind(self, buffers: Buffers) -> Call:
+    def bind(self, buffers: Buffers) -> BoundCall:
         case, comm, op = buffers.case, self._comm, _OPS[buffers.case.op]
         source, target, at_root = _message(buffers.input), _message(buffers.output), self.rank == case.root
         match case.collective:
@@ -78,7 +78,7 @@ class Mpi(Communicator):
             case "send" if at_root:
                 return partial(comm.Send, source, case.peer)
             case "send":
-                return partial(comm.Recv, target, case.root) if self.rank == case.peer else stand_by
+                return partial(comm.Recv, target, case.root) if self.rank == case.peer else no_op
             case "sendrecv":
                 after, before = (self.rank + 1) % self.world, (self.rank - 1) % self.world
                 return partial(comm.Sendrecv, source, after, 0, target, before)

@@ -12,16 +12,16 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.platforms import current_platform
 
-from rankwise.diagnostics.buffers import Buffers
 from rankwise.diagnostics.collectives import Case
-from rankwise.diagnostics.communicators import REDUCE_OPS, Call, Communicator, stand_by
+from rankwise.diagnostics.communicators import REDUCE_OPS, BoundCall, Communicator, no_op
+from rankwise.diagnostics.data import Buffers
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError
 
 
 def _sibling_groups(group: dist.ProcessGroup) -> list[list[int]]:
     """The members of every rank's `group`. Groups can be made only by all ranks together, in one order."""
-    members: list = [None] * dist.get_world_size()
-    dist.all_gather_object(members, tuple(dist.get_process_group_ranks(group)), dist.new_group(backend="gloo"))
+    members = Group(dist.new_group(backend="gloo")).all_gather_object(tuple(dist.get_process_group_ranks(group)))
     return [list(ranks) for ranks in sorted(set(members))]
 
 
@@ -34,9 +34,8 @@ def tensor_parallel_group(group: dist.ProcessGroup, device: torch.device) -> Any
         )
     backend, local_rank = current_platform.dist_backend, device.index or 0
     # Its CPU build shares memory among ranks that have the same identifier, and fails without one.
-    job = [secrets.token_hex(8)]
-    dist.broadcast_object_list(job, 0, dist.new_group(backend="gloo"))
-    os.environ["VLLM_DIST_IDENT"] = f"{job[0]}-{socket.gethostname()}"
+    job = Group(dist.new_group(backend="gloo")).broadcast_object(secrets.token_hex(8))
+    os.environ["VLLM_DIST_IDENT"] = f"{job}-{socket.gethostname()}"
     parallel_state.init_distributed_environment(
         dist.get_world_size(), dist.get_rank(), local_rank=local_rank, backend=backend
     )
@@ -60,7 +59,7 @@ class PyNccl(Communicator):
     def transport(self, case: Case) -> str:
         return "pynccl"
 
-    def bind(self, buffers: Buffers) -> Call:
+    def bind(self, buffers: Buffers) -> BoundCall:
         case, source, target, nccl = buffers.case, buffers.input, buffers.output, self._nccl
         match case.collective:
             case "all_reduce":
@@ -73,4 +72,4 @@ class PyNccl(Communicator):
                 return partial(nccl.broadcast, source, case.root)
         if self.rank == case.root:
             return partial(nccl.send, source, case.peer)
-        return partial(nccl.recv, target, case.root) if self.rank == case.peer else stand_by
+        return partial(nccl.recv, target, case.root) if self.rank == case.peer else no_op

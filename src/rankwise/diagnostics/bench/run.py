@@ -1,4 +1,4 @@
-"""Measures each case on every contender in turn, in short rounds, so that all meet the same machine."""
+"""Measures each case on every contender in round_, in short rounds, so that all see the same machine load."""
 
 import os
 from collections.abc import Iterator
@@ -11,14 +11,12 @@ import torch
 import torch.distributed as dist
 
 from rankwise.backend import memory
-from rankwise.diagnostics.bench.overlap import Matmul, Overlap
-from rankwise.diagnostics.bench.settings import Settings
-from rankwise.diagnostics.bench.timing import Gate, time_calls
-from rankwise.diagnostics.buffers import Buffers
+from rankwise.diagnostics.bench.settings import BenchSettings
+from rankwise.diagnostics.bench.timing import MatmulTimer, Overlap, SpinBarrier, time_calls
 from rankwise.diagnostics.collectives import Case
 from rankwise.diagnostics.communicators import (
-    FLOOR,
-    Call,
+    NOTHING,
+    BoundCall,
     Communicator,
     MalformedResult,
     Torch,
@@ -27,7 +25,7 @@ from rankwise.diagnostics.communicators import (
     summary,
 )
 from rankwise.diagnostics.control import Control
-from rankwise.diagnostics.data import Data
+from rankwise.diagnostics.data import Buffers, Data
 from rankwise.diagnostics.names import dtype_name, size_name
 from rankwise.errors import InputError, RankwiseError
 
@@ -65,48 +63,49 @@ class Results:
 
 
 @dataclass
-class _Entrant:
+class _Measurement:
+    """One contender on one case."""
+
     name: str
     communicator: Communicator
     buffers: Buffers
-    pristine: torch.Tensor
+    initial_input: torch.Tensor
     times: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         start = self.communicator.bind(self.buffers)
-        self.call: Call = partial(_start_and_wait, start) if self.buffers.case.asynchronous else start
+        self.call: BoundCall = partial(_start_and_wait, start) if self.buffers.case.asynchronous else start
 
 
-def _start_and_wait(start: Call) -> object:
+def _start_and_wait(start: BoundCall) -> object:
     work = start()
     return work.wait() if hasattr(work, "wait") else work
 
 
 class Bench:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BenchSettings) -> None:
         self.settings = settings
-        self.control = Control(settings.device)
-        self.control.require_same(settings)
-        self._cases = settings.cases(self.control.world)
+        self.control = Control(settings)
+        self._cases = settings.cases(self.control.size)
         self._require_memory()
         self._contenders = self._make_contenders()
-        self._data = Data(0, self.control.world, self.control.device)
-        self._gate = Gate(self.control)
-        self._matmul = Matmul(self.control) if settings.overlap else None
+        self._data = Data(0, self.control.size, self.control.device)
+        self._barrier = SpinBarrier(self.control)
+        self._matmul = MatmulTimer(self.control) if settings.overlap else None
 
     def measure(self) -> Iterator[list[Row]]:
         """For each case, the first contender's row and then those of the peers that can run it."""
         for case in self._cases:
-            entrants = self._enter(case)
-            self._race(entrants, self.settings.iterations_for(case.nbytes(self.control.world)))
-            first, *peers = (self._row(entrant) for entrant in entrants)
-            del entrants
+            measurements = self._prepare(case)
+            self._interleave(measurements, self.settings.iterations_for(case.nbytes(self.control.size)))
+            first, *peers = (self._row(measurement) for measurement in measurements)
+            del measurements
             yield [first, *(replace(peer, ratio=peer.median_us / first.median_us) for peer in peers)]
         for _, communicator in self._contenders:
             communicator.close()
 
     def _require_memory(self) -> None:
-        largest = max(case.nbytes(self.control.world) for case in self._cases)
+        largest = max(case.nbytes(self.control.size) for case in self._cases)
         copies = 5 + 3 * self.settings.shared + bool(self.settings.against)  # ours, the masks and the libraries' own
         self.control.require_memory(copies * largest, f"A size of {size_name(largest)}", "Use a smaller -e.")
 
@@ -136,65 +135,65 @@ class Bench:
         group = dist.new_group(backend="nccl" if self.settings.device == "cuda" else "gloo")
         return make_communicator(name, group, self.control.device)
 
-    def _enter(self, case: Case) -> list[_Entrant]:
-        """Contenders use the very same tensors where they can, so that none has luckier pages."""
+    def _prepare(self, case: Case) -> list[_Measurement]:
+        """Contenders use the very same tensors where they can, so that page placement favours none."""
         made: dict[tuple[Case, bool], tuple[Buffers, torch.Tensor]] = {}
-        entrants = []
-        for place, (name, communicator) in enumerate(self._contenders):
+        measurements = []
+        for index, (name, communicator) in enumerate(self._contenders):
             if own_case := _closest_case(case, communicator):
-                key = (own_case, self.settings.shared and place == 0)
+                key = (own_case, self.settings.shared and index == 0)
                 if key not in made:
                     buffers = Buffers(own_case, self.control.rank, self._data, memory.empty if key[1] else torch.empty)
                     buffers.load()
                     made[key] = buffers, buffers.input.clone()
-                entrants.append(_Entrant(name, communicator, *made[key]))
-        return entrants
+                measurements.append(_Measurement(name, communicator, *made[key]))
+        return measurements
 
-    def _race(self, entrants: list[_Entrant], iterations: int) -> None:
-        for entrant in entrants:
-            self._time(entrant, self.settings.warmup)
-        rounds = min(_ROUNDS, iterations) if len(entrants) > 1 else 1
-        lead_in = int(rounds > 1 and self.settings.warmup > 0)  # wakes a contender's threads and caches
-        for turn in range(rounds):
-            shift = turn % len(entrants)
-            for entrant in entrants[shift:] + entrants[:shift]:
-                entrant.times += self._time(entrant, lead_in + (iterations + turn) // rounds)[lead_in:]
+    def _interleave(self, measurements: list[_Measurement], iterations: int) -> None:
+        for measurement in measurements:
+            self._time(measurement, self.settings.warmup)
+        rounds = min(_ROUNDS, iterations) if len(measurements) > 1 else 1
+        untimed = int(rounds > 1 and self.settings.warmup > 0)  # wakes a contender's threads and caches
+        for round_ in range(rounds):
+            shift = round_ % len(measurements)
+            for measurement in measurements[shift:] + measurements[:shift]:
+                measurement.times += self._time(measurement, untimed + (iterations + round_) // rounds)[untimed:]
 
-    def _time(self, entrant: _Entrant, times: int) -> list[float]:
+    def _time(self, measurement: _Measurement, times: int) -> list[float]:
         def prepare() -> None:
-            entrant.buffers.input.copy_(entrant.pristine)
-            self._gate.pass_together()
+            measurement.buffers.input.copy_(measurement.initial_input)
+            self._barrier.wait()
 
         self.control.barrier()
         try:
-            return time_calls(entrant.call, prepare, times, self.control.device)
+            return time_calls(measurement.call, prepare, times, self.control.device)
         except Exception as error:
-            what = _describe(entrant.buffers.case)
+            what = _describe(measurement.buffers.case)
             raise RankwiseError(
-                f"{entrant.name} failed on rank {self.control.rank} in {what}: {summary(error)}."
+                f"{measurement.name} failed on rank {self.control.rank} in {what}: {summary(error)}."
             ) from error
 
-    def _count_wrong(self, entrant: _Entrant) -> int:
-        if entrant.name == FLOOR:
+    def _count_wrong(self, measurement: _Measurement) -> int:
+        if measurement.name == NOTHING:
             return 0
-        buffers = entrant.buffers
+        buffers = measurement.buffers
         buffers.load()
-        returned = entrant.call()
-        if not buffers.case.routes(buffers.rank, self.control.world):
+        returned = measurement.call()
+        if not buffers.case.routes(buffers.rank, self.control.size):
             return 0
         try:
-            blocks = entrant.communicator.result(buffers, returned)
+            blocks = measurement.communicator.result(buffers, returned)
         except MalformedResult:
             return buffers.output.numel()
         if self._data.matches(buffers.case, buffers.rank, blocks):
             return 0
         return int(torch.count_nonzero(self._data.wrong(buffers.case, buffers.rank, blocks)))
 
-    def _row(self, entrant: _Entrant) -> Row:
-        case, world = entrant.buffers.case, self.control.world
-        notes = self.control.gather((entrant.times, self._count_wrong(entrant)))
+    def _row(self, measurement: _Measurement) -> Row:
+        case, world = measurement.buffers.case, self.control.size
+        by_rank = self.control.all_gather_object((measurement.times, self._count_wrong(measurement)))
         link = (case.root, case.peer) if case.collective == "send" else None
-        times = np.array([notes[rank][0] for rank in link or range(world)]).clip(min=1e-3)
+        times = np.array([by_rank[rank][0] for rank in link or range(world)]).clip(min=1e-3)
         means, median = times.mean(axis=1), float(np.median(times, axis=1).max())
         algbw = case.nbytes(world) / float(means.mean()) / 1e3
         return Row(
@@ -203,8 +202,8 @@ class Bench:
             count=case.count,
             dtype=dtype_name(case.dtype),
             op=case.op if case.entry.reduces else None,
-            contender=entrant.name,
-            transport=entrant.communicator.transport(case),
+            contender=measurement.name,
+            transport=measurement.communicator.transport(case),
             mean_us=float(means.mean()),
             min_us=float(means.min()),
             max_us=float(means.max()),
@@ -212,9 +211,9 @@ class Bench:
             median_us=median,
             algbw=algbw,
             busbw=algbw * case.entry.bus_factor(world),
-            wrong=sum(wrong for _, wrong in notes),
+            wrong=sum(wrong for _, wrong in by_rank),
             link=link,
-            overlap=self._matmul.beside(entrant.call, median) if self._matmul else None,
+            overlap=self._matmul.beside(measurement.call, median) if self._matmul else None,
         )
 
 

@@ -13,7 +13,7 @@ _MOST_SIZES = 1000
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
     backend: str
     device: str
     sizes: tuple[int, ...]

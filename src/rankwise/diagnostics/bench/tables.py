@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rankwise.diagnostics.bench.run import Results, Row
-from rankwise.diagnostics.bench.settings import Settings
-from rankwise.diagnostics.communicators import FLOOR
+from rankwise.diagnostics.bench.settings import BenchSettings
+from rankwise.diagnostics.communicators import NOTHING
 from rankwise.diagnostics.names import size_name
+from rankwise.tables import format_table
 
-SLOW_SHARE = 0.6  # of the median of links of the same sort
+SLOW_SHARE = 0.6  # of the median of links of the same kind
 
 
-class Table:
+class RowPrinter:
     """Prints rows as they come, in columns as nccl-tests does, with a heading for each collective."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BenchSettings) -> None:
         self._settings = settings
         self._collective = ""
         self._compares = bool(settings.against)
@@ -46,8 +47,9 @@ class Table:
     @staticmethod
     def _line(cells: dict[str, str]) -> str:
         widths = {"size": 10, "count": 10, "dtype": 8, "op": 4, "wrong": 5}
-        figures = [text.rjust(widths.get(heading, 7)) for heading, text in cells.items() if heading != "transport"]
-        return f"{' '.join(figures)}  {cells['transport']}"
+        *figures, transport = cells.values()
+        columns = [f">{widths.get(heading, 7)}" for heading in cells if heading != "transport"]
+        return format_table([[*figures, f" {transport}"]], [*columns, "<"], gap=1)[0]
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,9 @@ class Speedup:
 
 def speedups(results: Results) -> list[Speedup]:
     ratios = defaultdict(list)
-    several = len({row.contender for _, *peers in results.cases for row in peers} - {FLOOR}) > 1
+    several = len({row.contender for _, *peers in results.cases for row in peers} - {NOTHING}) > 1
     for first, *peers in results.cases:
-        by_peer = {peer.contender: peer.ratio for peer in peers if peer.ratio and peer.contender != FLOOR}
+        by_peer = {peer.contender: peer.ratio for peer in peers if peer.ratio and peer.contender != NOTHING}
         if several and by_peer:
             by_peer["the best peer"] = min(by_peer.values())
         for name, ratio in by_peer.items():
@@ -77,15 +79,15 @@ def speedups(results: Results) -> list[Speedup]:
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpeed:
     sender: int
     receiver: int
     bandwidth: float
     slow: bool
 
 
-def links(results: Results, contender: str) -> list[Link]:
-    """A link is slow beside others of its sort: those within a host, or those between hosts."""
+def links(results: Results, contender: str) -> list[LinkSpeed]:
+    """A link is slow relative to others of its kind: those within a host, or those between hosts."""
     rows = [row for rows in results.cases for row in rows if row.contender == contender]
     speeds = {row.link: row.size / row.median_us / 1e3 for row in rows if row.link}
     within_host = {link: results.hosts[link[0]] == results.hosts[link[1]] for link in speeds}
@@ -93,39 +95,37 @@ def links(results: Results, contender: str) -> list[Link]:
         sort: statistics.median_high(speed for link, speed in speeds.items() if within_host[link] == sort)
         for sort in set(within_host.values())
     }
-    return [Link(*link, speed, speed < SLOW_SHARE * usual[within_host[link]]) for link, speed in speeds.items()]
+    return [LinkSpeed(*link, speed, speed < SLOW_SHARE * usual[within_host[link]]) for link, speed in speeds.items()]
 
 
 def _matrix(results: Results, row: Row) -> list[str]:
     found, ranks = links(results, row.contender), range(len(results.hosts))
     cells = {(link.sender, link.receiver): f"{link.bandwidth:.2f}{'*' if link.slow else ' '}" for link in found}
     slow = ", ".join(f"{link.sender}->{link.receiver}" for link in found if link.slow)
+    rows = [["", *(f"{rank} " for rank in ranks), ""]]
+    for sender, host in enumerate(results.hosts):
+        rows.append([str(sender), *(cells.get((sender, rank), "- ") for rank in ranks), f" {host}"])
     return [
         f"\n{row.contender}: GB/s sending {size_name(row.size)} from the row's rank to the column's",
-        "     " + "".join(f"{rank:8} " for rank in ranks),
-        *(
-            f"{sender:5}" + "".join(cells.get((sender, rank), "- ").rjust(9) for rank in ranks) + f"  {host}"
-            for sender, host in enumerate(results.hosts)
-        ),
+        *format_table(rows, [">5", *[">8"] * len(ranks), "<"], gap=1),
         f"* slow, under {SLOW_SHARE:.0%} of the median of like links: {slow}" if slow else "No link is slow.",
     ]
 
 
 def _speedup_lines(results: Results) -> list[str]:
-    lines = [
-        f"{found.collective:15} {found.peer:14} {found.geometric_mean:13.2f}x {found.least:7.2f}x"
-        f" at {size_name(found.least_at_size)}"
-        for found in speedups(results)
-    ]
+    rows = [["collective", "peer", "geometric mean", "least", ""]]
+    for found in speedups(results):
+        ratios = f"{found.geometric_mean:.2f}x", f"{found.least:.2f}x"
+        rows.append([found.collective, found.peer, *ratios, f"at {size_name(found.least_at_size)}"])
     title = f"\nRatios: a peer's median time over that of {results.cases[0][0].contender}. Above 1, the peer is slower."
-    return [title, f"{'collective':15} {'peer':14} geometric mean    least", *lines] if lines else []
+    return [title, *format_table(rows, ("<15", "<14", ">", ">8", "<"), gap=1)] if rows[1:] else []
 
 
 def count_wrong(results: Results) -> int:
     return sum(row.wrong for rows in results.cases for row in rows)
 
 
-def closing_lines(results: Results, settings: Settings) -> list[str]:
+def closing_lines(results: Results, settings: BenchSettings) -> list[str]:
     first = results.cases[0]
     lines = [line for row in first for line in _matrix(results, row)] if settings.pairs else []
     lines += _speedup_lines(results)
@@ -138,7 +138,7 @@ def closing_lines(results: Results, settings: Settings) -> list[str]:
     return lines
 
 
-def as_json(results: Results, settings: Settings) -> dict[str, Any]:
+def as_json(results: Results, settings: BenchSettings) -> dict[str, Any]:
     contenders = [row.contender for row in results.cases[0]] if settings.pairs else []
     return {
         "ranks": len(results.hosts),

@@ -1,11 +1,13 @@
-"""What one rank can tell, alone, from a wrong result."""
+"""What one rank can tell alone from a wrong result, and the search for its values in the run's data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from rankwise.diagnostics.collectives import Case, Route
-from rankwise.diagnostics.data import bits
+from rankwise.diagnostics.collectives import Case, Kind, Route
+from rankwise.diagnostics.data import PERIOD, STRIDE, Data, bits
 
 BIT_FLIP = "bit flip"
 STALE = "stale result"
@@ -17,16 +19,20 @@ MALFORMED = "wrong shape or type"
 DISAGREES = "ranks disagree"
 UNREPEATABLE = "not repeatable"
 
-RESULT = -1  # an origin beside the ranks: the finished result was spoiled, not one sender's data
+RESULT = -1  # an origin beside the ranks: the finished result was corrupted, not one sender's data
+LEAST_SAMPLE = 4  # fewer values than this match something by luck
+_WHOLE_TABLE_SAMPLE, _FULL_SAMPLE = 12, 24
+_RECENT_DRAWS = 1024
+_DRAWS_PER_SHIFT = pow(STRIDE, -1, PERIOD)
 
 
 @dataclass(frozen=True)
-class Trace:
-    """Whose data were spoiled in one output block."""
+class BlockTrace:
+    """Whose data were corrupted in one output block."""
 
     route: Route
     origins: frozenset[int]  # those that would each explain it; empty if none does
-    chance: float = 0.0  # that an innocent sender would explain it as well; 0 where the origin is certain
+    chance: float = 0.0  # that a sound sender would explain it as well; 0 where the origin is certain
     whole: bool = False  # all of the block is wrong
     samples: tuple[tuple[float, ...], ...] = ()  # of a sum's wrong elements: each sender's value, and then the error
 
@@ -35,7 +41,7 @@ class Trace:
 class Finding:
     pattern: str
     detail: str
-    traces: tuple[Trace, ...]
+    traces: tuple[BlockTrace, ...]
     got: float | str
     wanted: float | str
     index: int | None = None  # of the first wrong element, in the flattened output
@@ -45,7 +51,7 @@ class Finding:
 
 
 def first_wrong(case: Case, got: torch.Tensor, wanted: torch.Tensor, wrong: torch.Tensor) -> dict:
-    """The fields of a `Finding` that say where three [blocks, count] tensors part."""
+    """The fields of a `Finding` that locate the first wrong element of a [blocks, count] output."""
     index = int(case.join(wrong).view(torch.uint8).flatten().argmax())
     found, right = (case.join(blocks).flatten()[index].item() for blocks in (got, wanted))
     count = int(torch.count_nonzero(wrong))
@@ -64,5 +70,65 @@ def difference(case: Case, route: Route, got: torch.Tensor, other: torch.Tensor,
     one_bit_apart = (bits(bit_flips(got[wrong][:64])) == bits(other[wrong][:64]).unsqueeze(-1)).any(-1).all()
     pattern = BIT_FLIP if one_bit_apart else UNREPEATABLE if of_repeat else DISAGREES
     detail = f"within the bound, but not the bits of {'the first run of this call' if of_repeat else 'the other ranks'}"
-    traces = (Trace(route, frozenset(), chance=1.0),)
+    traces = (BlockTrace(route, frozenset(), chance=1.0),)
     return Finding(pattern, detail, traces, of_repeat=of_repeat, **first_wrong(case, got, other, wrong))
+
+
+class Match(NamedTuple):
+    """What a run of wrong values turned out to be."""
+
+    pattern: str
+    detail: str
+    foreign: bool = False  # they are another sender's data
+    misfit: float = 0.0  # the greatest difference between them and the data found
+
+
+_EARLIER = Match(STALE, "the values are those of an earlier call")
+
+
+def find_match(case: Case, data: Data, route: Route, positions: torch.Tensor, values: torch.Tensor) -> Match | None:
+    """`values` came at `positions` of a block in place of what `route` names. Whose are they, and from when?"""
+    offsets, sought = positions[:_FULL_SAMPLE].numpy() % PERIOD, values[:_FULL_SAMPLE].float().numpy()
+    if len(sought) < LEAST_SAMPLE or not np.isfinite(sought).all():
+        return None
+    start, rounded = data.start(case, route), case.entry.reduces and case.dtype.is_floating_point
+    # A sum's rounding changes the values. Only a long sample can allow for that without matching by chance.
+    tolerance = 0.4 * float(sought.std(dtype=np.float64)) if rounded and len(sought) == _FULL_SAMPLE else 0.0
+    kinds: tuple[Kind, ...] = ("int", "float") if case.dtype.is_floating_point else ("int",)
+    for kind in kinds:
+        table = data.table(replace(case, kind=kind), reduced=route.sender is None).as_float32
+        starts = _candidates(table, start, offsets, sought, tolerance)
+        misfits = np.abs(table[starts[:, None] + offsets] - sought).max(axis=1)
+        if np.count_nonzero(misfits <= tolerance) == 1:
+            found = int(starts[misfits.argmin()])
+            if found != start or kind != case.kind:
+                match = _classify(case, data, route, found) if kind == case.kind else _EARLIER
+                return match._replace(misfit=float(misfits.min()))
+    return None
+
+
+def _candidates(table: np.ndarray, start: int, offsets: np.ndarray, sought: np.ndarray, tolerance: float) -> np.ndarray:
+    """Starts of windows that may hold the values. A short sample is sought only in the last few calls."""
+    if len(sought) < _WHOLE_TABLE_SAMPLE:
+        return (start - STRIDE * np.arange(-3, 9)) % PERIOD
+    fits = np.ones(PERIOD, dtype=bool)
+    for offset, value in zip(offsets[:6], sought[:6], strict=True):
+        window = table[offset : offset + PERIOD]
+        fits &= (window >= float(value) - tolerance) & (window <= float(value) + tolerance)
+    return np.flatnonzero(fits)
+
+
+def _classify(case: Case, data: Data, route: Route, found: int) -> Match:
+    others = [] if route.sender is None else [rank for rank in range(data.world) if rank != route.sender]
+    if any(found == data.start(case, Route(rank, route.block)) for rank in others):
+        return Match(MISPLACED, "another rank's block is in its place", foreign=True)
+    shift = found - data.start(case, route)
+    # A repeat has an older draw than the call before it.
+    recent = -_RECENT_DRAWS <= _centred(shift * _DRAWS_PER_SHIFT) <= 3
+    if not recent and abs(_centred(shift)) < case.count * case.input_blocks(data.world):
+        return Match(MISPLACED, "the values belong elsewhere in this call")
+    return _EARLIER if recent else Match(MISPLACED, "the values belong to another rank or call")
+
+
+def _centred(shift: int) -> int:
+    return (shift + PERIOD // 2) % PERIOD - PERIOD // 2

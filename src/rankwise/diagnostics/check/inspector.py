@@ -1,17 +1,34 @@
-"""Checks one rank's results. A right one costs a single comparison, whatever the world size."""
+"""Checks one rank's results, and names the pattern of a wrong one. A right one costs a single comparison."""
 
 from dataclasses import dataclass
 
 import torch
 from xxhash import xxh3_64_intdigest
 
-from rankwise.diagnostics.check.findings import MALFORMED, RESULT, Finding, Trace, difference
-from rankwise.diagnostics.check.patterns import diagnose
-from rankwise.diagnostics.collectives import Case
+from rankwise.diagnostics.check.findings import (
+    BIT_FLIP,
+    LEAST_SAMPLE,
+    MALFORMED,
+    MISPLACED,
+    MISSING,
+    RESULT,
+    UNKNOWN,
+    BlockTrace,
+    Finding,
+    Match,
+    bit_flips,
+    difference,
+    find_match,
+    first_wrong,
+)
+from rankwise.diagnostics.check.sums import Explanation, WrongSum
+from rankwise.diagnostics.collectives import Case, Route
 from rankwise.diagnostics.communicators import MalformedResult
-from rankwise.diagnostics.data import Data
+from rankwise.diagnostics.data import PERIOD, POISON, Data, bits
 
-TABLED = 0  # the digest of a result that has the very bits of the tables
+EXACT = 0  # the digest of a result that equals the reference bit for bit
+_SAMPLE = 2048  # wrong elements that are studied
+_POOLED = 8  # of them are kept, where one failure alone does not show the sender
 
 
 @dataclass(frozen=True)
@@ -19,7 +36,7 @@ class Outcome:
     """`digest` and `blocks` are kept for a float sum that is within its bound but was added in another order."""
 
     finding: Finding | None = None
-    digest: int = TABLED
+    digest: int = EXACT
     blocks: torch.Tensor | None = None
 
 
@@ -35,12 +52,12 @@ class Inspector:
 
     def inspect(self, case: Case, blocks: torch.Tensor | MalformedResult) -> Outcome:
         if isinstance(blocks, MalformedResult):
-            traces = tuple(Trace(route, frozenset([RESULT])) for route in case.routes(self.rank, self.data.world))
+            traces = tuple(BlockTrace(route, frozenset([RESULT])) for route in case.routes(self.rank, self.data.world))
             return Outcome(Finding(MALFORMED, "the communicator returned it", traces, blocks.got, blocks.wanted))
         if self.data.matches(case, self.rank, blocks):
             outcome = _RIGHT
         elif (wrong := self.data.wrong(case, self.rank, blocks)).any():
-            return Outcome(diagnose(case, self.rank, self._host_data, blocks.cpu(), wrong.cpu()))
+            return Outcome(_diagnose(case, self.rank, self._host_data, blocks.cpu(), wrong.cpu()))
         else:
             kept = blocks.to("cpu", copy=True)
             outcome = Outcome(None, 1 + xxh3_64_intdigest(kept.view(torch.uint8).numpy().data), kept)
@@ -62,3 +79,81 @@ class Inspector:
             return outcome
         finding = self.compare(case, outcome, self.values(case, first), of_repeat=True)
         return Outcome(finding, outcome.digest, outcome.blocks)
+
+
+def _diagnose(case: Case, rank: int, data: Data, got: torch.Tensor, wrong: torch.Tensor) -> Finding:
+    """Name the pattern, and trace each wrong block to its origin.
+
+    `got` is a rank's [blocks, count] output on the CPU, and `wrong` marks at least one element of it.
+    """
+    routes, wanted = case.routes(rank, data.world), data.output(case, rank)
+    wrong_blocks = wrong.any(1).nonzero().flatten().tolist()
+    block = _WrongBlock(case, data, routes[wrong_blocks[0]], got[wrong_blocks[0]], wrong[wrong_blocks[0]])
+    place = first_wrong(case, got, wanted, wrong)
+    if case.entry.reduces:
+        wrong_sum = WrongSum(case, data, routes[0], block.positions, block.got)
+        found = block.explain_sum(wrong_sum, _reordered(got, wanted, wrong))
+        if found.chance:
+            samples = tuple(map(tuple, wrong_sum.samples()[:_POOLED].tolist()))
+            traces = [BlockTrace(routes[0], frozenset(found.origins), found.chance, samples=samples)]
+        else:
+            traces = [BlockTrace(routes[0], frozenset([origin]), whole=True) for origin in found.origins]
+        return Finding(found.pattern, found.detail, tuple(traces), **place)
+    match = block.blank() or block.flip() or block.match()
+    if not match and _reordered(got, wanted, wrong):
+        match = Match(MISPLACED, "the right values are in a wrong order", foreign=len(wrong_blocks) > 1)
+    match = match or Match(UNKNOWN, block.unexplained())
+    traces = [_trace_copy(routes[index], wrong[index], match.foreign) for index in wrong_blocks]
+    return Finding(match.pattern, match.detail, tuple(traces), **place)
+
+
+def _trace_copy(route: Route, wrong: torch.Tensor, foreign: bool) -> BlockTrace:
+    """No sender can put another sender's data in its block."""
+    origin = RESULT if foreign or route.sender is None else route.sender
+    return BlockTrace(route, frozenset([origin]), whole=len(wrong) >= 8 and int(wrong.sum()) > 0.9 * len(wrong))
+
+
+def _reordered(got: torch.Tensor, wanted: torch.Tensor, wrong: torch.Tensor) -> bool:
+    found, right = bits(got[wrong]), bits(wanted[wrong])
+    return bool(found.sum() == right.sum()) and torch.equal(found.sort().values, right.sort().values)
+
+
+class _WrongBlock:
+    def __init__(self, case: Case, data: Data, route: Route, got: torch.Tensor, wrong: torch.Tensor) -> None:
+        self._case, self._data, self._route = case, data, route
+        self.positions = wrong.nonzero().flatten()[:_SAMPLE]
+        self.got = got[self.positions]
+
+    def blank(self) -> Match | None:
+        if len(self.got) == 1 and self.flip():
+            return None
+        if (self.got.view(torch.uint8) == POISON).all():
+            return Match(MISSING, "the output was never written")
+        return None if self.got.any() else Match(MISSING, "zeros came instead")
+
+    def flip(self) -> Match | None:
+        table, start = self._data.expected(self._case, self._route)
+        where = (start + self.positions[:64, None]) % PERIOD
+        corrects = ~table.rejects(where, bit_flips(self.got[:64]))  # [element, bit]
+        if not corrects.any(1).all():
+            return None
+        common = corrects.all(0).nonzero().flatten().tolist()
+        return Match(BIT_FLIP, f"bit {common[0]}" if len(common) == 1 else "one bit in each wrong element")
+
+    def match(self) -> Match | None:
+        return find_match(self._case, self._data, self._route, self.positions, self.got)
+
+    def explain_sum(self, wrong_sum: WrongSum, reordered: bool) -> Explanation:
+        is_enough = len(self.got) >= LEAST_SAMPLE
+        if is_enough and (blank := self.blank()):
+            return Explanation(blank.pattern, blank.detail, (RESULT,))
+        if is_enough and reordered:
+            return Explanation(MISPLACED, "the right values are in a wrong order", (RESULT,))
+        if found := wrong_sum.from_single_values(flip_in_result=self.flip() is not None):
+            return found
+        if match := self.match():
+            return Explanation(match.pattern, match.detail, (RESULT,))
+        return wrong_sum.from_many_values() or Explanation(UNKNOWN, self.unexplained(), (), chance=0.5)
+
+    def unexplained(self) -> str:
+        return "no known pattern fits" if self.got.isfinite().all() else "NaN or infinity came instead"

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.diagnostics.check import environment, hangs
+from rankwise.diagnostics.check import hangs
 from rankwise.diagnostics.check.blame import Conclusion
-from rankwise.diagnostics.check.hangs import Status
-from rankwise.diagnostics.check.ledger import Call, Failure
+from rankwise.diagnostics.check.hangs import RankStatus
+from rankwise.diagnostics.check.history import FailedCall, NumberedCall
 from rankwise.diagnostics.check.session import Session
 from rankwise.diagnostics.check.settings import Replay
-from rankwise.diagnostics.names import dtype_name, ranks_name
+from rankwise.diagnostics.names import dtype_name
+from rankwise.errors import name_ranks
+from rankwise.tables import format_table
 
-_SHOWN = 5  # failures, each of another sort
+_SHOWN = 5  # failures, each of a different kind
 
 
 @dataclass(frozen=True)
@@ -23,23 +25,23 @@ class Stop:
     """Why a run did not finish."""
 
     conclusion: Conclusion
-    statuses: dict[int, Status] = field(default_factory=dict)
+    statuses: dict[int, RankStatus] = field(default_factory=dict)
 
 
 def build(session: Session, seconds: float, stop: Stop | None) -> dict[str, Any]:
-    ledger, settings = session.ledger, session.settings
-    conclusions = ledger.blame.conclusions() + ([stop.conclusion] if stop else [])
-    failures = [_failure(session, failure) for failure in ledger.failures]
-    facts = environment.by_value(session.environments)
+    history, settings = session.history, session.settings
+    conclusions = history.blame.conclusions() + ([stop.conclusion] if stop else [])
+    failures = [_failure(session, failure) for failure in history.failures]
+    facts = _by_value(session.environments)
     return {
         "verdict": "CORRUPT" if failures else "HUNG" if stop else "CLEAN",
         "suspects": sorted({rank for conclusion in conclusions for rank in conclusion.suspects}),
         "links": [list(conclusion.link) for conclusion in conclusions if conclusion.link],
         "blame": list(dict.fromkeys(conclusion.text for conclusion in conclusions)),
         "failures": failures + ([_stop(session, stop)] if stop else []),
-        "failed_calls": dict(ledger.failed_calls),
+        "failed_calls": dict(history.failed_calls),
         "finished": stop is None,
-        "collectives": max(ledger.collectives),
+        "collectives": max(history.collectives),
         "seconds": seconds,
         "ranks": [
             {
@@ -48,7 +50,7 @@ def build(session: Session, seconds: float, stop: Stop | None) -> dict[str, Any]
                 "collectives": made,
                 "failures": wrong,
             }
-            for rank, (made, wrong) in enumerate(zip(ledger.collectives, ledger.wrong_results, strict=True))
+            for rank, (made, wrong) in enumerate(zip(history.collectives, history.wrong_results, strict=True))
         ],
         "workload": "replay" if settings.replay else settings.workload,
         "communicator": settings.communicator or settings.backend,
@@ -61,7 +63,16 @@ def build(session: Session, seconds: float, stop: Stop | None) -> dict[str, Any]
     }
 
 
-def _call(session: Session, call: Call | None, group: tuple[int, ...]) -> dict[str, Any]:
+def _by_value(ranks: list[dict[str, str]]) -> dict[str, dict[str, list[int]]]:
+    """For each name, the ranks that hold each of its values."""
+    table: dict[str, dict[str, list[int]]] = {name: defaultdict(list) for facts in ranks for name in facts}
+    for name, holders in table.items():
+        for rank, facts in enumerate(ranks):
+            holders[facts.get(name, "(unset)")].append(rank)
+    return table
+
+
+def _call(session: Session, call: NumberedCall | None, group: tuple[int, ...]) -> dict[str, Any]:
     if call is None:
         return dict.fromkeys(
             ("step", "call", "collective", "shape", "dtype", "data", "node", "group", "root", "replay")
@@ -81,7 +92,7 @@ def _call(session: Session, call: Call | None, group: tuple[int, ...]) -> dict[s
     }
 
 
-def _failure(session: Session, failure: Failure) -> dict[str, Any]:
+def _failure(session: Session, failure: FailedCall) -> dict[str, Any]:
     finding, case = failure.finding, failure.call.case
     shape = case.joined_shape(len(failure.group) if case.entry.gathers else 1)
     return _call(session, failure.call, failure.group) | {
@@ -113,7 +124,7 @@ def _stop(session: Session, stop: Stop) -> dict[str, Any]:
         "pattern": "exception"
         if any(status.error and not status.in_library for status in stop.statuses.values())
         else "hang",
-        "detail": "\n".join(f"{ranks_name(ranks)}: {state}" for state, ranks in states.items()),
+        "detail": "\n".join(f"{name_ranks(ranks, compact=True)}: {state}" for state, ranks in states.items()),
     }
 
 
@@ -133,23 +144,22 @@ def _setting(report: dict[str, Any]) -> list[str]:
     lines.append(", ".join(f"{name} {value}" for name, value in shared if name.islower()))
     lines += [f"{name}={value}" for name, value in shared if not name.islower()]
     for name in report["differing"]:
-        values = "; ".join(f"{value} on {ranks_name(ranks)}" for value, ranks in facts[name].items())
+        values = "; ".join(f"{value} on {name_ranks(ranks, compact=True)}" for value, ranks in facts[name].items())
         lines.append(f"{name} DIFFERS between ranks: {values}")
     return lines
 
 
 def _counts(report: dict[str, Any]) -> list[str]:
-    rows = [
-        f"{row['rank']:4} {row['collectives']:12} {row['failures']:9}  {row['host'] or ''}" for row in report["ranks"]
-    ]
-    return ["rank  collectives  failures  host", *rows]
+    headings = ["rank", "collectives", "failures", "host"]
+    rows = [["" if row[name] is None else str(row[name]) for name in headings] for row in report["ranks"]]
+    return format_table([headings, *rows], ">>><")
 
 
 def _examples(report: dict[str, Any]) -> list[dict[str, Any]]:
-    sorts: dict[tuple[str, ...], dict[str, Any]] = {}
+    by_kind: dict[tuple[str, ...], dict[str, Any]] = {}
     for failure in report["failures"]:
-        sorts.setdefault((failure["collective"], failure["pattern"], str(failure["ranks"])), failure)
-    examples = list(sorts.values())
+        by_kind.setdefault((failure["collective"], failure["pattern"], str(failure["ranks"])), failure)
+    examples = list(by_kind.values())
     return examples[:_SHOWN] + (examples[_SHOWN:][-1:] if not report["finished"] else [])
 
 
@@ -170,7 +180,7 @@ def _failure_lines(failure: dict[str, Any]) -> list[str]:
             else f"{failure['wrong']} wrong, first at index {failure['index']} {failure['position']}: "
         )
         lines += [
-            f"on {ranks_name(failure['ranks'])}: {where}got {failure['got']}, wanted {failure['wanted']}",
+            f"on {name_ranks(failure['ranks'], compact=True)}: {where}got {failure['got']}, wanted {failure['wanted']}",
             failure["detail"],
         ]
     return [lines[0], *(f"  {line}" for line in lines[1:]), f"  replay: {failure['replay']}"]

@@ -67,7 +67,7 @@ def _is_valid(case: Case) -> bool:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     backend: str
     device: str = "cpu"
     communicator: str | None = None
@@ -85,7 +85,7 @@ class Settings:
 
     @property
     def backend_timeout(self) -> float:
-        """Longer than the watchdog ever waits, so that the watchdog sees a hang as it is."""
+        """Longer than the hang monitor waits, so that it sees each rank still inside the call that hangs."""
         return min(1e8, max(300, 5 * self.timeout))
 
     def replay_command(self, replay: Replay, hosts: list[str]) -> str:
@@ -96,7 +96,7 @@ class Settings:
             "device": self.device,
             "communicator": self.communicator,
             "layout": self.layout,
-            "timeout": None if self.timeout == Settings.timeout else self.timeout,
+            "timeout": None if self.timeout == CheckSettings.timeout else self.timeout,
             "seed": self.seed,
             "replay": replay,
         }
@@ -123,17 +123,14 @@ def read_decode(
 
 
 def _model_figures(name: str) -> tuple[dict[str, Any], tuple[torch.dtype] | None]:
-    from transformers import AutoConfig
+    from rankwise.hf.models import read_sizes  # Without --model, no model library is loaded.
 
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        text = config.get_text_config()
-        figures = {"hidden": text.hidden_size, "vocab": text.vocab_size, "all_reduces": 2 * text.num_hidden_layers}
+        hidden, vocab, blocks, dtype = read_sizes(name)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"--model {name} has no readable config of a language model: {reason} "
             "Give a folder with a config.json, a name on the Hub, or --hidden, --vocab and --all-reduces."
         ) from error
-    dtype = text.dtype or config.dtype
-    return figures, (dtype,) if dtype in DTYPES.values() else None
+    return {"hidden": hidden, "vocab": vocab, "all_reduces": 2 * blocks}, (dtype,) if dtype in DTYPES.values() else None

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 import torch
 
-from rankwise.diagnostics.check.findings import ALTERED, BIT_FLIP, MISPLACED, MISSING, RESULT, bit_flips
-from rankwise.diagnostics.check.lookup import find_home
+from rankwise.diagnostics.check.findings import ALTERED, BIT_FLIP, MISPLACED, MISSING, RESULT, bit_flips, find_match
 from rankwise.diagnostics.collectives import Case, Route
 from rankwise.diagnostics.data import PERIOD, Data, exact_limit, rounding_unit
 
-_DECOYS = 64
+_CONTROLS = 64
 _FEW = 16  # elements that the tests of single values look at
-_CONVINCING = 8  # elements beyond which such a test no longer passes by luck
+_SIGNIFICANT = 8  # elements beyond which such a test no longer passes by chance
 
 
 @dataclass(frozen=True)
@@ -39,37 +38,31 @@ class WrongSum:
         self._got = got.to(self._wide)
         self._error = self._got - sums.values[where].to(self._wide)
         self._magnitude = self._parts.double().abs().sum(0)
-        self._loss = data.world * rounding_unit(case.dtype)  # the share of the magnitude that rounding may lose
+        self._rounding = data.world * rounding_unit(case.dtype)  # the share of the magnitude that rounding may lose
 
     def from_single_values(self, flip_in_result: bool) -> Explanation | None:
-        """A dropped or bit-flipped contribution. Decoy contributions show how often an innocent one would fit too."""
+        """A dropped or bit-flipped contribution. Unrelated values, as controls, show how often one fits by chance."""
         world, few = self._data.world, min(_FEW, len(self._positions))
-        parts = torch.cat([self._parts[:, :few], self._inputs[: _DECOYS * few].view(_DECOYS, few)])
+        parts = torch.cat([self._parts[:, :few], self._inputs[: _CONTROLS * few].view(_CONTROLS, few)])
         dropped = self._fits(parts, torch.zeros_like(parts).unsqueeze(-1))
         flipped = self._fits(parts, bit_flips(parts))
         fitting = dropped | flipped
         origins = [*fitting[:world].nonzero().flatten().tolist(), *[RESULT] * flip_in_result]
         if not origins:
             return None
-        decoys = int(fitting[world:].sum())
-        chance = 0.0 if few >= _CONVINCING and len(origins) == 1 and not decoys else (decoys + 1) / (_DECOYS + 1)
+        flukes = int(fitting[world:].sum())
+        chance = 0.0 if few >= _SIGNIFICANT and len(origins) == 1 and not flukes else (flukes + 1) / (_CONTROLS + 1)
         if dropped[:world].any() and (few > 1 or not (flip_in_result or flipped[:world].any())):
             return Explanation(MISSING, "one rank's values are absent from the sum", tuple(origins), chance)
-        where = (
-            "the result"
-            if origins == [RESULT]
-            else "the result or a contribution"
-            if flip_in_result
-            else "a contribution"
-        )
+        where = " or ".join(["the result"] * flip_in_result + ["a contribution"] * (origins != [RESULT]))
         return Explanation(BIT_FLIP, f"one flipped bit in {where} explains it", tuple(origins), chance)
 
     def from_many_values(self) -> Explanation | None:
         """Any other change to some contributions: the error then depends on their right values, and on no others'."""
         senders = senders_behind(self.samples())
         if len(senders) > 1:
-            rest = (self._error + self._parts[senders].to(self._wide).sum(0, dtype=self._wide)).double().abs()
-            if (rest <= self._loss * self._magnitude).all():
+            residual = (self._error + self._parts[senders].to(self._wide).sum(0, dtype=self._wide)).double().abs()
+            if (residual <= self._rounding * self._magnitude).all():
                 return Explanation(MISSING, "several ranks' values are absent from the sum", tuple(senders))
             return Explanation(ALTERED, "several ranks' values were changed", tuple(senders))
         if found := self._from_elsewhere(senders or range(self._data.world)):
@@ -78,21 +71,21 @@ class WrongSum:
 
     def _from_elsewhere(self, senders: Iterable[int]) -> Explanation | None:
         """Work out what each sender would have had to send, and look that up."""
-        homes = []
+        matches = []
         for sender in senders:
             right = self._parts[sender].to(self._wide)
             sent = right + self._error
-            if home := find_home(self._case, self._data, Route(sender, self._route.block), self._positions, sent):
-                homes.append((home.misfit, sender, home))
-            elif len(sent) >= _CONVINCING and torch.equal(sent.sort().values, right.sort().values):
+            if match := find_match(self._case, self._data, Route(sender, self._route.block), self._positions, sent):
+                matches.append((match.misfit, sender, match))
+            elif len(sent) >= _SIGNIFICANT and torch.equal(sent.sort().values, right.sort().values):
                 return Explanation(MISPLACED, "one rank's contribution is in a wrong order", (sender,))
-        if not homes:
+        if not matches:
             return None
         # Where large values took the place of small ones, every sender fits roughly.
-        misfit, _, home = min(homes)
-        closest = tuple(sender for other, sender, _ in homes if other <= 2 * misfit)
-        detail = f"in one rank's contribution {home.detail}"
-        return Explanation(home.pattern, detail, closest, chance=0.0 if len(closest) == 1 else 1.0)
+        misfit, _, match = min(matches)
+        closest = tuple(sender for other, sender, _ in matches if other <= 2 * misfit)
+        detail = f"in one rank's contribution {match.detail}"
+        return Explanation(match.pattern, detail, closest, chance=0.0 if len(closest) == 1 else 1.0)
 
     def _fits(self, parts: torch.Tensor, options: torch.Tensor) -> torch.Tensor:
         """For each row of `parts`, whether every element has an option that, sent in its place, gives the error."""
@@ -101,7 +94,7 @@ class WrongSum:
         change = sent - right
         if not self._case.dtype.is_floating_point:
             return (change == error).any(-1).all(-1)
-        slack = self._loss * (magnitude + sent.abs())
+        slack = self._rounding * (magnitude + sent.abs())
         if self._case.kind == "int":  # Unless the sum outgrows the exact range, only a fraction can be rounded.
             exact = magnitude - right.abs() + sent.abs() <= exact_limit(self._case.dtype)
             slack = torch.where(exact, slack.minimum(4 * (sent - sent.round()).abs()), slack)

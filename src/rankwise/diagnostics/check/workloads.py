@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from rankwise.diagnostics.check.settings import Settings
+from rankwise.diagnostics.check.settings import CheckSettings
 from rankwise.diagnostics.collectives import BETWEEN_TWO, COLLECTIVES, Case, Kind
 from rankwise.diagnostics.names import DTYPES
 
@@ -17,7 +17,7 @@ _ZERO3_UNITS = (49_984, 789_760, 3_152_384)  # the parameters of a transformer b
 
 
 class Workload:
-    def __init__(self, settings: Settings, world: int, first_draw: int = 1) -> None:
+    def __init__(self, settings: CheckSettings, world: int, first_draw: int = 1) -> None:
         self._settings, self._world = settings, world
         self.name = "replay" if settings.replay else settings.workload
         self._draws = itertools.count(first_draw)

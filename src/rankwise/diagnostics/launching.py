@@ -1,26 +1,50 @@
-"""MPI's ranks can find each other only through its own launcher, so a command that needs MPI starts again under it."""
+"""What both commands do around their ranks: count them, start them under mpirun, and write the results."""
 
 import importlib.util
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from rankwise.distributed import launch
 from rankwise.distributed.launch.resources import threads_per_rank, usable_cores
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError
 
+DEFAULT_RANKS = 2
 # mpirun listens on every interface, whatever it is told. So it gets a network with none but loopback.
 _IN_PRIVATE_NETWORK = shlex.split(
     "unshare --net --map-current-user --keep-caps sh -c 'ip link set lo up && exec \"$@\"' -"
 )
 
 
+def count_ranks(ranks: int | None) -> int:
+    job = launch.find_job()
+    return ranks if ranks is not None else job.world_size if job else DEFAULT_RANKS
+
+
+def require_writable(flag: str, path: Path | None) -> None:
+    """Before the run, so that its results are not lost. Only rank 0's host need have the folder."""
+    job = launch.find_job()
+    if path is None or (job and job.rank):
+        return
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(
+            f"{flag} {path} cannot be written. Name a file in a folder that exists and that you may write to."
+        )
+
+
+def write_json(path: Path | None, content: dict[str, Any]) -> None:
+    if path is not None:
+        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
 def rerun_under_mpirun(ranks: int) -> None:
-    """Unless a launcher started it, this process becomes mpirun."""
+    """MPI's ranks find each other only through a launcher. Unless one started this process, exec mpirun."""
     if launch.find_job() is not None:
         return
     os.environ.update({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"} | os.environ)  # no listening sockets
