@@ -34,6 +34,16 @@ def test_lora_is_split_with_its_layers(ranks, world, family, options, most_held)
     assert max(ranks.run(world, _train_lora, family, options)) <= most_held
 
 
+def _train_hooked_expert_lora():
+    model = peft.get_peft_model(tiny_configs.tiny_model("qwen3_moe"), peft.LoraConfig(r=2, **EXPERTS))
+    model.get_submodule("base_model.model.model.layers.0.self_attn.k_proj").register_forward_hook(lambda *_: None)
+    assert_trains_as_one_process(model)
+
+
+def test_lora_on_experts_passes_the_plan_check_that_a_hook_brings_on(ranks):
+    ranks.run(2, _train_hooked_expert_lora)
+
+
 def _lora_with_dropout():
     config = peft.LoraConfig(r=2, lora_dropout=0.3, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(tiny_model("qwen3", layers=1, num_key_value_heads=1, attention_dropout=0.2), config)

@@ -20,7 +20,7 @@ Forward = Callable[..., Any]
 Wrapper = Callable[..., Any]
 
 _STACKS = "_rankwise_patches"
-_STOCK_PACKAGES = ("torch", "transformers", "peft", "rankwise")
+_STOCK_PACKAGES = ("torch", "transformers", "kernels", "peft", "rankwise")  # kernels decorates transformers' forwards
 
 
 class Level(IntEnum):

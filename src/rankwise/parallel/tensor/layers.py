@@ -141,13 +141,15 @@ def substituting(
 
     They are looked up on each call, because loading and data parallelism replace the `Parameter` objects.
     """
-    originals: list[tuple[dict[str, Any], str, Tensor]] = []
+    originals: list[tuple[nn.Module, str, Tensor]] = []
     try:
         for holder, name, transform in substitutes:
-            parameters: dict[str, Any] = _compat.own_parameters(holder)
-            originals.append((parameters, name, parameters[name]))
+            parameters = _compat.own_parameters(holder)
+            originals.append((holder, name, parameters[name]))
             parameters[name] = transform(parameters[name])
         return inner(*args, **kwargs)
     finally:
-        for parameters, name, original in originals:
-            parameters[name] = original
+        for holder, name, original in originals:
+            _compat.own_parameters(holder)[name] = original
+            # Removing a parametrization, as LoRA on experts does, registers the substitute as a buffer.
+            _compat.own_buffers(holder).pop(name, None)
