@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, choose_device, find_job, world
-from rankwise.distributed.launch.devices import claim_device
+from rankwise.distributed.launch.resources import DEVICE_ARGUMENT, claim_device
 from rankwise.errors import InputError
 from rankwise.layout import WORLD, Layout, Node
 from rankwise.layout.hosts import Hosts
@@ -93,10 +93,10 @@ def init(
     """
     if not isinstance(layout, Layout):
         raise InputError(f"rankwise.init takes a Layout, such as rankwise.Layout(dp=-1), not {layout!r}.")
-    kind = choose_device(None if device is None else str(device))
+    kind = choose_device(None if device is None else str(device), DEVICE_ARGUMENT)
     if not dist.is_initialized():
-        settings = world.GroupSettings.checked(backend, kind, DEFAULT_TIMEOUT if timeout is None else timeout)
-        _join(layout, settings)
+        limit = DEFAULT_TIMEOUT if timeout is None else timeout
+        _join(layout, world.GroupSettings.checked(backend, kind, limit, DEVICE_ARGUMENT))
     own_device = _own_device(kind)
     layout, hosts = _agree(layout)
     mesh = Mesh(layout, own_device, hosts, _default_group_timeout() if timeout is None else world.as_timeout(timeout))

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from rankwise.distributed.launch.devices import choose_device
 from rankwise.distributed.launch.job import Job, find_job
+from rankwise.distributed.launch.resources import choose_device
 from rankwise.errors import InputError
 
 __all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "importing", "run"]
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For a command's heavy imports. What they make lasts for ever, so the collector need never visit it.
+    """Around a command's heavy imports. Their objects live until exit, so they are frozen out of garbage collection.
 
     That shortens both start-up and exit, and lets forked ranks go on sharing those pages.
     """
@@ -49,7 +49,7 @@ def run(
     settings = world.GroupSettings.checked(backend, device, timeout)
     job = find_job()
     if job is None:
-        return supervisor.supervise(worker.Call(fn, args), 1 if ranks is None else ranks, settings)
+        return supervisor.supervise(worker.Entrypoint(fn, args), 1 if ranks is None else ranks, settings)
     if ranks not in (None, job.world_size):
         raise InputError(
             f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."

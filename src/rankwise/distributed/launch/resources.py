@@ -1,18 +1,52 @@
-"""Cores and memory for the ranks that we start. A user's own processes are left as they are."""
+"""The device, cores and memory of each rank. Importing this does not import torch."""
 
 import ctypes
 import os
 import platform
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import psutil
-import torch
 
+from rankwise.errors import InputError
 from rankwise.limits import cpu_quota
 
+if TYPE_CHECKING:
+    import torch
+
+DEVICE_FLAG, DEVICE_ARGUMENT = "--device {}", 'device="{}"'
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_HARD = 2
+
+
+def choose_device(name: str | None = None, syntax: str = DEVICE_FLAG) -> str:
+    """The kind of device, "cpu" or "cuda" (which includes ROCm). With no name, the GPU where there is one.
+
+    `syntax` is how the user gives a device, for errors.
+    """
+    import torch
+
+    if name not in (None, "cpu", "cuda"):
+        raise InputError(f"Unknown device {name!r}. Use cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs.")
+    if name == "cpu":
+        return name
+    if torch.cuda.is_available():
+        return "cuda"
+    if name == "cuda":
+        raise InputError(f"The device is cuda, but torch {torch.__version__} finds no GPU here. Use {syntax.format('cpu')}.")
+    return "cpu"
+
+
+def claim_device(kind: str, local_rank: int) -> "torch.device":
+    """Make this rank's device the current one. Ranks share GPUs in turn where they outnumber them."""
+    import torch
+
+    if kind == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
 
 
 def usable_cores() -> int:
@@ -25,10 +59,13 @@ def usable_cores() -> int:
 
 def threads_per_rank(ranks: int, cores: int) -> int:
     """An even share of the cores, and no more than torch would take, which OMP_NUM_THREADS can lower."""
+    import torch
+
     return max(1, min(torch.get_num_threads(), cores // ranks))
 
 
 def prepare_to_fork(kernels: bool) -> None:
+    """Load the kernels once for all children, and stop the OpenMP pool."""
     if kernels:
         from rankwise.backend.shm.kernels.compiled import load_kernels
 
@@ -41,7 +78,10 @@ def prepare_to_fork(kernels: bool) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc returning each large tensor to the kernel, only to fault it in again at the next step."""
+    """Stop glibc returning each large tensor to the kernel, only to fault it in again at the next step.
+
+    Only for processes that we own: a user's are left as they are.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)

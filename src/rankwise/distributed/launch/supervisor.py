@@ -17,16 +17,15 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise.distributed.launch import resources
-from rankwise.distributed.launch.worker import FORWARDED_SIGNALS, Call, Failure, Task, work
+from rankwise.distributed.launch.worker import FORWARDED_SIGNALS, Entrypoint, RankFailure, WorkerSpec, run_worker
 from rankwise.distributed.launch.world import GroupSettings
 from rankwise.errors import InputError, RankwiseError
 from rankwise.limits import open_file_shortage, raise_open_file_limit
 
-_MOST_RANKS = 512
+_MAX_RANKS = 512
 _FILES_PER_RANK, _SPARE_FILES = 4, 32  # the last rank inherits three pipes for each of the others, and adds a socket
-# After a failure or Ctrl-C, how long the other ranks have before SIGTERM, and then before SIGKILL.
-_GRACE_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 10.0
+_GRACE_SECONDS = 1.0  # from a failure or Ctrl-C to SIGTERM
+_TERMINATE_SECONDS = 10.0  # from SIGTERM to SIGKILL
 _POLL_SECONDS = 0.2
 
 
@@ -35,11 +34,11 @@ class RankTraceback(Exception):
 
 
 def require_startable(ranks: int) -> None:
-    if not 1 <= ranks <= _MOST_RANKS:
-        raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {_MOST_RANKS}.")
+    if not 1 <= ranks <= _MAX_RANKS:
+        raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {_MAX_RANKS}.")
 
 
-def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
+def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings) -> Any:
     require_startable(world_size)
     raise_open_file_limit()
     if shortage := open_file_shortage(_FILES_PER_RANK * world_size + _SPARE_FILES):
@@ -47,11 +46,11 @@ def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
     threads = resources.threads_per_rank(world_size, resources.usable_cores())
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        task = Task(call, world_size, threads, settings, folder, (reader, writer))
-        ranks = _Ranks()
+        spec = WorkerSpec(entrypoint, world_size, threads, settings, folder, (reader, writer))
+        ranks = _Workers()
         try:
             with _handling(ranks.forward):
-                ranks.start(task)
+                ranks.start(spec)
                 ranks.wait()
                 ranks.terminate()
         finally:
@@ -59,7 +58,7 @@ def supervise(call: Call, world_size: int, settings: GroupSettings) -> Any:
     return ranks.result()
 
 
-class _Ranks:
+class _Workers:
     def __init__(self) -> None:
         self._processes: list[BaseProcess] = []
         self._pending: dict[int, Connection] = {}
@@ -68,19 +67,19 @@ class _Ranks:
         self._interrupted = False
         self._terminating = False
 
-    def start(self, task: Task) -> None:
+    def start(self, spec: WorkerSpec) -> None:
         # Forking saves each rank its imports, but CUDA and macOS's libraries do not survive it.
-        forks = task.settings.device == "cpu" and sys.platform == "linux"
+        forks = spec.settings.device == "cpu" and sys.platform == "linux"
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         if forks:
-            resources.prepare_to_fork(kernels=task.settings.backend == "rankwise" and task.world_size > 1)
+            resources.prepare_to_fork(kernels=spec.settings.backend == "rankwise" and spec.world_size > 1)
         # Signals wait until each rank has its own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
         try:
-            for rank in range(task.world_size):
+            for rank in range(spec.world_size):
                 self._pending[rank], report = context.Pipe(duplex=False)
                 with report:
-                    process = context.Process(target=work, args=(task, rank, report), name=f"rank {rank}")
+                    process = context.Process(target=run_worker, args=(spec, rank, report), name=f"rank {rank}")
                     process.start()
                 self._processes.append(process)
         finally:
@@ -105,7 +104,7 @@ class _Ranks:
     def terminate(self) -> None:
         """Ask the ranks that are still at work to end. They may catch this, to write a report."""
         self._terminating = True
-        self._deadline = time.monotonic() + (_GRACE_SECONDS if self._interrupted else _LAST_WORDS_SECONDS)
+        self._deadline = time.monotonic() + (_GRACE_SECONDS if self._interrupted else _TERMINATE_SECONDS)
         for rank in self._pending:
             self._processes[rank].terminate()
         self.wait()
@@ -117,18 +116,18 @@ class _Ranks:
             except (EOFError, OSError):
                 report = self._death(rank)
         self._reports[rank] = report
-        if isinstance(report, Failure) and not self._terminating:
+        if isinstance(report, RankFailure) and not self._terminating:
             self._start_grace()
 
-    def _death(self, rank: int) -> Failure:
+    def _death(self, rank: int) -> RankFailure:
         process = self._processes[rank]
         process.join(_GRACE_SECONDS)
         status = process.exitcode or 0
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         hint = " The kernel does that when memory runs out." if status == -signal.SIGKILL else ""
-        # A death is seen late, but comes before the errors that it causes, unless it is our own doing.
+        # A death is noticed late, so it sorts before the errors that it caused; last if our own SIGTERM caused it.
         when = float("inf" if self._terminating else "-inf")
-        return Failure(rank, when, RankwiseError(f"rank {rank} {how}.{hint}"))
+        return RankFailure(rank, when, RankwiseError(f"rank {rank} {how}.{hint}"))
 
     def _start_grace(self) -> None:
         self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
@@ -143,7 +142,7 @@ class _Ranks:
             connection.close()
 
     def result(self) -> Any:
-        failures = [report for report in self._reports.values() if isinstance(report, Failure)]
+        failures = [report for report in self._reports.values() if isinstance(report, RankFailure)]
         if not failures and not self._pending:
             return self._reports[0]
         if self._interrupted:
@@ -152,7 +151,7 @@ class _Ranks:
         raise cause.error from RankTraceback(f"on rank {cause.rank}\n{cause.traceback.rstrip()}")
 
 
-def _likeliest_cause_first(failure: Failure) -> tuple[bool, bool, float]:
+def _likeliest_cause_first(failure: RankFailure) -> tuple[bool, bool, float]:
     # A communication error is what a rank sees of a peer's failure, and may be reported before it.
     return failure.time == float("inf"), isinstance(failure.error, dist.DistError), failure.time
 

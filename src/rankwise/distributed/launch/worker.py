@@ -1,4 +1,4 @@
-"""The life of one rank that we started: join, call the function, report, and never outlive the launcher."""
+"""A rank that we started: it joins the default group, calls the function, reports, and exits with the launcher."""
 
 import os
 import pickle
@@ -24,7 +24,9 @@ FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
-class Call:
+class Entrypoint:
+    """The function that every rank runs, with its arguments."""
+
     fn: Callable[..., Any]
     args: tuple[Any, ...]
 
@@ -37,53 +39,53 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkerSpec:
     """What every rank is given."""
 
-    call: Call
+    entrypoint: Entrypoint
     world_size: int
     threads: int
     settings: world.GroupSettings
     folder: str
-    # Nothing is ever sent: the reading end sees the end of the file once the launcher is gone, however it went.
-    lifeline: tuple[Connection, Connection]
+    # Nothing is ever sent: the read end gets EOF once the launcher has exited, even by SIGKILL.
+    launcher_pipe: tuple[Connection, Connection]
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
     rank: int
     time: float
     error: BaseException
     traceback: str = ""
 
 
-def work(task: Task, rank: int, report: Connection) -> None:
-    """Send the function's result, or a `Failure`, through `report`."""
-    watcher = threading.Thread(target=_end_with_launcher, args=(task,), daemon=True)
+def run_worker(spec: WorkerSpec, rank: int, report: Connection) -> None:
+    """Send the function's result, or a `RankFailure`, through `report`."""
+    watcher = threading.Thread(target=_exit_with_launcher, args=(spec,), daemon=True)
     try:
         watcher.start()
-        _take_signals()
-        _prepare(task, rank)
-        result = task.call()
+        _install_signal_handlers()
+        _prepare(spec, rank)
+        result = spec.entrypoint()
         _send(report, result if rank == 0 else None)
         # Peers may still be reading this rank's memory or sockets.
         watcher.join()
     except BaseException as error:
-        _send(report, Failure(rank, time.monotonic(), _portable(error), traceback.format_exc()))
+        _send(report, RankFailure(rank, time.monotonic(), _picklable(error), traceback.format_exc()))
     finally:
         os._exit(1)  # No teardown: it could wait for a peer that is gone.
 
 
-def _prepare(task: Task, rank: int) -> None:
-    size = str(task.world_size)
+def _prepare(spec: WorkerSpec, rank: int) -> None:
+    size = str(spec.world_size)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    torch.set_num_threads(task.threads)
+    torch.set_num_threads(spec.threads)
     resources.keep_freed_memory()
-    store = dist.FileStore(os.path.join(task.folder, "store"), task.world_size)
-    world.join_locally(store, rank, task.world_size, task.settings)
+    store = dist.FileStore(os.path.join(spec.folder, "store"), spec.world_size)
+    world.join_locally(store, rank, spec.world_size, spec.settings)
 
 
-def _take_signals() -> None:
+def _install_signal_handlers() -> None:
     def interrupt_once(*_: object) -> None:
         # Ctrl-C arrives twice, from the terminal and from the launcher.
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -91,15 +93,15 @@ def _take_signals() -> None:
 
     signal.signal(signal.SIGINT, interrupt_once)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It ends the launcher, and then the ranks clear up and follow.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It ends the launcher, and the ranks then clean up and exit.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
 
 
-def _end_with_launcher(task: Task) -> None:
-    reader, writer = task.lifeline
+def _exit_with_launcher(spec: WorkerSpec) -> None:
+    reader, writer = spec.launcher_pipe
     writer.close()
     reader.poll(None)
-    shutil.rmtree(task.folder, ignore_errors=True)
+    shutil.rmtree(spec.folder, ignore_errors=True)
     os._exit(1)
 
 
@@ -111,8 +113,8 @@ def _send(report: Connection, message: Any) -> None:
     report.send_bytes(pickle.dumps(message))
 
 
-def _portable(error: BaseException) -> BaseException:
-    """The error, if it survives the trip to the launcher, or else its text."""
+def _picklable(error: BaseException) -> BaseException:
+    """The error if it can be unpickled in the launcher, or else a RuntimeError with its text."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise.backend.registration import register
-from rankwise.distributed.launch.devices import choose_device, claim_device
 from rankwise.distributed.launch.job import Job
+from rankwise.distributed.launch.resources import DEVICE_FLAG, choose_device, claim_device
 from rankwise.errors import InputError
 from rankwise.limits import raise_open_file_limit
 
@@ -22,16 +22,18 @@ class GroupSettings:
     timeout: timedelta
 
     @classmethod
-    def checked(cls, backend: str, device: str | None, timeout: float | timedelta) -> "GroupSettings":
+    def checked(cls, backend: str, device: str | None, timeout: float | timedelta, syntax: str = DEVICE_FLAG) -> "GroupSettings":
         register()
-        device = choose_device(device)
+        device = choose_device(device, syntax)
         names = [part.rpartition(":")[2] for part in backend.split(",")]
         if not all(map(dist.is_backend_available, names)):
             usable = [name for name in ("rankwise", "gloo", "nccl", "mpi", "ucc") if dist.is_backend_available(name)]
             raise InputError(f"The backend {backend!r} is unknown or not in this torch. Use {' or '.join(usable)}.")
         if backend == "nccl":
             if device != "cuda":
-                raise InputError("The nccl backend carries only CUDA tensors. Use --device cuda, or another backend.")
+                raise InputError(
+                    f"The nccl backend carries only CUDA tensors. Use {syntax.format('cuda')}, or another backend."
+                )
             backend = "cpu:gloo,cuda:nccl"  # Control messages are CPU tensors.
         return cls(backend, device, as_timeout(timeout))
 
