@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
+from rankwise.distributed.group import Group
 from rankwise.parallel.data import ZeroEngine
 from tests.data_parallel.oracle import SGD, STAGES, inputs, layers, seeded
 
@@ -29,7 +30,7 @@ def replicate(stage, **options):
     with torch.device("meta"):
         model = TwoStages()
     names = list(dict(model.named_parameters()))
-    group = dist.group.WORLD if dist.get_world_size() > 1 else None
+    group = Group.world() if dist.get_world_size() > 1 else Group()
     options.update(zero=3 if stage == "gathered" else stage, share_weights=stage != "gathered", bucket_mb=0.001)
     replica = ZeroEngine(model, group, partitions=[names[:12], names[12:]], blocks=list(model.blocks), **options)
     start = seeded(TwoStages).state_dict()

@@ -96,15 +96,15 @@ def test_on_two_ranks(ranks, scenario, stage):
 
 def most_blocks_in_memory():
     model = wrap(nn.Sequential(*layers(8)), "gathered", bucket_mb=25)
-    peers, storages, alive = model._engine.peers, [], []
-    all_gather = peers.all_gather
+    group, storages, alive = model._engine.group, [], []
+    all_gather = group.all_gather
 
     def counted(whole, own):
         storages.append(weakref.ref(whole.untyped_storage()))
         alive.append(sum(storage() is not None for storage in storages))
         return all_gather(whole, own)
 
-    peers.all_gather = counted
+    group.all_gather = counted
     model(inputs(0).requires_grad_()).sum().backward()
     return len(storages), max(alive)
 

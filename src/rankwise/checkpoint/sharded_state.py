@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.distributed.agreement import gather_from_all, wire_device
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.roles import Roles
 from rankwise.module_state import read_state
 from rankwise.parallel.data import ZeroEngine
 from rankwise.parallel.pipeline import Pipeline
@@ -58,17 +58,20 @@ class ShardedState:
         shards: Mapping[str, Shard],
         replica: ZeroEngine,
         pipeline: Pipeline,
-        axes: Axes,
+        roles: Roles,
     ) -> Self:
         """What several ranks hold is owned by the first of them."""
-        copy, copies = (0, 1) if replica.zero else (axes.dp.rank, axes.dp.size)
         parameters = []
         for name, start, _, tensor in replica.slices:
-            is_copy = name in pipeline.ties and pipeline.ties[name][0] != axes.pp.rank
+            is_copy = name in pipeline.ties and pipeline.ties[name][0] != roles.pipeline.rank
             shard = replace(shards[name], owned=()) if is_copy else shards[name]
+            group = replica.group_of(name)
+            copy, copies = (0, 1) if replica.zero else (group.rank, group.size)
             parameters.append(Piece(name, shard, start, tensor, copy, copies))
-        owns = {path: owned and axes.tp.rank == axes.dp.rank == 0 for path, owned in pipeline.modules.items()}
-        sharded_state = cls(catalog, parameters, model, replica.peers.device, owns, {})
+        owns = {
+            path: owned and roles.tensor.rank == roles.gradient.rank == 0 for path, owned in pipeline.modules.items()
+        }
+        sharded_state = cls(catalog, parameters, model, replica.group.device, owns, {})
         return replace(sharded_state, _initial_shapes=sharded_state._shapes())
 
     @property

@@ -3,13 +3,14 @@
 Each function is collective over `group`, by default the world. `errors` has the parts that the backend needs too.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rankwise.distributed.group import Group
-from rankwise.errors import InputError, RankwiseError, gather_or_raise
+from rankwise.errors import InputError, RankwiseError, gather_or_raise, name_ranks
 
 T = TypeVar("T")
 
@@ -42,17 +43,37 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 
 def require_same(
-    values: Mapping[Any, Any], remedy: str, group: Group | None = None, template: str = _DIFFERENCE, missing: Any = None
+    values: Mapping[Any, Any],
+    remedy: str = "",
+    group: Group | None = None,
+    template: str = _DIFFERENCE,
+    missing: Any = None,
 ) -> None:
     """Raise `InputError` on every rank at the first name whose value differs from the first rank's.
 
-    The message is `template`, filled in, and then `remedy`. A rank that lacks the name has the value `missing`.
+    The message is `template`, filled in, and then `remedy`. Beside the default's fields, `{listing}` is a line for
+    each distinct value with its ranks. A rank that lacks the name has the value `missing`.
     """
     group = group or Group.world()
-    (first_rank, firsts), *rest = zip(group.world_ranks, group.all_gather_object(dict(values)), strict=True)
+    of_ranks = dict(zip(group.world_ranks, group.all_gather_object(dict(values)), strict=True))
+    (first_rank, firsts), *rest = of_ranks.items()
     for rank, others in rest:
         for name in firsts | others:
             first, other = firsts.get(name, missing), others.get(name, missing)
             if first != other:
-                found = template.format(name=name, first=first, first_rank=first_rank, other=other, other_rank=rank)
-                raise InputError(f"{found} {remedy}")
+                listing = _listing({rank: str(each.get(name, missing)) for rank, each in of_ranks.items()})
+                difference = template.format(
+                    name=name, first=first, first_rank=first_rank, other=other, other_rank=rank, listing=listing
+                )
+                raise InputError(f"{difference} {remedy}".rstrip())
+
+
+def _listing(of_ranks: Mapping[int, str], most: int = 4) -> str:
+    holders = defaultdict(list)
+    for rank, value in of_ranks.items():
+        holders[value].append(rank)
+    lines = ""
+    for value, ranks in holders.items():
+        more = f" and {len(ranks) - most} more" if len(ranks) > most else ""
+        lines += f"\n  {name_ranks(ranks[:most])}{more}: {value}"
+    return lines

@@ -34,13 +34,14 @@ class Group:
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
         self.process_group, self.device = process_group, torch.device(device)
         self.wait_seconds = 0.0
-        self.rank, self.size, self.world_ranks = 0, 1, [dist.get_rank() if dist.is_initialized() else 0]
+        self.rank, self.size = 0, 1
+        self.world_ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
         self._backends = ""
         self._host: Any = process_group
         self._store: Any = None
         if process_group is not None:
             self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
-            self.world_ranks = dist.get_process_group_ranks(process_group)
+            self.world_ranks = tuple(dist.get_process_group_ranks(process_group))
             self._backends = dist.get_backend_config(process_group)
         is_gloo = self.size > 1 and f"{self.device.type}:gloo" in self._backends
         self.p2p_device = torch.device("cpu") if is_gloo else self.device
@@ -94,7 +95,8 @@ class Group:
         """The first rank's `value`."""
         box = [value]
         if self.process_group is not None and self.size > 1:
-            dist.broadcast_object_list(box, group=self.process_group, group_src=0)
+            with self.waiting():
+                dist.broadcast_object_list(box, group=self.process_group, group_src=0)
         return box[0]
 
     def barrier(self) -> None:
@@ -107,13 +109,20 @@ class Group:
         yield
         self.wait_seconds += time.perf_counter() - began
 
-    # Asynchronous calls, which need more than one rank and return their work.
+    # Asynchronous calls. Each returns its work, for `wait`.
 
-    def all_gather(self, whole: Tensor, own: Tensor) -> dist.Work:
+    def all_gather(self, whole: Tensor, own: Tensor) -> dist.Work | None:
+        if self.size == 1:
+            whole.copy_(own)
+            return None
         return _all_gather(whole.view(torch.uint8), own.view(torch.uint8), group=self.process_group, async_op=True)
 
-    def reduce(self, own: Tensor, whole: Tensor, average: bool) -> dist.Work:
+    def reduce(self, own: Tensor, whole: Tensor, average: bool) -> dist.Work | None:
         """Reduce-scatter `whole` into `own`, this rank's part of it; or all-reduce, if `own` is all of it."""
+        if self.size == 1:
+            if own.data_ptr() != whole.data_ptr():
+                own.copy_(whole)
+            return None
         op = dist.ReduceOp.SUM
         if average and "gloo" in self._backends:  # Gloo has no AVG
             whole.div_(self.size)
@@ -130,10 +139,10 @@ class Group:
     def recv(self, tensor: Tensor, peer: int) -> Any:
         return dist.irecv(tensor, group=self._host if tensor.is_cpu else self.process_group, group_src=peer)
 
-    def wait(self, work: dist.Work) -> None:
-        began = time.perf_counter()
-        work.wait()
-        self.wait_seconds += time.perf_counter() - began
+    def wait(self, work: dist.Work | None) -> None:
+        if work is not None:
+            with self.waiting():
+                work.wait()
 
     # Allocation, which is collective.
 
@@ -147,6 +156,8 @@ class Group:
         """The same memory on every rank, if they all compute on one host's CPU."""
         if self.device.type != "cpu":
             return None
+        if self.size == 1:
+            return torch.zeros(numel, dtype=dtype, device=self.device)
         return memory.empty_shared((numel,), dtype=dtype, group=self.process_group)
 
     # The side channel runs host to host, since reading a result back from NCCL would stall the host on its GPU.

@@ -3,14 +3,18 @@
 import socket
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from rankwise.distributed.agreement import gather_from_all, require_same
+from rankwise.distributed.group import Group
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, choose_device, find_job, world
 from rankwise.distributed.launch.resources import DEVICE_ARGUMENT, claim_device
+from rankwise.distributed.roles import ROLE_AXES, Roles, role_ranks
 from rankwise.errors import InputError
 from rankwise.layout import WORLD, Layout, Node
 from rankwise.layout.hosts import Hosts
@@ -42,6 +46,14 @@ class Mesh:
         if not chosen or chosen[0] < 0 or chosen[-1] >= self.size(name):
             raise InputError(f"{name} has positions 0 to {self.size(name) - 1}. Choose some of those, not {chosen}.")
         return self._own_group([[ranks[position] for position in chosen] for ranks in self.layout.groups(name)])
+
+    @cached_property
+    def roles(self) -> Roles:
+        """The groups that training uses, for a layout of its axes alone. The first use is collective."""
+        members = {role: role_ranks(self.layout, role) for role in ROLE_AXES}
+        groups = {role: self._own_group(ranks) if len(ranks[0]) > 1 else None for role, ranks in members.items()}
+        groups["world"] = dist.group.WORLD
+        return Roles(**{role: Group(group, self.device) for role, group in groups.items()})
 
     def _own_group(self, groups: list[list[int]]) -> Any:
         key = tuple(map(tuple, groups))
@@ -128,15 +140,9 @@ def _own_device(kind: str) -> torch.device:
 def _agree(layout: Layout) -> tuple[Layout, Hosts]:
     """Compare the ranks' trees before anything depends on them, so that every rank raises or none does."""
     world_size = dist.get_world_size()
-    answers: list = [None] * world_size
-    dist.all_gather_object(answers, (_resolved_spec(layout, world_size), socket.gethostname()))
-    ranks_of_spec: dict[str, list[int]] = {}
-    for rank, (spec, _) in enumerate(answers):
-        ranks_of_spec.setdefault(spec, []).append(rank)
-    if len(ranks_of_spec) > 1:
-        lines = [f"  {_some_ranks(ranks)}: {spec}" for spec, ranks in ranks_of_spec.items()]
-        raise InputError("\n".join(["The layout differs between ranks. Give all the same tree, in one order:", *lines]))
-    return layout.resolve(world_size), Hosts([host for _, host in answers])
+    template = "The layout differs between ranks. Give all the same tree, in one order:{listing}"
+    require_same({"layout": _resolved_spec(layout, world_size)}, template=template)
+    return layout.resolve(world_size), Hosts(gather_from_all(socket.gethostname()))
 
 
 def _resolved_spec(layout: Layout, world_size: int) -> str:
@@ -144,11 +150,6 @@ def _resolved_spec(layout: Layout, world_size: int) -> str:
         return layout.resolve(world_size).spec()
     except InputError:
         return layout.spec()
-
-
-def _some_ranks(ranks: list[int]) -> str:
-    named = ", ".join(f"rank {rank}" for rank in ranks[:4])
-    return named if len(ranks) <= 4 else f"{named} and {len(ranks) - 4} more"
 
 
 def _default_group_timeout() -> timedelta:

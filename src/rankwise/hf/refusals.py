@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.checkpoint.metadata import StateMetadata
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.roles import Roles
 from rankwise.errors import UnsupportedError
 from rankwise.hf.adapters import Adapter, meta_copy
 
@@ -20,14 +20,14 @@ def refuse_partial_saves(
     model: nn.Module,
     metadata: StateMetadata,
     adapter: Adapter | None,
-    axes: Axes,
+    roles: Roles,
     zero: int,
     compute_dtype: torch.dtype | None,
 ) -> None:
     """Unless the modules hold the whole trained weights, as under plain data parallelism."""
     causes = {
-        f"tp={axes.tp.size}": axes.tp.size > 1,
-        f"pp={axes.pp.size}": axes.pp.size > 1,
+        f"tp={roles.tensor.size}": roles.tensor.size > 1,
+        f"pp={roles.pipeline.size}": roles.pipeline.size > 1,
         "zero=3": zero == 3,
         'precision="bf16"': compute_dtype is not None,  # the modules hold rounded copies
     }

@@ -1,7 +1,7 @@
 """Proves that every rank that holds a copy of a weight holds the same bits, and names the one that does not."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from torch import nn
 
 from rankwise.checkpoint.sharded_state import Piece
 from rankwise.distributed.agreement import gather_from_all
-from rankwise.errors import TrainingError
+from rankwise.errors import TrainingError, outvoted
 from rankwise.ops.fingerprint import fingerprint
+from rankwise.parallel.data import ZeroEngine
 from rankwise.shards import Range
 
 _MODULUS = 1 << 64
@@ -26,30 +27,30 @@ class _Claim(NamedTuple):
     holder: tuple[int, ...]
 
 
-def audit_model(model: nn.Module, pieces: list[Piece], zero: int, dp_group: dist.ProcessGroup | None) -> None:
+def audit_model(model: nn.Module, pieces: list[Piece], engine: ZeroEngine) -> None:
     """Raise on all ranks if the weights that optimizers update, or those that ranks compute with, differ."""
-    alone = (dist.get_rank(),)
+    alone, zero = (dist.get_rank(),), engine.zero
     if zero < 3:
-        _audit([replace(piece, start=0, tensor=model.get_parameter(piece.name)) for piece in pieces], alone)
+        _audit([replace(piece, start=0, tensor=model.get_parameter(piece.name)) for piece in pieces], lambda _: alone)
     if zero == 0:  # only fp32 masters are left to compare
         pieces = [piece for piece in pieces if piece.tensor.dtype != model.get_parameter(piece.name).dtype]
-    _audit(pieces, tuple(dist.get_process_group_ranks(dp_group)) if zero else alone)
+    _audit(pieces, lambda name: engine.group_of(name).world_ranks if zero else alone)
 
 
-def _audit(pieces: list[Piece], holder: tuple[int, ...]) -> None:
-    """`holder` is the ranks whose pieces join with ours to make one copy."""
-    claims = gather_from_all([_Claim(piece.name, piece.shard.ranges, holder) for piece in pieces])
+def _audit(pieces: list[Piece], holder_of: Callable[[str], tuple[int, ...]]) -> None:
+    """`holder_of` gives, for a weight's name, the ranks whose pieces join with ours to make one copy."""
+    claims = gather_from_all([_Claim(piece.name, piece.shard.ranges, holder_of(piece.name)) for piece in pieces])
     replicated = _replicated_ranges(claim for of_rank in claims for claim in of_rank)
     mine = {}
     for piece in pieces:
         for span in replicated[piece.name]:
             if any(start <= span[0] and span[1] <= stop for start, stop in piece.shard.ranges):
-                mine[piece.name, span] = _fingerprint_range(piece, span)
+                mine[piece.name, span, holder_of(piece.name)] = _fingerprint_range(piece, span)
 
     copies: dict[tuple[str, Range], Counter[tuple[int, ...]]] = defaultdict(Counter)
-    for their_holder, fingerprints in gather_from_all((holder, mine)):
-        for key, value in fingerprints.items():
-            copies[key][their_holder] += value
+    for fingerprints in gather_from_all(mine):
+        for (name, span, holder), value in fingerprints.items():
+            copies[name, span][holder] += value
     for (name, _), values in copies.items():
         _compare(name, {ranks: value % _MODULUS for ranks, value in values.items()})
 
@@ -80,11 +81,9 @@ def _fingerprint_range(piece: Piece, span: Range) -> int:
 
 
 def _compare(name: str, copies: Mapping[tuple[int, ...], int]) -> None:
-    (usual, votes), *others = Counter(copies.values()).most_common()
-    if not others:
+    if not (odd := outvoted(copies)):
         return
-    if votes > others[0][1]:
-        odd = [ranks for ranks, value in copies.items() if value != usual]
+    if votes := len(copies) - len(odd):
         finding = f"{_spell(odd)} drifted from the other {votes} copies"
     else:
         finding = f"the copies on {_spell(copies)} disagree, with no majority to say which drifted"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from rankwise import _compat
+from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.models import unwrapped
@@ -18,10 +18,10 @@ from rankwise.train.same_batch import fingerprints
 class DirectCalls:
     """Ranks that drew other dropout masks or tokens, or were given other inputs, would sum unrelated activations."""
 
-    def __init__(self, model: nn.Module, split: SplitModel, mesh: Mesh, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, model: nn.Module, split: SplitModel, mesh: Mesh, group: Group) -> None:
         self._split, self._mesh, self._group = split, mesh, group
         self._in_trainer = False
-        for module in {model, unwrapped(model)} if group is not None else ():
+        for module in {model, unwrapped(model)} if group.size > 1 else ():
             module.register_forward_pre_hook(self._before_forward, with_kwargs=True)
 
     @contextmanager
@@ -41,8 +41,8 @@ class DirectCalls:
     def _agree(self, inputs: dict[str, Any]) -> None:
         self._split.share_random_state(self._mesh.device)
         of_ranks = fingerprints(inputs, self._mesh)
-        dist.all_reduce(of_ranks, group=self._group)
-        first, *others = dist.get_process_group_ranks(self._group)
+        self._group.all_reduce(of_ranks)
+        first, *others = self._group.world_ranks
         for rank in (rank for rank in others if of_ranks[rank] != of_ranks[first]):
             raise InputError(
                 f"rank {first} and rank {rank} are tp peers, but called the model with different inputs. "

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rankwise._compat import tree_map_only
-from rankwise.distributed.axes import axis_sizes
 from rankwise.distributed.group import Group
+from rankwise.distributed.roles import axis_sizes
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
@@ -60,7 +61,7 @@ def estimate(
 ) -> list[RankMemory]:
     """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Splits `model`."""
     settings.check()
-    tp, dp, pp = axis_sizes(layout).values()
+    tp, dp, pp = itemgetter("tp", "dp", "pp")(axis_sizes(layout))
     plan = complete_plan(model, None, tp, pp, settings.recompute)
     split_model(model, plan, Group.dry_run(0, tp))
     blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []

@@ -1,6 +1,5 @@
 """From one rank's share of a batch to microbatch losses that sum to the loss of the global batch."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
@@ -8,12 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankwise._compat import tree_leaves
 from rankwise.distributed import rng
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError
 from rankwise.hf import balancing
 from rankwise.hf.labels import for_next_tokens
@@ -51,19 +49,18 @@ class Objective:
         model: nn.Module,
         plan: Plan,
         token_loss: TokenLoss,
-        axes: Axes,
+        roles: Roles,
         count: int,
         device: torch.device,
         dtype: torch.dtype | None,
     ) -> None:
         self._model, self.plan, self._token_loss, self._device, self.dtype = model, plan, token_loss, device, dtype
-        self._axes, self._count, self._parts = axes, count, count * axes.dp.size
+        self._roles, self._count, self._parts = roles, count, count * roles.data.size
         self._call = ModelCall(model, plan.blocks, keeps_labels=plan.loss is None)
         self._is_causal = is_causal_language_model(model) if is_transformers_model(model) else plan.loss is None
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
         self._default = Size.TARGETS if plan.loss is None else Size.LABELLED_ROWS
         self._predictor = Predictor(self._default)
-        self.wait_seconds = 0.0
 
     def run(
         self, batch: Batch, execute: Execute, rehearse: Execute, restore_buffers: Callable[[], None]
@@ -130,13 +127,13 @@ class Objective:
         table = torch.zeros((self._parts, len(Size) + 1), dtype=torch.float64, device=self._device)
         parts: list[Microbatch] = []
         for row, (part, held) in enumerate(
-            microbatches.cut(batch, rows, self._count), self._axes.dp.rank * self._count
+            microbatches.cut(batch, rows, self._count), self._roles.data.rank * self._count
         ):
             table[row, :-1] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
                 table[row, -1] = self._given_count(self.plan.count(part))
             parts.append({"batch": part, "row": row})
-        self._sum_over_dp(table)
+        self._roles.tokens.all_reduce(table)
         if self.plan.count is not None:
             given = table[:, -1].tolist()
             if not all(count >= 0 for count in given):
@@ -204,7 +201,7 @@ class Objective:
         loads = state.loads[row]
         loads.append(load * state.weights.sizes[row, Size.ONE])
         if self._count == 1:
-            whole = self._sum_over_dp(loads[-1])
+            whole = self._roles.tokens.all_reduce(loads[-1])
         elif state.whole_loads is not None:
             whole = state.whole_loads[len(loads) - 1]
         else:
@@ -215,11 +212,9 @@ class Objective:
         """The pass with the right weights; whether `state` had them; and counts that fit the whole loss, if any do."""
         weights = state.weights
         # All ranks judge rank 0's sizes, so that they decide alike even if peers were given different batches.
-        is_first = dist.get_rank() == 0
-        tables = [weights.seen * (self._axes.tp.rank == 0), weights.sizes * is_first, weights.counts * is_first]
-        joined = torch.cat(tables, 1)
-        if dist.get_world_size() > 1:
-            self._sum(joined, None)
+        is_first = self._roles.world.rank == 0
+        tables = [weights.seen * (self._roles.tensor.rank == 0), weights.sizes * is_first, weights.counts * is_first]
+        joined = self._roles.world.all_reduce(torch.cat(tables, 1))
         seen, sizes, used = joined.cpu().split([table.shape[1] for table in tables], 1)
         counts = used if weights.fixed else weighting.counts_seen(seen, sizes, self.plan.loss is not None)
         self._predictor.learn(seen, counts[:, :0] if weights.fixed else counts, sizes)
@@ -229,20 +224,10 @@ class Objective:
         corrected.whole_loads, is_stale = state.whole_loads, bool(seen[:, Seen.STALE].any())
         if is_stale:
             each_loss = zip(*state.loads.values(), strict=True)
-            corrected.whole_loads = [self._sum_over_dp(torch.stack(loads).sum(0)) for loads in each_loss]
+            corrected.whole_loads = [self._roles.tokens.all_reduce(torch.stack(loads).sum(0)) for loads in each_loss]
         was_right = not is_stale and weighting.agree(counts, used[:, : counts.shape[1]])
         common = weighting.common_counts(seen, counts, sizes, self._default)
         return corrected, was_right, None if common is None else common.to(self._device)
-
-    def _sum_over_dp(self, tensor: Tensor) -> Tensor:
-        if self._axes.dp.size > 1:
-            self._sum(tensor, self._axes.dp.group)
-        return tensor
-
-    def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
-        start = time.perf_counter()
-        dist.all_reduce(tensor, group=group)
-        self.wait_seconds += time.perf_counter() - start
 
 
 def _stop_gradients(output: Any) -> None:

@@ -14,8 +14,6 @@ from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import together
-from rankwise.distributed.axes import Axes
-from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
@@ -72,20 +70,18 @@ def parallelize(
         audit_every: compare the replicas of every weight after so many steps.
     """
     settings = Settings(zero, microbatches, clip, precision, recompute, audit_every)
-    catalog, axes = StateMetadata.of(model), Axes.of(mesh)
-    tp, dp, pp = axes
+    catalog, roles = StateMetadata.of(model), mesh.roles
+    tp, pp = roles.tensor, roles.pipeline
     require_same_job(settings, schedule, catalog)
     together(partial(require_no_aliases, model))  # splitting would hide them from the replica
     start_training(model)
     given, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
-    start = StartingWeights(model, weights, axes)
+    start = StartingWeights(model, weights, roles)
     adapter = Adapter(model) if has_adapter(model) else None
 
     plain = PlainModel(model)
-    split = split_model(model, plan, Group(tp.group, mesh.device), HF_LAYERS, checkable=True)
-    pipeline = Pipeline(
-        model, plan, Group(pp.group, mesh.device), schedule, microbatches, memory_limit, Group.world(mesh.device)
-    )
+    split = split_model(model, plan, tp, HF_LAYERS, checkable=True)
+    pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world)
     for block in pipeline.blocks if recompute else ():
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
     start.place_buffers(mesh.device)
@@ -93,24 +89,23 @@ def parallelize(
         match_pretrained(model, settings.compute_dtype)
     replica = ZeroEngine(
         model,
-        dp.group,
+        roles.gradient,
         zero=zero,
         bucket_mb=bucket_mb,
         partitions=_partitions(pipeline),
         blocks=pipeline.blocks,
-        device=mesh.device,
         compute_dtype=settings.compute_dtype,
     )
-    sharded_state = ShardedState.of(model, catalog, split.shards, replica, pipeline, axes)
+    sharded_state = ShardedState.of(model, catalog, split.shards, replica, pipeline, roles)
     start.fill(sharded_state, replica)
-    refuse_partial_saves(model, catalog, adapter, axes, replica.zero, settings.compute_dtype)
+    refuse_partial_saves(model, catalog, adapter, roles, replica.zero, settings.compute_dtype)
 
     stepper = replica.optimizer(optimizer)
     if tp.size > 1:
         together(partial(require_elementwise, stepper, remedy="tp=1"))
-    objective = Objective(model, plan, split.token_loss, axes, microbatches, mesh.device, settings.compute_dtype)
+    objective = Objective(model, plan, split.token_loss, roles, microbatches, mesh.device, settings.compute_dtype)
     lr_scheduler = scheduler(stepper) if scheduler else None
-    verifier = Verifier(model, plain, given, settings, axes, mesh.device, split.unsplit)
+    verifier = Verifier(model, plain, given, settings, roles, mesh.device, split.unsplit)
     trainer = Trainer(
         model,
         mesh,

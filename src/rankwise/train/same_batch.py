@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rankwise.distributed.mesh import Mesh
+from rankwise.distributed.roles import ROLE_AXES
 from rankwise.errors import InputError
 from rankwise.ops.fingerprint import fingerprint
 from rankwise.train.microbatches import Batch
@@ -24,10 +25,10 @@ def fingerprints(batch: Batch, mesh: Mesh) -> Tensor:
 
 
 def require_same_batch(of_ranks: Sequence[float], mesh: Mesh) -> None:
-    for axis in ("tp", "pp"):
+    for axis in ROLE_AXES["same_batch"]:
         for first, *others in mesh.layout.groups(axis) if axis in mesh.layout else ():
             for rank in (rank for rank in others if of_ranks[rank] != of_ranks[first]):
                 raise InputError(
                     f"rank {first} and rank {rank} are {axis} peers, but were given different batches, so nothing was "
-                    'updated. Divide the data by mesh.rank("dp") and mesh.size("dp"), not by the world rank.'
+                    "updated. Divide the data by trainer.data_rank and trainer.data_size, not by the world rank."
                 )

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import torch
 
 from rankwise.checkpoint.metadata import StateMetadata
-from rankwise.distributed.agreement import gather_from_all, together
+from rankwise.distributed.agreement import require_same, together
 from rankwise.errors import InputError
 from rankwise.schedules import Schedule
 
@@ -43,11 +43,4 @@ class Settings:
 def require_same_job(settings: Settings, schedule: str | Schedule, catalog: StateMetadata) -> None:
     together(settings.check)
     own = asdict(settings) | {"schedule": getattr(schedule, "ranks", schedule)} | catalog.shapes
-    first, *others = gather_from_all(own)
-    for rank, theirs in enumerate(others, 1):
-        for key in first | theirs:
-            if first.get(key) != theirs.get(key):
-                raise InputError(
-                    f"{key} is {first.get(key)} on rank 0 and {theirs.get(key)} on rank {rank}. "
-                    "Give parallelize the same model and settings on every rank."
-                )
+    require_same(own, "Give parallelize the same model and settings on every rank.")

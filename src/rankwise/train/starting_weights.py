@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
-from rankwise.distributed.agreement import together, wire_device
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.agreement import together
+from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError
 from rankwise.hf.loading import compute_buffers, find_weights
 from rankwise.parallel.data import ZeroEngine
@@ -18,16 +17,14 @@ from rankwise.parallel.data import ZeroEngine
 class StartingWeights:
     """Build this on the whole model, before it is split."""
 
-    def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, axes: Axes) -> None:
+    def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, roles: Roles) -> None:
         self._model, self._files = model, TensorFiles({})
         together(lambda: self._open(weights))
-        wire = wire_device()
-        # The replica does the same over dp, once the model is smaller.
-        for group in filter(None, (axes.tp.group, axes.pp.group)):
-            for tensor in (tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta):
-                sent = tensor.detach().to(wire).contiguous()
-                dist.broadcast(sent, group=group, group_src=0)
-                tensor.data = sent.to(tensor.device)
+        # The engine does the same over each parameter's reduction group, once the model is smaller.
+        for tensor in (*model.parameters(), *model.buffers()) if roles.same_batch.size > 1 else ():
+            if not tensor.is_meta:
+                tensor.data = tensor.data.contiguous()
+                roles.same_batch.broadcast(tensor.data)
 
     def _open(self, weights: str | Path | TensorFiles | None) -> None:
         missing = [name for name, parameter in self._model.named_parameters() if parameter.is_meta]

@@ -1,7 +1,6 @@
 """The path of a batch through a parallel model, and what else a training loop needs."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from rankwise.checkpoint import protocol
 from rankwise.checkpoint.sharded_state import ShardedState
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import InputError
@@ -82,32 +80,40 @@ class Trainer:
         self.steps = 0
         self._objective, self._split, self._engine, self._sharded_state = objective, split, replica, sharded_state
         self._adapter = adapter
-        self._axes = axes = Axes.of(mesh)
+        self._roles = roles = mesh.roles
         self._ties = Ties(pipeline.ties, sharded_state.parameters, mesh)
-        self._rng = RNGTracker((axes.dp.rank, axes.pp.rank), mesh.device, single_process=mesh.size() == 1)
+        self._rng = RNGTracker((roles.tokens.rank, roles.pipeline.rank), mesh.device, single_process=mesh.size() == 1)
         self._verifier = verifier
-        self._broadcast_buffers = BufferBroadcast(model, replica.peers)
-        self._direct_calls = DirectCalls(model, split, mesh, axes.tp.group if axes.pp.size == 1 else None)
+        self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
+        self._direct_calls = DirectCalls(model, split, mesh, roles.tensor if roles.pipeline.size == 1 else Group())
         self._skips = SkipCounter()
         self._stateful = [module for module in model.modules() if module._buffers or read_extra_state(module)]
-        self._own_wait = 0.0
-        if axes.pp.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
+        if roles.pipeline.size > 1 and objective.plan.loss is None and is_causal_language_model(model):
             with self._direct_calls.suspended():
                 objective.check(pipeline)
             replica.rest()
 
+    @property
+    def data_rank(self) -> int:
+        """Which share of each global batch this rank takes. Ranks with the same number must pass the same rows."""
+        return self._roles.data.rank
+
+    @property
+    def data_size(self) -> int:
+        """Into how many shares each global batch is divided."""
+        return self._roles.data.size
+
     def step(self, batch: Batch) -> StepResult:
-        """Train on one global batch, of which `batch` is this dp rank's share."""
+        """Train on one global batch, of which `batch` is the share numbered `data_rank` of `data_size`."""
         if self._verifier.unsplit:
             self._check_plan(batch)
-        waited = self._waited()
+        waited = self._roles.wait_seconds
         restore_buffers = snapshot(self._stateful)
         result = self._compute_gradients(batch, restore_buffers)
         result = replace(result, skipped=not math.isfinite(result.grad_norm))
         if result.skipped:
             restore_buffers()  # running statistics would otherwise stay NaN
-        with self._waiting():
-            self._broadcast_buffers()
+        self._broadcast_buffers()
         self.steps += 1
         if result.skipped:
             self._engine.zero_grad()
@@ -116,7 +122,7 @@ class Trainer:
         self._skips.record(self.steps, result.skipped, stacklevel=2)
         if self.settings.audit_every and self.steps % self.settings.audit_every == 0:
             self.audit()
-        return replace(result, wait_seconds=self._waited() - waited + self.pipeline.wait_seconds)
+        return replace(result, wait_seconds=self._roles.wait_seconds - waited + self.pipeline.wait_seconds)
 
     def _compute_gradients(self, batch: Batch, restore_buffers: Callable[[], None] | None = None) -> StepResult:
         restore_buffers = restore_buffers or snapshot(self._stateful)
@@ -124,7 +130,7 @@ class Trainer:
             loss, tokens = self._objective.run(
                 batch, self._forward_backward, partial(self._forward, seeded=True), restore_buffers
             )
-        with self._waiting():
+        with self._roles.pipeline.waiting():
             self._ties.sum_gradients()
         return self._totals(
             batch, loss, sum_of_squares(self._sharded_state.owned_gradients(), self.mesh.device), tokens
@@ -142,13 +148,11 @@ class Trainer:
         return loss
 
     def _totals(self, batch: Batch, loss: Tensor, squares: Tensor, tokens: Tensor) -> StepResult:
-        totals = torch.stack([loss.detach().double() * (self._axes.tp.rank == 0), squares])
-        has_peers = self._axes.tp.size * self._axes.pp.size > 1
+        totals = torch.stack([loss.detach().double() * (self._roles.tensor.rank == 0), squares])
+        has_peers = self._roles.same_batch.size > 1
         if has_peers:
             totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
-        if self.mesh.size() > 1:
-            with self._waiting():
-                dist.all_reduce(totals)
+        self._roles.world.all_reduce(totals)
         count, mean, square, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()  # the one wait for a GPU
         if has_peers:
             same_batch.require_same_batch(fingerprints, self.mesh)
@@ -208,7 +212,7 @@ class Trainer:
     def audit(self) -> None:
         """Raise `TrainingError`, naming the parameter and the rank, unless all copies of each weight are bit-equal."""
         self._engine.rest()
-        audit.audit_model(self.model, self._sharded_state.parameters, self._engine.zero, self._axes.dp.group)
+        audit.audit_model(self.model, self._sharded_state.parameters, self._engine)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Whole tensors under the model's own names, on rank 0's CPU. Other ranks get an empty dict."""
@@ -256,12 +260,3 @@ class Trainer:
         finally:
             for module, training in modes.items():
                 module.training = training
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._own_wait += time.perf_counter() - start
-
-    def _waited(self) -> float:
-        return self._own_wait + self._objective.wait_seconds + self._engine.wait_seconds + self._split.wait_seconds

@@ -34,7 +34,9 @@ def choose_device(name: str | None = None, syntax: str = DEVICE_FLAG) -> str:
     if torch.cuda.is_available():
         return "cuda"
     if name == "cuda":
-        raise InputError(f"The device is cuda, but torch {torch.__version__} finds no GPU here. Use {syntax.format('cpu')}.")
+        raise InputError(
+            f"The device is cuda, but torch {torch.__version__} finds no GPU here. Use {syntax.format('cpu')}."
+        )
     return "cpu"
 
 

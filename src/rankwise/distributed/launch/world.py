@@ -22,7 +22,9 @@ class GroupSettings:
     timeout: timedelta
 
     @classmethod
-    def checked(cls, backend: str, device: str | None, timeout: float | timedelta, syntax: str = DEVICE_FLAG) -> "GroupSettings":
+    def checked(
+        cls, backend: str, device: str | None, timeout: float | timedelta, syntax: str = DEVICE_FLAG
+    ) -> "GroupSettings":
         register()
         device = choose_device(device, syntax)
         names = [part.rpartition(":")[2] for part in backend.split(",")]

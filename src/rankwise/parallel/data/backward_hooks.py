@@ -34,7 +34,7 @@ class BackwardHooks:
         if (store := active_store()) is not None:
             self._stores.add(store)
         for output in outputs:
-            if output.grad_fn is not None and self._engine.peers.size > 1:
+            if output.grad_fn is not None and self._engine.group.size > 1:
                 output.register_hook(self._on_output_gradient)
 
     def _on_output_gradient(self, _: Tensor) -> None:
@@ -80,7 +80,7 @@ class BackwardHooks:
             self._finish()
         else:
             reducer.visible.refresh()
-            if self._engine.peers.size > 1 and not self._engine.zero:
+            if self._engine.group.size > 1 and not self._engine.zero:
                 self._unreduced = [(g.shown, g.shown._version) for g in reducer.gradients if g.shown is not None]
 
     def _on_step(self, optimizer: Optimizer) -> None:

@@ -20,6 +20,7 @@ class Kind:
     trainable: bool
     partition: int
     block: int | None  # at zero=3, the block whose forward needs them
+    group: int  # which of the engine's reduction groups shards them and reduces their gradients
 
     @property
     def has_master(self) -> bool:
@@ -55,8 +56,11 @@ class Entry(NamedTuple):
     kind: Kind
 
 
-def plan_buckets(entries: Sequence[Entry], bucket_mb: float, parts: int) -> list[Bucket]:
-    """Fill buckets from the last parameter to the first, and list them in the order that backward completes them."""
+def plan_buckets(entries: Sequence[Entry], bucket_mb: float, shards: Sequence[int]) -> list[Bucket]:
+    """Fill buckets from the last parameter to the first, and list them in the order that backward completes them.
+
+    `shards` says, for each reduction group, into how many equal parts its buckets must split.
+    """
     filled: list[list[int]] = []
     filling: dict[Kind, tuple[list[int], float]] = {}
     for position, (_, parameter, kind) in reversed(list(enumerate(entries))):
@@ -68,16 +72,16 @@ def plan_buckets(entries: Sequence[Entry], bucket_mb: float, parts: int) -> list
         positions.append(position)
         filling[kind] = positions, room - nbytes
     filled.sort(key=lambda positions: -positions[-1])
-    return [_lay_out([entries[position] for position in positions], parts) for positions in filled]
+    return [_lay_out([entries[position] for position in positions], shards) for positions in filled]
 
 
-def _lay_out(entries: Sequence[Entry], parts: int) -> Bucket:
-    bounds, start = [], 0
+def _lay_out(entries: Sequence[Entry], shards: Sequence[int]) -> Bucket:
+    bounds, start, kind = [], 0, entries[0].kind
     for entry in entries:
         bounds.append((start, start + entry.parameter.numel()))
         start += _round_up(entry.parameter.numel(), ALIGNMENT)
     names = tuple(entry.name for entry in entries)
-    return Bucket(names, tuple(bounds), _round_up(start, ALIGNMENT * parts), entries[0].kind)
+    return Bucket(names, tuple(bounds), _round_up(start, ALIGNMENT * shards[kind.group]), kind)
 
 
 def _round_up(number: int, step: int) -> int:

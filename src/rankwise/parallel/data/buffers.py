@@ -3,10 +3,9 @@
 from collections import defaultdict
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from rankwise.parallel.data.peers import Peers
+from rankwise.distributed.group import Group
 
 _COALESCED_BYTES = 1 << 18
 
@@ -17,11 +16,11 @@ class BufferBroadcast:
     Non-persistent ones are left alone: they are caches, such as rotary tables, that follow each rank's own input.
     """
 
-    def __init__(self, model: nn.Module, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self._group = group
         self._places = [
             (module, name)
-            for module in (model.modules() if peers.size > 1 else ())
+            for module in (model.modules() if group.size > 1 else ())
             for name, buffer in module._buffers.items()
             if name not in module._non_persistent_buffers_set and (buffer is None or buffer.layout == torch.strided)
         ]
@@ -33,25 +32,24 @@ class BufferBroadcast:
         small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for buffer in self._shaped_like_the_first_ranks():
             if buffer.nbytes > _COALESCED_BYTES:
-                self._peers.broadcast(buffer)
+                self._group.broadcast(buffer)
             else:
                 small[buffer.dtype].append(buffer)
         for buffers in small.values():
-            flat = torch.cat([buffer.reshape(-1).to(self._peers.device) for buffer in buffers])
-            self._peers.broadcast(flat)
+            flat = torch.cat([buffer.reshape(-1).to(self._group.device) for buffer in buffers])
+            self._group.broadcast(flat)
             parts = flat.split([buffer.numel() for buffer in buffers])
-            for buffer, part in zip(buffers, parts, strict=True) if self._peers.rank else ():
+            for buffer, part in zip(buffers, parts, strict=True) if self._group.rank else ():
                 buffer.copy_(part.view(buffer.shape))
 
     def _shaped_like_the_first_ranks(self) -> list[Tensor]:
         """A forward may have replaced a buffer by one of another size, or filled one that was None."""
         held = [module._buffers.get(name) for module, name in self._places]
         own = [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in held]
-        box = [own]
-        dist.broadcast_object_list(box, group=self._peers.group, group_src=0)
-        for (module, name), buffer, mine, wanted in zip(self._places, held, own, box[0], strict=True):
+        firsts = self._group.broadcast_object(own)
+        for (module, name), buffer, mine, wanted in zip(self._places, held, own, firsts, strict=True):
             if mine != wanted:
-                module._buffers[name] = wanted and torch.empty(wanted[0], dtype=wanted[1], device=self._peers.device)
+                module._buffers[name] = wanted and torch.empty(wanted[0], dtype=wanted[1], device=self._group.device)
             elif buffer is not None and not buffer.is_contiguous():  # such as an expanded one, which cannot be written
                 module._buffers[name] = buffer.contiguous()
         # Through `.data`, so that a graph that saved the buffer can still run backward.

@@ -1,15 +1,15 @@
 """One rank's copy of a data-parallel model: the engine under `DataParallel` and `parallelize`."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.ops.layers import convert
 from rankwise.ops.wgrad_store import refuse_pending
@@ -21,69 +21,76 @@ from rankwise.parallel.data.buckets import Buckets, plan_buckets
 from rankwise.parallel.data.gatherer import Gatherer
 from rankwise.parallel.data.interception import intercept
 from rankwise.parallel.data.lockstep import Lockstep
-from rankwise.parallel.data.peers import Peers
 from rankwise.parallel.data.reducer import Reducer
 from rankwise.parallel.data.state_dicts import WholeTensors
 from rankwise.parallel.data.weights import Slice, Weights
 
 
 class ZeroEngine:
-    """Keeps the parameters that `partitions` names equal over `group` (None: this rank alone). Collective.
+    """Keeps the parameters that `partitions` names equal over `group`. Collective.
 
     A step is any number of passes, with `weight_pass` around those that complete gradients, then `finish`, then the
     optimizer. Gradients are summed over the ranks, or with `average` averaged. No bucket mixes two partitions.
     At zero=3 weights are gathered by `blocks`; with `share_weights`, CPU ranks on one host keep one copy instead.
+
+    `reduce_groups` gives, by parameter name, a subgroup of `group` to use in its place, as experts need. Such a
+    parameter is kept equal, sharded and reduced within each subgroup, and may differ between subgroups. These hold
+    parts of one weight, so it has a gradient on all of them if it has on any.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        group: dist.ProcessGroup | None,
+        group: Group,
         *,
+        reduce_groups: Mapping[str, Group] | None = None,
         zero: int = 0,
         bucket_mb: float = 25,
         partitions: Sequence[Sequence[str]] | None = None,
         blocks: Sequence[nn.Module] = (),
-        device: torch.device | str = "cpu",
         compute_dtype: torch.dtype | None = None,
         share_weights: bool = True,
         average: bool = False,
     ) -> None:
         survey.check_settings(zero, bucket_mb, compute_dtype)
-        self.peers = peers = Peers(group, torch.device(device))
-        self.zero = zero = zero if peers.size > 1 else 0
-        self.lockstep = Lockstep(peers)
+        self.group, self._reduce_groups = group, dict(reduce_groups or {})
+        groups = list(dict.fromkeys([group, *self._reduce_groups.values()]))
+        group_numbers = {name: groups.index(each) for name, each in self._reduce_groups.items()}
+        group.open_side_channel()
+        self.zero = zero = zero if group.size > 1 else 0
+        self.lockstep = Lockstep(group)
         partitions = [list(dict(model.named_parameters()))] if partitions is None else partitions
-        found = survey.classify(model, partitions, blocks if zero == 3 else (), compute_dtype)
+        found = survey.classify(model, partitions, blocks if zero == 3 else (), compute_dtype, group_numbers)
         require_no_aliases(model)
         global_hooks.install()
         facts = [f"zero={zero}, bucket_mb={bucket_mb:g}, compute_dtype={compute_dtype}"]
-        survey.require_same_everywhere(facts + survey.describe(model, found), peers)
+        facts += [f"{name} in a group of {each.size} ranks" for name, each in self._reduce_groups.items()]
+        survey.require_same_model(facts + survey.describe(model, found), group)
         for buffer in model.buffers():
             if not buffer.is_meta:
                 if buffer.layout == torch.strided and not buffer.is_contiguous():  # it is written as one flat run
                     buffer.data = buffer.contiguous()
-                peers.broadcast(buffer.detach())
+                group.broadcast(buffer.detach())
 
         self._model, self._parameters = model, {name: parameter for name, parameter, _ in found}
         self._frozen = [(name, parameter) for name, parameter, kind in found if not kind.trainable]
-        buckets = plan_buckets(found, bucket_mb, peers.size if zero else 1)
+        buckets = plan_buckets(found, bucket_mb, [each.size if zero else 1 for each in groups])
         self.buckets = Buckets(bucket for bucket in buckets if bucket.kind.trainable)
-        self.weights = Weights(buckets, self._parameters, peers, zero, share_weights)
+        self.weights = Weights(buckets, self._parameters, groups, zero, share_weights)
         self._members = [member for flat in self.weights.flats for member in flat.members]
         slices = {member.slice.name: member.slice for member in self._members}
         self.slices: list[Slice] = [slices[name] for name in self._parameters]
 
         trained = [flat for flat in self.weights.flats if flat.bucket.kind.trainable]
         # Alone on an accelerator, whose allocator is fast, autograd's own gradients cannot be bettered.
-        is_plain = peers.size == 1 and peers.device.type != "cpu" and not any(b.kind.has_master for b in self.buckets)
+        is_plain = group.size == 1 and group.device.type != "cpu" and not any(b.kind.has_master for b in self.buckets)
         with self.weights.whole_shapes():
-            self.reducer = Reducer([] if is_plain else trained, peers, self.lockstep, zero, average)
+            self.reducer = Reducer([] if is_plain else trained, groups, self.lockstep, zero, average)
         if not is_plain:
             convert(model)
 
-        self.gatherer = Gatherer(self.weights.flats, len(blocks), peers, self.lockstep) if zero == 3 else None
-        self.whole_tensors = WholeTensors(self.weights.flats, peers, self.rest)
+        self.gatherer = Gatherer(self.weights.flats, len(blocks), group, self.lockstep) if zero == 3 else None
+        self.whole_tensors = WholeTensors(self.weights.flats, group, self.rest)
         if self.gatherer:
             intercept(model, blocks, self.gatherer)
             self.whole_tensors.serve(model)
@@ -133,10 +140,9 @@ class ZeroEngine:
         for parameter in () if self.reducer.gradients else self._parameters.values():
             parameter.grad = None
 
-    @property
-    def wait_seconds(self) -> float:
-        """How long this rank's host has been blocked on its peers so far."""
-        return self.peers.wait_seconds
+    def group_of(self, name: str) -> Group:
+        """The ranks that hold the same values of this parameter, and reduce its gradient."""
+        return self._reduce_groups.get(name, self.group)
 
     def rest(self) -> None:
         """Collective: end a pass that no `finish` follows, such as an evaluation. Only zero=3 has anything to do."""
@@ -169,7 +175,7 @@ class ZeroEngine:
         self.rest()
         parameters = list(self._parameters.values())
         if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
-            parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.peers.device)))
+            parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.group.device)))
         with self.weights.whole_shapes():
             optimizer = factory(list(parameters))
         optimizers.require_known(optimizer, parameters)
@@ -203,10 +209,10 @@ class ZeroEngine:
             self.weights.publish()
         loss = closure()
         self.settle()
-        if isinstance(optimizer, torch.optim.LBFGS) and self.peers.size > 1:
+        if isinstance(optimizer, torch.optim.LBFGS) and self.group.size > 1:
             # It decides by the loss, so ranks that saw different ones would take different steps.
-            loss = torch.as_tensor(loss, device=self.peers.device).detach() / self.peers.size
-            dist.all_reduce(loss, group=self.peers.group)
+            loss = torch.as_tensor(loss, device=self.group.device).detach() / self.group.size
+            self.group.all_reduce(loss)
         return loss
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

@@ -24,7 +24,7 @@ def footprint(
     """One rank's peak bytes of weights (with masters and gathered blocks), and of gradients (with staging)."""
     zero = zero if dp > 1 else 0
     parts = dp if zero else 1
-    buckets = plan_buckets(classify(model, [names], blocks if zero == 3 else (), compute_dtype), bucket_mb, parts)
+    buckets = plan_buckets(classify(model, [names], blocks if zero == 3 else (), compute_dtype), bucket_mb, [parts])
     weights = sum(map(_compute_bytes, buckets)) // (parts if zero == 3 else 1)
     weights += sum(bucket.nbytes for bucket in buckets if bucket.kind.has_master) // parts
     if zero == 3 and not shares_host:

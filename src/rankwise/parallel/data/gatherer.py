@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.autograd import in_backward
 from rankwise.parallel.data.changes import Changes
 from rankwise.parallel.data.lockstep import Lockstep, Op
-from rankwise.parallel.data.peers import Peers
 from rankwise.parallel.data.weights import FlatWeights
 
 
@@ -27,7 +27,7 @@ class Unit:
     index: int
     flats: list[FlatWeights]
     wholes: list[Tensor] = field(default_factory=list)
-    works: list[dist.Work] = field(default_factory=list)
+    works: list[dist.Work | None] = field(default_factory=list)
     is_whole: bool = False
     running: int = 0
     pinned: bool = False
@@ -39,8 +39,8 @@ def _storage_id(tensor: Tensor) -> int:
 
 
 class Gatherer:
-    def __init__(self, flats: Sequence[FlatWeights], blocks: int, peers: Peers, lockstep: Lockstep) -> None:
-        self._peers, self._lockstep = peers, lockstep
+    def __init__(self, flats: Sequence[FlatWeights], blocks: int, group: Group, lockstep: Lockstep) -> None:
+        self._group, self._lockstep = group, lockstep
         self.units = [Unit(index, []) for index in range(blocks + 1)]
         for flat in flats:
             block = flat.bucket.kind.block
@@ -188,17 +188,17 @@ class Gatherer:
         unit = self.units[index]
         with torch.inference_mode(False):
             wholes = [flat.own.new_empty(flat.bucket.numel) for flat in unit.flats]
-            works = [self._peers.all_gather(whole, flat.own) for whole, flat in zip(wholes, unit.flats, strict=True)]
+            works = [flat.group.all_gather(whole, flat.own) for whole, flat in zip(wholes, unit.flats, strict=True)]
         if unit is self._wanted:
             unit.wholes, unit.works, self._wanted = wholes, works, None
             self._resident.add(unit)
         else:
             for work in works:
-                self._peers.wait(work)
+                self._group.wait(work)
 
     def _wait(self, unit: Unit) -> None:
         while unit.works:
-            self._peers.wait(unit.works.pop())
+            self._group.wait(unit.works.pop())
 
     def _free(self, unit: Unit) -> None:
         self._wait(unit)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.parallel.data.peers import Peers
 from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
 
@@ -65,9 +64,9 @@ def write(buffer: Tensor, fresh: bool, gradient: Tensor) -> None:
 class FlatGradients:
     """One bucket's gradients. At zero 0 and 1 `own` is part of `whole`; above, `whole` is lent only while it fills."""
 
-    def __init__(self, weights: FlatWeights, whole: Tensor | None, peers: Peers, average: bool) -> None:
+    def __init__(self, weights: FlatWeights, whole: Tensor | None, average: bool) -> None:
         self.bucket, self.whole, self._range = weights.bucket, whole, weights.own_range
-        self._peers, self._average = peers, average
+        self._group, self._average = weights.group, average
         self.keeps_whole = whole is not None
         self.own = weights.master.new_empty(len(weights.master)) if whole is None else whole[self._range]
         self.gradients = [Gradient(member, self, member.own_view(self.own)) for member in weights.members]
@@ -91,8 +90,8 @@ class FlatGradients:
             whole[: self._range.start].zero_()
             whole[self._range.stop :].zero_()
         if is_sliced and self._average:
-            self.own.mul_(self._peers.size)
-        elif not (is_sliced or self._average) and self._peers.rank:
+            self.own.mul_(self._group.size)
+        elif not (is_sliced or self._average) and self._group.rank:
             whole.zero_()
 
     def start_reduction(self) -> None:
@@ -108,12 +107,12 @@ class FlatGradients:
                 gradient.own.zero_()
             gradient.early, gradient.written, gradient.held = None, self.keeps_whole, True
         self.unreduced = False
-        if self._peers.size > 1 and len(whole):
-            self._work = self._peers.reduce(whole[self._range] if self._adds else self.own, whole, self._average)
+        if len(whole):
+            self._work = self._group.reduce(whole[self._range] if self._adds else self.own, whole, self._average)
 
     def finish_reduction(self) -> None:
         if self._work is not None:
-            self._peers.wait(self._work)
+            self._group.wait(self._work)
             self._work = None
         if self._adds and self.whole is not None:
             self.own.add_(self.whole[self._range])
@@ -122,8 +121,7 @@ class FlatGradients:
     def reduce_late(self, gradient: Gradient) -> None:
         """Collective: add what came too late for the bucket's reduction."""
         late = (gradient.new_buffer() if gradient.late is None else gradient.late).view(-1)
-        if self._peers.size > 1:
-            self._peers.wait(self._peers.reduce(late, late, self._average))
+        self._group.wait(self._group.reduce(late, late, self._average))
         _, start, stop, _ = gradient.member.slice
         gradient.own.view(-1).add_(late[start:stop])
         gradient.late = None

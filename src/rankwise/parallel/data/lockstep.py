@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from enum import Enum
 
+from rankwise.distributed.group import Group
 from rankwise.errors import TrainingError
-from rankwise.parallel.data.peers import Peers
 
 
 class Op(Enum):
@@ -22,15 +22,15 @@ _WISHES = list(Op)
 class Lockstep:
     """Ranks say what they are about to do. Each helps with the gathers that others wish, so paths may differ."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self.gather: Callable[[int], None] | None = None  # set where weights are gathered on demand
 
     def meet(self, wish: Op, index: int = 0) -> list[int]:
         """Wait until every rank has this wish or, for a gather, until it has been started. Return their indices."""
         while True:
-            codes = self._peers.exchange(index * len(_WISHES) + _WISHES.index(wish))
-            wishes = [(_WISHES[code % len(_WISHES)], code // len(_WISHES)) for code in codes]
+            codes = self._group.all_gather_ints(index * len(_WISHES) + _WISHES.index(wish))
+            wishes = [(_WISHES[code % len(_WISHES)], code // len(_WISHES)) for (code,) in codes]
             blocks = sorted({block for kind, block in wishes if kind is Op.GATHER})
             if blocks and self.gather:
                 for block in blocks:
@@ -42,7 +42,7 @@ class Lockstep:
 
     def _require_same(self, wishes: list[tuple[Op, int]]) -> None:
         if len(set(wishes)) > 1:
-            first_with = dict(zip(reversed(wishes), reversed(self._peers.world_ranks), strict=True))
+            first_with = dict(zip(reversed(wishes), reversed(self._group.world_ranks), strict=True))
             doings = sorted(f"rank {rank} {wish.value.format(index)}" for (wish, index), rank in first_with.items())
             raise TrainingError(
                 f"The ranks are out of step: {', while '.join(doings)}. At zero=2 every rank must run the same number "

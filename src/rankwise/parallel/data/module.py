@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.parallel.data.backward_hooks import BackwardHooks
 from rankwise.parallel.data.buckets import Buckets
@@ -41,18 +42,17 @@ class DataParallel(nn.Module):
         self.module, self._compute_dtype = module, compute_dtype
         self._engine = ZeroEngine(
             module,
-            dist.group.WORLD if group is None else group,
+            Group(dist.group.WORLD if group is None else group, _device_of(module)),
             zero=zero,
             bucket_mb=bucket_mb,
             blocks=find_blocks(module),
-            device=_device_of(module),
             compute_dtype=compute_dtype,
             share_weights=share_weights,
             average=True,
         )
         self._engine.reducer.visible.rounded = True
         self._driver = BackwardHooks(
-            self._engine, BufferBroadcast(module, self._engine.peers) if broadcast_buffers else None
+            self._engine, BufferBroadcast(module, self._engine.group) if broadcast_buffers else None
         )
         self.register_load_state_dict_pre_hook(_add_module_prefix)
 
@@ -108,9 +108,9 @@ class DataParallel(nn.Module):
         return norm
 
     def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
-        total = sum_of_squares(gradients, self._engine.peers.device)
+        total = sum_of_squares(gradients, self._engine.group.device)
         if self._engine.zero:
-            dist.all_reduce(total, group=self._engine.peers.group)
+            self._engine.group.all_reduce(total)
         return total
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

@@ -1,18 +1,17 @@
 """Reads a model before any weight moves: its blocks, each parameter's kind, and whether all ranks have the same."""
 
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from rankwise.distributed.agreement import require_same
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.parallel.data.buckets import Entry, Kind
 from rankwise.parallel.data.dtypes import compute_dtypes, master_dtype
 from rankwise.parallel.data.global_hooks import DDP_REFUSAL
 from rankwise.parallel.data.interception import WatchedParameters
-from rankwise.parallel.data.peers import Peers
 
 
 def check_settings(zero: int, bucket_mb: float, compute_dtype: torch.dtype | None) -> None:
@@ -49,8 +48,9 @@ def classify(
     partitions: Sequence[Sequence[str]],
     blocks: Sequence[nn.Module],
     compute_dtype: torch.dtype | None,
+    group_of: Mapping[str, int] | None = None,
 ) -> list[Entry]:
-    """The parameters that `partitions` names, each once and in the model's order."""
+    """The parameters that `partitions` names, each once and in the model's order. Their group is by default 0."""
     if any(isinstance(module._parameters, WatchedParameters) for module in model.modules()):
         raise UnsupportedError("This model is already sliced by zero=3. Load its state_dict() into a new one.")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
@@ -63,7 +63,10 @@ def classify(
         if name in partition_of and id(parameter) not in found:
             _require_plain(name, parameter)
             dtype, block = dtypes[id(parameter)], block_of.get(id(parameter))
-            kind = Kind(dtype, master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block)
+            group = (group_of or {}).get(name, 0)
+            kind = Kind(
+                dtype, master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block, group
+            )
             found[id(parameter)] = Entry(name, parameter, kind)
     return list(found.values())
 
@@ -92,18 +95,10 @@ def _require_plain(name: str, parameter: nn.Parameter) -> None:
         )
 
 
-def require_same_everywhere(facts: list[str], peers: Peers) -> None:
-    if peers.size == 1:
-        return
-    everyone: list[list[str]] = [[] for _ in range(peers.size)]
-    dist.all_gather_object(everyone, facts, group=peers.group)
-    for rank, theirs in zip(peers.world_ranks, everyone, strict=True):
-        for first, other in zip_longest(everyone[0], theirs, fillvalue="nothing more"):
-            if first != other:
-                raise InputError(
-                    f"Rank {peers.world_ranks[0]} has {first} where rank {rank} has {other}. "
-                    "Every rank must wrap the same model with the same settings."
-                )
+def require_same_model(facts: list[str], group: Group) -> None:
+    remedy = "Every rank must wrap the same model with the same settings."
+    template = "Rank {first_rank} has {first} where rank {other_rank} has {other}."
+    require_same(dict(enumerate(facts)), remedy, group, template, missing="nothing more")
 
 
 def describe(model: nn.Module, found: Sequence[Entry]) -> list[str]:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.autograd import Sink, StreamOrder, in_backward, run_post_accumulate_hooks
 from rankwise.parallel.data.gradients import FlatGradients, Gradient, write
 from rankwise.parallel.data.lockstep import Lockstep, Op
-from rankwise.parallel.data.peers import Peers
 from rankwise.parallel.data.staging import Staging
 from rankwise.parallel.data.visible import VisibleGradients
 from rankwise.parallel.data.weights import FlatWeights, carve
@@ -23,19 +23,19 @@ from rankwise.parallel.data.weights import FlatWeights, carve
 
 class Reducer:
     def __init__(
-        self, weights: Sequence[FlatWeights], peers: Peers, lockstep: Lockstep, zero: int, average: bool
+        self, weights: Sequence[FlatWeights], groups: Sequence[Group], lockstep: Lockstep, zero: int, average: bool
     ) -> None:
-        self._peers, self._lockstep = peers, lockstep
+        self._group, self._lockstep = groups[0], lockstep
         buckets = [flat.bucket for flat in weights]
-        self._staging = Staging(buckets, peers) if zero >= 2 else None
-        wholes = [None] * len(buckets) if zero >= 2 else carve(buckets, lambda b: b.kind.master_dtype, peers.empty)
-        self.flats = [FlatGradients(flat, whole, peers, average) for flat, whole in zip(weights, wholes, strict=True)]
+        self._staging = Staging(buckets, self._group) if zero >= 2 else None
+        wholes = [None] * len(buckets) if zero >= 2 else carve(buckets, groups, lambda b: b.kind.master_dtype)
+        self.flats = [FlatGradients(flat, whole, average) for flat, whole in zip(weights, wholes, strict=True)]
         self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
         self.visible = VisibleGradients(self.gradients, sliced=zero > 0)
         self.on_gradient: Callable[[], None] | None = None
         self.on_step: Callable[[Optimizer], None] | None = None  # any optimizer is about to update the parameters
         self.unfinished = False
-        self._streams = StreamOrder(peers.device)
+        self._streams = StreamOrder(self._group.device)
         self._in_flight: deque[FlatGradients] = deque()
         self._due: deque[FlatGradients] = deque()
         self._awaited: dict[FlatGradients, set[Gradient]] = {}
@@ -68,7 +68,7 @@ class Reducer:
         self._wait()
         left = [flat.unreduced or any(g.early is not None for g in flat.gradients) for flat in self.flats]
         late = [gradient.late is not None for gradient in self.gradients]
-        anywhere = iter(self._peers.count([*left, *late, *(gradient.used for gradient in self.gradients)]))
+        anywhere = iter(self._group.all_reduce_ints([*left, *late, *(gradient.used for gradient in self.gradients)]))
         for flat in [flat for flat in self.flats if next(anywhere)]:
             self._start(flat, announce=False)
         self._wait()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rankwise.distributed.group import Group
 from rankwise.parallel.data.buckets import Bucket
-from rankwise.parallel.data.peers import Peers
 
 _BUFFERS = 3  # one fills, one is being reduced, and a tied embedding holds one all through backward
 
@@ -16,9 +16,9 @@ def staging_sizes(buckets: Sequence[Bucket]) -> list[int]:
 
 
 class Staging:
-    def __init__(self, buckets: Sequence[Bucket], peers: Peers) -> None:
+    def __init__(self, buckets: Sequence[Bucket], group: Group) -> None:
         sizes = staging_sizes(buckets)
-        self._free = list(peers.empty(sum(sizes), torch.uint8).split(sizes)) if sizes else []
+        self._free = list(group.empty(sum(sizes), torch.uint8).split(sizes)) if sizes else []
         self._lent: dict[int, Tensor] = {}
 
     def lend(self, bucket: Bucket) -> Tensor | None:

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from rankwise.distributed.group import Group
 from rankwise.errors import TrainingError
 from rankwise.parallel.data.interception import surround
-from rankwise.parallel.data.peers import Peers
 from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
 PATIENCE_SECONDS = 10.0
@@ -18,8 +18,8 @@ PATIENCE_SECONDS = 10.0
 class WholeTensors:
     """Puts whole stand-ins, on the CPU, in place of a module's parameters for the length of one call."""
 
-    def __init__(self, flats: Sequence[FlatWeights], peers: Peers, rest: Callable[[], None]) -> None:
-        self._flats, self._peers, self._rest = flats, peers, rest
+    def __init__(self, flats: Sequence[FlatWeights], group: Group, rest: Callable[[], None]) -> None:
+        self._flats, self._group, self._rest = flats, group, rest
         self._busy = False
 
     def serve(self, model: nn.Module) -> None:
@@ -32,9 +32,9 @@ class WholeTensors:
         """Collective, but a rank that is left alone raises instead of hanging."""
         wanted = [] if self._busy else self._members_in(module)
         stand_ins = {}
-        if wanted and self._peers.size > 1 and not self._peers.all_arrive(PATIENCE_SECONDS):
+        if wanted and self._group.size > 1 and not self._group.try_barrier(PATIENCE_SECONDS):
             raise TrainingError(
-                f"Rank {self._peers.world_ranks[self._peers.rank]} asked for the whole weights, but the other ranks, "
+                f"Rank {self._group.world_ranks[self._group.rank]} asked for the whole weights, but the other ranks, "
                 f"which hold the rest, did not within {PATIENCE_SECONDS:g} s. Call state_dict() on every rank (after "
                 "a barrier, if some may be late), then save the result on one."
             )
@@ -49,7 +49,7 @@ class WholeTensors:
             return own
         with torch.inference_mode(False):
             whole = own.new_empty(flat.bucket.numel)
-            self._peers.all_gather(whole, own).wait()
+            flat.group.wait(flat.group.all_gather(whole, own))
         return whole
 
     @contextmanager

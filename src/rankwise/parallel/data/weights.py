@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rankwise.distributed.group import Group
 from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.buckets import Bucket
 from rankwise.parallel.data.edits import EditGuard, refuse_conversion
-from rankwise.parallel.data.peers import Peers
 
 
 class Slice(NamedTuple):
@@ -44,13 +44,13 @@ class FlatWeights:
     """One bucket's weights. `whole` is None where a rank keeps only `own`; `master` is `own` unless that is 16-bit."""
 
     def __init__(
-        self, bucket: Bucket, parameters: dict[str, nn.Parameter], peers: Peers, zero: int, whole: Tensor | None
+        self, bucket: Bucket, parameters: dict[str, nn.Parameter], group: Group, zero: int, whole: Tensor | None
     ) -> None:
-        self.bucket, self.whole, self._peers, self._zero = bucket, whole, peers, zero
-        kind, numel = bucket.kind, bucket.numel // (peers.size if zero else 1)
-        first = peers.rank * numel if zero else 0
+        self.bucket, self.whole, self.group, self._zero = bucket, whole, group, zero
+        kind, numel = bucket.kind, bucket.numel // (group.size if zero else 1)
+        first = group.rank * numel if zero else 0
         self.own_range = slice(first, first + numel)
-        self.own = torch.empty(numel, dtype=kind.dtype, device=peers.device) if whole is None else whole[self.own_range]
+        self.own = torch.empty(numel, dtype=kind.dtype, device=group.device) if whole is None else whole[self.own_range]
         self.master = torch.empty_like(self.own, dtype=kind.master_dtype) if kind.has_master else self.own
         self.members = [
             self._place(name, parameters[name], *bounds)
@@ -80,14 +80,14 @@ class FlatWeights:
 
     @torch.no_grad()
     def _take_values(self) -> None:
-        """Start from rank 0's values. Those of meta parameters are left for the caller to fill."""
+        """Start from the group's first rank's values. Those of meta parameters are left for the caller to fill."""
         real = [member for member in self.members if not member.parameter.is_meta]
         if not real:
             return
         values = self.master.new_zeros(self.bucket.numel)
         for member in real:
             member.view(values).copy_(member.parameter)
-        self._peers.broadcast(values)
+        self.group.broadcast(values)
         self.master.copy_(values[self.own_range])
         if self.whole is not None and self._zero < 3:
             self.whole.copy_(values)
@@ -163,34 +163,45 @@ def _move(parameter: nn.Parameter, data: Tensor) -> None:
 
 def carve(
     buckets: Sequence[Bucket],
+    groups: Sequence[Group],
     dtype_of: Callable[[Bucket], torch.dtype],
-    allocate: Callable[[int, torch.dtype], Tensor | None],
+    allocate: Callable[[Group, int, torch.dtype], Tensor | None] = Group.empty,
 ) -> list[Tensor | None]:
-    """A flat buffer for each bucket, cut from one allocation a dtype, since each may cost a file descriptor."""
+    """A flat buffer for each bucket, cut from one allocation a group and dtype, as each may cost a file descriptor.
+
+    If any allocation fails on any rank of `groups[0]`, which contains the other groups, every buffer is None.
+    """
     buffers: list[Tensor | None] = [None] * len(buckets)
-    for dtype in dict.fromkeys(map(dtype_of, buckets)):
-        numels = {index: bucket.numel for index, bucket in enumerate(buckets) if dtype_of(bucket) == dtype}
-        if (arena := allocate(sum(numels.values()), dtype)) is None:
-            return [None] * len(buckets)
-        for index, buffer in zip(numels, arena.split(list(numels.values())), strict=True):
-            buffers[index] = buffer.data  # with a version counter of its own
-    return buffers
+    keys = [(groups[bucket.kind.group], dtype_of(bucket)) for bucket in buckets]
+    for group, dtype in dict.fromkeys(keys):
+        numels = {index: buckets[index].numel for index, key in enumerate(keys) if key == (group, dtype)}
+        if (arena := allocate(group, sum(numels.values()), dtype)) is not None:
+            for index, buffer in zip(numels, arena.split(list(numels.values())), strict=True):
+                buffers[index] = buffer.data  # with a version counter of its own
+    (failures,) = groups[0].all_reduce_ints([sum(buffer is None for buffer in buffers)])
+    return [None] * len(buckets) if failures else buffers
 
 
 class Weights:
     """All of a replica's weights."""
 
     def __init__(
-        self, buckets: Sequence[Bucket], parameters: dict[str, nn.Parameter], peers: Peers, zero: int, share: bool
+        self,
+        buckets: Sequence[Bucket],
+        parameters: dict[str, nn.Parameter],
+        groups: Sequence[Group],
+        zero: int,
+        share: bool,
     ) -> None:
-        self._peers, self._zero = peers, zero
+        self._zero = zero
         wholes: Sequence[Tensor | None] = [None] * len(buckets)
         if zero == 0:
-            wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=peers.device) for bucket in buckets]
+            wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=groups[0].device) for bucket in buckets]
         elif zero < 3 or share:
-            wholes = carve(buckets, lambda bucket: bucket.kind.dtype, peers.empty if zero < 3 else peers.empty_shared)
+            wholes = carve(buckets, groups, lambda b: b.kind.dtype, Group.empty if zero < 3 else Group.empty_shared)
         self.flats = [
-            FlatWeights(bucket, parameters, peers, zero, whole) for bucket, whole in zip(buckets, wholes, strict=True)
+            FlatWeights(bucket, parameters, groups[bucket.kind.group], zero, whole)
+            for bucket, whole in zip(buckets, wholes, strict=True)
         ]
 
     def return_moved(self, model: nn.Module) -> None:
@@ -208,9 +219,9 @@ class Weights:
             if frozen_too or flat.bucket.kind.trainable:
                 flat.round_master()
                 if self._zero in (1, 2) and flat.whole is not None:
-                    works.append(self._peers.all_gather(flat.whole, flat.own))
-        for work in works:
-            self._peers.wait(work)
+                    works.append((flat.group, flat.group.all_gather(flat.whole, flat.own)))
+        for group, work in works:
+            group.wait(work)
 
     @contextmanager
     def whole_shapes(self) -> Iterator[None]:

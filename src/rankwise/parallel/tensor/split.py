@@ -35,11 +35,6 @@ class SplitModel:
         self.token_loss = loss
         self._group = group
 
-    @property
-    def wait_seconds(self) -> float:
-        """The time spent in this model's collectives so far."""
-        return self._group.wait_seconds
-
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
         if self._group.size > 1:

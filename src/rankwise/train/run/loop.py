@@ -17,8 +17,7 @@ import torch.distributed as dist
 
 from rankwise.checkpoint.folder import remove_save, saves_in, writing
 from rankwise.data.batches import Sequences
-from rankwise.distributed.agreement import gather_from_all, on_first_rank
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.agreement import on_first_rank, require_same
 from rankwise.distributed.launch.resources import threads_per_rank
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
@@ -65,9 +64,6 @@ class Run:
         self._last_save = setup.saved.path if setup.saved else None
         self._saves_to_replace = on_first_rank(self._check_outputs)
         self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
-        dp = Axes.of(self.mesh).dp
-        self._training = Sequences(setup.corpus, setup.seq, dp.rank, dp.size)
-        self._held_out = Sequences(setup.held_out, setup.seq, dp.rank, dp.size) if setup.held_out else None
         torch.manual_seed(self._options.seed)
         self.trainer = parallelize(
             setup.model,
@@ -77,6 +73,9 @@ class Run:
             weights=setup.weights,
             **asdict(settings_of(self._options, setup.sizes)),
         )
+        share = self.trainer.data_rank, self.trainer.data_size
+        self._training = Sequences(setup.corpus, setup.seq, *share)
+        self._held_out = Sequences(setup.held_out, setup.seq, *share) if setup.held_out else None
         self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
         self._last_update_position = max(self._sequences_done - setup.sizes.batch, 0)
         self._last_step: StepRecord | None = None
@@ -90,13 +89,7 @@ class Run:
         own["out"] = self._options.out is not None
         own["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
         own["eval_data"] = self.setup.held_out and self.setup.held_out.digest[:12]
-        first, *others = gather_from_all(own)
-        for rank, theirs in enumerate(others, start=1):
-            for name in (name for name in first if first[name] != theirs[name]):
-                raise InputError(
-                    f"{flag(name)} is {first[name]} on rank 0 and {theirs[name]} on rank {rank}. "
-                    "Give every rank the same flags and files."
-                )
+        require_same({flag(name): value for name, value in own.items()}, "Give every rank the same flags and files.")
 
     def _check_outputs(self) -> list[Path]:
         """Returns another run's saves in --out, of which only --overwrite allows any."""

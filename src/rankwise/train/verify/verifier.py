@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from rankwise.checkpoint.sharded_state import Scattered, ShardedState
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
-from rankwise.distributed.axes import Axes
+from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError, RankwiseError, TrainingError
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
@@ -47,7 +47,7 @@ class Verifier:
     plan: Plan
     """As the user gave it."""
     settings: Settings
-    axes: Axes
+    roles: Roles
     device: torch.device
     unsplit: Unsplit | None
     """Until the tp plan has been checked."""
@@ -72,7 +72,7 @@ class Verifier:
     ) -> float:
         """Collective. `step` leaves this batch's gradients in `sharded_state`, and returns its loss."""
         share = tree_map_only(Tensor, Tensor.cpu, dict(batch) if isinstance(batch, Mapping) else batch)
-        is_first = self.axes.tp.rank == self.axes.pp.rank == 0
+        is_first = self.roles.same_batch.rank == 0
         shares = [each for each in gather_from_all(share if is_first else None) if each]
         trained = gather_from_all({piece.name: piece.tensor.requires_grad for piece in sharded_state.parameters})
         trains = {name: flag for of_rank in trained for name, flag in of_rank.items()}

@@ -1,0 +1,67 @@
+"""The groups that training uses, each named for its role. Only `ROLE_AXES` knows which axes of a layout make one."""
+
+from math import prod
+from typing import NamedTuple
+
+from rankwise.distributed.group import Group
+from rankwise.errors import InputError
+from rankwise.layout import Layout
+
+AXES = ("tp", "dp", "pp")
+
+ROLE_AXES = {
+    "data": ("dp",),
+    "tokens": ("dp",),
+    "gradient": ("dp",),
+    "same_batch": ("tp", "pp"),
+    "tensor": ("tp",),
+    "pipeline": ("pp",),
+}
+
+
+class Roles(NamedTuple):
+    """This rank's group for each role: the ranks that differ from it only along that role's axes.
+
+    Attributes:
+        data: take different rows of the global batch.
+        tokens: compute on different tokens, so token counts and losses add up over them.
+        gradient: hold the same parameters. ZeRO shards over them, and by default they reduce every gradient.
+        same_batch: must be given the same rows.
+        tensor: hold the parts of one layer.
+        pipeline: hold the stages of one model.
+        world: all ranks.
+    """
+
+    data: Group
+    tokens: Group
+    gradient: Group
+    same_batch: Group
+    tensor: Group
+    pipeline: Group
+    world: Group
+
+    @property
+    def wait_seconds(self) -> float:
+        return sum(group.wait_seconds for group in self)
+
+
+def axis_sizes(layout: Layout) -> dict[str, int]:
+    """The size of each of `AXES`, 1 where the layout leaves it out."""
+    sizes = {name: layout.size(name) if name in layout else 1 for name in AXES}
+    if prod(sizes.values()) != layout.world_size:
+        raise InputError(
+            f"Training needs a layout whose ranks are divided among {', '.join(AXES[:-1])} and {AXES[-1]} alone, "
+            f"not {layout.spec()}. Use, for example, Layout(tp=2, dp=-1)."
+        )
+    return sizes
+
+
+def role_ranks(layout: Layout, role: str) -> list[list[int]]:
+    """The world ranks of each of the groups that have this role."""
+    others = [
+        layout.node(name) for name, size in axis_sizes(layout).items() if size > 1 and name not in ROLE_AXES[role]
+    ]
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for rank in range(layout.world_size):
+        groups.setdefault(tuple(node.coordinate(rank) for node in others), []).append(rank)
+    return list(groups.values())
