@@ -18,8 +18,8 @@ trainer = rw.parallelize(model, mesh, partial(torch.optim.AdamW, lr=0.01), zero=
 
 
 def counting(step):
-    """This dp rank's share of a batch. Its tp and pp peers must get the same one."""
-    generator = torch.Generator().manual_seed(step * mesh.size("dp") + mesh.rank("dp"))
+    """This rank's share of a batch. Ranks with the same `data_rank` must get the same one."""
+    generator = torch.Generator().manual_seed(step * trainer.data_size + trainer.data_rank)
     ids = (torch.randint(100, (8, 1), generator=generator) + torch.arange(16)) % 100
     return {"input_ids": ids, "labels": ids}
 

@@ -42,7 +42,7 @@ plan = rw.Plan(
 mesh = rw.init(rw.Layout(tp=2, dp=-1, pp=2))
 trainer = rw.parallelize(Regressor(), mesh, partial(torch.optim.AdamW, lr=0.003), plan=plan, microbatches=2)
 
-generator = torch.Generator().manual_seed(mesh.rank("dp"))
+generator = torch.Generator().manual_seed(trainer.data_rank)
 for step in range(31):
     features = torch.randn(32, 16, generator=generator)
     result = trainer.step({"features": features, "labels": features.sum(1, keepdim=True)})

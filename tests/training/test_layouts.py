@@ -17,7 +17,7 @@ def train(layout, family, tied, settings, device="cpu"):
     # Only rank 0's weights count, however the others were seeded.
     model = tiny_model(family, tied=tied, seed=mesh.rank())
     trainer = rw.parallelize(model, mesh, SGD, clip=CLIP, audit_every=3, **settings)
-    results = [trainer.step(share(batch, mesh.rank("dp"), mesh.size("dp"))) for batch in batches()]
+    results = [trainer.step(share(batch, trainer.data_rank, trainer.data_size)) for batch in batches()]
     return [(result.loss, result.grad_norm) for result in results], trainer.full_state_dict()
 
 
