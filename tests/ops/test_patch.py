@@ -75,6 +75,15 @@ def test_a_monkey_patched_class_is_not_stock(monkeypatch):
     assert module("x") == "xx"
 
 
+def test_a_users_class_is_not_stock_even_under_torchs_decorator():
+    class Own(nn.Identity):
+        @torch.no_grad()
+        def forward(self, input):
+            return -input
+
+    assert not patch.is_stock(Own())
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_with_kernels_uses_its_own_weights_and_compiles(duplicate):
     plain = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3))

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rankwise as rw
 from rankwise.distributed.group import Group
+from rankwise.ops.patch import Level, wrap
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.pipeline.tuning import ScheduleTuner
 from rankwise.plan import Plan
@@ -39,7 +40,7 @@ def chosen(recompute=False, **options):
     model = nn.Sequential(*(stack(4) for _ in range(4)))
     pipeline = cut(model, schedule="auto", microbatches=6, **options)
     for block in pipeline.blocks if recompute else []:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
     assert pipeline.choice() is None
     pipeline.run(rows(6, size=64), partial(squared, model))
     return pipeline

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError
+from rankwise.ops.patch import Level, wrap
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.plan import Plan
@@ -104,7 +105,7 @@ def peak_activations(kind, count, recompute):
         block.mlp.down_proj.register_forward_hook(note)
         block.input_layernorm.register_forward_hook(note)
         if recompute:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
     batch = batches(1, size=count + 1, length=4)[0]
     gc.disable()
     try:

@@ -94,7 +94,8 @@ def wrapped(module: nn.Module, level: Level, wrapper: Wrapper) -> Iterator[None]
     try:
         yield
     finally:
-        del vars(module)["forward"], vars(module)[_STACKS]
+        for key in ("forward", _STACKS):
+            vars(module).pop(key, None)
         vars(module).update(earlier)
 
 
@@ -131,8 +132,10 @@ def is_stock(module: nn.Module) -> bool:
     stack = _live_stack(module)
     if stack.is_instance_attribute if stack else "forward" in vars(module):
         return False
-    # By its globals, since `functools.wraps` gives a monkey patch the `__module__` of what it replaces.
-    return is_stock_package(getattr(getattr(type(module), "forward", None), "__globals__", {}).get("__name__"))
+    forward = getattr(type(module), "forward", None)
+    # `functools.wraps` hides a monkey patch from `__module__`, and a stock decorator hides its target from the globals.
+    origins = getattr(forward, "__module__", None), getattr(forward, "__globals__", {}).get("__name__")
+    return all(map(is_stock_package, origins))
 
 
 def is_stock_package(name: str | None) -> bool:

@@ -65,11 +65,8 @@ class ActionTimer:
 
     def idle_seconds(self) -> float:
         intervals = self.intervals()
-        return (
-            max(0.0, intervals[-1].end - self._epoch - sum(interval.end - interval.start for interval in intervals))
-            if intervals
-            else 0.0
-        )
+        busy = sum(end - start for _, start, end in intervals)
+        return max(0.0, intervals[-1].end - self._epoch - busy) if intervals else 0.0
 
 
 @dataclass(frozen=True)
