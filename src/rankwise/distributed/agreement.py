@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, RankwiseError, gather_or_raise, name_ranks
 
@@ -19,7 +20,7 @@ _DIFFERENCE = "{name} is {first} on rank {first_rank} and {other} on rank {other
 
 def wire_device() -> str:
     """Where a tensor that the host reads should travel: the CPU, unless the backend is NCCL alone."""
-    return dist.distributed_c10d._get_object_coll_device()
+    return _compat.object_collective_device()
 
 
 def gather_from_all(value: T) -> list[T]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from rankwise import _compat
 from rankwise.distributed.agreement import gather_from_all, require_same
 from rankwise.distributed.group import Group
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, choose_device, find_job, world
@@ -154,7 +155,7 @@ def _resolved_spec(layout: Layout, world_size: int) -> str:
 
 def _default_group_timeout() -> timedelta:
     """torch gives a new group its own default timeout, not its parent's, and has no public way to read one."""
-    group = dist.distributed_c10d._get_default_group()
+    group = _compat.default_group()
     for device in group._device_types:
         options = getattr(group._get_backend(device), "options", None)
         if options is not None:
