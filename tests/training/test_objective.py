@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import rankwise as rw
-from rankwise.hf.labels import for_next_tokens
+from rankwise.hf.models import for_next_tokens
 from rankwise.ops import cross_entropy
 from tests.models import VOCABULARY, assert_same_weights, batches, tiny_model
 

@@ -49,7 +49,7 @@ class Stored:
     @classmethod
     def stacked(cls, tensors: Sequence["Stored"], dim: int) -> "Stored":
         """As `torch.stack`."""
-        return cls.joined([tensor._unsqueezed(dim % (len(tensor.shape) + 1)) for tensor in tensors], dim)
+        return cls.joined([tensor.unsqueezed(dim % (len(tensor.shape) + 1)) for tensor in tensors], dim)
 
     def equals(self, other: "Stored") -> bool:
         """Whether both are stored in the same boxes, with the same values."""
@@ -57,7 +57,7 @@ class Stored:
             torch.equal(mine.mapped(), theirs.mapped()) for mine, theirs in zip(self.parts, other.parts, strict=True)
         )
 
-    def _unsqueezed(self, dim: int) -> "Stored":
+    def unsqueezed(self, dim: int) -> "Stored":
         parts = (part._replace(box=(*part.box[:dim], (0, 1), *part.box[dim:])) for part in self.parts)
         return Stored((*self.shape[:dim], 1, *self.shape[dim:]), tuple(parts))
 

@@ -51,10 +51,10 @@ class ScheduleTuner:
             return self
         small = replace(self, microbatches=min(self.microbatches, 4 * self.ranks))
         nearby = [replace(small, stage_blocks=stage_blocks) for stage_blocks in neighbours(self.stage_blocks)]
-        candidates = sorted(filter(ScheduleTuner._uses_every_rank, nearby), key=ScheduleTuner._bound)
-        best, to_beat = small, small._estimated_step() * _WORTHWHILE
+        candidates = sorted(filter(ScheduleTuner.uses_every_rank, nearby), key=ScheduleTuner.bound)
+        best, to_beat = small, small.estimated_step() * _WORTHWHILE
         for candidate in candidates[:_MOST_CANDIDATES]:
-            if candidate._bound() < to_beat and (step := candidate._estimated_step()) < to_beat:
+            if candidate.bound() < to_beat and (step := candidate.estimated_step()) < to_beat:
                 best, to_beat = candidate, step * _WORTHWHILE
         return replace(self, stage_blocks=best.stage_blocks)
 
@@ -70,18 +70,18 @@ class ScheduleTuner:
         except InputError:  # the limit was met by the estimate and is just missed by the measured costs
             return fallback
 
-    def _uses_every_rank(self) -> bool:
+    def uses_every_rank(self) -> bool:
         return all(self._by_rank(self._sizes()))
 
     def _by_rank(self, amounts: Sequence[float]) -> list[float]:
         return [sum(amounts[stage] for stage in stages) for stages in stages_by_rank(self.stage_ranks)]
 
-    def _bound(self) -> float:
+    def bound(self) -> float:
         return lower_bound(
             self.stage_ranks, self.microbatches, self.estimate.per_stage(self.ranks, len(self.stage_ranks))
         )
 
-    def _estimated_step(self) -> float:
+    def estimated_step(self) -> float:
         try:
             return simulate(self._search(self.estimate), self.estimate).makespan
         except InputError:  # this cut cannot meet the limit

@@ -21,7 +21,7 @@ from rankwise.distributed.agreement import on_first_rank, require_same
 from rankwise.distributed.launch.resources import threads_per_rank
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
-from rankwise.hf.labels import for_next_tokens
+from rankwise.hf.models import for_next_tokens
 from rankwise.train.parallelize import parallelize
 from rankwise.train.run.optimizer import build_optimizer, set_rates
 from rankwise.train.run.options import flag
