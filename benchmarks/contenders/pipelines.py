@@ -10,7 +10,7 @@ from benchmarks.contenders import Contender, parallelized
 from benchmarks.workloads import ADAMW
 from rankwise.parallel.pipeline import preview
 from rankwise.schedules import KINDS
-from rankwise.train.planning import complete_plan
+from rankwise.train.settings import complete_plan
 
 
 class LlamaStage(nn.Module):

@@ -1,9 +1,9 @@
-"""What one module adds to `state_dict()` beside its parameters: persistent buffers and extra state.
+"""The state of modules beside their parameters: buffers, extra state and training mode.
 
-These functions visit no child and no parameter, so they need no communication when the model is sharded.
+These functions read no parameter, so they need no communication when the model is sharded.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -76,3 +76,19 @@ def _restore_buffers(
         for table, earlier in ((vars(module), attributes), (_compat.own_buffers(module), buffers)):
             table.clear()
             table.update(earlier)
+
+
+@contextmanager
+def evaluating(model: nn.Module, paths: Collection[str] | None = None) -> Iterator[None]:
+    """Evaluation mode for the whole model; or for the modules at `paths`, but not their children."""
+    modes = {module: module.training for path, module in model.named_modules() if paths is None or path in paths}
+    try:
+        if paths is None:
+            model.eval()  # a model may override it
+        else:
+            for module in modes:
+                module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

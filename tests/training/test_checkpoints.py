@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import MultiStepLR
 
 import rankwise as rw
 from rankwise.checkpoint import folder
-from rankwise.checkpoint.sharded_state import Piece
+from rankwise.checkpoint.sharded_state import LocalShard
 from rankwise.checkpoint.tensors import SavedTensors
 from rankwise.shards import Shard
 from tests.models import assert_same_weights, batches, share, tiny_model
@@ -58,9 +58,9 @@ def stored_tensors(path):
     saved, tensors = SavedTensors(save, manifest), {}
     for name, entry in manifest["tensors"].items():
         if name.startswith("model/"):
-            piece = Piece(name.removeprefix("model/"), Shard.whole(entry["shape"]), 0, torch.empty(entry["shape"]))
-            saved.read_weights(piece)
-            tensors[piece.name] = {"weights": piece.tensor, **saved.optimizer_state(piece)}
+            local = LocalShard(name.removeprefix("model/"), Shard.whole(entry["shape"]), 0, torch.empty(entry["shape"]))
+            saved.read_weights(local)
+            tensors[local.name] = {"weights": local.tensor, **saved.optimizer_state(local)}
     return tensors
 
 

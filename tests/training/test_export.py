@@ -243,7 +243,7 @@ def write(folder, files):
 def replace_files(folder):
     write(publishing.begin(folder), {name: content for name, content in NEW.items() if name != "log"})
     publishing.publish(folder, [folder / "adapter", folder / "templates/a"])
-    publishing.settle(folder)
+    publishing.finalize(folder)
 
 
 class Killed(BaseException):
@@ -276,7 +276,7 @@ def test_a_kill_at_any_moment_leaves_the_old_files_or_the_new(tmp_path, links):
             except Killed:
                 seen.append(found := contents(folder))
         assert found in (OLD, NEW) or (not links and "config.json" not in found)
-        publishing.settle(folder)
+        publishing.finalize(folder)
         assert contents(folder) == found
         assert not any(file.is_symlink() for file in folder.rglob("*") if file.name != "shard-1")
         assert (folder / "log").stat().st_ino == log

@@ -101,9 +101,9 @@ def test_buffers_follow_the_first_rank_as_under_ddp(ranks, tmp_path):
 
 
 def skip_a_step():
-    for layout, microbatches in [(dict(dp=2), 1), (dict(pp=2), 2)]:
+    for layout, settings in [(dict(dp=2), {}), (dict(dp=2), dict(zero=3)), (dict(pp=2), dict(microbatches=2))]:
         plan = rw.Plan(blocks="", loss=loss_of)
-        trainer = make(network(), layout, plan=plan, microbatches=microbatches)
+        trainer = make(network(), layout, plan=plan, **settings)
         trainer.step(own(trainer, rows(0)))
         before, poisoned = trainer.full_state_dict(), rows(1)
         poisoned["x"][0, 0] = torch.nan

@@ -26,15 +26,15 @@ def require_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer
 
 
 def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None) -> Iterator[str]:
-    for piece in sharded_state.pieces:
-        values = piece.share(piece.tensor)[0]
+    for local in sharded_state.local_shards:
+        values = local.own_slice(local.tensor)[0]
         # A tensor that is not trained may hold infinities on purpose, as a mask does.
-        if not _is_finite(values) and (piece.tensor.requires_grad or values.float().isnan().any()):
-            yield piece.name
-    for piece in sharded_state.parameters:
-        for key, value in optimizer.state.get(piece.tensor, {}).items() if optimizer else ():
+        if not _is_finite(values) and (local.tensor.requires_grad or values.float().isnan().any()):
+            yield local.name
+    for local in sharded_state.parameters:
+        for key, value in optimizer.state.get(local.tensor, {}).items() if optimizer else ():
             if not _is_finite(value):
-                yield f"The optimizer's {key} for {piece.name}"
+                yield f"The optimizer's {key} for {local.name}"
 
 
 def _is_finite(value: Any) -> bool:

@@ -41,18 +41,18 @@ class SavedModules:
         self._resized = set(map(unwrapped, manifest.get("resized", ())))
         # For each module's path, the names of its entries in the checkpoint.
         self._names: dict[str, dict[str, str]] = {}
-        parameters = set(map(unwrapped, sharded_state.catalog.parameters))
+        parameters = set(map(unwrapped, sharded_state.metadata.parameters))
         for name in (*tensors.names, *self._values):
             if name not in parameters:
                 path, _, key = name.rpartition(".")
                 self._names.setdefault(path, {})[key] = name
 
-    def check_fit(self) -> None:
+    def check_compatible(self) -> None:
         """As strict as `load_state_dict`, but for entries that either model has resized, or has not yet filled."""
-        known = set(map(unwrapped, self._sharded_state.catalog.modules))
+        known = set(map(unwrapped, self._sharded_state.metadata.modules))
         for path, names in self._names.items():
             for name in names.values() if path not in known else ():
-                raise self._tensors.misfit(name, "absent")
+                raise self._tensors.mismatch(name, "absent")
         resized = self._resized | set(map(unwrapped, self._sharded_state.resized()))
         for module, key, name in self._entries():
             is_saved = name in self._tensors.shapes or name in self._values
@@ -64,7 +64,7 @@ class SavedModules:
             else:
                 here, fits = "absent", key in _compat.own_buffers(module)
             if not fits and name not in resized:
-                raise self._tensors.misfit(name, here)
+                raise self._tensors.mismatch(name, here)
 
     def restore(self) -> None:
         written: set[Tensor] = set()

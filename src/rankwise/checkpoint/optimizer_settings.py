@@ -9,29 +9,31 @@ from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.values import decode, encode
 from rankwise.errors import CheckpointError
 
-Settings = dict[str, Any]
-_ABOUT_THE_PROCESS = ("params", "param_names", "fused", "foreach", "capturable")
+OptimizerSettings = dict[str, Any]
+_UNSAVED_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def describe(optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None, sharded_state: ShardedState) -> Settings:
-    names = {piece.tensor: piece.name for piece in sharded_state.parameters}
+def describe(
+    optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None, sharded_state: ShardedState
+) -> OptimizerSettings:
+    names = {local.tensor: local.name for local in sharded_state.parameters}
     groups = [
         {
             "names": [names[tensor] for tensor in group["params"] if tensor in names],
-            "options": {key: encode(value) for key, value in group.items() if key not in _ABOUT_THE_PROCESS},
+            "options": {key: encode(value) for key, value in group.items() if key not in _UNSAVED_OPTIONS},
         }
         for group in optimizer.param_groups
     ]
     return {"groups": groups, "scheduler": encode(scheduler and scheduler.state_dict())}
 
 
-def closest(saved: list[Settings], own: Settings) -> Settings:
+def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> OptimizerSettings:
     """Of the settings that the saving ranks had, those whose groups hold most of the same parameters as ours."""
 
-    def options(settings: Settings) -> list[set[str]]:
+    def options(settings: OptimizerSettings) -> list[set[str]]:
         return [set(group["options"]) - {"initial_lr"} for group in settings["groups"]]
 
-    def shared_names(settings: Settings) -> int:
+    def shared_names(settings: OptimizerSettings) -> int:
         pairs = zip(settings["groups"], own["groups"], strict=True)
         return sum(len(set(theirs["names"]) & set(ours["names"])) for theirs, ours in pairs)
 
@@ -48,7 +50,10 @@ def closest(saved: list[Settings], own: Settings) -> Settings:
 
 
 def restore(
-    settings: Settings, states: dict[torch.Tensor, Any], optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None
+    settings: OptimizerSettings,
+    states: dict[torch.Tensor, Any],
+    optimizer: torch.optim.Optimizer,
+    scheduler: LRScheduler | None,
 ) -> None:
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     current = optimizer.state_dict()

@@ -37,7 +37,7 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
         "layout": state.layout,
         "seed": state.rng.seed,
         "progress": on_first_rank(lambda: {key: encode(value) for key, value in progress.items()}),
-        "ties": {key: name for key, name in state.sharded_state.catalog.names.items() if key != name},
+        "ties": {key: name for key, name in state.sharded_state.metadata.names.items() if key != name},
         **modules.merge(together(lambda: modules.describe(state.sharded_state))),
         "optimizer_settings": list({repr(each): each for each in settings}.values()),
     }
@@ -59,9 +59,9 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     saved = tensors.SavedTensors(source, manifest)
     saved_modules = modules.SavedModules(saved, manifest, state.sharded_state)
 
-    def check() -> optimizer_settings.Settings:
-        saved.check_fit(state.sharded_state)
-        saved_modules.check_fit()
+    def check() -> optimizer_settings.OptimizerSettings:
+        saved.check_compatible(state.sharded_state)
+        saved_modules.check_compatible()
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
                 folder.verify_file(source / name, recorded)
@@ -70,11 +70,11 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
 
     settings = together(check)[dist.get_rank()]
     with state.editing():
-        for piece in state.sharded_state.parameters:
-            saved.read_weights(piece)
+        for local in state.sharded_state.parameters:
+            saved.read_weights(local)
     saved_modules.restore()
     state.optimizer.state.clear()
-    states = {piece.tensor: saved.optimizer_state(piece) for piece in state.sharded_state.parameters}
+    states = {local.tensor: saved.optimizer_state(local) for local in state.sharded_state.parameters}
     optimizer_settings.restore(settings, states, state.optimizer, state.scheduler)
 
     progress = {key: decode(value) for key, value in manifest["progress"].items()}

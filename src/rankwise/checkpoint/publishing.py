@@ -2,7 +2,7 @@
 
 One rename cannot replace several files, and the folder itself may be a mount point or hold open logs. So each name
 first becomes a symbolic link through `current`, which leads to hard links of the old files. Renaming `current` then
-switches every name to the new files, and `settle` turns the links back into plain files.
+switches every name to the new files, and `finalize` turns the links back into plain files.
 """
 
 import errno
@@ -21,14 +21,14 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EML
 def begin(folder: Path) -> Path:
     """An empty folder in which to write the new files."""
     folder.mkdir(parents=True, exist_ok=True)
-    settle(folder)
+    finalize(folder)
     draft = folder / _STAGING / "new"
     draft.mkdir(parents=True)
     return draft
 
 
 def publish(folder: Path, obsolete: Iterable[Path]) -> None:
-    """Switch to the draft's files, and away from the `obsolete` ones. Call `settle` next, whether or not this fails."""
+    """Switch to the draft's files, and away from the `obsolete` ones. Call `finalize` next, even if this fails."""
     staging = folder / _STAGING
     new = _files(staging / "new")
     names = sorted({*new, *(file.relative_to(folder) for file in obsolete)})
@@ -48,7 +48,7 @@ def publish(folder: Path, obsolete: Iterable[Path]) -> None:
         sync(staging)
 
 
-def settle(folder: Path) -> None:
+def finalize(folder: Path) -> None:
     """Make plain files of whichever set is current, and remove the other. It also recovers from a kill."""
     staging = folder / _STAGING
     names = {*_files(staging / "old"), *_files(staging / "new")}

@@ -1,4 +1,4 @@
-"""The pieces of the whole model that this rank holds, whatever mix of tp, pp and ZeRO made them."""
+"""The shards of the whole model that this rank holds, under any mix of tp, pp and ZeRO."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,32 +18,32 @@ from rankwise.shards import Box, Shard, extents, whole_box, within
 
 
 @dataclass(frozen=True)
-class Piece:
+class LocalShard:
     """`tensor` is this rank's `shard` of a parameter or buffer, flattened, from element `start` on."""
 
     name: str
     shard: Shard
     start: int
     tensor: Tensor
-    copy: int = 0
-    copies: int = 1
-    """So many data-parallel ranks hold this same piece. They divide the work of counting and saving it."""
+    replica_rank: int = 0
+    replicas: int = 1
+    """So many data-parallel ranks hold this same shard. They divide the work of counting and saving it."""
 
-    def share(self, values: Tensor) -> tuple[Tensor, int]:
-        """This copy's run of `values` (the weights, their gradient or an optimizer state), and where it starts."""
+    def own_slice(self, values: Tensor) -> tuple[Tensor, int]:
+        """This replica's slice of `values` (the weights, their gradient or an optimizer state), and where it starts."""
         flat = values.detach().reshape(-1)
-        first, last = len(flat) * self.copy // self.copies, len(flat) * (self.copy + 1) // self.copies
+        first, last = (len(flat) * rank // self.replicas for rank in (self.replica_rank, self.replica_rank + 1))
         return flat[first:last], self.start + first
 
     def owned(self, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
         """The boxes of `values` that no other rank counts."""
-        return self.shard.boxes(*self.share(values), owned_only=True)
+        return self.shard.boxes(*self.own_slice(values), owned_only=True)
 
 
 @dataclass(frozen=True)
 class ShardedState:
-    catalog: StateMetadata
-    parameters: list[Piece]
+    metadata: StateMetadata
+    parameters: list[LocalShard]
     _model: nn.Module
     device: torch.device
     _owns: Mapping[str, bool]
@@ -54,28 +54,28 @@ class ShardedState:
     def of(
         cls,
         model: nn.Module,
-        catalog: StateMetadata,
+        metadata: StateMetadata,
         shards: Mapping[str, Shard],
-        replica: ZeroEngine,
+        engine: ZeroEngine,
         pipeline: Pipeline,
         roles: Roles,
     ) -> Self:
         """What several ranks hold is owned by the first of them."""
         parameters = []
-        for name, start, _, tensor in replica.slices:
+        for name, start, _, tensor in engine.slices:
             is_copy = name in pipeline.ties and pipeline.ties[name][0] != roles.pipeline.rank
             shard = replace(shards[name], owned=()) if is_copy else shards[name]
-            group = replica.group_of(name)
-            copy, copies = (0, 1) if replica.zero else (group.rank, group.size)
-            parameters.append(Piece(name, shard, start, tensor, copy, copies))
+            group = engine.group_of(name)
+            replica_rank, replicas = (0, 1) if engine.zero else (group.rank, group.size)
+            parameters.append(LocalShard(name, shard, start, tensor, replica_rank, replicas))
         owns = {
             path: owned and roles.tensor.rank == roles.gradient.rank == 0 for path, owned in pipeline.modules.items()
         }
-        sharded_state = cls(catalog, parameters, model, replica.group.device, owns, {})
+        sharded_state = cls(metadata, parameters, model, engine.group.device, owns, {})
         return replace(sharded_state, _initial_shapes=sharded_state._shapes())
 
     @property
-    def pieces(self) -> list[Piece]:
+    def local_shards(self) -> list[LocalShard]:
         return self.parameters + self.buffers()
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
@@ -92,12 +92,12 @@ class ShardedState:
             for key, value in read_state(module).items()
         }
 
-    def buffers(self) -> list[Piece]:
+    def buffers(self) -> list[LocalShard]:
         """The buffers, and the extra state that is a tensor, which this rank owns. A tie counts once."""
         state = self.module_state()
-        first_names = {name: self.catalog.names.get(_key(name), name) for name in state}
+        first_names = {name: self.metadata.names.get(_key(name), name) for name in state}
         return [
-            Piece(name, Shard.whole(value.shape), 0, value.to_dense().to(self.device))
+            LocalShard(name, Shard.whole(value.shape), 0, value.to_dense().to(self.device))
             for name, value in state.items()
             if isinstance(value, Tensor) and (first_names[name] == name or state.get(first_names[name]) is not value)
         ]
@@ -113,18 +113,20 @@ class ShardedState:
 
     def owned_gradients(self) -> Iterator[Tensor]:
         """Views that, over all ranks, count each element of the gradient once."""
-        for piece in self.parameters:
-            if (grad := piece.tensor.grad) is not None and piece.shard.owned == piece.shard.ranges:
-                yield piece.share(grad)[0]
+        for local in self.parameters:
+            if (grad := local.tensor.grad) is not None and local.shard.owned == local.shard.ranges:
+                yield local.own_slice(grad)[0]
             elif grad is not None:
-                yield from (view for _, view in piece.owned(grad))
+                yield from (view for _, view in local.owned(grad))
 
-    def weights(self) -> "Scattered":
+    def weights(self) -> "ShardedTensors":
         """The tensors of the model's `state_dict()`, as they are now."""
-        listed = self.catalog.shapes.keys() | self.catalog.names.keys()
-        known = self.catalog.parameters.keys() | self._initial_shapes.keys()
-        shown = (piece for piece in self.pieces if {piece.name, _key(piece.name)} & listed or piece.name not in known)
-        return Scattered(self.catalog, ((piece, piece.tensor) for piece in shown))
+        listed = self.metadata.shapes.keys() | self.metadata.names.keys()
+        known = self.metadata.parameters.keys() | self._initial_shapes.keys()
+        shown = (
+            local for local in self.local_shards if {local.name, _key(local.name)} & listed or local.name not in known
+        )
+        return ShardedTensors(self.metadata, ((local, local.tensor) for local in shown))
 
     def state_dict(self) -> dict[str, Any]:
         """Collective: the whole model's `state_dict()`, on rank 0's CPU. Other ranks get an empty dict."""
@@ -134,9 +136,9 @@ class ShardedState:
         extra = {key: value for of_rank in gather_from_all(own) for key, value in of_rank.items()}
         return {key: whole[name] for key, name in weights.names.items()} | extra if dist.get_rank() == 0 else {}
 
-    def gradients(self) -> "Scattered":
-        grads = ((piece, piece.tensor.grad) for piece in self.parameters if piece.tensor.grad is not None)
-        return Scattered(self.catalog, grads)
+    def gradients(self) -> "ShardedTensors":
+        grads = ((local, local.tensor.grad) for local in self.parameters if local.tensor.grad is not None)
+        return ShardedTensors(self.metadata, grads)
 
 
 def _key(path: str) -> str:
@@ -144,16 +146,16 @@ def _key(path: str) -> str:
     return path.replace("_checkpoint_wrapped_module.", "")
 
 
-class Scattered:
-    """Tensors that are spread over all ranks, which rank 0 can put together one at a time. Collective."""
+class ShardedTensors:
+    """Tensors that are sharded over all ranks, which rank 0 can gather one at a time. Collective."""
 
-    def __init__(self, catalog: StateMetadata, values: Iterable[tuple[Piece, Tensor]]) -> None:
-        self._wire = wire_device()
+    def __init__(self, metadata: StateMetadata, values: Iterable[tuple[LocalShard, Tensor]]) -> None:
+        self._device = wire_device()
         self._views: dict[str, list[tuple[Box, Tensor]]] = {}
         mine = []
-        for piece, tensor in values:
-            self._views[piece.name] = list(piece.owned(tensor))
-            mine.append((piece.name, piece.shard.shape, tensor.dtype, [box for box, _ in self._views[piece.name]]))
+        for local, tensor in values:
+            self._views[local.name] = list(local.owned(tensor))
+            mine.append((local.name, local.shard.shape, tensor.dtype, [box for box, _ in self._views[local.name]]))
         self.dtypes: dict[str, torch.dtype] = {}
         self._sources: dict[str, list[tuple[int, Box]]] = {}
         shapes = {}
@@ -161,10 +163,10 @@ class Scattered:
             for name, shape, dtype, boxes in held:
                 shapes[name], self.dtypes[name] = shape, dtype
                 self._sources.setdefault(name, []).extend((rank, box) for box in boxes)
-        self.shapes = {name: shapes[name] for name in catalog.shapes if name in shapes} | shapes
-        self.names = {key: name for key, name in catalog.names.items() if name in shapes}
+        self.shapes = {name: shapes[name] for name in metadata.shapes if name in shapes} | shapes
+        self.names = {key: name for key, name in metadata.names.items() if name in shapes}
         """Each key of the model's `state_dict()`, and the name that it is stored under."""
-        self.names |= {_key(name): name for name in shapes if name not in catalog.shapes}
+        self.names |= {_key(name): name for name in shapes if name not in metadata.shapes}
 
     def gather(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Those whole tensors, on rank 0's CPU. Other ranks get an empty dict."""
@@ -172,7 +174,7 @@ class Scattered:
             return {name: self._receive(name) for name in names}
         for name in names:
             for _, view in self._views.get(name, []):
-                dist.send(view.to(self._wire).contiguous(), 0)
+                dist.send(view.to(self._device).contiguous(), 0)
         return {}
 
     def _receive(self, name: str) -> Tensor:
@@ -183,7 +185,7 @@ class Scattered:
             if rank == 0:
                 target.copy_(own[box])
             else:
-                received = torch.empty(extents(box), dtype=whole.dtype, device=self._wire)
+                received = torch.empty(extents(box), dtype=whole.dtype, device=self._device)
                 dist.recv(received, rank)
                 target.copy_(received)
         return whole

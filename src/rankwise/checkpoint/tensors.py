@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.checkpoint import folder
-from rankwise.checkpoint.sharded_state import Piece, ShardedState
+from rankwise.checkpoint.sharded_state import LocalShard, ShardedState
 from rankwise.checkpoint.tensor_files import Part, Stored, TensorFiles
 from rankwise.checkpoint.values import decode, dtype_name, encode
 from rankwise.errors import CheckpointError
@@ -44,18 +44,18 @@ def write_part(
     def add_whole(name: str, tensor: Tensor) -> None:
         add(name, tuple(tensor.shape), tensor.dtype, iter([(whole_box(tensor.shape), tensor)]))
 
-    for piece in sharded_state.buffers():  # copied, since safetensors refuses tensors that overlap
-        add_whole(f"model/{piece.name}", piece.tensor.detach().clone())
-    for piece in sharded_state.parameters:
-        add(f"model/{piece.name}", piece.shard.shape, piece.tensor.dtype, piece.owned(piece.tensor))
-        for key, value in optimizer.state.get(piece.tensor, {}).items() if piece.tensor.numel() else ():
-            name, state = f"optimizer/{piece.name}/{key}", states.setdefault(piece.name, {})
-            if not isinstance(value, Tensor) or key == "step" or value.dim() == 0 < piece.tensor.dim():
+    for local in sharded_state.buffers():  # copied, since safetensors refuses tensors that overlap
+        add_whole(f"model/{local.name}", local.tensor.detach().clone())
+    for local in sharded_state.parameters:
+        add(f"model/{local.name}", local.shard.shape, local.tensor.dtype, local.owned(local.tensor))
+        for key, value in optimizer.state.get(local.tensor, {}).items() if local.tensor.numel() else ():
+            name, state = f"optimizer/{local.name}/{key}", states.setdefault(local.name, {})
+            if not isinstance(value, Tensor) or key == "step" or value.dim() == 0 < local.tensor.dim():
                 state[key] = {"value": encode(value)}
-            elif value.shape == piece.tensor.shape:
+            elif value.shape == local.tensor.shape:
                 state[key] = {"elementwise": name}
-                add(name, piece.shard.shape, value.dtype, piece.owned(value))
-            elif piece.copy == 0 and piece.shard.owned:
+                add(name, local.shard.shape, value.dtype, local.owned(value))
+            elif local.replica_rank == 0 and local.shard.owned:
                 state[key] = {"whole": name}
                 add_whole(name, value)
     for kind, generator_state in random.items():
@@ -99,37 +99,37 @@ class SavedTensors:
         )
         return Stored(tuple(entry["shape"]), tuple(parts))
 
-    def check_fit(self, sharded_state: ShardedState) -> None:
-        for name, shape in sharded_state.catalog.parameters.items():
+    def check_compatible(self, sharded_state: ShardedState) -> None:
+        for name, shape in sharded_state.metadata.parameters.items():
             if unwrapped(name) not in self.names or self.shapes[unwrapped(name)] != shape:
-                raise self.misfit(unwrapped(name), list(shape))
+                raise self.mismatch(unwrapped(name), list(shape))
 
-    def misfit(self, name: str, here: Any) -> CheckpointError:
+    def mismatch(self, name: str, here: Any) -> CheckpointError:
         there = list(self.shapes[name]) if name in self.names else "present" if here == "absent" else "absent"
         return CheckpointError(
             f"{self._save} is of another model: {name} is {there} there and {here} here. Nothing was loaded."
         )
 
-    def read_weights(self, piece: Piece) -> None:
-        self._files.read(self._stored_names[unwrapped(piece.name)], piece.shard, piece.tensor, piece.start)
+    def read_weights(self, local: LocalShard) -> None:
+        self._files.read(self._stored_names[unwrapped(local.name)], local.shard, local.tensor, local.start)
 
     def whole(self, name: str) -> Tensor:
         return self._whole(self._stored_names[name])
 
-    def optimizer_state(self, piece: Piece) -> dict[str, Any]:
-        return {key: self._state(piece, place) for key, place in self._states.get(unwrapped(piece.name), {}).items()}
+    def optimizer_state(self, local: LocalShard) -> dict[str, Any]:
+        return {key: self._state(local, place) for key, place in self._states.get(unwrapped(local.name), {}).items()}
 
     def random_state(self) -> dict[str, Tensor]:
         prefix = f"random/{dist.get_rank()}/"
         return {name.removeprefix(prefix): self._whole(name) for name in self._entries if name.startswith(prefix)}
 
-    def _state(self, piece: Piece, place: dict[str, Any]) -> Any:
+    def _state(self, local: LocalShard, place: dict[str, Any]) -> Any:
         if "value" in place:
             return decode(place["value"])
         if "whole" in place:
             return self._whole(place["whole"])
-        values = torch.empty_like(piece.tensor, dtype=self._dtype(place["elementwise"]))
-        self._files.read(place["elementwise"], piece.shard, values, piece.start)
+        values = torch.empty_like(local.tensor, dtype=self._dtype(place["elementwise"]))
+        self._files.read(place["elementwise"], local.shard, values, local.start)
         return values
 
     def _whole(self, name: str) -> Tensor:

@@ -13,7 +13,7 @@ from rankwise import _compat
 from rankwise.checkpoint import publishing
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.folder import writing
-from rankwise.checkpoint.sharded_state import Piece, ShardedState
+from rankwise.checkpoint.sharded_state import LocalShard, ShardedState
 from rankwise.distributed.agreement import on_first_rank, together
 from rankwise.errors import InputError, RankwiseError
 from rankwise.hf.adapters import ADAPTER_FILE, Adapter
@@ -62,7 +62,7 @@ def export(
     finally:
         if dist.get_rank() == 0:
             with suppress(OSError):  # the links work as they are, and the next export tries again
-                publishing.settle(path)
+                publishing.finalize(path)
 
 
 def _check_arguments(dtype: Any, tokenizer: Any) -> torch.dtype | None:
@@ -121,12 +121,12 @@ def _holds_base_model(path: Path, adapter: Adapter, sharded_state: ShardedState)
         except InputError:
             return False
 
-        def is_stored(piece: Piece) -> bool:
-            files.read(piece.name, piece.shard, stored := torch.empty_like(piece.tensor), piece.start)
-            return torch.equal(stored, piece.tensor)
+        def is_stored(local: LocalShard) -> bool:
+            files.read(local.name, local.shard, stored := torch.empty_like(local.tensor), local.start)
+            return torch.equal(stored, local.tensor)
 
-        frozen = (piece for piece in sharded_state.parameters if piece.name not in adapter.keys)
-        return bool(files.tensors) and all(is_stored(piece) for piece in frozen if piece.name in files.tensors)
+        frozen = (local for local in sharded_state.parameters if local.name not in adapter.keys)
+        return bool(files.tensors) and all(is_stored(local) for local in frozen if local.name in files.tensors)
 
     return all(together(compare))
 
@@ -138,4 +138,4 @@ def _publish(draft: Path, path: Path, obsolete: tuple[str, ...], tokenizer: Any)
     if (path / "README.md").exists():  # PEFT's blank model card must not replace the user's
         (draft / "README.md").unlink(missing_ok=True)
     publishing.publish(path, [file for pattern in obsolete for file in path.glob(pattern) if not file.is_dir()])
-    publishing.settle(path)
+    publishing.finalize(path)

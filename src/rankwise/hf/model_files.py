@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.checkpoint.folder import write_tensors
-from rankwise.checkpoint.sharded_state import Scattered, ShardedState
+from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.errors import TrainingError
 from rankwise.hf.dtypes import pretrained_dtypes
 from rankwise.hf.loading import INDEX_FILE, WEIGHTS_FILE, Towers
@@ -26,19 +26,17 @@ class TrainedWeights:
     """The trained tensors by `state_dict` key."""
 
     def __init__(self, sharded_state: ShardedState) -> None:
-        self._scattered: Scattered = sharded_state.weights()
+        self._sharded: ShardedTensors = sharded_state.weights()
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
-        self.names = {
-            key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._scattered.names.items()
-        }
+        self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._sharded.names.items()}
 
     def meta(self, key: str) -> Tensor:
         name = self.names[key]
-        return torch.empty(self._scattered.shapes[name], dtype=self._scattered.dtypes[name], device="meta")
+        return torch.empty(self._sharded.shapes[name], dtype=self._sharded.dtypes[name], device="meta")
 
     def gather(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Collective. Only rank 0 gets them. Tied keys get a copy each, since safetensors stores no aliases."""
-        return {key: tensor for key in keys for tensor in self._scattered.gather([self.names[key]]).values()}
+        return {key: tensor for key in keys for tensor in self._sharded.gather([self.names[key]]).values()}
 
 
 class ModelFiles:

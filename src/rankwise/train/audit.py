@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import nn
 
-from rankwise.checkpoint.sharded_state import Piece
+from rankwise.checkpoint.sharded_state import LocalShard
 from rankwise.distributed.agreement import gather_from_all
 from rankwise.errors import TrainingError, outvoted
 from rankwise.ops.fingerprint import fingerprint
@@ -19,7 +19,7 @@ from rankwise.shards import Range
 _MODULUS = 1 << 64
 
 
-class _Claim(NamedTuple):
+class _HeldRanges(NamedTuple):
     """A rank holds `ranges` of a weight, or its slice of them: the ranks of one `holder` make up one copy."""
 
     name: str
@@ -27,25 +27,29 @@ class _Claim(NamedTuple):
     holder: tuple[int, ...]
 
 
-def audit_model(model: nn.Module, pieces: list[Piece], engine: ZeroEngine) -> None:
+def audit_model(model: nn.Module, local_shards: list[LocalShard], engine: ZeroEngine) -> None:
     """Raise on all ranks if the weights that optimizers update, or those that ranks compute with, differ."""
     alone, zero = (dist.get_rank(),), engine.zero
     if zero < 3:
-        _audit([replace(piece, start=0, tensor=model.get_parameter(piece.name)) for piece in pieces], lambda _: alone)
+        _audit(
+            [replace(local, start=0, tensor=model.get_parameter(local.name)) for local in local_shards], lambda _: alone
+        )
     if zero == 0:  # only fp32 masters are left to compare
-        pieces = [piece for piece in pieces if piece.tensor.dtype != model.get_parameter(piece.name).dtype]
-    _audit(pieces, lambda name: engine.group_of(name).world_ranks if zero else alone)
+        local_shards = [local for local in local_shards if local.tensor.dtype != model.get_parameter(local.name).dtype]
+    _audit(local_shards, lambda name: engine.group_of(name).world_ranks if zero else alone)
 
 
-def _audit(pieces: list[Piece], holder_of: Callable[[str], tuple[int, ...]]) -> None:
-    """`holder_of` gives, for a weight's name, the ranks whose pieces join with ours to make one copy."""
-    claims = gather_from_all([_Claim(piece.name, piece.shard.ranges, holder_of(piece.name)) for piece in pieces])
-    replicated = _replicated_ranges(claim for of_rank in claims for claim in of_rank)
+def _audit(local_shards: list[LocalShard], holder_of: Callable[[str], tuple[int, ...]]) -> None:
+    """`holder_of` gives, for a weight's name, the ranks whose shards join with ours to make one copy."""
+    entries = gather_from_all(
+        [_HeldRanges(local.name, local.shard.ranges, holder_of(local.name)) for local in local_shards]
+    )
+    replicated = _replicated_ranges(entry for of_rank in entries for entry in of_rank)
     mine = {}
-    for piece in pieces:
-        for span in replicated[piece.name]:
-            if any(start <= span[0] and span[1] <= stop for start, stop in piece.shard.ranges):
-                mine[piece.name, span, holder_of(piece.name)] = _fingerprint_range(piece, span)
+    for local in local_shards:
+        for span in replicated[local.name]:
+            if any(start <= span[0] and span[1] <= stop for start, stop in local.shard.ranges):
+                mine[local.name, span, holder_of(local.name)] = _fingerprint_range(local, span)
 
     copies: dict[tuple[str, Range], Counter[tuple[int, ...]]] = defaultdict(Counter)
     for fingerprints in gather_from_all(mine):
@@ -55,11 +59,11 @@ def _audit(pieces: list[Piece], holder_of: Callable[[str], tuple[int, ...]]) -> 
         _compare(name, {ranks: value % _MODULUS for ranks, value in values.items()})
 
 
-def _replicated_ranges(claims: Iterable[_Claim]) -> Mapping[str, list[Range]]:
+def _replicated_ranges(entries: Iterable[_HeldRanges]) -> Mapping[str, list[Range]]:
     """For each weight, the ranges that have several holders, cut wherever any holder's range ends."""
     held: dict[str, set[tuple[Range, tuple[int, ...]]]] = defaultdict(set)
-    for claim in claims:
-        held[claim.name].update((span, claim.holder) for span in claim.ranges)
+    for entry in entries:
+        held[entry.name].update((span, entry.holder) for span in entry.ranges)
     replicated = defaultdict(list)
     for name, spans in held.items():
         for start, stop in pairwise(sorted({edge for span, _ in spans for edge in span})):
@@ -68,10 +72,10 @@ def _replicated_ranges(claims: Iterable[_Claim]) -> Mapping[str, list[Range]]:
     return replicated
 
 
-def _fingerprint_range(piece: Piece, span: Range) -> int:
+def _fingerprint_range(local: LocalShard, span: Range) -> int:
     """This rank's term of the fingerprint of the whole weight narrowed to `span`, in which each box is contiguous."""
-    shard, total = replace(piece.shard, owned=(span,)), 0
-    for box, values in shard.boxes(piece.tensor.detach(), piece.start, owned_only=True):
+    shard, total = replace(local.shard, owned=(span,)), 0
+    for box, values in shard.boxes(local.tensor.detach(), local.start, owned_only=True):
         start = 0
         for dim, (first, _) in enumerate(box):
             low, high = span if dim == shard.dim else (0, shard.shape[dim])

@@ -1,4 +1,4 @@
-"""Watches a loss being computed, and finds the means that it is a sum of, with the count that each is over."""
+"""Traces the computation of a loss, and finds the means that it is a sum of, with the count that each is over."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ _SAME_VALUE = frozenset(
 _IN_PLACE_OPERATORS = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"})
 
 
-class Kind(Enum):
+class TermKind(Enum):
     MEAN = auto()
     """`value` is a mean over `count` things."""
     RATIO = auto()
@@ -51,7 +51,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Term:
-    kind: Kind
+    kind: TermKind
     value: Tensor
     count: Any = 1
     factors: tuple[Any, ...] = ()
@@ -60,7 +60,7 @@ class Term:
 Terms = list[Term]
 
 
-class LossTerms(TorchFunctionMode):
+class LossTracer(TorchFunctionMode):
     """Follows each reduction to a scalar through sums and constant multiples. It changes no result.
 
     Args:
@@ -78,7 +78,9 @@ class LossTerms(TorchFunctionMode):
 
     def of(self, scalar: Tensor) -> Terms:
         """The terms that add up to `scalar`."""
-        return self._terms.get(scalar) or [_term(Kind.CONSTANT if self._is_constant(scalar) else Kind.UNKNOWN, scalar)]
+        return self._terms.get(scalar) or [
+            _term(TermKind.CONSTANT if self._is_constant(scalar) else TermKind.UNKNOWN, scalar)
+        ]
 
     def _is_constant(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or tensor in self._constants
@@ -144,7 +146,7 @@ class LossTerms(TorchFunctionMode):
 
     def _is_reduced(self, value: Any) -> bool:
         terms = self._terms.get(value, ()) if isinstance(value, Tensor) else ()
-        return any(term.kind not in (Kind.UNKNOWN, Kind.CONSTANT) for term in terms)
+        return any(term.kind not in (TermKind.UNKNOWN, TermKind.CONSTANT) for term in terms)
 
     def _divide(self, terms: Terms, divisor: Any) -> Terms | None:
         is_tensor = isinstance(divisor, Tensor)
@@ -155,16 +157,19 @@ class LossTerms(TorchFunctionMode):
         count = divisor.reshape(()).clone() if is_tensor else divisor
         divided = []
         for term in terms:
-            if term.kind in (Kind.SUM, Kind.LOSS_SUM, Kind.RATIO) or (term.kind is Kind.UNKNOWN and is_tensor):
-                term = replace(term, kind=Kind.RATIO, count=term.count * count)
+            if term.kind in (TermKind.SUM, TermKind.LOSS_SUM, TermKind.RATIO) or (
+                term.kind is TermKind.UNKNOWN and is_tensor
+            ):
+                term = replace(term, kind=TermKind.RATIO, count=term.count * count)
             else:
                 term = replace(term, factors=(*term.factors, 1 / (count + (count == 0))))
             divided.append(term)
-        is_plain_ratio = len(terms) == 1 and terms[0].kind in (Kind.SUM, Kind.LOSS_SUM)
-        if is_tensor or divisor != self._rows or is_plain_ratio or any(term.kind is Kind.SHARE for term in terms):
+        is_plain_ratio = len(terms) == 1 and terms[0].kind in (TermKind.SUM, TermKind.LOSS_SUM)
+        if is_tensor or divisor != self._rows or is_plain_ratio or any(term.kind is TermKind.SHARE for term in terms):
             return divided
         return [
-            replace(each, kind=Kind.ROW_MEAN, count=1 if each.kind is Kind.MEAN else each.count) for each in divided
+            replace(each, kind=TermKind.ROW_MEAN, count=1 if each.kind is TermKind.MEAN else each.count)
+            for each in divided
         ]
 
     def _reduce(self, name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Terms | None:
@@ -172,13 +177,13 @@ class LossTerms(TorchFunctionMode):
             if (stacked := self._stacks.get(source)) and name != "nanmean":
                 return stacked if name == "sum" else self._divide(stacked, len(source))
             if name == "sum":
-                return [_term(Kind.SUM, result)]
-            return [_term(Kind.MEAN, result, source.numel() if name == "mean" else (~source.isnan()).sum())]
+                return [_term(TermKind.SUM, result)]
+            return [_term(TermKind.MEAN, result, source.numel() if name == "mean" else (~source.isnan()).sum())]
         if name not in _LOSSES or kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
             return None
         if kwargs.get("reduction") == "sum":
-            return [_term(Kind.LOSS_SUM, result)]
-        return [_term(Kind.MEAN, result, _count(name, args[0], args[1], kwargs))]
+            return [_term(TermKind.LOSS_SUM, result)]
+        return [_term(TermKind.MEAN, result, _count(name, args[0], args[1], kwargs))]
 
 
 def _count(name: str, scores: Tensor, target: Tensor, options: dict[str, Any]) -> Any:
@@ -201,13 +206,13 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.shape.numel() == 1
 
 
-def _term(kind: Kind, value: Tensor, count: Any = 1) -> Term:
+def _term(kind: TermKind, value: Tensor, count: Any = 1) -> Term:
     """With a copy of `value`, which the model may go on to change in place."""
     return Term(kind, value if isinstance(value, PendingLoss) else value.reshape(()).clone(), count)
 
 
 def _constant(value: float, like: Tensor) -> Term:
-    return Term(Kind.CONSTANT, torch.full((), value, device=like.device))
+    return Term(TermKind.CONSTANT, torch.full((), value, device=like.device))
 
 
 def _times(terms: Terms, factor: Any) -> Terms:
@@ -225,7 +230,7 @@ def weighted_sum(terms: Terms, weights: Sequence[Tensor]) -> Tensor:
         counts, value = weight != 0, term.value
         for factor in term.factors:
             weight = weight * factor
-        if term.kind in (Kind.RATIO, Kind.ROW_MEAN):
+        if term.kind in (TermKind.RATIO, TermKind.ROW_MEAN):
             weight = weight / (term.count + (term.count == 0))
         weight = weight.where(counts, 0)
         if isinstance(value, PendingLoss):

@@ -20,8 +20,7 @@ from rankwise.parallel.pipeline import preview
 from rankwise.parallel.pipeline.tracing import ActivationMeter, tracing
 from rankwise.parallel.tensor import split_model
 from rankwise.schedules import Schedule
-from rankwise.train.planning import complete_plan
-from rankwise.train.settings import BUCKET_MB, Settings
+from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
 
 _PROBE_LENGTHS = (2, 4, 6)
 _TOKENS_FOR_FULL_CHUNKS = 1 << 24  # More tokens only make a longer list of the same chunks.

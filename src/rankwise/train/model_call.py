@@ -1,4 +1,4 @@
-"""Calls a model on a microbatch, and watches the part of its forward in which the loss is made."""
+"""Calls a model on a microbatch, and traces the part of its forward in which the loss is made."""
 
 import inspect
 from collections.abc import Mapping
@@ -32,32 +32,32 @@ class ModelCall:
         self.takes_labels = "labels" in self._keywords or is_transformers_model(model) or passes_labels_on
         self._withheld = ("labels", "shift_labels") if keeps_labels and not self.takes_labels else ()
         path = blocks.split(".") if blocks else []
-        self._spine = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-        self._last_block = [] if blocks is None else list(self._spine[-1].children())[-1:]
+        self._block_ancestors = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        self._last_block = [] if blocks is None else list(self._block_ancestors[-1].children())[-1:]
 
     def hides_loss(self) -> bool:
-        """Whether the model may make its loss in compiled code, which cannot be watched."""
-        return self.takes_labels and any(map(_is_compiled, self._spine))
+        """Whether the model may make its loss in compiled code, which cannot be traced."""
+        return self.takes_labels and any(map(_is_compiled, self._block_ancestors))
 
-    def __call__(self, batch: Batch, watcher: TorchFunctionMode, stack: ExitStack, is_compiled: bool) -> Any:
-        """The model's output. `watcher` is entered into `stack` after the blocks, so that it costs them nothing."""
-        is_watching = False
+    def __call__(self, batch: Batch, tracer: TorchFunctionMode, stack: ExitStack, is_compiled: bool) -> Any:
+        """The model's output. `tracer` is entered into `stack` after the blocks, so that it costs them nothing."""
+        is_tracing = False
 
-        def watch(*_: Any) -> None:
-            nonlocal is_watching
-            if not (torch.compiler.is_compiling() or is_watching):
-                is_watching = True
-                stack.enter_context(watcher)
+        def start_tracing(*_: Any) -> None:
+            nonlocal is_tracing
+            if not (torch.compiler.is_compiling() or is_tracing):
+                is_tracing = True
+                stack.enter_context(tracer)
 
         with ExitStack() as hooks:
             if self.takes_labels and not (self._last_block or is_compiled):
-                watch()
+                start_tracing()
             elif self.takes_labels and not is_compiled:
                 ends = [block for block in self._last_block if not _is_compiled(block)]
-                for module in (*self._spine[1:], *ends):
-                    hooks.enter_context(module.register_forward_hook(watch))
+                for module in (*self._block_ancestors[1:], *ends):
+                    hooks.enter_context(module.register_forward_hook(start_tracing))
             output = self._forward({key: value for key, value in batch.items() if key not in self._withheld})
-        watch()
+        start_tracing()
         return output
 
     def _forward(self, batch: Batch) -> Any:

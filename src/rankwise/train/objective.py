@@ -21,10 +21,10 @@ from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import TokenLoss
 from rankwise.plan import Plan
 from rankwise.train import microbatches, weighting
-from rankwise.train.loss_terms import Kind, LossTerms, Term, weighted_sum
+from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
 from rankwise.train.microbatches import Batch
 from rankwise.train.model_call import ModelCall, own_loss
-from rankwise.train.weighting import Predictor, Seen, Size, Weights
+from rankwise.train.weighting import CountPredictor, Divisor, LossWeights, Observed
 
 Microbatch = dict[str, Any]
 ComputeLoss = Callable[[Microbatch], Tensor]
@@ -36,7 +36,7 @@ Execute = Callable[[Sequence[Microbatch], ComputeLoss], Tensor]
 class _Pass:
     """One run over the microbatches."""
 
-    weights: Weights
+    weights: LossWeights
     whole_loads: list[Tensor] | None = None
     """The global batch's expert load, for each balancing loss."""
     is_eager: bool = False
@@ -59,19 +59,19 @@ class Objective:
         self._call = ModelCall(model, plan.blocks, keeps_labels=plan.loss is None)
         self._is_causal = is_causal_language_model(model) if is_transformers_model(model) else plan.loss is None
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
-        self._default = Size.TARGETS if plan.loss is None else Size.LABELLED_ROWS
-        self._predictor = Predictor(self._default)
+        self._default = Divisor.TARGETS if plan.loss is None else Divisor.LABELLED_ROWS
+        self._predictor = CountPredictor(self._default)
 
     def run(
-        self, batch: Batch, execute: Execute, rehearse: Execute, restore_buffers: Callable[[], None]
+        self, batch: Batch, execute: Execute, forward_only: Execute, restore_buffers: Callable[[], None]
     ) -> tuple[Tensor, Tensor]:
         """This rank's part of the global batch's loss, and how many things that batch holds. Collective.
 
-        `execute` runs a second time if the weights were predicted wrongly. Where they cannot be predicted, `rehearse`,
-        a forward pass with the same random numbers, runs first. `restore_buffers` undoes a pass that is discarded.
+        `execute` runs a second time if the weights were predicted wrongly. Where they cannot be predicted,
+        `forward_only` runs first, with the same random numbers. `restore_buffers` undoes a pass that is discarded.
         """
         parts, sizes, given = self._prepare(batch)
-        size = Size.TARGETS if self.plan.loss is None else Size.ROWS
+        size = Divisor.TARGETS if self.plan.loss is None else Divisor.ROWS
         total = (sizes[:, size] if self.plan.count is None else given).sum()
 
         def run_pass(how: Execute, state: _Pass, eager: bool = False) -> Tensor:
@@ -82,7 +82,7 @@ class Objective:
         is_given, is_compiled = self.plan.count is not None, self._call.hides_loss()
         if self._parts == 1 or (is_given and not self._balancing):
             return run_pass(
-                execute, self._new_pass(sizes, given if is_given else sizes[:, Size.ONE, None], True)
+                execute, self._new_pass(sizes, given if is_given else sizes[:, Divisor.ONE, None], True)
             ), total
         if is_compiled and not is_given and (certain := self._predictor.certain(sizes)) is not None:
             return run_pass(execute, self._new_pass(sizes, certain, True)), total
@@ -90,33 +90,33 @@ class Objective:
         state = self._new_pass(sizes, given if is_given else self._predictor.predict(sizes), is_given)
         restore_rng = rng.snapshot(self._device)
 
-        def rewind() -> None:
+        def roll_back() -> None:
             restore_buffers()
             restore_rng()
 
-        if is_compiled or self._predictor.is_blind:
-            run_pass(rehearse, state, is_compiled)
-            rewind()
-            state, _, common = self._review(state)
+        if is_compiled or self._predictor.needs_forward:
+            run_pass(forward_only, state, is_compiled)
+            roll_back()
+            state, _, common = self._check_counts(state)
             if is_compiled and common is not None:
                 return run_pass(execute, self._new_pass(sizes, common, True)), total
         loss = run_pass(execute, state, is_compiled)
-        state, was_right, _ = self._review(state)
+        state, was_right, _ = self._check_counts(state)
         if not was_right:
-            rewind()
+            roll_back()
             loss = run_pass(execute, state, is_compiled)
         return loss, total
 
     def check(self, pipeline: Pipeline) -> None:
         """Refuse a causal language model that `pipeline` cannot cut, before the first batch is known."""
         ids = torch.ones((1, 8), dtype=torch.long, device=self._device)
-        sizes = torch.ones((1, len(Size)), dtype=torch.float64, device=self._device)
+        sizes = torch.ones((1, len(Divisor)), dtype=torch.float64, device=self._device)
         state = replace(self._new_pass(sizes, sizes, True), is_eager=True)
         batch = for_next_tokens(self._model, {"input_ids": ids, "labels": ids})
         pipeline.check({"batch": batch, "row": 0}, partial(self._loss, state))
 
     def _new_pass(self, sizes: Tensor, counts: Tensor, fixed: bool) -> _Pass:
-        return _Pass(Weights(sizes, counts, fixed, self.plan.loss is not None))
+        return _Pass(LossWeights(sizes, counts, fixed, self.plan.loss is not None))
 
     def _prepare(self, batch: Batch) -> tuple[list[Microbatch], Tensor, Tensor]:
         """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""
@@ -124,7 +124,7 @@ class Objective:
         batch = microbatches.to_device(batch, self._device, self.dtype)
         if self.plan.loss is None and self._is_causal:
             batch = self._with_token_labels(batch)
-        table = torch.zeros((self._parts, len(Size) + 1), dtype=torch.float64, device=self._device)
+        table = torch.zeros((self._parts, len(Divisor) + 1), dtype=torch.float64, device=self._device)
         parts: list[Microbatch] = []
         for row, (part, held) in enumerate(
             microbatches.cut(batch, rows, self._count), self._roles.data.rank * self._count
@@ -162,13 +162,13 @@ class Objective:
     def _loss(self, state: _Pass, microbatch: Microbatch) -> Tensor:
         batch, row, plan = microbatch["batch"], microbatch["row"], self.plan
         rows = microbatches.count_rows(batch) if plan.loss else None
-        watcher = LossTerms(rows, batch.get("num_items_in_batch"))
+        tracer = LossTracer(rows, batch.get("num_items_in_batch"))
         state.loads[row] = []
         with ExitStack() as stack:
             for module in self._balancing:
-                stack.enter_context(balancing.listening(module, partial(self._balance, state, row, watcher)))
+                stack.enter_context(balancing.listening(module, partial(self._balance, state, row, tracer)))
             with self._token_loss.deferring_head() if plan.loss is None else nullcontext():
-                output = self._call(batch, watcher, stack, self._call.hides_loss() and not state.is_eager)
+                output = self._call(batch, tracer, stack, self._call.hides_loss() and not state.is_eager)
             loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
         if plan.loss is not None and microbatch.get("is_empty"):
             _stop_gradients(output)
@@ -177,10 +177,10 @@ class Objective:
         if not isinstance(loss, Tensor) or loss.shape.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise InputError(f"The loss must be a tensor with one element, not {found}. Return its mean.")
-        terms = watcher.of(loss)
+        terms = tracer.of(loss)
         weights = state.weights.of(row, terms)
         if plan.loss is None and plan.auxiliary_loss and (auxiliary := plan.auxiliary_loss(output)) is not None:
-            terms, weights = [*terms, Term(Kind.UNKNOWN, auxiliary)], [*weights, state.weights.of_targets(row)]
+            terms, weights = [*terms, Term(TermKind.UNKNOWN, auxiliary)], [*weights, state.weights.of_targets(row)]
         return weighted_sum(terms, weights)
 
     def _next_token_loss(self, output: Any, batch: Batch, weight: Tensor) -> Tensor:
@@ -196,37 +196,41 @@ class Objective:
         return self._token_loss.of(output, targets, weight / (targets != IGNORED).sum().clamp(min=1))
 
     def _balance(
-        self, state: _Pass, row: int, watcher: LossTerms, loss: Tensor, probabilities: Tensor, load: Tensor
+        self, state: _Pass, row: int, tracer: LossTracer, loss: Tensor, probabilities: Tensor, load: Tensor
     ) -> None:
         loads = state.loads[row]
-        loads.append(load * state.weights.sizes[row, Size.ONE])
+        loads.append(load * state.weights.sizes[row, Divisor.ONE])
         if self._count == 1:
             whole = self._roles.tokens.all_reduce(loads[-1])
         elif state.whole_loads is not None:
             whole = state.whole_loads[len(loads) - 1]
         else:
-            whole, state.weights.seen[row, Seen.STALE] = load, 1
-        watcher.declare(loss, Term(Kind.SHARE, balancing.share_of_loss(probabilities, whole)))
+            whole, state.weights.observed[row, Observed.STALE] = load, 1
+        tracer.declare(loss, Term(TermKind.SHARE, balancing.share_of_loss(probabilities, whole)))
 
-    def _review(self, state: _Pass) -> tuple[_Pass, bool, Tensor | None]:
+    def _check_counts(self, state: _Pass) -> tuple[_Pass, bool, Tensor | None]:
         """The pass with the right weights; whether `state` had them; and counts that fit the whole loss, if any do."""
         weights = state.weights
         # All ranks judge rank 0's sizes, so that they decide alike even if peers were given different batches.
         is_first = self._roles.world.rank == 0
-        tables = [weights.seen * (self._roles.tensor.rank == 0), weights.sizes * is_first, weights.counts * is_first]
+        tables = [
+            weights.observed * (self._roles.tensor.rank == 0),
+            weights.sizes * is_first,
+            weights.counts * is_first,
+        ]
         joined = self._roles.world.all_reduce(torch.cat(tables, 1))
-        seen, sizes, used = joined.cpu().split([table.shape[1] for table in tables], 1)
-        counts = used if weights.fixed else weighting.counts_seen(seen, sizes, self.plan.loss is not None)
-        self._predictor.learn(seen, counts[:, :0] if weights.fixed else counts, sizes)
+        observed, sizes, used = joined.cpu().split([table.shape[1] for table in tables], 1)
+        counts = used if weights.fixed else weighting.observed_counts(observed, sizes, self.plan.loss is not None)
+        self._predictor.learn(observed, counts[:, :0] if weights.fixed else counts, sizes)
 
         right = torch.cat([counts, used[:, counts.shape[1] :]], 1).to(self._device)
         corrected = self._new_pass(weights.sizes, right, weights.fixed)
-        corrected.whole_loads, is_stale = state.whole_loads, bool(seen[:, Seen.STALE].any())
+        corrected.whole_loads, is_stale = state.whole_loads, bool(observed[:, Observed.STALE].any())
         if is_stale:
             each_loss = zip(*state.loads.values(), strict=True)
             corrected.whole_loads = [self._roles.tokens.all_reduce(torch.stack(loads).sum(0)) for loads in each_loss]
         was_right = not is_stale and weighting.agree(counts, used[:, : counts.shape[1]])
-        common = weighting.common_counts(seen, counts, sizes, self._default)
+        common = weighting.common_counts(observed, counts, sizes, self._default)
         return corrected, was_right, None if common is None else common.to(self._device)
 
 

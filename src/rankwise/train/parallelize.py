@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.checkpoint import checkpoint
 
 from rankwise.checkpoint.metadata import StateMetadata
@@ -15,9 +15,11 @@ from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import together
 from rankwise.distributed.mesh import Mesh
+from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import is_causal_language_model, unwrapped
 from rankwise.hf.refusals import refuse_partial_saves
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
@@ -26,11 +28,9 @@ from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import split_model
 from rankwise.plan import Plan
 from rankwise.schedules import Schedule
-from rankwise.train.modes import start_training
+from rankwise.train.initial_weights import InitialWeights
 from rankwise.train.objective import Objective
-from rankwise.train.planning import complete_plan
-from rankwise.train.settings import BUCKET_MB, Settings, require_same_job
-from rankwise.train.starting_weights import StartingWeights
+from rankwise.train.settings import BUCKET_MB, Settings, complete_plan, require_same_job
 from rankwise.train.trainer import Trainer
 from rankwise.train.verify import PlainModel, Verifier
 
@@ -69,25 +69,30 @@ def parallelize(
         memory_limit: the activations that schedule "auto" may hold, in microbatches. By default 1F1B's.
         audit_every: compare the replicas of every weight after so many steps.
     """
+    # 1. Check the arguments, and record the whole model.
     settings = Settings(zero, microbatches, clip, precision, recompute, audit_every)
-    catalog, roles = StateMetadata.of(model), mesh.roles
+    metadata, roles = StateMetadata.of(model), mesh.roles
     tp, pp = roles.tensor, roles.pipeline
-    require_same_job(settings, schedule, catalog)
-    together(partial(require_no_aliases, model))  # splitting would hide them from the replica
-    start_training(model)
-    given, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
-    start = StartingWeights(model, weights, roles)
+    require_same_job(settings, schedule, metadata)
+    together(partial(require_no_aliases, model))  # splitting would hide them from the engine
+    if not (model.training and unwrapped(model).training):  # as from_pretrained returns it
+        model.train()
+    user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
+    initial = InitialWeights(model, weights, roles)
     adapter = Adapter(model) if has_adapter(model) else None
-
     plain = PlainModel(model)
+
+    # 2. Tensor parallelism, then pipeline stages, then activation checkpointing around the blocks that are left.
     split = split_model(model, plan, tp, HF_LAYERS, checkable=True)
     pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world)
     for block in pipeline.blocks if recompute else ():
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
-    start.place_buffers(mesh.device)
+
+    # 3. Mixed precision and ZeRO. Only now are this rank's shards known, and read from the weight files.
+    initial.place_buffers(mesh.device)
     if settings.compute_dtype:
         match_pretrained(model, settings.compute_dtype)
-    replica = ZeroEngine(
+    engine = ZeroEngine(
         model,
         roles.gradient,
         zero=zero,
@@ -96,16 +101,19 @@ def parallelize(
         blocks=pipeline.blocks,
         compute_dtype=settings.compute_dtype,
     )
-    sharded_state = ShardedState.of(model, catalog, split.shards, replica, pipeline, roles)
-    start.fill(sharded_state, replica)
-    refuse_partial_saves(model, catalog, adapter, roles, replica.zero, settings.compute_dtype)
+    sharded_state = ShardedState.of(model, metadata, split.shards, engine, pipeline, roles)
+    initial.fill(sharded_state, engine)
+    refuse_partial_saves(model, metadata, adapter, roles, engine.zero, settings.compute_dtype)
 
-    stepper = replica.optimizer(optimizer)
+    # 4. The loss and the optimizer, on those shards.
+    local_optimizer = engine.optimizer(optimizer)
     if tp.size > 1:
-        together(partial(require_elementwise, stepper, remedy="tp=1"))
+        together(partial(require_elementwise, local_optimizer, remedy="tp=1"))
     objective = Objective(model, plan, split.token_loss, roles, microbatches, mesh.device, settings.compute_dtype)
-    lr_scheduler = scheduler(stepper) if scheduler else None
-    verifier = Verifier(model, plain, given, settings, roles, mesh.device, split.unsplit)
+    if pp.size > 1 and plan.loss is None and is_causal_language_model(model):
+        objective.check(pipeline)
+        engine.rest()
+    verifier = Verifier(model, plain, user_plan, settings, roles, mesh.device, split.unsplit)
     trainer = Trainer(
         model,
         mesh,
@@ -113,15 +121,25 @@ def parallelize(
         objective,
         split,
         pipeline,
-        replica,
+        engine,
         sharded_state,
-        stepper,
-        lr_scheduler,
+        local_optimizer,
+        _build_scheduler(scheduler, local_optimizer) if scheduler else None,
         adapter,
         verifier,
     )
     plain.note_changes()
     return trainer
+
+
+def _build_scheduler(build: Callable[[Optimizer], LRScheduler], optimizer: Optimizer) -> LRScheduler:
+    scheduler = build(optimizer)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise InputError(
+            "scheduler= is stepped with no metric, and ReduceLROnPlateau needs one. "
+            "Build it on trainer.optimizer, and step it yourself."
+        )
+    return scheduler
 
 
 def _partitions(pipeline: Pipeline) -> list[list[str]]:

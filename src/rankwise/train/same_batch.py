@@ -1,14 +1,20 @@
-"""Catches tp or pp peers that were given different batches, which would otherwise train on silently."""
+"""Catches tp or pp peers that were given different inputs, in a step or when the user calls the model directly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rankwise import _compat
+from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.roles import ROLE_AXES
 from rankwise.errors import InputError
+from rankwise.hf.models import unwrapped
 from rankwise.ops.fingerprint import fingerprint
+from rankwise.parallel.tensor import SplitModel
 from rankwise.train.microbatches import Batch
 
 _SAMPLES = 4096
@@ -32,3 +38,41 @@ def require_same_batch(of_ranks: Sequence[float], mesh: Mesh) -> None:
                     f"rank {first} and rank {rank} are {axis} peers, but were given different batches, so nothing was "
                     "updated. Divide the data by trainer.data_rank and trainer.data_size, not by the world rank."
                 )
+
+
+class DirectCallGuard:
+    """Synchronises tp peers' generators and compares their inputs in calls outside the trainer, as in `generate`.
+
+    Ranks with other dropout masks, sampled tokens or inputs would all-reduce unrelated activations.
+    """
+
+    def __init__(self, model: nn.Module, split: SplitModel, mesh: Mesh, group: Group) -> None:
+        self._split, self._mesh, self._group = split, mesh, group
+        self._in_trainer = False
+        for module in {model, unwrapped(model)} if group.size > 1 else ():
+            module.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The trainer's own passes have their own random stream, and their own check of the batch."""
+        self._in_trainer = True
+        try:
+            yield
+        finally:
+            self._in_trainer = False
+
+    def _before_forward(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if not self._in_trainer:
+            self._synchronize(dict(sorted(kwargs.items())) | {str(index): value for index, value in enumerate(args)})
+
+    @_compat.disable_dynamo
+    def _synchronize(self, inputs: dict[str, Any]) -> None:
+        self._split.share_random_state(self._mesh.device)
+        of_ranks = fingerprints(inputs, self._mesh)
+        self._group.all_reduce(of_ranks)
+        first, *others = self._group.world_ranks
+        for rank in (rank for rank in others if of_ranks[rank] != of_ranks[first]):
+            raise InputError(
+                f"rank {first} and rank {rank} are tp peers, but called the model with different inputs. "
+                "Each holds a part of every layer, so pass the same input on both."
+            )

@@ -1,13 +1,17 @@
-"""The settings of `parallelize`, checked, and checked to be the same on every rank."""
+"""The arguments of `parallelize`: its settings, checked on every rank, and its `Plan`, completed from the model."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 
 import torch
+from torch import nn
 
 from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.distributed.agreement import require_same, together
 from rankwise.errors import InputError
+from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
+from rankwise.hf.models import is_transformers_model
+from rankwise.plan import Plan
 from rankwise.schedules import Schedule
 
 BUCKET_MB = 25
@@ -40,7 +44,31 @@ class Settings:
         return _COMPUTE_DTYPES[self.precision]
 
 
-def require_same_job(settings: Settings, schedule: str | Schedule, catalog: StateMetadata) -> None:
+def require_same_job(settings: Settings, schedule: str | Schedule, metadata: StateMetadata) -> None:
     together(settings.check)
-    own = asdict(settings) | {"schedule": getattr(schedule, "ranks", schedule)} | catalog.shapes
+    own = asdict(settings) | {"schedule": getattr(schedule, "ranks", schedule)} | metadata.shapes
     require_same(own, "Give parallelize the same model and settings on every rank.")
+
+
+def complete_plan(model: nn.Module, plan: Plan | None, tp: int, pp: int, recompute: bool) -> Plan:
+    plan = plan or Plan()
+    kind = type(model).__name__
+    if plan.blocks is None:
+        plan = replace(plan, blocks=find_blocks(model))
+    if is_transformers_model(model):
+        plan = _from_transformers(model, plan, tp, pp)
+    if tp > 1 and not plan.tp:
+        raise InputError(f"tp={tp} does not know which layers of {kind} to split. Pass plan=Plan(tp={{...}}).")
+    if recompute and plan.blocks is None:
+        raise InputError(f"recompute found no list of blocks in {kind}. Name it with plan=Plan(blocks=...).")
+    return plan
+
+
+def _from_transformers(model: nn.Module, plan: Plan, tp: int, pp: int) -> Plan:
+    from rankwise.hf.tensor_plan import plan_for
+
+    found = plan_for(model, plan.blocks, 1 if plan.tp else tp)
+    if pp > 1 and not plan.pp:
+        found = replace(found, pp=find_places(model, plan.blocks), collected=collected_outputs)
+    given = {field.name: getattr(plan, field.name) for field in fields(plan)}
+    return replace(found, **{name: value for name, value in given.items() if value})

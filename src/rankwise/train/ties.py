@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping
 import torch
 import torch.distributed as dist
 
-from rankwise.checkpoint.sharded_state import Piece
+from rankwise.checkpoint.sharded_state import LocalShard
 from rankwise.distributed.agreement import wire_device
 from rankwise.distributed.mesh import Mesh
 
 
-class Ties:
-    def __init__(self, holders: Mapping[str, tuple[int, ...]], pieces: Iterable[Piece], mesh: Mesh) -> None:
+class TiedGradients:
+    def __init__(self, holders: Mapping[str, tuple[int, ...]], local_shards: Iterable[LocalShard], mesh: Mesh) -> None:
         self._device = wire_device()
-        trained = {piece.name: piece.tensor for piece in pieces if piece.tensor.requires_grad}
+        trained = {local.name: local.tensor for local in local_shards if local.tensor.requires_grad}
         self._sets = []
         for positions in sorted(set(holders.values())):
             group = mesh.subgroup("pp", positions)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from rankwise.errors import InputError
 from rankwise.ops.cross_entropy import IGNORED
-from rankwise.train.loss_terms import Kind, Term, Terms
+from rankwise.train.loss_terms import Term, TermKind, Terms
 from rankwise.train.microbatches import Batch
 
-MOST_MEANS = 32
+MAX_MEANS = 32
 
 
-class Size(IntEnum):
+class Divisor(IntEnum):
     """What a mean over a microbatch may be over."""
 
     TARGETS = 0
@@ -33,7 +33,7 @@ class Size(IntEnum):
     ONE = 8
 
 
-class Seen(IntEnum):
+class Observed(IntEnum):
     """The columns of what a microbatch's loss was made of. Each mean's count follows them."""
 
     MEANS = 0
@@ -44,22 +44,22 @@ class Seen(IntEnum):
 
 
 def sizes_of(batch: Batch, rows: int, is_causal: bool, device: torch.device) -> Tensor:
-    """A number for each `Size`."""
+    """A number for each `Divisor`."""
     labels, shifted, ids, mask = (batch.get(key) for key in ("labels", "shift_labels", "input_ids", "attention_mask"))
-    sizes: dict[Size, Tensor | int] = dict.fromkeys(Size, rows)
-    sizes[Size.ONE] = 1
+    sizes: dict[Divisor, Tensor | int] = dict.fromkeys(Divisor, rows)
+    sizes[Divisor.ONE] = 1
     if isinstance(labels, Tensor) and not labels.is_floating_point():
         counted = labels != IGNORED
-        sizes[Size.LABELS] = counted.sum()
-        sizes[Size.SHIFTED_LABELS] = (counted[:, 1:] if counted.dim() > 1 else counted).sum()
+        sizes[Divisor.LABELS] = counted.sum()
+        sizes[Divisor.SHIFTED_LABELS] = (counted[:, 1:] if counted.dim() > 1 else counted).sum()
     if isinstance(shifted, Tensor):
-        sizes[Size.SHIFTED_LABELS] = (shifted != IGNORED).sum()
+        sizes[Divisor.SHIFTED_LABELS] = (shifted != IGNORED).sum()
     if isinstance(ids, Tensor):
-        sizes[Size.POSITIONS], sizes[Size.SHIFTED_POSITIONS] = ids.numel(), ids.numel() - rows
+        sizes[Divisor.POSITIONS], sizes[Divisor.SHIFTED_POSITIONS] = ids.numel(), ids.numel() - rows
     if isinstance(mask, Tensor) and mask.dim() == 2:
-        sizes[Size.UNMASKED] = mask.count_nonzero()
-    sizes[Size.TARGETS] = sizes[Size.SHIFTED_LABELS if is_causal else Size.LABELS]
-    sizes[Size.LABELLED_ROWS] = rows * (sizes[Size.TARGETS] > 0)
+        sizes[Divisor.UNMASKED] = mask.count_nonzero()
+    sizes[Divisor.TARGETS] = sizes[Divisor.SHIFTED_LABELS if is_causal else Divisor.LABELS]
+    sizes[Divisor.LABELLED_ROWS] = rows * (sizes[Divisor.TARGETS] > 0)
     return torch.stack([number(size, device) for size in sizes.values()]) * (rows > 0)
 
 
@@ -79,72 +79,75 @@ def agree(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(shares(first), shares(second), rtol=1e-6, atol=1e-7)
 
 
-class Weights:
+class LossWeights:
     """One global batch's weights. Tables have a row for each microbatch of each dp rank.
 
     Args:
-        sizes: each microbatch's `Size`s.
+        sizes: each microbatch's `Divisor`s.
         counts: what each mean of the loss is taken to be over.
         fixed: whether the first of `counts` is for the whole loss, whatever that is made of.
     """
 
     def __init__(self, sizes: Tensor, counts: Tensor, fixed: bool, is_plan_loss: bool) -> None:
         self.sizes, self.counts, self.fixed, self._is_plan_loss = sizes, counts, fixed, is_plan_loss
-        self.seen = sizes.new_zeros((len(sizes), len(Seen) + MOST_MEANS))
+        self.observed = sizes.new_zeros((len(sizes), len(Observed) + MAX_MEANS))
         self._by_size, self._by_mean = shares(sizes), shares(counts)
 
     def of(self, row: int, terms: Terms) -> list[Tensor]:
-        """The weight of each term of a microbatch's loss. Notes their counts in `seen`."""
-        seen, is_real, weights, means = self.seen[row], self.sizes[row, Size.ONE], [], 0
+        """The weight of each term of a microbatch's loss. Notes their counts in `observed`."""
+        observed, is_real, weights, means = self.observed[row], self.sizes[row, Divisor.ONE], [], 0
         for term in terms:
-            if term.kind is Kind.SHARE or (term.kind is Kind.LOSS_SUM and not self._is_plan_loss):
-                weight, seen[Seen.OTHER] = is_real, is_real
+            if term.kind is TermKind.SHARE or (term.kind is TermKind.LOSS_SUM and not self._is_plan_loss):
+                weight, observed[Observed.OTHER] = is_real, is_real
             elif self.fixed:
                 weight = self._by_mean[row, 0] * (term.count != 0)
-            elif term.kind is Kind.CONSTANT:
-                weight = self._by_size[row, Size.ROWS]
-            elif term.kind is Kind.ROW_MEAN:
-                weight, seen[Seen.OTHER] = self._by_size[row, Size.ROWS], is_real
-            elif term.kind in (Kind.MEAN, Kind.RATIO) and means < MOST_MEANS:
-                weight, seen[len(Seen) + means] = self._by_mean[row, means], self._count(row, term) * is_real
+            elif term.kind is TermKind.CONSTANT:
+                weight = self._by_size[row, Divisor.ROWS]
+            elif term.kind is TermKind.ROW_MEAN:
+                weight, observed[Observed.OTHER] = self._by_size[row, Divisor.ROWS], is_real
+            elif term.kind in (TermKind.MEAN, TermKind.RATIO) and means < MAX_MEANS:
+                weight, observed[len(Observed) + means] = self._by_mean[row, means], self._count(row, term) * is_real
                 means += 1
             else:
-                weight, seen[Seen.UNKNOWN] = self._by_size[row, Size.LABELLED_ROWS], self.sizes[row, Size.TARGETS]
+                weight, observed[Observed.UNKNOWN] = (
+                    self._by_size[row, Divisor.LABELLED_ROWS],
+                    self.sizes[row, Divisor.TARGETS],
+                )
             weights.append(weight)
-        seen[Seen.MEANS] = means
+        observed[Observed.MEANS] = means
         return weights
 
     def of_targets(self, row: int) -> Tensor:
         """The weight of a mean over the targets."""
-        return self._by_mean[row, 0] if self.fixed else self._by_size[row, Size.TARGETS]
+        return self._by_mean[row, 0] if self.fixed else self._by_size[row, Divisor.TARGETS]
 
     def _count(self, row: int, term: Term) -> Tensor:
         count = number(term.count, self.sizes.device)
-        if term.kind is Kind.RATIO:  # a divisor that was clamped to avoid 0 / 0
-            count = count.where((self.sizes[row, Size.TARGETS] > 0) | (count > 1), 0)
+        if term.kind is TermKind.RATIO:  # a divisor that was clamped to avoid 0 / 0
+            count = count.where((self.sizes[row, Divisor.TARGETS] > 0) | (count > 1), 0)
         return count
 
 
-def counts_seen(seen: Tensor, sizes: Tensor, is_plan_loss: bool) -> Tensor:
-    """Each mean's counts, from all ranks' `Weights.seen`. Refuses a loss that they do not weight rightly."""
-    counts, rows, targets = seen[:, len(Seen) :], sizes[:, Size.ROWS], sizes[:, Size.TARGETS]
-    means = seen[(targets > 0) | counts.any(1), Seen.MEANS].unique()
+def observed_counts(observed: Tensor, sizes: Tensor, is_plan_loss: bool) -> Tensor:
+    """Each mean's counts, from all ranks' `LossWeights.observed`. Refuses a loss that they do not weight rightly."""
+    counts, rows, targets = observed[:, len(Observed) :], sizes[:, Divisor.ROWS], sizes[:, Divisor.TARGETS]
+    means = observed[(targets > 0) | counts.any(1), Observed.MEANS].unique()
     if len(means) > 1 and not is_plan_loss:
         _refuse(f"The loss is a sum of {means[0]:g} means in one microbatch and of {means[-1]:g} in another")
-    if seen[:, Seen.UNKNOWN].any() and not agree(targets, sizes[:, Size.LABELLED_ROWS]):
+    if observed[:, Observed.UNKNOWN].any() and not agree(targets, sizes[:, Divisor.LABELLED_ROWS]):
         _refuse(f"Microbatches hold {_list(rows)} rows and {_list(targets)} labels, and the loss may be over either")
     counts = counts[:, : int(max(means, default=0))]
     for count in counts.T if is_plan_loss else ():
         if not (agree(count, rows * (count != 0)) or agree(count, (count != 0).double())):
             _refuse(f"Microbatches hold {_list(rows)} rows, but Plan.loss is a mean over {_list(count)} things")
-    return counts if len(means) < 2 else sizes[:, [Size.LABELLED_ROWS] * counts.shape[1]]
+    return counts if len(means) < 2 else sizes[:, [Divisor.LABELLED_ROWS] * counts.shape[1]]
 
 
-def common_counts(seen: Tensor, counts: Tensor, sizes: Tensor, default: Size) -> Tensor | None:
+def common_counts(observed: Tensor, counts: Tensor, sizes: Tensor, default: Divisor) -> Tensor | None:
     """Counts that weight all terms of the loss rightly, if there are such."""
-    if seen[:, Seen.UNKNOWN].any() or not counts.shape[1]:
+    if observed[:, Observed.UNKNOWN].any() or not counts.shape[1]:
         counts = torch.cat([counts, sizes[:, default, None]], 1)
-    return None if seen[:, Seen.OTHER].any() or not agree(counts, counts[:, :1]) else counts[:, :1]
+    return None if observed[:, Observed.OTHER].any() or not agree(counts, counts[:, :1]) else counts[:, :1]
 
 
 def _list(numbers: Tensor) -> str:
@@ -158,23 +161,23 @@ def _refuse(reason: str) -> NoReturn:
     )
 
 
-class Predictor:
+class CountPredictor:
     """Remembers, for each mean of the loss, the sizes that its count has been proportional to."""
 
-    def __init__(self, default: Size) -> None:
+    def __init__(self, default: Divisor) -> None:
         self._default = default
-        self._candidates: list[list[Size]] = []
-        self._exact: list[Size] | None = None
+        self._candidates: list[list[Divisor]] = []
+        self._exact: list[Divisor] | None = None
         self._needs_load = False
 
     @property
-    def is_blind(self) -> bool:
+    def needs_forward(self) -> bool:
         """Whether only a forward pass can tell the weights."""
         return self._needs_load or not all(self._candidates)
 
     def predict(self, sizes: Tensor) -> Tensor:
         chosen = [candidates[0] if candidates else self._default for candidates in self._candidates]
-        return sizes[:, chosen + [self._default] * (MOST_MEANS - len(chosen))]
+        return sizes[:, chosen + [self._default] * (MAX_MEANS - len(chosen))]
 
     def certain(self, sizes: Tensor) -> Tensor | None:
         """The counts, if they need no check: the loss has always been one mean, over exactly one of the sizes."""
@@ -183,13 +186,13 @@ class Predictor:
             return sizes[:, exact[:1]]
         return None
 
-    def learn(self, seen: Tensor, counts: Tensor, sizes: Tensor) -> None:
-        self._needs_load |= bool(seen[:, Seen.STALE].any())
-        self._candidates += [sorted(Size, key=self._default.__ne__) for _ in counts.T[len(self._candidates) :]]
+    def learn(self, observed: Tensor, counts: Tensor, sizes: Tensor) -> None:
+        self._needs_load |= bool(observed[:, Observed.STALE].any())
+        self._candidates += [sorted(Divisor, key=self._default.__ne__) for _ in counts.T[len(self._candidates) :]]
         for candidates, count in zip(self._candidates, counts.T, strict=False):
             # Only the first is tested while it holds, to keep the usual step short.
             while candidates and count.any() and not agree(sizes[:, candidates[0]], count):
                 del candidates[0]
-        is_one_mean = counts.shape[1] == 1 and not seen[:, Seen.UNKNOWN : len(Seen)].any()
-        equal = (sizes == counts).all(0).tolist() if is_one_mean else [False] * len(Size)
-        self._exact = [size for size in (Size if self._exact is None else self._exact) if equal[size]]
+        is_one_mean = counts.shape[1] == 1 and not observed[:, Observed.UNKNOWN : len(Observed)].any()
+        equal = (sizes == counts).all(0).tolist() if is_one_mean else [False] * len(Divisor)
+        self._exact = [size for size in (Divisor if self._exact is None else self._exact) if equal[size]]

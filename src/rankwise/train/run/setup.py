@@ -26,12 +26,11 @@ from rankwise.parallel.tensor.resolve import resolve_plan
 from rankwise.schedules import KINDS, Schedule
 from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
-from rankwise.train.planning import complete_plan
 from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
 from rankwise.train.run.resuming import SavedRun
 from rankwise.train.run.sizes import Sizes
-from rankwise.train.settings import Settings
+from rankwise.train.settings import Settings, complete_plan
 
 _DEFAULT_SEQ = 128
 

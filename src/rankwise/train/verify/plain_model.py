@@ -29,7 +29,7 @@ class PlainModel:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         names = {tensor: name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
-        self._modules = {module: _Record(path, module, names) for path, module in model.named_modules()}
+        self._modules = {module: _ModuleChanges(path, module, names) for path, module in model.named_modules()}
 
     def note_changes(self) -> None:
         """Later changes are the user's, and are kept."""
@@ -37,7 +37,7 @@ class PlainModel:
             record.note_changes(module)
 
     @contextmanager
-    def holding(self, tensors: Mapping[str, Tensor], device: torch.device) -> Iterator[nn.Module]:
+    def unsharded(self, tensors: Mapping[str, Tensor], device: torch.device) -> Iterator[nn.Module]:
         """The plain model, with these whole parameters and buffers. Nothing that it does to itself is kept."""
         whole: dict[int, Tensor] = {}
         with ExitStack() as stack:
@@ -55,7 +55,7 @@ class PlainModel:
             yield self._model
 
 
-class _Record:
+class _ModuleChanges:
     """What `parallelize` did to one module."""
 
     def __init__(self, path: str, module: nn.Module, names: Mapping[Tensor, str]) -> None:

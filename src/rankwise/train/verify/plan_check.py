@@ -44,7 +44,7 @@ def check_plan(
     with torch.compiler.set_stance("force_eager"):
         backward()
         split = {
-            piece.name: grad.clone() for piece in sharded_state.parameters if (grad := piece.tensor.grad) is not None
+            local.name: grad.clone() for local in sharded_state.parameters if (grad := local.tensor.grad) is not None
         }
         with unsplit.running(compare):
             forward()
@@ -57,7 +57,7 @@ def check_plan(
         with unsplit.running():
             backward()
     gradients = _of_all_ranks(
-        {piece.name: Difference.of(split.get(piece.name), piece.tensor.grad) for piece in sharded_state.parameters}
+        {local.name: Difference.of(split.get(local.name), local.tensor.grad) for local in sharded_state.parameters}
     )
     errors = sorted(error for error in relative_errors(gradients).values() if error > 0)
     noise = errors[len(errors) // 10] if is_half and errors else 0

@@ -15,11 +15,11 @@ TOLERANCE = 1e-3
 _FP32_ROUNDING = 1e-5
 _HALF_PRECISION_TOLERANCE = 0.25
 _SCALE_TOLERANCE = 0.025
-_MOST_FAR_OFF = 0.2
+_MAX_FAR_OFF = 0.2
 # In bf16, SmolLM2-135M's worst gradient is off by up to 0.8, where the usual spread of its elements is 0.03.
 _NOISE_IN_NORM = 50
-_LARGEST_TOLERANCE = 2
-_FEWEST_ELEMENTS = 8
+_MAX_TOLERANCE = 2
+_MIN_ELEMENTS = 8
 _SAMPLES = 1 << 16
 _CHUNK = 1 << 20
 
@@ -72,7 +72,7 @@ def mismatches(got: Gradients, wanted: Gradients, is_half: bool) -> list[str]:
         ratios = {name: _Ratio.of(got.get(name), wanted[name]) for name in wanted if sums[name].wanted_squared > floor}
         found = list(_wrong_ratios(ratios))
         noise = median([ratio.spread for ratio in ratios.values()] or [0])
-        tolerance = max(_HALF_PRECISION_TOLERANCE, min(_NOISE_IN_NORM * noise, _LARGEST_TOLERANCE))
+        tolerance = max(_HALF_PRECISION_TOLERANCE, min(_NOISE_IN_NORM * noise, _MAX_TOLERANCE))
     return found + [
         f"the gradient of {name} is off by {error:.2g} of its size, where {tolerance:.2g} is allowed"
         for name, error in errors.items()
@@ -128,7 +128,7 @@ def _wrong_ratios(ratios: Mapping[str, _Ratio]) -> Iterator[str]:
         if abs(scale - 1) > _SCALE_TOLERANCE + spread / math.sqrt(len(ratios)):
             yield f"the gradient of the whole model is {scale:.3f} times what it should be"
     for name, ratio in ratios.items():
-        if ratio.elements >= _FEWEST_ELEMENTS and abs(ratio.median - 1) > _SCALE_TOLERANCE + ratio.spread:
+        if ratio.elements >= _MIN_ELEMENTS and abs(ratio.median - 1) > _SCALE_TOLERANCE + ratio.spread:
             yield f"the gradient of {name} is {ratio.median:.3f} times what it should be"
-        elif ratio.elements >= _FEWEST_ELEMENTS and ratio.far_off > _MOST_FAR_OFF:
+        elif ratio.elements >= _MIN_ELEMENTS and ratio.far_off > _MAX_FAR_OFF:
             yield f"{ratio.far_off:.0%} of the gradient of {name} is wrong"

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from rankwise.checkpoint.sharded_state import Scattered, ShardedState
+from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError, RankwiseError, TrainingError
+from rankwise.module_state import evaluating
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
-from rankwise.train.modes import evaluating
 from rankwise.train.settings import Settings
 from rankwise.train.verify.perturbations import amplified_balancing, random_modules, rounding_noise
 from rankwise.train.verify.plain_model import PlainModel, widened
@@ -74,18 +74,20 @@ class Verifier:
         share = tree_map_only(Tensor, Tensor.cpu, dict(batch) if isinstance(batch, Mapping) else batch)
         is_first = self.roles.same_batch.rank == 0
         shares = [each for each in gather_from_all(share if is_first else None) if each]
-        trained = gather_from_all({piece.name: piece.tensor.requires_grad for piece in sharded_state.parameters})
+        trained = gather_from_all({local.name: local.tensor.requires_grad for local in sharded_state.parameters})
         trains = {name: flag for of_rank in trained for name, flag in of_rank.items()}
         is_half = self._computes_in_half()
         if build:
             opened = partial(self._built, cache(build), sharded_state.state_dict(), trains)
         else:
-            weights = Scattered(sharded_state.catalog, ((piece, piece.tensor) for piece in sharded_state.pieces))
+            weights = ShardedTensors(
+                sharded_state.metadata, ((local, local.tensor) for local in sharded_state.local_shards)
+            )
             state = weights.gather(weights.shapes)
             for name, tensor in state.items():
                 tensor = widened(tensor).to(self.device)
                 state[name] = nn.Parameter(tensor, trains[name]) if name in trains else tensor
-            opened = partial(self.plain.holding, state, self.device)
+            opened = partial(self.plain.unsharded, state, self.device)
         one_process = _OneProcess(opened, self.plan, shares, self.settings.microbatches, self.device)
 
         random, balances = on_first_rank(partial(one_process.inspect, self.model))
@@ -93,8 +95,8 @@ class Verifier:
         def run_step() -> tuple[float, Gradients]:
             with evaluating(self.model, random):
                 loss = step()
-            scattered = sharded_state.gradients()
-            return loss, scattered.gather(scattered.dtypes)
+            sharded = sharded_state.gradients()
+            return loss, sharded.gather(sharded.dtypes)
 
         if balances:
             with amplified_balancing(self.model):

@@ -1,4 +1,4 @@
-"""Gives every rank the same first weights: rank 0's for a real model, the files' for one on the meta device."""
+"""Gives every rank the same initial weights: rank 0's for a real model, the files' for one on the meta device."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from rankwise.hf.loading import compute_buffers, find_weights
 from rankwise.parallel.data import ZeroEngine
 
 
-class StartingWeights:
+class InitialWeights:
     """Build this on the whole model, before it is split."""
 
     def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, roles: Roles) -> None:
@@ -42,10 +42,10 @@ class StartingWeights:
     def place_buffers(self, device: torch.device) -> None:
         self._files.fill_buffers(self._model, device)
 
-    def fill(self, sharded_state: ShardedState, replica: ZeroEngine) -> None:
+    def fill(self, sharded_state: ShardedState, engine: ZeroEngine) -> None:
         """Reads all that the files hold, since some constructors make a real tensor even on the meta device."""
         if self._files.tensors:
-            with replica.editing():
-                for piece in sharded_state.parameters:
-                    if piece.name in self._files.tensors:
-                        self._files.read(piece.name, piece.shard, piece.tensor, piece.start)
+            with engine.editing():
+                for local in sharded_state.parameters:
+                    if local.name in self._files.tensors:
+                        self._files.read(local.name, local.shard, local.tensor, local.start)
