@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.checkpoint.metadata import StateMetadata
-from rankwise.distributed.agreement import gather_from_all, wire_device
+from rankwise.distributed.agreement import gather_from_all
 from rankwise.distributed.roles import Roles
 from rankwise.module_state import read_state
 from rankwise.parallel.data import ZeroEngine
@@ -150,7 +151,7 @@ class ShardedTensors:
     """Tensors that are sharded over all ranks, which rank 0 can gather one at a time. Collective."""
 
     def __init__(self, metadata: StateMetadata, values: Iterable[tuple[LocalShard, Tensor]]) -> None:
-        self._device = wire_device()
+        self._device = _compat.object_collective_device()
         self._views: dict[str, list[tuple[Box, Tensor]]] = {}
         mine = []
         for local, tensor in values:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.distributed.roles import axis_sizes
+from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import block_count, embedding_shape, head_shape
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
@@ -62,13 +64,13 @@ def estimate(
     settings.check()
     tp, dp, pp = itemgetter("tp", "dp", "pp")(axis_sizes(layout))
     plan = complete_plan(model, None, tp, pp, settings.recompute)
-    split_model(model, plan, Group.dry_run(0, tp))
+    split_model(model, plan, Group.dry_run(0, tp), HF_LAYERS)
     blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
 
     dtype = settings.compute_dtype or torch.float32
     rows = math.ceil(sequences / dp / settings.microbatches)
     block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
-    vocabulary, width = model.get_output_embeddings().weight.shape
+    vocabulary, width = head_shape(model)
     tokens = min(rows * length, _TOKENS_FOR_FULL_CHUNKS)
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
 
@@ -96,9 +98,9 @@ def estimate(
 def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: int) -> int:
     """Bytes that all ranks together need at any layout, with `tokens` in their microbatches. Does not run the model."""
     parameters = sum(weight.numel() for weight in model.parameters())
-    blocks = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+    blocks = block_count(model)
     dtype = settings.compute_dtype or torch.float32
-    hidden_states = tokens * model.get_input_embeddings().weight.shape[1] * dtype.itemsize
+    hidden_states = tokens * embedding_shape(model)[1] * dtype.itemsize
     # A block keeps its input, and without recomputing at least its queries, keys and values too.
     activations = hidden_states * blocks * (1 if settings.recompute else 4)
     return 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)

@@ -14,8 +14,7 @@ from rankwise.distributed import rng
 from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError
 from rankwise.hf import balancing
-from rankwise.hf.labels import for_next_tokens
-from rankwise.hf.loading import is_causal_language_model, is_transformers_model
+from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import TokenLoss

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 import torch
 import torch.distributed as dist
 
+from rankwise import _compat
 from rankwise.checkpoint.sharded_state import LocalShard
-from rankwise.distributed.agreement import wire_device
 from rankwise.distributed.mesh import Mesh
 
 
 class TiedGradients:
     def __init__(self, holders: Mapping[str, tuple[int, ...]], local_shards: Iterable[LocalShard], mesh: Mesh) -> None:
-        self._device = wire_device()
+        self._device = _compat.object_collective_device()
         trained = {local.name: local.tensor for local in local_shards if local.tensor.requires_grad}
         self._sets = []
         for positions in sorted(set(holders.values())):

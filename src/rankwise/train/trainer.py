@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from rankwise import _compat
 from rankwise.checkpoint import protocol
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.group import Group
@@ -84,7 +85,9 @@ class Trainer:
         self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
         self._direct_calls = DirectCallGuard(model, split, mesh, roles.tensor if roles.pipeline.size == 1 else Group())
         self._skips = SkipCounter()
-        self._stateful = [module for module in model.modules() if module._buffers or read_extra_state(module)]
+        self._stateful = [
+            module for module in model.modules() if _compat.own_buffers(module) or read_extra_state(module)
+        ]
 
     @property
     def data_rank(self) -> int:

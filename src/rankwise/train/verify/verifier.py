@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
+from rankwise._compat import BatchNorm, tree_map_only
 from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.roles import Roles
@@ -202,7 +201,7 @@ class _OneProcess:
     def _refuse_batch_norm(self, model: nn.Module, calls: int) -> None:
         for path, module in model.named_modules():
             spans_ranks = isinstance(module, nn.SyncBatchNorm) and self.microbatches == 1
-            if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None) and not spans_ranks:
+            if isinstance(module, BatchNorm) and (module.training or module.running_mean is None) and not spans_ranks:
                 raise TrainingError(
                     f"This layout does not match one process: {path} is a batch norm ({type(module).__name__}), and "
                     f"takes its statistics from each of {calls} microbatches instead of the whole batch. Put it in "
