@@ -52,7 +52,7 @@ def test_both_may_send_before_either_receives_and_tags_may_cross(ranks, transpor
 
 
 def bursts():
-    """Crates pile up on either side, and messages are met whole, in part and before they start."""
+    """Either rank may own both bounce buffers, and a receive is posted after, during or before its send."""
     rank, script, whim = dist.get_rank(), random.Random(0), random.Random(dist.get_rank())
     for turn in range(300):
         lengths = [
