@@ -5,7 +5,7 @@ from rankwise.ops import matmul
 
 
 @pytest.fixture(params=["torch", "ours", "onednn"])
-def engine(request, monkeypatch):
+def kernel(request, monkeypatch):
     """Sends every matmul to one kernel, whatever the processor and however small."""
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")

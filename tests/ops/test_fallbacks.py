@@ -1,4 +1,4 @@
-"""Wherever a fast path's assumptions fail, a converted layer gives what torch's own does, on every engine."""
+"""Wherever a fast path's assumptions fail, a converted layer gives what torch's own does, on every kernel."""
 
 import copy
 
@@ -29,7 +29,7 @@ BIASES = {
 
 
 @pytest.mark.parametrize("bias", BIASES)
-def test_a_bias_that_is_not_a_dense_vector(engine, bias):
+def test_a_bias_that_is_not_a_dense_vector(kernel, bias):
     def use(layer, x):
         table = torch.arange(96.0).view(48, 2).requires_grad_()
         output = torch.func.functional_call(layer, {"bias": BIASES[bias](table)}, x)
@@ -118,7 +118,7 @@ def one_vector(layer, x):
         one_vector,
     ],
 )
-def test_linear(engine, use):
+def test_linear(kernel, use):
     assert_same_when_converted(use)
 
 

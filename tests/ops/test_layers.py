@@ -174,7 +174,7 @@ def test_autograd_grad_and_second_derivatives_leave_nothing_behind():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_converted_model_writes_equal_gradients_to_its_sinks(family, engine):
+def test_a_converted_model_writes_equal_gradients_to_its_sinks(family, kernel):
     plain = tiny_model(family)
     plain.get_input_embeddings().padding_idx = 3
     model = copy.deepcopy(plain)

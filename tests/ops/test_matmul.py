@@ -1,4 +1,4 @@
-"""Small integers multiply exactly in any order, so every engine must give the very same result."""
+"""Small integers multiply exactly in any order, so every kernel must give the very same result."""
 
 import itertools
 import os
@@ -40,7 +40,7 @@ def check_every_layout(rows, depth, columns):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_every_layout(engine, shape):
+def test_every_layout(kernel, shape):
     check_every_layout(*shape)
 
 
@@ -59,19 +59,19 @@ for operands in [(left, right), (left.t().contiguous().t(), right.t().contiguous
     subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, check=True)
 
 
-def test_a_value_that_is_not_finite_spoils_only_its_own_row(engine):
+def test_a_value_that_is_not_finite_spoils_only_its_own_row(kernel):
     left, right = integers(2, 5, 7), integers(7, 9)
     left[1, 2, 6] = torch.inf
     torch.testing.assert_close(matmul(left, right), left @ right, equal_nan=True)
 
 
-def test_wrong_shapes_raise(engine):
+def test_wrong_shapes_raise(kernel):
     for right, bias in [(integers(8, 9), None), (integers(7, 9), integers(5))]:
         with pytest.raises(RuntimeError):
             matmul(integers(5, 7), right, bias)
 
 
-def test_bf16_without_its_instructions_is_widened(engine, monkeypatch):
+def test_bf16_without_its_instructions_is_widened(kernel, monkeypatch):
     monkeypatch.setattr("rankwise.ops.matmul._has_fast_bf16", lambda: False)
     left, right, out = integers(20, 900).abs(), integers(900, 30).abs(), torch.empty(20, 30)
     assert matmul(left.bfloat16(), right.bfloat16()).equal((left @ right).bfloat16())
@@ -80,7 +80,7 @@ def test_bf16_without_its_instructions_is_widened(engine, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_tools_that_watch_torch_still_see_the_product(engine):
+def test_tools_that_watch_torch_still_see_the_matmul(kernel):
     layer, x = nn.Linear(7, 9), integers(5, 7)
     convert(layer)
     with FlopCounterMode(display=False) as counter:

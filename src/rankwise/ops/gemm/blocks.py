@@ -1,4 +1,4 @@
-"""A blocked product that suits few tokens and large weights, where BLAS libraries wait for memory.
+"""A blocked GEMM that suits few tokens and large weights, where BLAS libraries wait for memory.
 
 Both operands are copied into panels, `WIDTH` floats wide. A block of `left` stays in the L2 cache and one panel of
 `right` in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the time of memory.

@@ -1,4 +1,4 @@
-"""The kernel behind `decoding.py`: a row-major matrix times a few vectors, summed in fp32."""
+"""The decoding kernel: a row-major matrix times a few vectors, summed in fp32."""
 
 import numpy as np
 from numba.extending import register_jitable

@@ -1,4 +1,4 @@
-"""The product's inner steps, written as LLVM vector code, since Numba would not keep a tile in registers."""
+"""The GEMM's microkernel and packing, written as LLVM vector code, since Numba would not keep a tile in registers."""
 
 from itertools import product
 
