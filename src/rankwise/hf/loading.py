@@ -16,7 +16,7 @@ from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
-from rankwise.hf.models import is_causal_language_model, is_transformers_model  # noqa: F401
+from rankwise.hf.models import is_transformers_model
 from rankwise.hf.stored_keys import under_own_keys
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"

@@ -1,1 +1,0 @@
-from rankwise.hf.models import for_next_tokens  # noqa: F401
