@@ -110,7 +110,7 @@ def mock_rig(path, gpu=None, new_group=dist.new_group):
             (routes, "Device", lambda _place: gpu),
             (route, "SLOT_BYTES", SMALL_SLOT),
             (p2p, "SLOT_BYTES", SMALL_SLOT),
-            (ipc, "SMALL_ROUNDS", 3),
+            (ipc, "SELF_TEST_ROUNDS", 3),
             (Bootstrap, "_gather_array", _at_once(Bootstrap._gather_array)),
             (oracle, "bits", lambda tensor: bits(rig.read(tensor))),
         ]:

@@ -88,7 +88,7 @@ def with_fault(path, fault):
     rank = dist.get_rank()
     identity = "shared" if path == IPC else str(rank)
     usual = SlowGpu if fault == "order" else MockGpu
-    with mock.patch.object(ipc, "LIMIT_SECONDS", 1.5 if fault == "stall" else 20):
+    with mock.patch.object(ipc, "SELF_TEST_SECONDS", 1.5 if fault == "stall" else 20):
         return chosen(path, FaultyGpu(identity, fault) if rank == 2 else usual(identity))
 
 

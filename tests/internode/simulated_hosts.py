@@ -12,10 +12,10 @@ def group_across(placement, **options):
     """A new group in which rank r is on host `placement[r]`."""
     processes = [None] * len(placement)
     dist.all_gather_object(processes, os.getpid())
-    home = placement[dist.get_rank()]
-    in_sight = tuple(f"/proc/{process}/" for process, host in zip(processes, placement, strict=True) if host == home)
+    own_host = placement[dist.get_rank()]
+    visible = tuple(f"/proc/{process}/" for process, host in zip(processes, placement, strict=True) if host == own_host)
     really_open = SharedFile.open
     with mock.patch.object(
-        SharedFile, "open", lambda offer: really_open(offer) if offer[0].startswith(in_sight) else None
+        SharedFile, "open", lambda offer: really_open(offer) if offer[0].startswith(visible) else None
     ):
         return dist.new_group(backend="rankwise", **options)

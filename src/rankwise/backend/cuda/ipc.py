@@ -25,8 +25,8 @@ from rankwise.clock import poll
 
 _ALIGNMENT = 256
 IDLE, BUSY, BROKEN = range(3)  # what a rank contributes to the barrier
-LIMIT_SECONDS = 20.0
-SMALL_ROUNDS = 34  # some ROCm releases lose an event's order after its 32nd use
+SELF_TEST_SECONDS = 20.0
+SELF_TEST_ROUNDS = 34  # some ROCm releases lose an event's order after its 32nd use
 _SMALL_LENGTH = 61
 
 
@@ -151,14 +151,14 @@ class _SelfTest:
 
     def name_stalled_link(self) -> None:
         trace, self._ipc.trace = self._ipc.trace or [], None
-        poll(self._stream.query, LIMIT_SECONDS, 0.002)
+        poll(self._stream.query, SELF_TEST_SECONDS, 0.002)
         for peer, before, after in trace:
             if before.query() and not after.query():
-                raise IpcUnavailable(f"{self._link(peer)} stalled for {LIMIT_SECONDS:g} s in the self-test.")
+                raise IpcUnavailable(f"{self._link(peer)} stalled for {SELF_TEST_SECONDS:g} s in the self-test.")
 
     def check_finished(self) -> None:
         if not self._stream.query():
-            raise IpcUnavailable(f"The self-test did not finish within {LIMIT_SECONDS:g} s on {self._own_name}.")
+            raise IpcUnavailable(f"The self-test did not finish within {SELF_TEST_SECONDS:g} s on {self._own_name}.")
 
     def check_copies(self) -> None:
         wrong = torch.cat([wanted != got for wanted, got in self._rounds], 1).any(1)
@@ -175,7 +175,7 @@ class _SelfTest:
 
     def _queue_collectives(self) -> None:
         size, first = len(self._ranks), 1
-        for length in (self._ipc.slot_bytes // 32, *[_SMALL_LENGTH] * SMALL_ROUNDS):  # no value comes twice
+        for length in (self._ipc.slot_bytes // 32, *[_SMALL_LENGTH] * SELF_TEST_ROUNDS):  # no value comes twice
             wanted = torch.arange(first, first + size * length, dtype=torch.int32, device=self._ipc.device.place)
             self._rounds.append((wanted.view(size, length), torch.zeros_like(wanted).view(size, length)))
             first += size * length

@@ -67,15 +67,12 @@ class CudaP2P:
         return StreamWork(op, launched, [tensor])
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> StreamWork:
-        envelope, ranks, rank = (
-            torch.empty(3, dtype=_ENVELOPE, device="cpu"),
-            self._bootstrap.ranks,
-            self._bootstrap.rank,
-        )
+        ranks, rank = self._bootstrap.ranks, self._bootstrap.rank
+        envelope = torch.empty(3, dtype=_ENVELOPE, device="cpu")
         wanted, op, launched = message_header(tensor), self._tracker.begin(tensor), ThreadWork([])
         arrival = self._host.recv(envelope, None if peer is None else self._other(peer), tag)
 
-        def take() -> None:
+        def receive() -> None:
             arrival.wait()
             source = launched.source = _compat.source_rank(arrival)
             opcode, nbytes, number = envelope.tolist()
@@ -86,7 +83,7 @@ class CudaP2P:
                 direction.bootstrap.max(number)
                 direction.launch(tensor, op)
 
-        self._threads.run(lambda: launched.finish(self._attempt(take, "recv")))
+        self._threads.run(lambda: launched.finish(self._attempt(receive, "recv")))
         return StreamWork(op, launched, [tensor])
 
     def flush(self) -> None:
@@ -105,12 +102,12 @@ class CudaP2P:
         with direction.lock:
             number = next(iter(direction.pending.copy()))
 
-            def give() -> None:
+            def send_next() -> None:
                 nonlocal number
                 number = direction.bootstrap.max(0)
                 direction.launch(*direction.pending[number][:2])
 
-            error = self._attempt(give, "send")
+            error = self._attempt(send_next, "send")
             direction.pending.pop(number)[2].finish(error)
 
     def _attempt(self, job: Callable[[], None], during: str) -> Exception | None:

@@ -1,7 +1,7 @@
 """Sends and receives over Gloo.
 
-An envelope (dtype, size and payload tag) goes first, since Gloo aborts the process on a message that is too
-long and says nothing of a short one.
+An envelope (dtype, size and payload tag) goes first, since Gloo aborts the process on a message that is too long and
+says nothing of a short one.
 """
 
 from collections.abc import Callable
@@ -65,21 +65,24 @@ class GlooP2P:
         self._sending: list[PendingOp] = []
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> PendingOp:
+        op = self._new_op("send", tensor, peer, tag)
         header, payload_tag = message_header(tensor), PAYLOAD_TAGS[next(self._sent) % len(PAYLOAD_TAGS)]
 
-        def post(_op: PendingOp) -> Callable[[], object]:
+        def post() -> Callable[[], object]:
             envelope = torch.tensor([header.opcode, header.nbytes, payload_tag], device="cpu")
             posted = [self._connections.send(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])]
             if header.nbytes:
                 posted.append(self._connections.send(tensor, peer, payload_tag))
             return lambda: [message.wait() for message in posted]
 
-        op = self._start("send", tensor, peer, tag, post)
+        self._network.run(op, post)
         self._sending = [*(earlier for earlier in self._sending if not earlier.done), op]
         return op
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int, view: Tensor | None = None) -> PendingOp:
-        def post(op: PendingOp) -> Callable[[], object]:
+        op, own = self._new_op("recv", tensor if view is None else view, peer, tag), self._ranks[self._rank]
+
+        def post() -> Callable[[], object]:
             envelope = torch.empty(3, dtype=torch.int64, device="cpu")
             posted = self._connections.recv(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])
 
@@ -87,16 +90,16 @@ class GlooP2P:
                 source = op.source = posted.wait()
                 op.peers, op.any_source = [source], False
                 opcode, nbytes, payload_tag = envelope.tolist()
-                sent, wanted = Header(opcode, nbytes), message_header(tensor)
-                if sent != wanted:
-                    raise mismatched_message(tag, self._ranks[source], sent, self._ranks[self._rank], wanted)
+                if (sent := Header(opcode, nbytes)) != message_header(tensor):
+                    raise mismatched_message(tag, self._ranks[source], sent, own, message_header(tensor))
                 if nbytes:
                     self._connections.recv(tensor, source, payload_tag).wait()
                 unpack(op.tensors[0], tensor)
 
             return take
 
-        return self._start("recv", tensor if view is None else view, peer, tag, post)
+        self._network.run(op, post)
+        return op
 
     def flush(self) -> None:
         """Deliver the sends that nobody waited for."""
@@ -104,17 +107,13 @@ class GlooP2P:
             while self._sending:
                 self._sending.pop().wait()
 
-    def _start(
-        self, verb: str, tensor: Tensor, peer: int | None, tag: int, post: Callable[[PendingOp], Callable[[], object]]
-    ) -> PendingOp:
+    def _new_op(self, verb: str, tensor: Tensor, peer: int | None, tag: int) -> PendingOp:
         if not _LOWEST_TAG <= tag <= _HIGHEST_TAG:
             raise InputError(f"The tag is {tag}, and over Gloo must be from 0 to {_HIGHEST_TAG}.")
         if peer == self._rank:
             raise InputError(f"rank {self._ranks[peer]} cannot {verb} with itself over Gloo. Copy the tensor instead.")
         name = f"{verb}({describe_message(message_header(tensor))}, tag={tag})"
-        op = PendingOp(
-            self._network.watchdog, [tensor], self._connections.peers if peer is None else [peer], lambda: name
-        )
+        peers = self._connections.peers if peer is None else [peer]
+        op = PendingOp(self._network.watchdog, [tensor], peers, lambda: name)
         op.any_source = peer is None
-        self._network.run(op, lambda: post(op))
         return op

@@ -12,7 +12,7 @@ from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.gloo import Connections, Gloo
 from rankwise.backend.headers import Header, find_mismatch, make_header
 from rankwise.backend.internode.heartbeat import Heartbeat
-from rankwise.backend.internode.hierarchical import Hierarchical, Steps
+from rankwise.backend.internode.hierarchical import Hierarchical
 from rankwise.backend.internode.p2p import GlooP2P, Network
 from rankwise.backend.primitives import as_bytes, run_as_primitives
 from rankwise.backend.rendezvous import Rendezvous
@@ -38,9 +38,8 @@ class InternodeTransport:
             local.watchdog.timeout = math.inf  # a rank on this host may be late only because it waits for another host
             local.watchdog.status.outer_call = heartbeat.describe_last_call
         self._network = Network(connections, watchdog)
-        steps = Steps(self._network, local)
-        self._by_host = Hierarchical(steps, self._rank, topology.hosts)
-        self._by_rank = Hierarchical(steps, self._rank, [[rank] for rank in range(self._size)])
+        self._by_host = Hierarchical(self._network, local, topology.hosts)
+        self._by_rank = Hierarchical(self._network, local, [[rank] for rank in range(self._size)])
         self._p2p = GlooP2P(self._network)
         self.send, self.recv = self._p2p.send, self._p2p.recv
 
