@@ -111,7 +111,7 @@ def init(
         limit = DEFAULT_TIMEOUT if timeout is None else timeout
         _join(layout, world.GroupSettings.checked(backend, kind, limit, DEVICE_ARGUMENT))
     own_device = _own_device(kind)
-    layout, hosts = _agree(layout)
+    layout, hosts = _require_same_layout(layout)
     mesh = Mesh(layout, own_device, hosts, _default_group_timeout() if timeout is None else world.as_timeout(timeout))
     if verbose and mesh.rank() == 0:
         print(mesh, flush=True)
@@ -138,7 +138,7 @@ def _own_device(kind: str) -> torch.device:
     return claim_device(kind, dist.get_rank() if job is None or job.local_rank is None else job.local_rank)
 
 
-def _agree(layout: Layout) -> tuple[Layout, Hosts]:
+def _require_same_layout(layout: Layout) -> tuple[Layout, Hosts]:
     """Compare the ranks' trees before anything depends on them, so that every rank raises or none does."""
     world_size = dist.get_world_size()
     template = "The layout differs between ranks. Give all the same tree, in one order:{listing}"
@@ -155,12 +155,7 @@ def _resolved_spec(layout: Layout, world_size: int) -> str:
 
 def _default_group_timeout() -> timedelta:
     """torch gives a new group its own default timeout, not its parent's, and has no public way to read one."""
-    group = _compat.default_group()
-    for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        if options is not None:
-            return options._timeout
-    return DEFAULT_TIMEOUT
+    return _compat.group_timeout(dist.group.WORLD) or DEFAULT_TIMEOUT
 
 
 def _ranks_along(nodes: list[Node], rank: int) -> torch.Tensor:
