@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.distributed.agreement import require_same, together
+from rankwise.distributed.agreement import on_all_ranks, require_same
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, outvoted
 
@@ -40,8 +40,8 @@ def disagree_in_a_subgroup():
     with pytest.raises(InputError, match=r"^b is None on rank 1 and 3 on rank 2\. Fix it\.$"):
         require_same({"a": 1, "b": 3} if group.rank else {"a": 1}, "Fix it.", group)
     with pytest.raises(InputError, match="only here"):
-        together(fail_on_the_last, group)
-    assert together(dist.get_rank, group) == [1, 2]
+        on_all_ranks(fail_on_the_last, group)
+    assert on_all_ranks(dist.get_rank, group) == [1, 2]
 
 
 def test_every_rank_of_a_subgroup_raises_and_names_world_ranks(ranks):

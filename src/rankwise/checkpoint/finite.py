@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.checkpoint.sharded_state import ShardedState
-from rankwise.distributed.agreement import together
+from rankwise.distributed.agreement import on_all_ranks
 from rankwise.errors import TrainingError
 
 
@@ -22,7 +22,7 @@ def require_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer
                 "is unchanged. Resume from the last checkpoint with a lower learning rate."
             )
 
-    together(check)
+    on_all_ranks(check)
 
 
 def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None) -> Iterator[str]:

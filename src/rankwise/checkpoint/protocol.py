@@ -15,7 +15,7 @@ from rankwise.checkpoint import folder, modules, optimizer_settings, tensors
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.values import decode, encode
-from rankwise.distributed.agreement import on_first_rank, together
+from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import CheckpointError
 
@@ -32,18 +32,18 @@ class TrainingState:
 
 def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     require_finite(state.sharded_state, state.optimizer)
-    settings = together(lambda: optimizer_settings.describe(state.optimizer, state.scheduler, state.sharded_state))
+    settings = on_all_ranks(lambda: optimizer_settings.describe(state.optimizer, state.scheduler, state.sharded_state))
     header = {
         "layout": state.layout,
         "seed": state.rng.seed,
         "progress": on_first_rank(lambda: {key: encode(value) for key, value in progress.items()}),
         "ties": {key: name for key, name in state.sharded_state.metadata.names.items() if key != name},
-        **modules.merge(together(lambda: modules.describe(state.sharded_state))),
+        **modules.merge(on_all_ranks(lambda: modules.describe(state.sharded_state))),
         "optimizer_settings": list({repr(each): each for each in settings}.values()),
     }
     draft = on_first_rank(lambda: folder.begin_save(path))
     try:
-        parts = together(
+        parts = on_all_ranks(
             lambda: tensors.write_part(draft, state.sharded_state, state.optimizer, state.rng.state_dict())
         )
         on_first_rank(lambda: folder.commit(draft, header | tensors.merge(parts)))
@@ -68,7 +68,7 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
         own = optimizer_settings.describe(state.optimizer, None, state.sharded_state)
         return optimizer_settings.closest(manifest["optimizer_settings"], own)
 
-    settings = together(check)[dist.get_rank()]
+    settings = on_all_ranks(check)[dist.get_rank()]
     with state.editing():
         for local in state.sharded_state.parameters:
             saved.read_weights(local)

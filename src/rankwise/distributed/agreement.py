@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, RankwiseError, gather_or_raise, name_ranks
 
@@ -18,16 +17,11 @@ T = TypeVar("T")
 _DIFFERENCE = "{name} is {first} on rank {first_rank} and {other} on rank {other_rank}."
 
 
-def wire_device() -> str:
-    """Where a tensor that the host reads should travel: the CPU, unless the backend is NCCL alone."""
-    return _compat.object_collective_device()
-
-
 def gather_from_all(value: T) -> list[T]:
     return Group.world().all_gather_object(value)
 
 
-def together(work: Callable[[], T], group: Group | None = None) -> list[T]:
+def on_all_ranks(work: Callable[[], T], group: Group | None = None) -> list[T]:
     """Run `work` on every rank and return all results, or raise the first rank's `RankwiseError` on every rank."""
     return gather_or_raise(
         work,
@@ -39,7 +33,7 @@ def together(work: Callable[[], T], group: Group | None = None) -> list[T]:
 
 def on_first_rank(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone, and give its result or its error to every rank."""
-    results: list[Any] = together(work if dist.get_rank() == 0 else lambda: None)
+    results: list[Any] = on_all_ranks(work if dist.get_rank() == 0 else lambda: None)
     return results[0]
 
 

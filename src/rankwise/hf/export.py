@@ -14,7 +14,7 @@ from rankwise.checkpoint import publishing
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.folder import writing
 from rankwise.checkpoint.sharded_state import LocalShard, ShardedState
-from rankwise.distributed.agreement import on_first_rank, together
+from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.errors import InputError, RankwiseError
 from rankwise.hf.adapters import ADAPTER_FILE, Adapter
 from rankwise.hf.loading import INDEX_FILE, PROCESSOR_FILES, WEIGHTS_FILE, match_weights, weight_files
@@ -128,7 +128,7 @@ def _holds_base_model(path: Path, adapter: Adapter, sharded_state: ShardedState)
         frozen = (local for local in sharded_state.parameters if local.name not in adapter.keys)
         return bool(files.tensors) and all(is_stored(local) for local in frozen if local.name in files.tensors)
 
-    return all(together(compare))
+    return all(on_all_ranks(compare))
 
 
 def _publish(draft: Path, path: Path, obsolete: tuple[str, ...], tokenizer: Any) -> None:

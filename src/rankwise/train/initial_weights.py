@@ -7,7 +7,7 @@ from torch import nn
 
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
-from rankwise.distributed.agreement import together
+from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError
 from rankwise.hf.loading import compute_buffers, find_weights
@@ -19,7 +19,7 @@ class InitialWeights:
 
     def __init__(self, model: nn.Module, weights: str | Path | TensorFiles | None, roles: Roles) -> None:
         self._model, self._files = model, TensorFiles({})
-        together(lambda: self._open(weights))
+        on_all_ranks(lambda: self._open(weights))
         # The engine does the same over each parameter's reduction group, once the model is smaller.
         for tensor in (*model.parameters(), *model.buffers()) if roles.same_batch.size > 1 else ():
             if not tensor.is_meta:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from rankwise.checkpoint.metadata import StateMetadata
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
-from rankwise.distributed.agreement import together
+from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
@@ -74,7 +74,7 @@ def parallelize(
     metadata, roles = StateMetadata.of(model), mesh.roles
     tp, pp = roles.tensor, roles.pipeline
     require_same_job(settings, schedule, metadata)
-    together(partial(require_no_aliases, model))  # splitting would hide them from the engine
+    on_all_ranks(partial(require_no_aliases, model))  # splitting would hide them from the engine
     if not (model.training and unwrapped(model).training):  # as from_pretrained returns it
         model.train()
     user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
@@ -108,7 +108,7 @@ def parallelize(
     # 4. The loss and the optimizer, on those shards.
     local_optimizer = engine.optimizer(optimizer)
     if tp.size > 1:
-        together(partial(require_elementwise, local_optimizer, remedy="tp=1"))
+        on_all_ranks(partial(require_elementwise, local_optimizer, remedy="tp=1"))
     objective = Objective(model, plan, split.token_loss, roles, microbatches, mesh.device, settings.compute_dtype)
     if pp.size > 1 and plan.loss is None and is_causal_language_model(model):
         objective.check(pipeline)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rankwise.checkpoint.metadata import StateMetadata
-from rankwise.distributed.agreement import require_same, together
+from rankwise.distributed.agreement import on_all_ranks, require_same
 from rankwise.errors import InputError
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
 from rankwise.hf.models import is_transformers_model
@@ -45,7 +45,7 @@ class Settings:
 
 
 def require_same_job(settings: Settings, schedule: str | Schedule, metadata: StateMetadata) -> None:
-    together(settings.check)
+    on_all_ranks(settings.check)
     own = asdict(settings) | {"schedule": getattr(schedule, "ranks", schedule)} | metadata.shapes
     require_same(own, "Give parallelize the same model and settings on every rank.")
 

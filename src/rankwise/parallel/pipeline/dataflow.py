@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.distributed import rng
-from rankwise.distributed.agreement import together
+from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.group import Group
 from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
 from rankwise.module_state import preserved
@@ -181,7 +181,7 @@ def find_live_slots(
         p2p.finish()
     needs = {stage: read for found in group.all_gather_object(needs) for stage, read in found.items()}
     try:
-        together(partial(_report, failure, group.rank), group)
+        on_all_ranks(partial(_report, failure, group.rank), group)
     except RankwiseError as first:
         failure = failure or first
     if not isinstance(failure, UnsupportedError):  # a placeholder in place of a weight may be why the forward failed
