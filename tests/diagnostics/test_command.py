@@ -9,6 +9,7 @@ import pytest
 
 from rankwise.cli.app import run
 from rankwise.diagnostics.check.settings import Decode, read_decode
+from rankwise.diagnostics.collectives import COLLECTIVES
 from rankwise.errors import InputError
 from tests.diagnostics.harness import FAULTY, SMALL_FLAGS, check, command, command_in_pool
 
@@ -86,6 +87,12 @@ def test_mpirun_is_not_started_without_a_private_network(ranks):
     arguments, without_unshare = ["bench", "--against", "mpi"], [{"PATH": ""}]
     status, _, errors = ranks.run(1, command_in_pool, arguments, without_unshare, backend=None, fresh=True)[0]
     assert status == 2 and "mpirun" in errors
+
+
+def test_help_names_every_collective_and_gives_an_example(capsys):
+    assert run(["bench", "--help"]) == 0
+    words = capsys.readouterr().out.replace(",", " ").split()
+    assert {*COLLECTIVES, "example:"} <= set(words)
 
 
 def refusal(settings):

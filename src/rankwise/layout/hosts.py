@@ -8,15 +8,6 @@ from rankwise.layout.node import Node
 
 
 @dataclass(frozen=True)
-class Crossing:
-    """How one node's groups lie on the hosts."""
-
-    groups: int
-    crossing: int
-    most_hosts: int
-
-
-@dataclass(frozen=True)
 class Hosts:
     """The host of each world rank: a name, or a number."""
 
@@ -39,11 +30,10 @@ class Hosts:
         """How many hosts a group has ranks on."""
         return len(set(self.of_rank[group.start : group.stop : group.step]))
 
-    def crossing(self, node: Node) -> Crossing:
-        world_size = len(self.of_rank)
-        counts = [
+    def counts(self, node: Node) -> list[int]:
+        """The `count` of each of a node's groups."""
+        return [
             len(set(self.of_rank[first : block + node.span : node.stride]))
-            for block in range(0, world_size, node.span)
+            for block in range(0, len(self.of_rank), node.span)
             for first in range(block, block + node.stride)
         ]
-        return Crossing(len(counts), len(counts) - counts.count(1), max(counts))

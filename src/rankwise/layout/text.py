@@ -37,7 +37,7 @@ def tree_json(root: Node, hosts: Hosts | None = None) -> dict[str, Any]:
     def describe(node: Node) -> dict[str, Any]:
         entry = {"name": node.name, "size": node.size, "stride": node.stride, "groups": node.groups(root.size)}
         if hosts:
-            entry["groups_crossing_hosts"] = hosts.crossing(node).crossing
+            entry["groups_crossing_hosts"] = sum(count > 1 for count in hosts.counts(node))
         if node.children:
             entry["children"] = [describe(child) for child in node.children]
         return entry
@@ -95,10 +95,11 @@ def _hosts_text(hosts: int) -> str:
 
 
 def crossing_text(node: Node, hosts: Hosts) -> str:
-    found = hosts.crossing(node)
-    if found.crossing in (0, found.groups):
-        return _hosts_text(found.most_hosts)
-    return f"{found.crossing} of {found.groups} groups cross hosts"
+    counts = hosts.counts(node)
+    crossing = len(counts) - counts.count(1)
+    if crossing in (0, len(counts)):
+        return _hosts_text(max(counts))
+    return f"{crossing} of {len(counts)} groups cross hosts"
 
 
 def _placement(hosts: Hosts) -> str:

@@ -1,4 +1,4 @@
-"""Measures each case on every contender in round_, in short rounds, so that all see the same machine load."""
+"""Measures each case on every contender in turn, in short rounds, so that all see the same machine load."""
 
 import os
 from collections.abc import Iterator

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,16 +18,10 @@ from rankwise.diagnostics.data import POISON, Buffers, Data
 from rankwise.errors import outvoted
 
 Result = tuple[NumberedCall, torch.Tensor | MalformedResult | None]  # None on a rank that receives nothing
+_Started = tuple[NumberedCall, Buffers, Any]  # and what the communicator returned
 BATCH_BYTES = 64 << 20
 _FIRST_BATCH, _LARGEST_BATCH = 8, 512
 _BATCH_SECONDS = 0.5  # beyond which batches stop growing, so that progress and --duration stay prompt
-
-
-@dataclass
-class _Started:
-    call: NumberedCall
-    buffers: Buffers
-    returned: Any
 
 
 class CallRunner:
@@ -64,8 +58,8 @@ class CallRunner:
         for call in calls:
             in_flight.append(self._start(call))
             while len(in_flight) > call.case.asynchronous:
-                yield self._finish(in_flight.popleft())
-        yield from map(self._finish, in_flight)
+                yield self._finish(*in_flight.popleft())
+        yield from (self._finish(*started) for started in in_flight)
 
     def _start(self, call: NumberedCall) -> _Started:
         self._on_call()
@@ -77,13 +71,13 @@ class CallRunner:
             torch.empty_like(buffers.output).view(torch.uint8).fill_(POISON)
         self._unfinished.append(call)
         if not (call.case.asynchronous and self._side_stream):
-            return _Started(call, buffers, start())
+            return call, buffers, start()
         self._side_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side_stream):
-            return _Started(call, buffers, start())
+            return call, buffers, start()
 
-    def _finish(self, started: _Started) -> Result:
-        case, returned = started.call.case, started.returned
+    def _finish(self, call: NumberedCall, buffers: Buffers, returned: Any) -> Result:
+        case = call.case
         if case.asynchronous and hasattr(returned, "wait"):
             returned.wait()
         elif case.asynchronous and self._side_stream:
@@ -92,11 +86,11 @@ class CallRunner:
                 returned.record_stream(torch.cuda.current_stream())
         self._unfinished.popleft()
         if not case.routes(self._communicator.rank, self._data.world):
-            return started.call, None
+            return call, None
         try:
-            return started.call, self._communicator.result(started.buffers, returned)
+            return call, self._communicator.result(buffers, returned)
         except MalformedResult as malformed:
-            return started.call, malformed
+            return call, malformed
 
 
 class Checker:

@@ -74,19 +74,23 @@ def difference(case: Case, route: Route, got: torch.Tensor, other: torch.Tensor,
     return Finding(pattern, detail, traces, of_repeat=of_repeat, **first_wrong(case, got, other, wrong))
 
 
-class Match(NamedTuple):
+class Explanation(NamedTuple):
     """What a run of wrong values turned out to be."""
 
     pattern: str
     detail: str
+    origins: tuple[int, ...] = (RESULT,)  # of a sum: all of them at once if `chance` is 0, otherwise any one
+    chance: float = 0.0
     foreign: bool = False  # they are another sender's data
     misfit: float = 0.0  # the greatest difference between them and the data found
 
 
-_EARLIER = Match(STALE, "the values are those of an earlier call")
+_EARLIER = Explanation(STALE, "the values are those of an earlier call")
 
 
-def find_match(case: Case, data: Data, route: Route, positions: torch.Tensor, values: torch.Tensor) -> Match | None:
+def find_match(
+    case: Case, data: Data, route: Route, positions: torch.Tensor, values: torch.Tensor
+) -> Explanation | None:
     """`values` came at `positions` of a block in place of what `route` names. Whose are they, and from when?"""
     offsets, sought = positions[:_FULL_SAMPLE].numpy() % PERIOD, values[:_FULL_SAMPLE].float().numpy()
     if len(sought) < LEAST_SAMPLE or not np.isfinite(sought).all():
@@ -118,16 +122,16 @@ def _candidates(table: np.ndarray, start: int, offsets: np.ndarray, sought: np.n
     return np.flatnonzero(fits)
 
 
-def _classify(case: Case, data: Data, route: Route, found: int) -> Match:
+def _classify(case: Case, data: Data, route: Route, found: int) -> Explanation:
     others = [] if route.sender is None else [rank for rank in range(data.world) if rank != route.sender]
     if any(found == data.start(case, Route(rank, route.block)) for rank in others):
-        return Match(MISPLACED, "another rank's block is in its place", foreign=True)
+        return Explanation(MISPLACED, "another rank's block is in its place", foreign=True)
     shift = found - data.start(case, route)
     # A repeat has an older draw than the call before it.
     recent = -_RECENT_DRAWS <= _centred(shift * _DRAWS_PER_SHIFT) <= 3
     if not recent and abs(_centred(shift)) < case.count * case.input_blocks(data.world):
-        return Match(MISPLACED, "the values belong elsewhere in this call")
-    return _EARLIER if recent else Match(MISPLACED, "the values belong to another rank or call")
+        return Explanation(MISPLACED, "the values belong elsewhere in this call")
+    return _EARLIER if recent else Explanation(MISPLACED, "the values belong to another rank or call")
 
 
 def _centred(shift: int) -> int:

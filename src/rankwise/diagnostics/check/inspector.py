@@ -14,14 +14,14 @@ from rankwise.diagnostics.check.findings import (
     RESULT,
     UNKNOWN,
     BlockTrace,
+    Explanation,
     Finding,
-    Match,
     bit_flips,
     difference,
     find_match,
     first_wrong,
 )
-from rankwise.diagnostics.check.sums import Explanation, WrongSum
+from rankwise.diagnostics.check.sums import WrongSum
 from rankwise.diagnostics.collectives import Case, Route
 from rankwise.diagnostics.communicators import MalformedResult
 from rankwise.diagnostics.data import PERIOD, POISON, Data, bits
@@ -101,8 +101,8 @@ def _diagnose(case: Case, rank: int, data: Data, got: torch.Tensor, wrong: torch
         return Finding(found.pattern, found.detail, tuple(traces), **place)
     match = block.blank() or block.flip() or block.match()
     if not match and _reordered(got, wanted, wrong):
-        match = Match(MISPLACED, "the right values are in a wrong order", foreign=len(wrong_blocks) > 1)
-    match = match or Match(UNKNOWN, block.unexplained())
+        match = Explanation(MISPLACED, "the right values are in a wrong order", foreign=len(wrong_blocks) > 1)
+    match = match or Explanation(UNKNOWN, block.unexplained())
     traces = [_trace_copy(routes[index], wrong[index], match.foreign) for index in wrong_blocks]
     return Finding(match.pattern, match.detail, tuple(traces), **place)
 
@@ -124,36 +124,33 @@ class _WrongBlock:
         self.positions = wrong.nonzero().flatten()[:_SAMPLE]
         self.got = got[self.positions]
 
-    def blank(self) -> Match | None:
+    def blank(self) -> Explanation | None:
         if len(self.got) == 1 and self.flip():
             return None
         if (self.got.view(torch.uint8) == POISON).all():
-            return Match(MISSING, "the output was never written")
-        return None if self.got.any() else Match(MISSING, "zeros came instead")
+            return Explanation(MISSING, "the output was never written")
+        return None if self.got.any() else Explanation(MISSING, "zeros came instead")
 
-    def flip(self) -> Match | None:
+    def flip(self) -> Explanation | None:
         table, start = self._data.expected(self._case, self._route)
         where = (start + self.positions[:64, None]) % PERIOD
         corrects = ~table.rejects(where, bit_flips(self.got[:64]))  # [element, bit]
         if not corrects.any(1).all():
             return None
         common = corrects.all(0).nonzero().flatten().tolist()
-        return Match(BIT_FLIP, f"bit {common[0]}" if len(common) == 1 else "one bit in each wrong element")
+        return Explanation(BIT_FLIP, f"bit {common[0]}" if len(common) == 1 else "one bit in each wrong element")
 
-    def match(self) -> Match | None:
+    def match(self) -> Explanation | None:
         return find_match(self._case, self._data, self._route, self.positions, self.got)
 
     def explain_sum(self, wrong_sum: WrongSum, reordered: bool) -> Explanation:
         is_enough = len(self.got) >= LEAST_SAMPLE
         if is_enough and (blank := self.blank()):
-            return Explanation(blank.pattern, blank.detail, (RESULT,))
+            return blank
         if is_enough and reordered:
-            return Explanation(MISPLACED, "the right values are in a wrong order", (RESULT,))
-        if found := wrong_sum.from_single_values(flip_in_result=self.flip() is not None):
-            return found
-        if match := self.match():
-            return Explanation(match.pattern, match.detail, (RESULT,))
-        return wrong_sum.from_many_values() or Explanation(UNKNOWN, self.unexplained(), (), chance=0.5)
+            return Explanation(MISPLACED, "the right values are in a wrong order")
+        found = wrong_sum.from_single_values(flip_in_result=self.flip() is not None) or self.match()
+        return found or wrong_sum.from_many_values() or Explanation(UNKNOWN, self.unexplained(), (), chance=0.5)
 
     def unexplained(self) -> str:
         return "no known pattern fits" if self.got.isfinite().all() else "NaN or infinity came instead"

@@ -5,25 +5,25 @@ for other data, would the sum be what came?
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 
-from rankwise.diagnostics.check.findings import ALTERED, BIT_FLIP, MISPLACED, MISSING, RESULT, bit_flips, find_match
+from rankwise.diagnostics.check.findings import (
+    ALTERED,
+    BIT_FLIP,
+    MISPLACED,
+    MISSING,
+    RESULT,
+    Explanation,
+    bit_flips,
+    find_match,
+)
 from rankwise.diagnostics.collectives import Case, Route
 from rankwise.diagnostics.data import PERIOD, Data, exact_limit, rounding_unit
 
 _CONTROLS = 64
 _FEW = 16  # elements that the tests of single values look at
 _SIGNIFICANT = 8  # elements beyond which such a test no longer passes by chance
-
-
-@dataclass(frozen=True)
-class Explanation:
-    pattern: str
-    detail: str
-    origins: tuple[int, ...]  # all of them at once if `chance` is 0, otherwise any one
-    chance: float = 0.0
 
 
 class WrongSum:
