@@ -7,8 +7,11 @@ A call has an output and an input. Each is one tensor, or a list with a tensor f
     REDUCE_SCATTER                  input flat or a list
     ALL_TO_ALL                      each flat or a list
     GATHER, SCATTER                 the root's side is a list, and [] on the other ranks
+
+Transports see only contiguous tensors: `pack` copies any other.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -17,11 +20,12 @@ import torch
 from torch import Tensor
 
 from rankwise.backend.opcodes import DTYPES, Kind, Pattern, Reduction, can_reduce, decode, encode, patterns
-from rankwise.errors import UnsupportedError
+from rankwise.errors import InputError, UnsupportedError
 
 Parts = Tensor | list[Tensor]
 
 _REDUCTIONS = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Place(IntEnum):
@@ -86,3 +90,43 @@ def split_by_peer(call: Call, output: Parts, input: Parts, rank: int, size: int)
 
     receiving, sending = patterns(call.kind)
     return split(output, receiving), split(input, sending)
+
+
+def is_packed(parts: Parts) -> bool:
+    """Whether `data_ptr()` and `nbytes` say all about the values. A subclass may only wrap its data."""
+    if type(parts) in _PLAIN_TYPES:
+        tensor: Tensor = parts  # type: ignore[assignment]
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+            return False
+        offset = tensor.storage_offset()  # on freed storage, `data_ptr()` is just this offset
+        return tensor.data_ptr() > (offset and offset * tensor.itemsize)
+    return type(parts) is list and all(map(is_packed, parts))
+
+
+def pack(tensor: Tensor) -> Tensor:
+    if is_packed(tensor):
+        return tensor
+    if type(tensor) in _PLAIN_TYPES and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise InputError(f"A tensor of shape {tuple(tensor.shape)} cannot be sent or filled: its storage was freed.")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
+
+def unpack(view: Tensor, packed: Tensor) -> None:
+    if packed is not view:
+        with torch.inference_mode():  # the only mode in which every kind of tensor may be written
+            view.copy_(packed)
+
+
+def run_packed(
+    collective: Callable[[Call, Parts, Parts], None], rank: int, call: Call, output: Parts, input: Parts
+) -> None:
+    packed_output = _pack_parts(output)
+    collective(call, packed_output, packed_output if input is output else _pack_parts(input))
+    if call.kind == (Kind.BROADCAST if rank == call.root else Kind.REDUCE):
+        return  # only read, so it may be a view that cannot be written, such as an expanded one
+    for view, packed in zip(as_list(output), as_list(packed_output), strict=True):
+        unpack(view, packed)
+
+
+def _pack_parts(parts: Parts) -> Parts:
+    return [pack(part) for part in parts] if isinstance(parts, list) else pack(parts)

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Kind, Parts, Place, as_list
+from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, is_packed, pack, run_packed
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.route import CudaRoute
 from rankwise.backend.errors import warn_once
 from rankwise.backend.gloo import connect_gloo
 from rankwise.backend.internode.transport import InternodeTransport
-from rankwise.backend.packing import is_packed, pack, run_packed
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.shm.connect import connect

@@ -7,8 +7,7 @@ from rankwise.backend.calls import Call, Kind
 from rankwise.backend.cuda.bootstrap import Bootstrap, IpcUnavailable
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.ipc import Ipc, connect_and_test
-from rankwise.backend.cuda.nccl import Nccl
-from rankwise.backend.cuda.transports import CudaTransport, SingleRank, ThroughHost
+from rankwise.backend.cuda.transports import CudaTransport, Nccl, SingleRank, ThroughHost
 from rankwise.backend.errors import warn_once
 
 

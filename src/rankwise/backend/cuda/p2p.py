@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from rankwise import _compat
-from rankwise.backend.calls import Kind, Place, make_call
+from rankwise.backend.calls import Kind, Place, make_call, run_packed
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.choice import TransportChoice, choose
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.stream_work import StreamOp, StreamTracker, StreamWork
 from rankwise.backend.headers import Header, message_header, mismatched_message
-from rankwise.backend.packing import run_packed
 from rankwise.backend.work import ThreadPool, ThreadWork
 from rankwise.errors import InputError
 

@@ -4,13 +4,12 @@ from functools import partial
 
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Parts
+from rankwise.backend.calls import Call, Parts, run_packed
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.choice import TransportChoice, choose
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.p2p import CudaP2P
 from rankwise.backend.cuda.stream_work import StreamTracker, StreamWork
-from rankwise.backend.packing import run_packed
 from rankwise.backend.sequencer import Sequencer
 from rankwise.backend.work import Work
 

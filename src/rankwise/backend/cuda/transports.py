@@ -1,12 +1,27 @@
-"""What a transport of CUDA tensors provides, and the two simplest transports."""
+"""What a transport of CUDA tensors provides, and those that use a plain copy, host memory and NCCL."""
+
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Parts, as_list
+from rankwise import _compat
+from rankwise._compat import c10d
+from rankwise.backend.calls import Call, Kind, Parts, Reduction, as_list, make_call
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
-from rankwise.backend.primitives import copy_unless_in_place, untracked
+from rankwise.backend.primitives import as_bytes, copy_unless_in_place, reduce_in_order, run_as_primitives, untracked
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
+_NATIVE = {
+    Reduction.SUM: _FLOATS + _INTEGERS,
+    Reduction.PRODUCT: _FLOATS + _INTEGERS,
+    Reduction.AVG: _FLOATS,
+    Reduction.MIN: _INTEGERS,
+    Reduction.MAX: _INTEGERS,
+}
 
 
 class CudaTransport:
@@ -62,3 +77,93 @@ def _like_on_host(parts: Parts) -> Parts:
 def _copy(targets: Parts, sources: Parts) -> None:
     for target, source in zip(as_list(untracked(targets)), as_list(sources), strict=True):
         target.copy_(source)
+
+
+class Nccl(CudaTransport):
+    """For ranks that each have a GPU. What NCCL lacks or gets wrong (MIN and MAX drop a NaN) is reduced here.
+
+    Which NCCL call is made depends only on what the headers cover, never on a rank's choice of list or tensor.
+    """
+
+    name = "NCCL"
+    waits_for_peers = False
+
+    def __init__(self, device: Device, bootstrap: Bootstrap) -> None:
+        self._rank, self._size = bootstrap.rank, bootstrap.size
+        store = dist.PrefixStore("nccl", bootstrap.store)
+        self._backend = device.new_nccl(store, bootstrap.rank, bootstrap.ranks, bootstrap.host.watchdog.timeout)
+        first = torch.zeros(1, device=device.place)  # the first call makes the communicator, and waits for every rank
+        self.collective(make_call(Kind.ALL_REDUCE, first.dtype), first, first)
+
+    def collective(self, call: Call, output: Parts, input: Parts) -> None:
+        native = call.dtype in _NATIVE.get(call.op, ())
+        if not isinstance(output, Tensor) or not output.numel():
+            run_as_primitives(self, call, output, input, self._rank, self._size)
+        elif call.kind == Kind.ALL_REDUCE and native:
+            self._backend.allreduce([output.data], _reducing(c10d.AllreduceOptions(), call.op)).wait()
+        elif call.kind == Kind.REDUCE and native:
+            self._backend.reduce([output.data], _rooted(_reducing(c10d.ReduceOptions(), call.op), call.root)).wait()
+        elif call.kind == Kind.BROADCAST:
+            self._backend.broadcast([as_bytes(output)], _rooted(c10d.BroadcastOptions(), call.root)).wait()
+        else:
+            run_as_primitives(self, call, output, input, self._rank, self._size)
+
+    def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
+        if not any(map(len, sends)):
+            return
+        if output.dtype in _NATIVE.get(op, ()) and _are_equally_long(sends):
+            whole = _joined(sends)
+            options = _reducing(c10d.ReduceScatterOptions(), op)
+            _compat.reduce_scatter_base(
+                self._backend, output, torch.cat(sends) if whole is None else whole, options
+            ).wait()
+            return
+        terms = list(output.new_empty(self._size, len(output)))
+        self.all_to_all_v([as_bytes(term) for term in terms], [as_bytes(part) for part in sends])
+        reduce_in_order(op, output, terms, self._size)
+
+    def all_gather_v(self, receives: list[Tensor], own: Tensor) -> None:
+        if not _are_equally_long(receives):
+            self.all_to_all_v(receives, [own] * self._size)
+        elif len(own):
+            whole = _joined(receives)
+            whole = own.new_empty(self._size * len(own)) if whole is None else whole
+            _compat.all_gather_base(self._backend, whole, own).wait()
+            for part, gathered in zip(receives, whole.view(self._size, -1), strict=True):
+                copy_unless_in_place(part, gathered)
+
+    def all_to_all_v(self, receives: list[Tensor], sends: list[Tensor]) -> None:
+        copy_unless_in_place(receives[self._rank], sends[self._rank])
+        receives, sends = list(receives), list(sends)
+        receives[self._rank] = sends[self._rank] = sends[self._rank][:0]
+        self._backend.alltoall(receives, sends).wait()
+
+    def abort(self) -> None:
+        self._backend.abort()
+
+    def close(self) -> None:
+        self._backend.shutdown()
+
+
+def _reducing(options: Any, op: Reduction) -> Any:
+    options.reduceOp = getattr(dist.ReduceOp, op.name)
+    return options
+
+
+def _rooted(options: Any, root: int) -> Any:
+    options.rootRank = root
+    return options
+
+
+def _are_equally_long(parts: list[Tensor]) -> bool:
+    return len(set(map(len, parts))) == 1
+
+
+def _joined(parts: list[Tensor]) -> Tensor | None:
+    """One view of equally long parts, if they lie end to end in one storage."""
+    first = parts[0]
+    for index, part in enumerate(parts):
+        same_storage = part.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        if not same_storage or part.data_ptr() != first.data_ptr() + index * first.nbytes:
+            return None
+    return first.as_strided((len(parts) * len(first),), (1,))

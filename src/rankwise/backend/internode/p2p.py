@@ -11,11 +11,11 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from rankwise.backend.calls import unpack
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.gloo import ENVELOPE_TAGS, PAYLOAD_TAGS, ConnectionLost, Connections
 from rankwise.backend.headers import Header, describe_message, message_header, mismatched_message
 from rankwise.backend.internode.heartbeat import Heartbeat
-from rankwise.backend.packing import unpack
 from rankwise.backend.watchdog import PendingOp, Watchdog
 from rankwise.backend.work import ThreadPool
 from rankwise.errors import InputError

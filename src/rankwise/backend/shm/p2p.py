@@ -14,10 +14,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from rankwise.backend.calls import Kind, make_call
+from rankwise.backend.calls import Kind, make_call, unpack
 from rankwise.backend.errors import CollectiveError
 from rankwise.backend.headers import Header, describe_message, mismatched_message
-from rankwise.backend.packing import unpack
 from rankwise.backend.shm.channel import SPIN_NS, Rings
 from rankwise.backend.shm.kernels.compiled import Kernels
 from rankwise.backend.shm.kernels.records import UNSTARTED, WHOLE
