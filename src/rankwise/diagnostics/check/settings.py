@@ -133,4 +133,5 @@ def _model_figures(name: str) -> tuple[dict[str, Any], tuple[torch.dtype] | None
             f"--model {name} has no readable config of a language model: {reason} "
             "Give a folder with a config.json, a name on the Hub, or --hidden, --vocab and --all-reduces."
         ) from error
-    return {"hidden": hidden, "vocab": vocab, "all_reduces": 2 * blocks}, (dtype,) if dtype and dtype in DTYPES.values() else None
+    figures = {"hidden": hidden, "vocab": vocab, "all_reduces": 2 * blocks}
+    return figures, (dtype,) if dtype and dtype in DTYPES.values() else None
