@@ -11,7 +11,7 @@ _HOMES = {
     "init": "distributed.mesh",
     "empty": "backend.memory",
     "transport": "backend.process_group",
-    "DataParallel": "parallel.data",
+    "DataParallel": "train.data_parallel",
     "Plan": "plan",
     "Split": "plan",
     "Heads": "plan",

@@ -18,7 +18,7 @@ from tests.models import tiny_model
 def state_dict_is_whole_or_an_error(stage):
     model, wanted = wrap(seeded(Net), stage), seeded(Net).state_dict()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(state_dicts, "PATIENCE_SECONDS", 0.05)
+        patch.setattr(state_dicts, "TIMEOUT_SECONDS", 0.05)
         if dist.get_rank() == 0:
             with pytest.raises(rw.TrainingError, match=r"Call state_dict\(\) on every rank"):
                 model.state_dict()

@@ -1,12 +1,19 @@
-"""Our hooks into autograd: taking over a parameter's gradient, and learning when backward ends."""
+"""Our hooks into torch: taking over a parameter's gradient, learning when backward ends, and seeing optimizer steps."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from rankwise import _compat
+from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.gradients import Gradient
 
 if TYPE_CHECKING:
@@ -14,32 +21,32 @@ if TYPE_CHECKING:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _compat.current_graph_task_id() != -1
 
 
 class AfterBackward:
-    """Runs `callback` when the outermost backward ends. Only the engine holds this, so it dies with that backward."""
+    """Runs `callback` when the outermost backward ends. Only autograd holds this, so a failed backward frees it."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
-        torch.autograd.Variable._execution_engine.queue_callback(self)
+        _compat.queue_callback(self)
 
     def __call__(self) -> None:
-        if (node := torch._C._current_autograd_node()) is None:
+        if (node := _compat.current_autograd_node()) is None:
             self._callback()
         else:  # reentrant checkpointing has run this backward inside a node of another
             self._handle = node.register_hook(self._queue_in_outer)
 
     def _queue_in_outer(self, *_: object) -> None:
         self._handle.remove()
-        torch.autograd.Variable._execution_engine.queue_callback(self)
+        _compat.queue_callback(self)
 
 
-class Sink:
+class GradientSink:
     """Sends all of a parameter's gradient to a reducer for as long as that lives, instead of to `.grad`."""
 
     def __init__(self, gradient: Gradient, reducer: "Reducer") -> None:
-        parameter: Any = gradient.member.parameter
+        parameter: Any = gradient.info.parameter
         if (previous := getattr(parameter, "grad_sink", None)) is not None:
             previous.release()
         # Autograd holds this node weakly, and would make a new one without our hook.
@@ -61,7 +68,7 @@ def _release(handle: Any, attributes: dict[str, Any]) -> None:
 
 
 class _Route:
-    """Holds everything weakly: the garbage collector cannot see a cycle that runs through an autograd node."""
+    """A parameter's `grad_sink`. Its references are weak: the collector cannot see a cycle through an autograd node."""
 
     release: Callable[[], object]
 
@@ -70,11 +77,11 @@ class _Route:
         self.reducer: Any = weakref.ref(reducer)
 
     def __call__(self) -> tuple[Tensor, bool]:
-        return self.reducer().lend(self._gradient())
+        return self.reducer().buffer_for(self._gradient())
 
     def receive(self, values: tuple[Tensor | None]) -> tuple[None]:
         gradient = self._gradient()
-        _postpone_hooks(gradient.member.parameter)
+        _postpone_hooks(gradient.info.parameter)
         self.reducer().receive(gradient, values[0])
         return (None,)
 
@@ -83,7 +90,7 @@ class _Route:
 
 
 class _Postponed:
-    """Stands for a post-accumulate hook, which autograd would run before the gradient is in `.grad`."""
+    """Wraps a post-accumulate hook, which autograd would run before the gradient is in `.grad`."""
 
     def __init__(self, hook: Callable[[Tensor], None]) -> None:
         self.hook = hook
@@ -94,22 +101,22 @@ class _Postponed:
 
 
 def _postpone_hooks(parameter: Tensor) -> None:
-    with torch._C.DisableTorchFunctionSubclass():  # skips the cost of zero=3's edit guards
-        hooks = parameter._post_accumulate_grad_hooks
+    with _compat.disable_torch_function():  # skips the cost of zero=3's edit guards
+        hooks = _compat.post_accumulate_hooks(parameter)
     if hooks:
         hooks.update({key: _Postponed(hook) for key, hook in hooks.items() if not isinstance(hook, _Postponed)})
 
 
 @torch.no_grad()
 def run_post_accumulate_hooks(parameters: Iterable[Tensor]) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
-        calls = [(hook, p) for p in parameters for hook in (p._post_accumulate_grad_hooks or {}).values()]
+    with _compat.disable_torch_function():
+        calls = [(hook, p) for p in parameters for hook in (_compat.post_accumulate_hooks(p) or {}).values()]
     for hook, parameter in calls:
         (hook.hook if isinstance(hook, _Postponed) else hook)(parameter)
 
 
 class StreamOrder:
-    """Orders our work on an accelerator, which autograd may hand us on any stream that forward used."""
+    """Orders our work on an accelerator, where autograd calls us on whichever stream forward used."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -119,3 +126,32 @@ class StreamOrder:
         if self._last is not None and (current := torch.accelerator.current_stream(self._device)) != self._last:
             current.wait_stream(self._last)
             self._last = current
+
+
+DDP_REFUSAL = (
+    "DistributedDataParallel cannot be combined with rankwise.DataParallel or rankwise.parallelize, which reduce the "
+    "gradients themselves. Use one of them: leave out DistributedDataParallel, and do not pass the model to "
+    'accelerator.prepare(). For stock DDP on this backend, only call init_process_group("rankwise").'
+)
+
+
+@cache
+def install_global_hooks() -> None:
+    """For a DDP or an optimizer that a user builds on a wrapped model without telling us."""
+    nn.modules.module.register_module_module_registration_hook(_refuse_ddp)
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _refuse_ddp(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    """DDP would overwrite each gradient with the zeros that it saw during backward."""
+    if isinstance(parent, DistributedDataParallel) and child is not None and any(map(reducer_of, child.parameters())):
+        gc.collect()  # a wrapper that was dropped holds on to the parameters until it is collected
+        if any(map(reducer_of, child.parameters())):
+            raise UnsupportedError(DDP_REFUSAL)
+
+
+@_compat.disable_dynamo
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    for reducer in dict.fromkeys(reducer_of(tensor) for group in optimizer.param_groups for tensor in group["params"]):
+        if reducer is not None and reducer.on_step:
+            reducer.on_step(optimizer)

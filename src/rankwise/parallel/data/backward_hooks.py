@@ -3,32 +3,34 @@
 import weakref
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise import _compat
 from rankwise.errors import TrainingError
 from rankwise.ops.wgrad_store import WeightGradStore, active_store, refuse_pending
 from rankwise.parallel.data.autograd import AfterBackward, in_backward
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.data.engine import ZeroEngine
-from rankwise.parallel.data.lockstep import Op
+from rankwise.parallel.data.lockstep import NextOp
 
 
 class BackwardHooks:
-    def __init__(self, replica: ZeroEngine, buffers: BufferBroadcast | None) -> None:
-        self._engine, self._broadcast_buffers = replica, buffers
+    """What `weight_pass` and `finish` are to a `Trainer`, driven by autograd hooks. `syncs` is False in no_sync()."""
+
+    def __init__(self, engine: ZeroEngine, buffers: BufferBroadcast | None) -> None:
+        self._engine, self._broadcast_buffers = engine, buffers
         self.syncs = True
         self._backward: weakref.ref[AfterBackward] | None = None
         self._has_gradients = self._reduction_owed = False
         self._stores: weakref.WeakSet[WeightGradStore] = weakref.WeakSet()
         self._unreduced: list[tuple[Tensor, int]] = []  # what `.grad` shows after no_sync(), with its version
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        replica.reducer.on_gradient, replica.reducer.on_step = self._on_gradient, self._on_step
-        if replica.gatherer:
-            replica.gatherer.on_backward = self._on_backward
+        engine.reducer.on_gradient, engine.reducer.on_step = self._on_gradient, self._on_step
+        if engine.gatherer:
+            engine.gatherer.on_backward = self._on_backward
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def watch(self, outputs: Sequence[Tensor]) -> None:
         """After a forward. A rank whose backward reaches no parameter must still take part in the reduction."""
         if (store := active_store()) is not None:
@@ -38,7 +40,7 @@ class BackwardHooks:
                 output.register_hook(self._on_output_gradient)
 
     def _on_output_gradient(self, _: Tensor) -> None:
-        if torch.autograd._is_checkpoint_valid():  # a plain backward(), not autograd.grad()
+        if _compat.is_plain_backward():  # a plain backward(), not autograd.grad()
             self._on_gradient()
 
     def _on_backward(self) -> None:
@@ -54,11 +56,11 @@ class BackwardHooks:
         if self._has_gradients:
             return
         self._has_gradients = True
-        replica = self._engine
-        if replica.zero >= 2:
-            replica.lockstep.meet(Op.BACKWARD if self.syncs else Op.ACCUMULATE)
+        engine = self._engine
+        if engine.zero >= 2:
+            engine.lockstep.sync(NextOp.BACKWARD if self.syncs else NextOp.ACCUMULATE)
         if self._reduces() and not self._stores:
-            replica.reducer.open_round(replica.reducer.flats)
+            engine.reducer.open_round(engine.reducer.flats)
 
     def _reduces(self) -> bool:
         return self.syncs or self._engine.zero >= 2
@@ -81,7 +83,9 @@ class BackwardHooks:
         else:
             reducer.visible.refresh()
             if self._engine.group.size > 1 and not self._engine.zero:
-                self._unreduced = [(g.shown, g.shown._version) for g in reducer.gradients if g.shown is not None]
+                self._unreduced = [
+                    (g.shown, _compat.version(g.shown)) for g in reducer.gradients if g.shown is not None
+                ]
 
     def _on_step(self, optimizer: Optimizer) -> None:
         """A plain optimizer knows nothing of `no_sync()`, so reduce what the last backward left."""
@@ -90,12 +94,12 @@ class BackwardHooks:
             self._checked.add(optimizer)
         if self._engine.zero or not self._engine.reducer.unfinished or in_backward():
             return
-        if any(gradient._version != version for gradient, version in self._unreduced):
+        if any(_compat.version(gradient) != version for gradient, version in self._unreduced):
             raise TrainingError(
                 "The gradients were changed, as by clip_grad_norm_, before they were averaged over the ranks: the "
                 "last backward ran inside no_sync(). Run the last backward of each step outside it."
             )
-        refuse_pending(gradient.member.parameter for gradient in self._engine.reducer.gradients)
+        refuse_pending(gradient.info.parameter for gradient in self._engine.reducer.gradients)
         self._finish()
 
     def _finish(self) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-# Parameters and slices start at multiples of this many elements. Vectorised kernels then meet every element in the
-# same lane whatever the bucket size, so that it cannot change the bits.
+# Parameters and slices start at multiples of this many elements. Vectorised kernels then sync every element in the
+# same SIMD lane whatever the bucket size, so that it cannot change the bits.
 ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Kind:
+class BucketKind:
     """What all the parameters of one bucket have in common."""
 
     dtype: torch.dtype
@@ -34,15 +34,15 @@ class Bucket:
     parameters: tuple[str, ...]
     bounds: tuple[tuple[int, int], ...]
     numel: int
-    kind: Kind
+    kind: BucketKind
 
     @property
     def nbytes(self) -> int:
         return self.numel * self.kind.master_dtype.itemsize
 
     def __repr__(self) -> str:
-        members = (f"\n  {name} {list(bounds)}" for name, bounds in zip(self.parameters, self.bounds, strict=True))
-        return f"{self.nbytes} bytes of {self.kind.master_dtype}{''.join(members)}"
+        lines = (f"\n  {name} {list(bounds)}" for name, bounds in zip(self.parameters, self.bounds, strict=True))
+        return f"{self.nbytes} bytes of {self.kind.master_dtype}{''.join(lines)}"
 
 
 class Buckets(tuple[Bucket, ...]):
@@ -50,19 +50,19 @@ class Buckets(tuple[Bucket, ...]):
         return "\n".join(f"bucket {index}: {bucket}" for index, bucket in enumerate(self))
 
 
-class Entry(NamedTuple):
+class ClassifiedParameter(NamedTuple):
     name: str
     parameter: torch.nn.Parameter
-    kind: Kind
+    kind: BucketKind
 
 
-def plan_buckets(entries: Sequence[Entry], bucket_mb: float, shards: Sequence[int]) -> list[Bucket]:
+def plan_buckets(entries: Sequence[ClassifiedParameter], bucket_mb: float, shards: Sequence[int]) -> list[Bucket]:
     """Fill buckets from the last parameter to the first, and list them in the order that backward completes them.
 
     `shards` says, for each reduction group, into how many equal parts its buckets must split.
     """
     filled: list[list[int]] = []
-    filling: dict[Kind, tuple[list[int], float]] = {}
+    filling: dict[BucketKind, tuple[list[int], float]] = {}
     for position, (_, parameter, kind) in reversed(list(enumerate(entries))):
         nbytes = parameter.numel() * kind.master_dtype.itemsize
         positions, room = filling.get(kind, ([], -1.0))
@@ -75,7 +75,7 @@ def plan_buckets(entries: Sequence[Entry], bucket_mb: float, shards: Sequence[in
     return [_lay_out([entries[position] for position in positions], shards) for positions in filled]
 
 
-def _lay_out(entries: Sequence[Entry], shards: Sequence[int]) -> Bucket:
+def _lay_out(entries: Sequence[ClassifiedParameter], shards: Sequence[int]) -> Bucket:
     bounds, start, kind = [], 0, entries[0].kind
     for entry in entries:
         bounds.append((start, start + entry.parameter.numel()))

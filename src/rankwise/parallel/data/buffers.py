@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.distributed.group import Group
 
 _COALESCED_BYTES = 1 << 18
@@ -21,8 +22,8 @@ class BufferBroadcast:
         self._places = [
             (module, name)
             for module in (model.modules() if group.size > 1 else ())
-            for name, buffer in module._buffers.items()
-            if name not in module._non_persistent_buffers_set and (buffer is None or buffer.layout == torch.strided)
+            for name, buffer in _compat.own_buffers(module).items()
+            if name not in _compat.non_persistent_buffers(module) and (buffer is None or buffer.layout == torch.strided)
         ]
 
     @torch.no_grad()
@@ -44,13 +45,19 @@ class BufferBroadcast:
 
     def _shaped_like_the_first_ranks(self) -> list[Tensor]:
         """A forward may have replaced a buffer by one of another size, or filled one that was None."""
-        held = [module._buffers.get(name) for module, name in self._places]
+        held = [_compat.own_buffers(module).get(name) for module, name in self._places]
         own = [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in held]
         firsts = self._group.broadcast_object(own)
         for (module, name), buffer, mine, wanted in zip(self._places, held, own, firsts, strict=True):
+            table = _compat.own_buffers(module)
             if mine != wanted:
-                module._buffers[name] = wanted and torch.empty(wanted[0], dtype=wanted[1], device=self._group.device)
+                table[name] = wanted and torch.empty(wanted[0], dtype=wanted[1], device=self._group.device)
             elif buffer is not None and not buffer.is_contiguous():  # such as an expanded one, which cannot be written
-                module._buffers[name] = buffer.contiguous()
+                table[name] = buffer.contiguous()
+        held = [_compat.own_buffers(module).get(name) for module, name in self._places]
         # Through `.data`, so that a graph that saved the buffer can still run backward.
-        return [buffer.data for module, name in self._places if (buffer := module._buffers.get(name)) is not None]
+        return [
+            buffer.data
+            for module, name in self._places
+            if (buffer := _compat.own_buffers(module).get(name)) is not None
+        ]

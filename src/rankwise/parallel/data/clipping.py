@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise import _compat
 from rankwise.errors import TrainingError
 from rankwise.parallel.data.buckets import ALIGNMENT
 from rankwise.parallel.data.optimizers import wrap_closure
@@ -24,7 +25,7 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device | str = "cpu"
         return torch.zeros((), dtype=torch.float64, device=device)
     if tensors[0].is_cpu:
         return torch.cat([norms for tensor in tensors for norms in _row_norms(tensor)]).double().square_().sum()
-    return torch.stack([norm.double() for norm in torch._foreach_norm(tensors)]).square_().sum()
+    return torch.stack([norm.double() for norm in _compat.foreach_norm(tensors)]).square_().sum()
 
 
 def _row_norms(tensor: Tensor) -> list[Tensor]:
@@ -76,7 +77,7 @@ class FiniteGuard:
         self._hidden: dict[Tensor, Tensor] = {}
         self._unread: tuple[Tensor, torch.Event, int] | None = None
         self._has_set_flag = False
-        self._is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        self._is_fused = getattr(optimizer, _compat.SUPPORTS_AMP_SCALING, False)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._restore)
 

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from rankwise import _compat
+from rankwise._compat import tree_leaves
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.aliases import refuse_alias
 
@@ -33,18 +34,18 @@ _UNWATCHED = frozenset({"size", "dim", "numel", "data_ptr", "requires_grad_", "s
 
 
 @dataclass(eq=False)
-class _Shard:
+class _ShardState:
     name: str
     span: Span
-    was_summarized: bool = False  # a statistic of it has become a Python number, which cannot be followed
+    was_summarized: bool = False  # a statistic of it has become a Python number, which cannot be tracked
     edited_in_backward: bool = False
 
 
 @dataclass(eq=False)
-class _Memory:
-    """What all views of one tensor have in common."""
+class _Provenance:
+    """How a tensor and its views derive from a shard."""
 
-    shard: _Shard
+    shard: _ShardState
     is_weight: bool
     is_elementwise: bool = True
     is_statistic: bool = False  # such as a norm, or a comparison with one
@@ -55,30 +56,30 @@ class EditGuard:
 
     def __init__(self, parameter: nn.Parameter, name: str, span: Span) -> None:
         self._parameter, self._class = parameter, type(parameter)
-        self._memory = _Memory(_Shard(name, span), is_weight=True)
+        self._origin = _Provenance(_ShardState(name, span), is_weight=True)
 
     def switch(self, is_on: bool) -> None:
-        self._memory.shard.was_summarized = False
+        self._origin.shard.was_summarized = False
         self._parameter.__class__ = _watched_class(self._class) if is_on else self._class
         if is_on:
-            vars(self._parameter)["_shard_record"] = self._memory, True
+            vars(self._parameter)["_shard_record"] = self._origin, True
         else:
             vars(self._parameter).pop("_shard_record", None)
 
     def take_backward_edit(self) -> bool:
-        shard = self._memory.shard
+        shard = self._origin.shard
         edited, shard.edited_in_backward = shard.edited_in_backward, False
         return edited
 
 
-def _record(value: object) -> tuple[_Memory, bool] | None:
-    """The tensor's memory, and whether the tensor is all of it, in order."""
+def _record(value: object) -> tuple[_Provenance, bool] | None:
+    """The tensor's provenance, and whether it covers all of its storage, in order."""
     return vars(value).get("_shard_record") if isinstance(value, Tensor) else None
 
 
 def _torch_function(_: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-    with torch._C.DisableTorchFunctionSubclass():
+    with _compat.disable_torch_function():
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
             if attribute not in _VIEW_ATTRIBUTES:
@@ -88,15 +89,15 @@ def _torch_function(_: type, func: Callable[..., Any], types: Any, args: Any = (
             name = attribute
         if name in _UNWATCHED or name.startswith("new_"):
             return func(*args, **kwargs)
-        if name.startswith("_foreach_"):
-            return _call_foreach(name.removeprefix("_foreach_"), func, args, kwargs)
-        call = _Call(name, args, kwargs)
+        if name.startswith(_compat.FOREACH_PREFIX):
+            return _call_foreach(name.removeprefix(_compat.FOREACH_PREFIX), func, args, kwargs)
+        call = _TorchCall(name, args, kwargs)
         return call.finish(func(*args, **kwargs))
 
 
 def _call_foreach(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     calls = [
-        _Call(name, [arg[index] if isinstance(arg, list | tuple) else arg for arg in args], kwargs)
+        _TorchCall(name, [arg[index] if isinstance(arg, list | tuple) else arg for arg in args], kwargs)
         for index in range(len(args[0]))
     ]
     results = func(*args, **kwargs)
@@ -113,14 +114,14 @@ def _assign(target: Tensor, value: Tensor) -> None:
     source, shard = _record(value), record[0].shard
     if source and source[0].is_weight and source[0] is not record[0]:
         refuse_alias(shard.name, source[0].shard.name)
-    _Call("copy_", (target, value), {})
+    _TorchCall("copy_", (target, value), {})
     if (value.shape, value.dtype, value.device) != (target.shape, target.dtype, target.device):
         refuse_conversion(shard.name, value)
     target.data.copy_(value.detach())
 
 
-class _Call:
-    """One torch call on tensors that come from shards. Making it raises if it would write wrongly to a weight."""
+class _TorchCall:
+    """One torch call on tensors that come from shards. Constructing it raises if it would write wrongly to a weight."""
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._name = name
@@ -135,35 +136,35 @@ class _Call:
             if record := _record(target):
                 self._check_write(record[0])
 
-    def _check_write(self, memory: _Memory) -> None:
-        if not memory.is_weight:
-            memory.is_elementwise &= self._is_elementwise
-        elif not self._is_elementwise or memory.shard.was_summarized:
+    def _check_write(self, origin: _Provenance) -> None:
+        if not origin.is_weight:
+            origin.is_elementwise &= self._is_elementwise
+        elif not self._is_elementwise or origin.shard.was_summarized:
             raise UnsupportedError(
-                f"{self._name} cannot change {memory.shard.name} at zero=3: between passes a rank holds only a flat "
+                f"{self._name} cannot change {origin.shard.name} at zero=3: between passes a rank holds only a flat "
                 "slice of it, and this change depends on its shape, its other elements or random numbers. On every "
                 "rank, edit the tensor in state_dict() and pass that to load_state_dict(); or use zero=2."
             )
-        elif torch._C._current_autograd_node() is not None:
+        elif _compat.current_autograd_node() is not None:
             # Other ranks may still be reading the weight. The gatherer raises on all of them when the pass ends.
-            memory.shard.edited_in_backward = True
+            origin.shard.edited_in_backward = True
 
     def finish(self, result: Any) -> Any:
-        for memory, _ in self._records if self._name in _READS_VALUES else ():
-            memory.shard.was_summarized |= memory.is_statistic
-        if self._name == "numpy" and any(memory.is_weight for memory, _ in self._records):
+        for origin, _ in self._records if self._name in _READS_VALUES else ():
+            origin.shard.was_summarized |= origin.is_statistic
+        if self._name == "numpy" and any(origin.is_weight for origin, _ in self._records):
             result.flags.writeable = False
         for output in result if isinstance(result, list | tuple) else (result,):
             if self._records and type(output) is Tensor and all(output is not each for each in self._tensors):
-                self._follow(output)
+                self._track(output)
         return result
 
-    def _follow(self, output: Tensor) -> None:
+    def _track(self, output: Tensor) -> None:
         is_statistic = output.is_floating_point() and not self._is_elementwise
-        is_statistic |= any(memory.is_statistic for memory, _ in self._records)
-        record = _Memory(self._records[0][0].shard, False, self._is_elementwise, is_statistic), True
+        is_statistic |= any(origin.is_statistic for origin, _ in self._records)
+        record = _Provenance(self._records[0][0].shard, False, self._is_elementwise, is_statistic), True
         for tensor in self._tensors:
-            if (source := _record(tensor)) and torch._C._is_alias_of(output, tensor):  # type: ignore[attr-defined]
+            if (source := _record(tensor)) and _compat.is_alias_of(output, tensor):
                 record = source[0], self._is_elementwise
         output.__class__ = FromShard
         vars(output)["_shard_record"] = record
@@ -179,22 +180,22 @@ def _is_elementwise(name: str) -> bool:
     if name in _ELEMENTWISE:
         return True
     operator = getattr(torch.ops.aten, name, None) if name not in ("min", "max") else None  # these also reduce
-    overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()
+    overloads = operator.overloads() if isinstance(operator, _compat.OpOverloadPacket) else ()
     return any(torch.Tag.pointwise in getattr(operator, overload).tags for overload in overloads)
 
 
 def _are_aligned(tensors: Sequence[Tensor]) -> bool:
     """Whether all are constants, or elementwise functions of shards of one range."""
-    places = set()
+    ranges = set()
     for tensor in tensors:
         if record := _record(tensor):
-            memory, is_all = record
-            if not (is_all and memory.is_elementwise):
+            origin, is_all = record
+            if not (is_all and origin.is_elementwise):
                 return False
-            places.add((memory.shard.span, tensor.shape))
+            ranges.add((origin.shard.span, tensor.shape))
         elif tensor.dim():
             return False
-    return len(places) == 1
+    return len(ranges) == 1
 
 
 class FromShard(Tensor):
@@ -216,7 +217,7 @@ class FromShard(Tensor):
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with _compat.disable_torch_function():
         return tensor.detach().requires_grad_(tensor.requires_grad)
 
 

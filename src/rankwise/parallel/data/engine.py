@@ -1,5 +1,6 @@
-"""One rank's copy of a data-parallel model: the engine under `DataParallel` and `parallelize`."""
+"""The ZeRO engine, under both `DataParallel` and `parallelize`."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,26 +10,29 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
-from rankwise.ops.layers import convert
+from rankwise.ops.layers import TORCH_LAYERS, LayerKinds, convert
 from rankwise.ops.wgrad_store import refuse_pending
-from rankwise.parallel.data import global_hooks, optimizers
-from rankwise.parallel.data import parameters as survey
+from rankwise.parallel.data import optimizers
 from rankwise.parallel.data.aliases import require_no_aliases
-from rankwise.parallel.data.autograd import reducer_of
-from rankwise.parallel.data.buckets import Buckets, plan_buckets
+from rankwise.parallel.data.autograd import install_global_hooks, reducer_of
+from rankwise.parallel.data.buckets import Bucket, Buckets, plan_buckets
 from rankwise.parallel.data.gatherer import Gatherer
+from rankwise.parallel.data.gradients import staging_sizes
 from rankwise.parallel.data.interception import intercept
 from rankwise.parallel.data.lockstep import Lockstep
+from rankwise.parallel.data.parameters import check_settings, classify_parameters, describe, require_same_model
 from rankwise.parallel.data.reducer import Reducer
-from rankwise.parallel.data.state_dicts import WholeTensors
-from rankwise.parallel.data.weights import Slice, Weights
+from rankwise.parallel.data.state_dicts import FullStateDict
+from rankwise.parallel.data.weights import Slice, WeightBuffers
 
 
 class ZeroEngine:
     """Keeps the parameters that `partitions` names equal over `group`. Collective.
 
+    `weights` holds them in flat buckets, `reducer` reduces their gradients, and at zero=3 `gatherer` all-gathers them.
     A step is any number of passes, with `weight_pass` around those that complete gradients, then `finish`, then the
     optimizer. Gradients are summed over the ranks, or with `average` averaged. No bucket mixes two partitions.
     At zero=3 weights are gathered by `blocks`; with `share_weights`, CPU ranks on one host keep one copy instead.
@@ -51,8 +55,9 @@ class ZeroEngine:
         compute_dtype: torch.dtype | None = None,
         share_weights: bool = True,
         average: bool = False,
+        kinds: LayerKinds = TORCH_LAYERS,
     ) -> None:
-        survey.check_settings(zero, bucket_mb, compute_dtype)
+        check_settings(zero, bucket_mb, compute_dtype)
         self.group, self._reduce_groups = group, dict(reduce_groups or {})
         groups = list(dict.fromkeys([group, *self._reduce_groups.values()]))
         group_numbers = {name: groups.index(each) for name, each in self._reduce_groups.items()}
@@ -60,12 +65,12 @@ class ZeroEngine:
         self.zero = zero = zero if group.size > 1 else 0
         self.lockstep = Lockstep(group)
         partitions = [list(dict(model.named_parameters()))] if partitions is None else partitions
-        found = survey.classify(model, partitions, blocks if zero == 3 else (), compute_dtype, group_numbers)
+        found = classify_parameters(model, partitions, blocks if zero == 3 else (), compute_dtype, kinds, group_numbers)
         require_no_aliases(model)
-        global_hooks.install()
+        install_global_hooks()
         facts = [f"zero={zero}, bucket_mb={bucket_mb:g}, compute_dtype={compute_dtype}"]
         facts += [f"{name} in a group of {each.size} ranks" for name, each in self._reduce_groups.items()]
-        survey.require_same_model(facts + survey.describe(model, found), group)
+        require_same_model(facts + describe(model, found), group)
         for buffer in model.buffers():
             if not buffer.is_meta:
                 if buffer.layout == torch.strided and not buffer.is_contiguous():  # it is written as one flat run
@@ -76,24 +81,24 @@ class ZeroEngine:
         self._frozen = [(name, parameter) for name, parameter, kind in found if not kind.trainable]
         buckets = plan_buckets(found, bucket_mb, [each.size if zero else 1 for each in groups])
         self.buckets = Buckets(bucket for bucket in buckets if bucket.kind.trainable)
-        self.weights = Weights(buckets, self._parameters, groups, zero, share_weights)
-        self._members = [member for flat in self.weights.flats for member in flat.members]
-        slices = {member.slice.name: member.slice for member in self._members}
+        self.weights = WeightBuffers(buckets, self._parameters, groups, zero, share_weights)
+        self._infos = [info for flat in self.weights.flats for info in flat.infos]
+        slices = {info.slice.name: info.slice for info in self._infos}
         self.slices: list[Slice] = [slices[name] for name in self._parameters]
 
         trained = [flat for flat in self.weights.flats if flat.bucket.kind.trainable]
-        # Alone on an accelerator, whose allocator is fast, autograd's own gradients cannot be bettered.
+        # One rank on an accelerator gains nothing from buckets, since the caching allocator is fast.
         is_plain = group.size == 1 and group.device.type != "cpu" and not any(b.kind.has_master for b in self.buckets)
         with self.weights.whole_shapes():
             self.reducer = Reducer([] if is_plain else trained, groups, self.lockstep, zero, average)
         if not is_plain:
-            convert(model)
+            convert(model, kinds)
 
         self.gatherer = Gatherer(self.weights.flats, len(blocks), group, self.lockstep) if zero == 3 else None
-        self.whole_tensors = WholeTensors(self.weights.flats, group, self.rest)
+        self.full_state_dict = FullStateDict(self.weights.flats, group, self.reshard)
         if self.gatherer:
             intercept(model, blocks, self.gatherer)
-            self.whole_tensors.serve(model)
+            self.full_state_dict.patch(model)
 
     @contextmanager
     def weight_pass(self, names: Collection[str], final: Collection[str]) -> Iterator[None]:
@@ -116,9 +121,9 @@ class ZeroEngine:
         self.refuse_unfrozen()
         self.reducer.finish()
 
-    @torch._disable_dynamo
+    @_compat.disable_dynamo
     def refuse_unfrozen(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.disable_torch_function():
             for name in (name for name, parameter in self._frozen if parameter.requires_grad):
                 raise UnsupportedError(
                     f"{name} was frozen when the model was wrapped, so no bucket has room for its gradient. "
@@ -144,15 +149,15 @@ class ZeroEngine:
         """The ranks that hold the same values of this parameter, and reduce its gradient."""
         return self._reduce_groups.get(name, self.group)
 
-    def rest(self) -> None:
-        """Collective: end a pass that no `finish` follows, such as an evaluation. Only zero=3 has anything to do."""
+    def reshard(self) -> None:
+        """Collective: at zero=3, make the parameters slices again after a pass that no `finish` follows."""
         if self.gatherer and self.gatherer.is_open:
             self.gatherer.close()
 
     def absorb_edits(self, frozen_too: bool = False) -> None:
-        """Collective: carry what a user wrote to the model's parameters into the slices."""
-        self.rest()
-        self.weights.return_moved(self._model)
+        """Collective: copy what a user wrote to the model's parameters into the slices."""
+        self.reshard()
+        self.weights.copy_back_moved(self._model)
         for flat in self.weights.flats:
             if frozen_too or flat.bucket.kind.trainable:
                 flat.absorb_edits()
@@ -160,7 +165,7 @@ class ZeroEngine:
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Collective: write to the slices' tensors inside, and every rank computes with the result afterwards."""
-        self.rest()
+        self.reshard()
         with torch.no_grad():
             yield
             self.weights.publish(frozen_too=True)
@@ -172,7 +177,7 @@ class ZeroEngine:
                 f"The optimizer must be given as a function of the parameters, not as {type(factory).__name__}. "
                 "Pass, for example, functools.partial(torch.optim.AdamW, lr=1e-4)."
             )
-        self.rest()
+        self.reshard()
         parameters = list(self._parameters.values())
         if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
             parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.group.device)))
@@ -181,15 +186,15 @@ class ZeroEngine:
         optimizers.require_known(optimizer, parameters)
         if self.zero:
             optimizers.require_elementwise(optimizer, remedy="zero=0")
-        optimizers.rebind(optimizer, self._members)
-        optimizers.tie_state_to_slices(optimizer, self._members)
+        optimizers.rebind(optimizer, self._infos)
+        optimizers.tie_state_to_slices(optimizer, self._infos)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
         self._extend_zero_grad(optimizer)
         return optimizer
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(reducer_of(gradient.member.parameter) is not self.reducer for gradient in self.reducer.gradients):
+        if any(reducer_of(gradient.info.parameter) is not self.reducer for gradient in self.reducer.gradients):
             raise UnsupportedError(
                 "The model has been wrapped again since this optimizer was built, so its gradients go elsewhere. "
                 "Wrap it once, or build the optimizer from the new wrapper."
@@ -201,14 +206,14 @@ class ZeroEngine:
             )
         refuse_pending(self._parameters.values())
         self.absorb_edits()
-        self.settle()
+        self.finalize_gradients()
         return optimizers.wrap_closure(args, kwargs, partial(self._run_closure, optimizer))
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         if not optimizers.is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
             self.weights.publish()
         loss = closure()
-        self.settle()
+        self.finalize_gradients()
         if isinstance(optimizer, torch.optim.LBFGS) and self.group.size > 1:
             # It decides by the loss, so ranks that saw different ones would take different steps.
             loss = torch.as_tensor(loss, device=self.group.device).detach() / self.group.size
@@ -219,10 +224,12 @@ class ZeroEngine:
         self.weights.publish()
         # As in plain PyTorch, a graph that saved the old weights must raise in backward.
         updated = {id(t) for group in optimizer.param_groups for t in group["params"] if t.grad is not None}
-        torch.autograd.graph.increment_version([m.parameter for m in self._members if id(m.slice.tensor) in updated])
+        torch.autograd.graph.increment_version(
+            [info.parameter for info in self._infos if id(info.slice.tensor) in updated]
+        )
 
-    def settle(self) -> None:
-        """Make the slices' gradients final, whatever has happened to them since the last backward."""
+    def finalize_gradients(self) -> None:
+        """Before clipping or a step: reduce what is still local, and pick up a user's changes to `.grad`."""
         if self.reducer.unfinished:
             self.finish()
         else:
@@ -233,8 +240,45 @@ class ZeroEngine:
 
         def zero_grad(set_to_none: bool = True) -> None:
             updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-            self.reducer.clear([g for g in self.reducer.gradients if id(g.member.slice.tensor) in updated], set_to_none)
+            self.reducer.clear([g for g in self.reducer.gradients if id(g.info.slice.tensor) in updated], set_to_none)
             if not self.reducer.gradients:
                 clear_slices(set_to_none)
 
         optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
+
+
+def footprint(
+    model: nn.Module,
+    names: Sequence[str],
+    blocks: Sequence[nn.Module],
+    dp: int,
+    zero: int,
+    bucket_mb: float,
+    compute_dtype: torch.dtype | None,
+    shares_host: bool,
+    kinds: LayerKinds,
+) -> tuple[int, int]:
+    """From shapes alone, a rank's peak bytes of weights (with masters and gathers) and gradients (with staging)."""
+    zero = zero if dp > 1 else 0
+    parts = dp if zero else 1
+    found = classify_parameters(model, [names], blocks if zero == 3 else (), compute_dtype, kinds)
+    buckets = plan_buckets(found, bucket_mb, [parts])
+    weights = sum(map(_compute_bytes, buckets)) // (parts if zero == 3 else 1)
+    weights += sum(bucket.nbytes for bucket in buckets if bucket.kind.has_master) // parts
+    if zero == 3 and not shares_host:
+        weights += _gathered_bytes(buckets)
+    trained = [bucket for bucket in buckets if bucket.kind.trainable]
+    gradients = sum(bucket.nbytes for bucket in trained)
+    return weights, gradients if zero < 2 else gradients // parts + sum(staging_sizes(trained))
+
+
+def _compute_bytes(bucket: Bucket) -> int:
+    return bucket.numel * bucket.kind.dtype.itemsize
+
+
+def _gathered_bytes(buckets: Sequence[Bucket]) -> int:
+    """What lies outside the blocks, the running block and the next."""
+    by_block: Counter[int | None] = Counter()
+    for bucket in buckets:
+        by_block[bucket.kind.block] += _compute_bytes(bucket)
+    return by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))

@@ -1,7 +1,7 @@
 """ZeRO-3: parameters are slices between passes, and whole while the model runs.
 
 Ranks that share one mapping of the weights only wait for each other. Others gather a block at a time, one block
-ahead. Freeing is dropping a reference, so a tensor that escapes us keeps its memory and stays right.
+ahead. Freeing only drops our reference, so a view that user code still holds stays valid.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise import _compat
+from rankwise._compat import disable_dispatch_modes
 from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
+from rankwise.ops.fingerprint import checksums
 from rankwise.parallel.data.autograd import in_backward
-from rankwise.parallel.data.changes import Changes
-from rankwise.parallel.data.lockstep import Lockstep, Op
-from rankwise.parallel.data.weights import FlatWeights
+from rankwise.parallel.data.lockstep import Lockstep, NextOp
+from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
 
 @dataclass(eq=False)
@@ -29,34 +31,38 @@ class Unit:
     wholes: list[Tensor] = field(default_factory=list)
     works: list[dist.Work | None] = field(default_factory=list)
     is_whole: bool = False
-    running: int = 0
-    pinned: bool = False
+    running: int = 0  # how many calls of its block are in progress
+    pinned: bool = False  # it was read from outside its block, so it stays whole for the pass
 
 
 def _storage_id(tensor: Tensor) -> int:
-    """Not its address: the zero tangents of forward-mode AD have none."""
-    return tensor.untyped_storage()._cdata
+    """Not `data_ptr`, which the zero tangents of forward-mode AD lack."""
+    return _compat.impl_address(tensor.untyped_storage())
 
 
 class Gatherer:
+    """A pass opens with the first use of a weight and ends with `close`, which also refuses writes made during it."""
+
     def __init__(self, flats: Sequence[FlatWeights], blocks: int, group: Group, lockstep: Lockstep) -> None:
         self._group, self._lockstep = group, lockstep
         self.units = [Unit(index, []) for index in range(blocks + 1)]
         for flat in flats:
             block = flat.bucket.kind.block
             self.units[0 if block is None else block + 1].flats.append(flat)
-        self._shared = [(flat, [m.view(flat.whole) for m in flat.members]) for flat in flats if flat.whole is not None]
+        self._shared = [
+            (flat, [info.view(flat.whole) for info in flat.infos]) for flat in flats if flat.whole is not None
+        ]
         if not self._shared:
-            lockstep.gather = self._serve
+            lockstep.gather = self._all_gather
         self._resident: set[Unit] = set()
         self._wanted: Unit | None = None
         self._latest: tuple[Unit, bool] | None = None
-        self._places: dict[int, tuple[Unit, int]] = {}
+        self._locations: dict[int, tuple[Unit, int]] = {}
         self._depth = 0
-        self._changes = Changes(flats)
+        self._writes = WriteDetector(flats)
         self.is_open = False
-        # Set by an owner that cannot say when a step ends. Weights then rest after each forward, and it is told
-        # when a backward needs them again.
+        # Set by `DataParallel`, which cannot know whether a backward will follow. Weights are then resharded after
+        # each forward, and this is called when a backward needs them again.
         self.on_backward: Callable[[], None] | None = None
 
     @property
@@ -74,8 +80,8 @@ class Gatherer:
             yield
         except BaseException:
             if self._leave(unit):
-                self._drop()
-                self._changes.end_pass()
+                self._reshard()
+                self._writes.end_pass()
             raise
         if self._leave(unit):
             self.close()
@@ -94,13 +100,13 @@ class Gatherer:
             self._use(unit)
         elif self._depth:
             unit.pinned = True
-            with torch._C._DisableFuncTorch():
+            with _compat.disable_functorch():
                 self._use(unit)
 
     def locate(self, tensor: Tensor) -> tuple[Unit, int] | None:
         """The unit and buffer that `tensor` is a view of, if it is a gathered weight."""
-        place = self._places.get(_storage_id(tensor)) if self._places and torch._C._has_storage(tensor) else None
-        return place if place and place[0].wholes[place[1]].dtype == tensor.dtype else None
+        location = self._locations.get(_storage_id(tensor)) if self._locations and _compat.has_storage(tensor) else None
+        return location if location and location[0].wholes[location[1]].dtype == tensor.dtype else None
 
     def fetch(self, unit: Unit, index: int) -> Tensor:
         self._open()
@@ -112,37 +118,37 @@ class Gatherer:
             self.on_backward()
         if self.is_open:
             return
-        self._changes.begin_pass()
+        self._writes.begin_pass()
         for flat, _ in self._shared:
-            self._changes.record(flat)
+            self._writes.record(flat)
         if not in_backward():
-            self._lockstep.meet(Op.FORWARD)  # every rank has finished changing its slices
+            self._lockstep.sync(NextOp.FORWARD)  # every rank has finished changing its slices
         self.is_open = True
         for flat, views in self._shared:
-            flat.point(views)
+            flat.set_data(views)
         self._use(self.units[0])
 
     def close(self) -> None:
         """Collective. No rank goes on to change its slices while another still needs them."""
-        self._drop()
+        self._reshard()
         if self._shared:
-            self._lockstep.meet(Op.REST)  # any rank may write to our slices until its own pass ends
+            self._lockstep.sync(NextOp.RESHARD)  # any rank may write to our slices until its own pass ends
             for flat, _ in self._shared:
-                self._changes.compare(flat)
-        first_changed = min(self._lockstep.meet(Op.REST, self._changes.end_pass()))
-        # On one shared copy every rank's change would count, and on a gathered one none.
-        if first_changed < len(members := self._changes.members):
+                self._writes.compare(flat)
+        first_changed = min(self._lockstep.sync(NextOp.RESHARD, self._writes.end_pass()))
+        # A write to the shared copy would apply once for each rank, and one to a gathered copy would be lost.
+        if first_changed < len(infos := self._writes.infos):
             raise UnsupportedError(
-                f"The model changes {members[first_changed].slice.name} in place while it runs, which zero=3 cannot "
+                f"The model changes {infos[first_changed].slice.name} in place while it runs, which zero=3 cannot "
                 "keep. Change it between steps, make it a buffer, or use zero=2."
             )
 
-    def _drop(self) -> None:
+    def _reshard(self) -> None:
         """Make the parameters slices again."""
         if self.is_open:
             for flat, views in self._shared:
-                self._changes.compare_addresses(flat, views)
-                flat.point(None)
+                self._writes.compare_addresses(flat, views)
+                flat.set_data(None)
         for unit in list(self._resident):
             self._free(unit)
         self.is_open = False
@@ -166,9 +172,9 @@ class Gatherer:
         self._wait(unit)
         with torch.inference_mode(False):
             for index, (flat, whole) in enumerate(zip(unit.flats, unit.wholes, strict=True)):
-                flat.point([member.view(whole) for member in flat.members])
-                self._places[_storage_id(whole)] = unit, index
-                self._changes.record(flat)
+                flat.set_data([info.view(whole) for info in flat.infos])
+                self._locations[_storage_id(whole)] = unit, index
+                self._writes.record(flat)
         unit.is_whole = True
 
     def _following(self, unit: Unit) -> Unit | None:
@@ -182,9 +188,10 @@ class Gatherer:
     def _request(self, unit: Unit) -> None:
         if unit not in self._resident:
             self._wanted = unit
-            self._lockstep.meet(Op.GATHER, unit.index)
+            self._lockstep.sync(NextOp.GATHER, unit.index)
 
-    def _serve(self, index: int) -> None:
+    def _all_gather(self, index: int) -> None:
+        """Join a gather that some rank asked for, and keep the result only if this rank did."""
         unit = self.units[index]
         with torch.inference_mode(False):
             wholes = [flat.own.new_empty(flat.bucket.numel) for flat in unit.flats]
@@ -203,8 +210,65 @@ class Gatherer:
     def _free(self, unit: Unit) -> None:
         self._wait(unit)
         for flat, whole in zip(unit.flats, unit.wholes, strict=True):
-            self._changes.compare(flat)
-            flat.point(None)
-            self._places.pop(_storage_id(whole), None)
+            self._writes.compare(flat)
+            flat.set_data(None)
+            self._locations.pop(_storage_id(whole), None)
         unit.wholes, unit.is_whole, unit.pinned = [], False, False
         self._resident.discard(unit)
+
+
+class WriteDetector:
+    """Detects writes to weights during a pass: by version counters, and by checksums for writes through `.data`.
+
+    Gathered weights are checksummed after the gather and before they are freed. Of one shared copy each rank checks
+    only its own slice, before and after the pass, since any rank's write lands there.
+    """
+
+    def __init__(self, flats: Sequence[FlatWeights]) -> None:
+        self.infos = [info for flat in flats for info in flat.infos]
+        self._flats = flats
+        self._own_slices = {
+            flat: [flat.own[info.in_own] for info in flat.infos] for flat in flats if flat.whole is not None
+        }
+        self._versions: list[int] = []
+        self._before: dict[FlatWeights, Tensor] = {}
+        self._differences: dict[FlatWeights, Tensor] = {}
+        self._changed: set[ParamInfo] = set()
+
+    def begin_pass(self) -> None:
+        with _compat.disable_torch_function():
+            self._versions = [_compat.version(info.parameter) for info in self.infos]
+
+    def record(self, flat: FlatWeights) -> None:
+        self._before[flat] = self._checksums(flat)
+
+    def compare(self, flat: FlatWeights) -> None:
+        """The result stays on the device until the pass ends."""
+        if (before := self._before.pop(flat, None)) is not None:
+            after = self._checksums(flat)
+            with disable_dispatch_modes():
+                self._differences[flat] = (before != after) | self._differences.get(flat, False)
+
+    def _checksums(self, flat: FlatWeights) -> Tensor:
+        with disable_dispatch_modes():  # a pipeline that watches the model's operators would take this for a use
+            return checksums(self._own_slices.get(flat) or [info.parameter for info in flat.infos])
+
+    def compare_addresses(self, flat: FlatWeights, views: Sequence[Tensor]) -> None:
+        """`weight.data = other` leaves the shared copy as it was."""
+        for info, view in zip(flat.infos, views, strict=True):
+            if info.parameter.data_ptr() != view.data_ptr() and not info.parameter.equal(view):
+                self._changed.add(info)
+
+    def end_pass(self) -> int:
+        """The index among `infos` of the first that has changed, or their number if none has."""
+        versions, changed = self._versions, self._changed
+        self._versions, self._changed, self._before = [], set(), {}
+        changed.update(info for flat in self._flats for info in flat.take_backward_edits())
+        while self._differences:
+            flat, differs = self._differences.popitem()
+            changed.update(info for info, flag in zip(flat.infos, differs.tolist(), strict=True) if flag)
+        with _compat.disable_torch_function():
+            changed.update(
+                info for info, old in zip(self.infos, versions, strict=False) if _compat.version(info.parameter) != old
+            )
+        return min(map(self.infos.index, changed), default=len(self.infos))

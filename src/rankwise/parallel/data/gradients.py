@@ -1,10 +1,14 @@
-"""Where gradients live: each bucket's flat buffer, and this rank's slice of its sum over the ranks."""
+"""Gradient storage: each bucket's flat buffer, this rank's slice of the reduced sum, and ZeRO-2's staging buffers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.distributed.group import Group
+from rankwise.parallel.data.buckets import Bucket
 from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
 
@@ -12,34 +16,34 @@ from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 class Gradient:
     """The state of one parameter's gradient. Nothing is zeroed between steps: flags say what holds a value."""
 
-    member: ParamInfo
+    info: ParamInfo
     flat: "FlatGradients" = field(repr=False)
     own: Tensor  # its part of `flat.own`, shaped for the optimizer
     used: bool = False  # it has had a gradient since it was last cleared
     written: bool = False  # its part of `flat.whole` holds a value
     held: bool = False  # `own` holds the result of a reduction
-    early: Tensor | None = None  # what came before its bucket was given a buffer
-    late: Tensor | None = None  # what came after it was taken to be complete
+    early: Tensor | None = None  # what arrived before its bucket had a staging buffer
+    late: Tensor | None = None  # what arrived after it was marked complete
     shown: Tensor | None = None  # what we last left in `parameter.grad`
 
     @property
     def is_deferred(self) -> bool:
-        return bool(getattr(self.member.parameter, "pending_gradients", 0))
+        return bool(getattr(self.info.parameter, "pending_gradients", 0))
 
     def destination(self) -> tuple[Tensor, bool]:
-        """Where to write, and whether that holds junk."""
+        """Where to write, and whether that is uninitialised."""
         fresh, self.written, self.used = not self.written, True, True
-        return self.member.view(self.flat.open()), fresh
+        return self.info.view(self.flat.open()), fresh
 
     def new_buffer(self) -> Tensor:
-        return self.own.new_zeros(self.member.shape)
+        return self.own.new_zeros(self.info.shape)
 
     def replace(self, value: Tensor) -> None:
         write(self.own, True, value.detach())
         self.used, self.held, self.written = True, True, self.written or self.flat.keeps_whole
 
     def clear(self) -> None:
-        parameter, tensor = self.member.parameter, self.member.slice.tensor
+        parameter, tensor = self.info.parameter, self.info.slice.tensor
         self.used = self.written = self.held = False
         parameter.grad = tensor.grad = self.shown = self.early = self.late = None
         if self.flat.bucket.kind.has_master:
@@ -49,7 +53,7 @@ class Gradient:
         self.early = self.late = None
         self.written &= self.flat.keeps_whole
         if self.flat.whole is not None and self.written:
-            self.member.view(self.flat.whole).zero_()
+            self.info.view(self.flat.whole).zero_()
         else:
             self.own.zero_()
 
@@ -62,15 +66,15 @@ def write(buffer: Tensor, fresh: bool, gradient: Tensor) -> None:
 
 
 class FlatGradients:
-    """One bucket's gradients. At zero 0 and 1 `own` is part of `whole`; above, `whole` is lent only while it fills."""
+    """One bucket's gradients. At zero 0 and 1 `own` is part of `whole`; above, `whole` is a staging buffer."""
 
     def __init__(self, weights: FlatWeights, whole: Tensor | None, average: bool) -> None:
         self.bucket, self.whole, self._range = weights.bucket, whole, weights.own_range
         self._group, self._average = weights.group, average
         self.keeps_whole = whole is not None
         self.own = weights.master.new_empty(len(weights.master)) if whole is None else whole[self._range]
-        self.gradients = [Gradient(member, self, member.own_view(self.own)) for member in weights.members]
-        self.unreduced = False  # `whole` holds something that the peers have not seen
+        self.gradients = [Gradient(info, self, info.own_view(self.own)) for info in weights.infos]
+        self.unreduced = False  # `whole` holds local gradients that have not been reduced
         self._work: dist.Work | None = None
         self._adds = False
 
@@ -100,7 +104,7 @@ class FlatGradients:
             if gradient.early is not None:
                 write(*gradient.destination(), gradient.early)
             elif not gradient.written:
-                gradient.member.view(whole).zero_()
+                gradient.info.view(whole).zero_()
         self._adds = not self.keeps_whole and any(gradient.held for gradient in self.gradients)
         for gradient in self.gradients:
             if self._adds and not gradient.held:
@@ -122,6 +126,34 @@ class FlatGradients:
         """Collective: add what came too late for the bucket's reduction."""
         late = (gradient.new_buffer() if gradient.late is None else gradient.late).view(-1)
         self._group.wait(self._group.reduce(late, late, self._average))
-        _, start, stop, _ = gradient.member.slice
+        _, start, stop, _ = gradient.info.slice
         gradient.own.view(-1).add_(late[start:stop])
         gradient.late = None
+
+
+_STAGING_BUFFERS = 3  # one fills, one is being reduced, and a tied embedding holds one all through backward
+
+
+def staging_sizes(buckets: Sequence[Bucket]) -> list[int]:
+    return sorted(bucket.nbytes for bucket in buckets)[-_STAGING_BUFFERS:]
+
+
+class StagingBuffers:
+    """At zero=2 and 3 a bucket holds one of these few buffers only while it fills and is reduced."""
+
+    def __init__(self, buckets: Sequence[Bucket], group: Group) -> None:
+        sizes = staging_sizes(buckets)
+        self._free = list(group.empty(sum(sizes), torch.uint8).split(sizes)) if sizes else []
+        self._in_use: dict[int, Tensor] = {}
+
+    def acquire(self, bucket: Bucket) -> Tensor | None:
+        """The smallest free buffer that is large enough, if there is one."""
+        for index, buffer in enumerate(self._free):
+            if len(buffer) >= bucket.nbytes:
+                self._in_use[id(bucket)] = self._free.pop(index)
+                return buffer[: bucket.nbytes].view(bucket.kind.master_dtype)
+        return None
+
+    def release(self, bucket: Bucket) -> None:
+        if (buffer := self._in_use.pop(id(bucket), None)) is not None:
+            self._free = sorted([*self._free, buffer], key=len)

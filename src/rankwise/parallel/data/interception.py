@@ -17,7 +17,7 @@ from rankwise.parallel.data.gatherer import Gatherer, Unit
 
 
 def intercept(model: nn.Module, blocks: Sequence[nn.Module], gatherer: Gatherer) -> None:
-    unit_of = {id(m.parameter): unit for unit in gatherer.units for flat in unit.flats for m in flat.members}
+    unit_of = {id(info.parameter): unit for unit in gatherer.units for flat in unit.flats for info in flat.infos}
     in_blocks = {inner for block in blocks for inner in block.modules()}
     entries = dict(zip(blocks, gatherer.units[1:], strict=True))
     for module in model.modules():
@@ -74,7 +74,7 @@ class WatchedParameters(dict[str, nn.Parameter | None]):
         return self._touched(super().__getitem__(name))
 
     def items(self) -> Any:
-        """Behind `parameters()`, as when a forward adds a penalty on all weights."""
+        """`parameters()` calls this, as when a forward adds a penalty on all weights."""
         for parameter in () if in_backward() else self.values():
             self._touched(parameter)
         return super().items()
@@ -93,11 +93,11 @@ class WatchedParameters(dict[str, nn.Parameter | None]):
 
 @contextmanager
 def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
-    with gatherer.running(unit), _saving_weights_by_place(gatherer):
+    with gatherer.running(unit), _saved_tensors_hooks(gatherer):
         yield
 
 
-def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[object]:
+def _saved_tensors_hooks(gatherer: Gatherer) -> AbstractContextManager[object]:
     if gatherer.outlives_forward or not torch.is_grad_enabled():
         return nullcontext()
     if not _compat.saved_tensors_hooks_enabled():
@@ -106,33 +106,33 @@ def _saving_weights_by_place(gatherer: Gatherer) -> AbstractContextManager[objec
             "backward. Use torch.autograd.grad, or zero=2."
         )
     outer = _compat.top_saved_tensors_hooks(False)
-    if outer and isinstance(outer[0], _Packer) and outer[0].gatherer is gatherer:
+    if outer and isinstance(outer[0], _PackHook) and outer[0].gatherer is gatherer:
         return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_Packer(gatherer, outer), lambda unpack: unpack())
+    return torch.autograd.graph.saved_tensors_hooks(_PackHook(gatherer, outer), lambda unpack: unpack())
 
 
-class _Packer:
-    """Saves a gathered weight as its place, to be gathered again, and passes the rest to the hooks around ours."""
+class _PackHook:
+    """Saves a gathered weight as its unit and view, to gather it again. Other tensors go to the outer hooks."""
 
     def __init__(self, gatherer: Gatherer, outer: tuple[Callable[..., Any], Callable[..., Tensor]] | None) -> None:
         self.gatherer, self._outer = gatherer, outer
 
     def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-        if is_plain and (place := self.gatherer.locate(tensor)):
+        if is_plain and (location := self.gatherer.locate(tensor)):
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
             owner = tensor if _compat.view_base(tensor) is None else _compat.view_base(tensor)
             # Any other owner would keep the gathered block in memory.
             parameter = owner if isinstance(owner, nn.Parameter) else None
-            return partial(self._fetch, place, geometry, parameter, _compat.version(tensor))
+            return partial(self._fetch, location, geometry, parameter, _compat.version(tensor))
         if self._outer is None:
             return partial(_unchanged, tensor.detach(), _compat.version(tensor))
         pack, unpack = self._outer
         # A parameter will be a slice again by then, but its alias stays whole.
         return partial(unpack, pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor))
 
-    def _fetch(self, place: tuple[Unit, int], geometry: Any, parameter: Tensor | None, version: int) -> Tensor:
-        whole = self.gatherer.fetch(*place)
+    def _fetch(self, location: tuple[Unit, int], geometry: Any, parameter: Tensor | None, version: int) -> Tensor:
+        whole = self.gatherer.fetch(*location)
         if parameter is not None:
             _unchanged(parameter, version)
         return whole.as_strided(*geometry)

@@ -80,44 +80,46 @@ def require_known(optimizer: object, parameters: Sequence[Tensor]) -> None:
         raise InputError(f"The optimizer factory returned {type(optimizer).__name__}, not a torch.optim.Optimizer.")
     known = set(map(id, parameters))
     for group in optimizer.param_groups:
-        for stranger in (tensor for tensor in group["params"] if id(tensor) not in known):
+        for unknown in (tensor for tensor in group["params"] if id(tensor) not in known):
             raise UnsupportedError(
-                f"The optimizer has a tensor of shape {list(stranger.shape)} that is not among this rank's parameters, "
+                f"The optimizer has a tensor of shape {list(unknown.shape)} that is not among this rank's parameters, "
                 "so its gradient would not be shared. Choose groups inside the factory, from the parameters that it "
                 "is given or from model.named_parameters(), and make every trained tensor part of the model."
             )
 
 
-def rebind(optimizer: optim.Optimizer, members: Sequence[ParamInfo]) -> None:
+def rebind(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
     """Swap each parameter for its slice, in the groups and in any state that the constructor made."""
-    member_of = {id(member.parameter): member for member in members}
+    info_of = {id(info.parameter): info for info in infos}
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
-            member = member_of.get(id(parameter))
-            if member is None or member.slice.tensor is parameter:
+            info = info_of.get(id(parameter))
+            if info is None or info.slice.tensor is parameter:
                 continue
-            group["params"][index] = member.slice.tensor
+            group["params"][index] = info.slice.tensor
             if state := optimizer.state.pop(parameter, None):
-                optimizer.state[member.slice.tensor] = {
-                    key: _sliced(key, value, member) for key, value in state.items()
-                }
+                optimizer.state[info.slice.tensor] = {key: _sliced(key, value, info) for key, value in state.items()}
 
 
-def _sliced(key: str, value: Any, member: ParamInfo) -> Any:
-    if key == "step" or not isinstance(value, Tensor) or value.shape != member.shape:
+def _sliced(key: str, value: Any, info: ParamInfo) -> Any:
+    if key == "step" or not isinstance(value, Tensor) or value.shape != info.shape:
         return value
-    name, start, stop, tensor = member.slice
+    name, start, stop, tensor = info.slice
     if value.isnan().any():
         raise UnsupportedError(f"The optimizer copies {name} when it is built, which zero=3 forbids. Use zero=2.")
     return value.reshape(-1)[start:stop].to(tensor.dtype, copy=True).view(tensor.shape)
 
 
-def tie_state_to_slices(optimizer: optim.Optimizer, members: Sequence[ParamInfo]) -> None:
+def tie_state_to_slices(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
     """Make the optimizer's state dict carry the fp32 masters, and refuse one that was saved from other slices."""
     updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    members = [member for member in members if id(member.slice.tensor) in updated]
-    ranges = {m.slice.name: [m.slice.start, m.slice.stop] for m in members if m.slice.tensor.shape != m.shape}
-    masters = {m.slice.name: m.slice.tensor.data for m in members if m.slice.tensor.dtype != m.parameter.dtype}
+    infos = [info for info in infos if id(info.slice.tensor) in updated]
+    ranges = {
+        info.slice.name: [info.slice.start, info.slice.stop] for info in infos if info.slice.tensor.shape != info.shape
+    }
+    masters = {
+        info.slice.name: info.slice.tensor.data for info in infos if info.slice.tensor.dtype != info.parameter.dtype
+    }
     if ranges or masters:
         optimizer.register_state_dict_post_hook(lambda _, state: {**state, "slices": ranges, "masters": masters})
     optimizer.register_load_state_dict_pre_hook(partial(_load, ranges, masters))

@@ -1,16 +1,17 @@
-"""Reads a model before any weight moves: its blocks, each parameter's kind, and whether all ranks have the same."""
+"""Checks a model before any weight moves, and gives each parameter its `BucketKind`: dtypes, partition and block."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
+from rankwise import _compat
 from rankwise.distributed.agreement import require_same
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
-from rankwise.parallel.data.buckets import Entry, Kind
-from rankwise.parallel.data.dtypes import compute_dtypes, master_dtype
-from rankwise.parallel.data.global_hooks import DDP_REFUSAL
+from rankwise.ops.layers import LayerKinds
+from rankwise.parallel.data.autograd import DDP_REFUSAL
+from rankwise.parallel.data.buckets import BucketKind, ClassifiedParameter
 from rankwise.parallel.data.interception import WatchedParameters
 
 
@@ -43,31 +44,32 @@ def _numel(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
-def classify(
+def classify_parameters(
     model: nn.Module,
     partitions: Sequence[Sequence[str]],
     blocks: Sequence[nn.Module],
     compute_dtype: torch.dtype | None,
+    kinds: LayerKinds,
     group_of: Mapping[str, int] | None = None,
-) -> list[Entry]:
+) -> list[ClassifiedParameter]:
     """The parameters that `partitions` names, each once and in the model's order. Their group is by default 0."""
-    if any(isinstance(module._parameters, WatchedParameters) for module in model.modules()):
+    if any(isinstance(_compat.own_parameters(module), WatchedParameters) for module in model.modules()):
         raise UnsupportedError("This model is already sliced by zero=3. Load its state_dict() into a new one.")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise UnsupportedError(DDP_REFUSAL)
     partition_of = {name: index for index, names in enumerate(partitions) for name in names}
     block_of = _sole_blocks(model, blocks)
-    dtypes = compute_dtypes(model, compute_dtype)
-    found: dict[int, Entry] = {}
+    dtypes = _compute_dtypes(model, compute_dtype, kinds)
+    found: dict[int, ClassifiedParameter] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in partition_of and id(parameter) not in found:
             _require_plain(name, parameter)
             dtype, block = dtypes[id(parameter)], block_of.get(id(parameter))
             group = (group_of or {}).get(name, 0)
-            kind = Kind(
-                dtype, master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block, group
+            kind = BucketKind(
+                dtype, _master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block, group
             )
-            found[id(parameter)] = Entry(name, parameter, kind)
+            found[id(parameter)] = ClassifiedParameter(name, parameter, kind)
     return list(found.values())
 
 
@@ -101,9 +103,31 @@ def require_same_model(facts: list[str], group: Group) -> None:
     require_same(dict(enumerate(facts)), remedy, group, template, missing="nothing more")
 
 
-def describe(model: nn.Module, found: Sequence[Entry]) -> list[str]:
+def describe(model: nn.Module, found: Sequence[ClassifiedParameter]) -> list[str]:
     tensors = [(name, tensor) for name, tensor, _ in found] + list(model.named_buffers())
     return [
         f"{name} ({tensor.dtype} {list(tensor.shape)}, requires_grad={tensor.requires_grad}, meta={tensor.is_meta})"
         for name, tensor in tensors
     ]
+
+
+def _compute_dtypes(model: nn.Module, compute_dtype: torch.dtype | None, kinds: LayerKinds) -> dict[int, torch.dtype]:
+    """For the `id` of each parameter, the dtype that forward and backward use."""
+    dtypes = {id(p): (_is_castable(p) and compute_dtype) or p.dtype for p in model.parameters()}
+    for module in model.modules() if compute_dtype else ():
+        # Its statistics are buffers, which are never cast, and its kernels want its weights to match them.
+        if isinstance(module, _compat.NormBase):
+            dtypes.update({id(parameter): parameter.dtype for parameter in module.parameters()})
+        dtypes.update({id(p): torch.float32 for p in kinds.kept_in_fp32(module) if _is_castable(p)})
+    return dtypes
+
+
+def _master_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
+    """fp32 or wider for a trained parameter that is computed in `dtype`; for a frozen one, what loses nothing."""
+    if not _is_castable(parameter):
+        return parameter.dtype
+    return torch.promote_types(parameter.dtype, torch.float32 if parameter.requires_grad else dtype)
+
+
+def _is_castable(parameter: nn.Parameter) -> bool:
+    return parameter.is_floating_point() and parameter.itemsize > 1

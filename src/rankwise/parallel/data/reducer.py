@@ -13,22 +13,25 @@ from torch.optim import Optimizer
 
 from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
-from rankwise.parallel.data.autograd import Sink, StreamOrder, in_backward, run_post_accumulate_hooks
-from rankwise.parallel.data.gradients import FlatGradients, Gradient, write
-from rankwise.parallel.data.lockstep import Lockstep, Op
-from rankwise.parallel.data.staging import Staging
+from rankwise.parallel.data.autograd import GradientSink, StreamOrder, in_backward, run_post_accumulate_hooks
+from rankwise.parallel.data.gradients import FlatGradients, Gradient, StagingBuffers, write
+from rankwise.parallel.data.lockstep import Lockstep, NextOp
 from rankwise.parallel.data.visible import VisibleGradients
-from rankwise.parallel.data.weights import FlatWeights, carve
+from rankwise.parallel.data.weights import FlatWeights, allocate_buffers
 
 
 class Reducer:
+    """Gradients arrive by `receive`, from autograd, or by `buffer_for`, from layers that write into the bucket."""
+
     def __init__(
         self, weights: Sequence[FlatWeights], groups: Sequence[Group], lockstep: Lockstep, zero: int, average: bool
     ) -> None:
         self._group, self._lockstep = groups[0], lockstep
         buckets = [flat.bucket for flat in weights]
-        self._staging = Staging(buckets, self._group) if zero >= 2 else None
-        wholes = [None] * len(buckets) if zero >= 2 else carve(buckets, groups, lambda b: b.kind.master_dtype)
+        self._staging = StagingBuffers(buckets, self._group) if zero >= 2 else None
+        wholes = (
+            [None] * len(buckets) if zero >= 2 else allocate_buffers(buckets, groups, lambda b: b.kind.master_dtype)
+        )
         self.flats = [FlatGradients(flat, whole, average) for flat, whole in zip(weights, wholes, strict=True)]
         self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
         self.visible = VisibleGradients(self.gradients, sliced=zero > 0)
@@ -41,12 +44,12 @@ class Reducer:
         self._awaited: dict[FlatGradients, set[Gradient]] = {}
         self._deferred: Gradient | None = None
         self._never_used: set[Gradient] | None = None
-        self._sinks = [Sink(gradient, self) for gradient in self.gradients]
+        self._sinks = [GradientSink(gradient, self) for gradient in self.gradients]
 
     def open_round(self, flats: Iterable[FlatGradients]) -> None:
         self._enter()
         self._due = deque(flats)
-        # Without this, one unused head would hold back every bucket behind it.
+        # Parameters that no step has used are not awaited, or an unused head would delay every later bucket.
         self._awaited = {flat: set(flat.gradients) - (self._never_used or set()) for flat in self._due}
 
     def close_round(self) -> None:
@@ -80,27 +83,27 @@ class Reducer:
         self._never_used = {gradient for gradient in candidates if not gradient.used}
         self.unfinished = False
         self.visible.show()
-        run_post_accumulate_hooks(gradient.member.parameter for gradient in self.gradients if gradient.used)
+        run_post_accumulate_hooks(gradient.info.parameter for gradient in self.gradients if gradient.used)
 
     def clear(self, gradients: Iterable[Gradient], set_to_none: bool) -> None:
         self.abandon_round()
         self._wait()
-        self.visible.take_back()
+        self.visible.absorb_edits()
         for gradient in gradients:
             (gradient.clear if set_to_none else gradient.zero)()
         self.visible.show()
 
     def recover(self) -> None:
         """After a pass that raised: keep only the gradients that a user can still see."""
-        self.clear([gradient for gradient in self.gradients if gradient.member.parameter.grad is None], True)
+        self.clear([gradient for gradient in self.gradients if gradient.info.parameter.grad is None], True)
 
     def _enter(self) -> None:
         self._streams.follow()
-        self.visible.take_back()
+        self.visible.absorb_edits()
         self.unfinished = True
 
-    def lend(self, gradient: Gradient) -> tuple[Tensor, bool]:
-        """A layer asks where to write its weight's gradient."""
+    def buffer_for(self, gradient: Gradient) -> tuple[Tensor, bool]:
+        """Where a layer should write its weight's gradient, and whether that is uninitialised."""
         if not in_backward():
             self._note_deferred(gradient)
         elif self.on_gradient:
@@ -141,7 +144,7 @@ class Reducer:
 
     def _destination(self, gradient: Gradient) -> tuple[Tensor, bool]:
         if gradient.flat in self._awaited and gradient not in self._awaited[gradient.flat]:
-            # As from a weight in two reentrant checkpoints. Kept apart even if its bucket has not left yet, or the
+            # As from a weight in two reentrant checkpoints. Kept apart even if its bucket is not yet reduced, or the
             # bits would depend on the bucket size.
             gradient.late = gradient.new_buffer() if gradient.late is None else gradient.late
             gradient.used = True
@@ -158,14 +161,14 @@ class Reducer:
         while flat in self._in_flight:
             self._retire_oldest()
         if flat.whole is None and self._staging:
-            while (whole := self._staging.lend(flat.bucket)) is None and self._in_flight:
+            while (whole := self._staging.acquire(flat.bucket)) is None and self._in_flight:
                 self._retire_oldest()
             flat.whole = flat.own.new_empty(flat.bucket.numel) if whole is None else whole
 
     @torch.no_grad()
     def _start(self, flat: FlatGradients, announce: bool = True) -> None:
         if announce and self._lockstep.gather:
-            self._lockstep.meet(Op.REDUCE, self.flats.index(flat))
+            self._lockstep.sync(NextOp.REDUCE, self.flats.index(flat))
         self._streams.follow()
         self._make_writable(flat)
         flat.start_reduction()
@@ -175,5 +178,5 @@ class Reducer:
         flat = self._in_flight.popleft()
         flat.finish_reduction()
         if self._staging:
-            self._staging.take_back(flat.bucket)
+            self._staging.release(flat.bucket)
             flat.whole = None

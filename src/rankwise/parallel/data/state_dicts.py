@@ -7,22 +7,23 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import TrainingError
 from rankwise.parallel.data.interception import surround
 from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 
 
-class WholeTensors:
-    """Puts whole stand-ins, on the CPU, in place of a module's parameters for the length of one call."""
+class FullStateDict:
+    """Swaps a module's parameters for whole CPU copies for the length of one call."""
 
-    def __init__(self, flats: Sequence[FlatWeights], group: Group, rest: Callable[[], None]) -> None:
-        self._flats, self._group, self._rest = flats, group, rest
-        self._busy = False
+    def __init__(self, flats: Sequence[FlatWeights], group: Group, reshard: Callable[[], None]) -> None:
+        self._flats, self._group, self._reshard = flats, group, reshard
+        self._in_call = False
 
-    def serve(self, model: nn.Module) -> None:
+    def patch(self, model: nn.Module) -> None:
         for module in model.modules():
             surround(module, "state_dict", partial(self.reading, module))
             surround(module, "load_state_dict", partial(self.writing, module))
@@ -30,18 +31,18 @@ class WholeTensors:
     @contextmanager
     def reading(self, module: nn.Module, masters: bool = False) -> Iterator[None]:
         """Collective, but a rank that is left alone raises instead of hanging."""
-        wanted = [] if self._busy else self._members_in(module)
-        stand_ins = {}
-        if wanted and self._group.size > 1 and not self._group.try_barrier(PATIENCE_SECONDS):
+        wanted = [] if self._in_call else self._infos_in(module)
+        copies = {}
+        if wanted and self._group.size > 1 and not self._group.try_barrier(TIMEOUT_SECONDS):
             raise TrainingError(
                 f"Rank {self._group.world_ranks[self._group.rank]} asked for the whole weights, but the other ranks, "
-                f"which hold the rest, did not within {PATIENCE_SECONDS:g} s. Call state_dict() on every rank (after "
+                f"which hold the rest, did not within {TIMEOUT_SECONDS:g} s. Call state_dict() on every rank (after "
                 "a barrier, if some may be late), then save the result on one."
             )
-        for flat, members in wanted:
+        for flat, infos in wanted:
             whole = self._gather(flat, flat.master if masters else flat.own)
-            stand_ins.update({member: member.view(whole).to("cpu", copy=True) for member in members})
-        with self._standing_in(module, stand_ins):
+            copies.update({info: info.view(whole).to("cpu", copy=True) for info in infos})
+        with self._swapped(module, copies):
             yield
 
     def _gather(self, flat: FlatWeights, own: Tensor) -> Tensor:
@@ -55,45 +56,46 @@ class WholeTensors:
     @contextmanager
     def writing(self, module: nn.Module) -> Iterator[None]:
         """Each rank keeps its own slice of what is written, so this needs no communication."""
-        self._rest()
-        wanted = [] if self._busy else self._members_in(module)
-        stand_ins = {}
-        for flat, members in wanted:
+        self._reshard()
+        wanted = [] if self._in_call else self._infos_in(module)
+        copies = {}
+        for flat, infos in wanted:
             flat.absorb_edits()
-            for member in members:
-                stand_ins[member] = torch.empty(member.shape, dtype=flat.master.dtype, device="cpu")
-                _held(member, stand_ins[member]).copy_(flat.master[member.in_own])
-        with self._standing_in(module, stand_ins) as places:
+            for info in infos:
+                copies[info] = torch.empty(info.shape, dtype=flat.master.dtype, device="cpu")
+                _held(info, copies[info]).copy_(flat.master[info.in_own])
+        with self._swapped(module, copies) as swapped:
             yield
-            for member, owner, name in places:
-                member.slice.tensor.data.copy_(_held(member, owner._parameters[name].detach()))
+            for info, owner, name in swapped:
+                info.slice.tensor.data.copy_(_held(info, _compat.own_parameters(owner)[name].detach()))
         for flat, _ in wanted:
             flat.round_master()
 
-    def _members_in(self, module: nn.Module) -> list[tuple[FlatWeights, list[ParamInfo]]]:
+    def _infos_in(self, module: nn.Module) -> list[tuple[FlatWeights, list[ParamInfo]]]:
         inside = set(map(id, module.parameters()))
-        found = [(flat, [m for m in flat.members if id(m.parameter) in inside]) for flat in self._flats]
-        return [(flat, members) for flat, members in found if members]
+        found = [(flat, [info for info in flat.infos if id(info.parameter) in inside]) for flat in self._flats]
+        return [(flat, infos) for flat, infos in found if infos]
 
     @contextmanager
-    def _standing_in(self, module: nn.Module, values: dict[ParamInfo, Tensor]) -> Iterator[list]:
-        stand_ins = {
-            id(m.parameter): (m, nn.Parameter(value, m.parameter.requires_grad)) for m, value in values.items()
+    def _swapped(self, module: nn.Module, values: dict[ParamInfo, Tensor]) -> Iterator[list]:
+        copies = {
+            id(info.parameter): (info, nn.Parameter(value, info.parameter.requires_grad))
+            for info, value in values.items()
         }
-        places = []
+        swapped = []
         for owner in module.modules() if values else ():
-            for name, parameter in list(owner._parameters.items()):
-                if id(parameter) in stand_ins:
-                    member, owner._parameters[name] = stand_ins[id(parameter)]
-                    places.append((member, owner, name))
-        was_busy, self._busy = self._busy, True
+            for name, parameter in list(_compat.own_parameters(owner).items()):
+                if id(parameter) in copies:
+                    info, _compat.own_parameters(owner)[name] = copies[id(parameter)]
+                    swapped.append((info, owner, name))
+        was_in_call, self._in_call = self._in_call, True
         try:
-            yield places
+            yield swapped
         finally:
-            self._busy = was_busy
-            for member, owner, name in places:
-                owner._parameters[name] = member.parameter
+            self._in_call = was_in_call
+            for info, owner, name in swapped:
+                _compat.own_parameters(owner)[name] = info.parameter
 
 
-def _held(member: ParamInfo, whole: Tensor) -> Tensor:
-    return whole.reshape(-1)[member.slice.start : member.slice.stop]
+def _held(info: ParamInfo, whole: Tensor) -> Tensor:
+    return whole.reshape(-1)[info.slice.start : info.slice.stop]

@@ -7,21 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankwise import _compat
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.gradients import Gradient
 
 
-class HeldElsewhere(Tensor):
-    """Stands in `.grad` where the gradient is sliced or fp32, so that code which would use it wrongly fails."""
+class GradientPlaceholder(Tensor):
+    """The value of `.grad` where the gradient is sliced or fp32, so that code which would use it wrongly fails."""
 
     gradient: "weakref.ref[Gradient]"
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.disabled_torch_function_impl
 
     @classmethod
     def like(cls, tensor: Tensor, gradient: "weakref.ref[Gradient]") -> Tensor:
-        marker = Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        marker.gradient = gradient
-        return marker
+        placeholder = _compat.make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        placeholder.gradient = gradient
+        return placeholder
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -42,14 +43,16 @@ class HeldElsewhere(Tensor):
 
 
 class VisibleGradients:
+    """`show` sets each `.grad` after a pass, and `absorb_edits` picks up what a user did to it before the next."""
+
     def __init__(self, gradients: Sequence[Gradient], sliced: bool) -> None:
         self._gradients, self._sliced = gradients, sliced
-        self._markers: dict[Gradient, Tensor] = {}
+        self._placeholders: dict[Gradient, Tensor] = {}
         self._showing = True
         self.rounded = False  # whether 16-bit parameters at zero=0 get a copy that a plain optimizer can use
 
     def show(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():  # skips the cost of zero=3's edit guards
+        with _compat.disable_torch_function():  # skips the cost of zero=3's edit guards
             for gradient in self._gradients:
                 if gradient.used:
                     self._show(gradient)
@@ -58,44 +61,48 @@ class VisibleGradients:
         self._showing = True
 
     def _show(self, gradient: Gradient) -> None:
-        parameter, tensor = gradient.member.parameter, gradient.member.slice.tensor
+        parameter, tensor = gradient.info.parameter, gradient.info.slice.tensor
         tensor.grad = gradient.own
-        parameter.grad = gradient.shown = gradient.own if tensor is parameter else self._stand_in(gradient)
+        parameter.grad = gradient.shown = gradient.own if tensor is parameter else self._visible_value(gradient)
         if gradient.flat.bucket.kind.has_master:
             parameter.main_grad = gradient.own  # type: ignore[attr-defined]
 
-    def _stand_in(self, gradient: Gradient) -> Tensor:
-        parameter = gradient.member.parameter
+    def _visible_value(self, gradient: Gradient) -> Tensor:
+        parameter = gradient.info.parameter
         if self._shows_copies():
             return gradient.own.to(parameter.dtype)
-        if gradient not in self._markers:
-            self._markers[gradient] = HeldElsewhere.like(parameter, weakref.ref(gradient))
-        return self._markers[gradient]
+        if gradient not in self._placeholders:
+            self._placeholders[gradient] = GradientPlaceholder.like(parameter, weakref.ref(gradient))
+        return self._placeholders[gradient]
 
     def refresh(self) -> None:
-        self.take_back()
+        self.absorb_edits()
         self.show()
 
-    def take_back(self) -> None:
+    def absorb_edits(self) -> None:
         """Notice gradients that have been set to None or replaced since `show`."""
         if not self._showing:
             return
         self._showing = False
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.disable_torch_function():
             for gradient in self._gradients:
-                self._take_back(gradient)
+                self._absorb_edit(gradient)
 
-    def _take_back(self, gradient: Gradient) -> None:
-        on_parameter, on_slice = gradient.member.parameter.grad, gradient.member.slice.tensor.grad
+    def _absorb_edit(self, gradient: Gradient) -> None:
+        on_parameter, on_slice = gradient.info.parameter.grad, gradient.info.slice.tensor.grad
         if gradient.shown is not None and (on_parameter is None or on_slice is None):
             gradient.clear()
         elif on_slice is not None and on_slice is not gradient.own:
             gradient.replace(on_slice)
-        elif on_parameter is not None and on_parameter is not gradient.own and type(on_parameter) is not HeldElsewhere:
+        elif (
+            on_parameter is not None
+            and on_parameter is not gradient.own
+            and type(on_parameter) is not GradientPlaceholder
+        ):
             if self._sliced:
-                gradient.member.parameter.grad, self._showing = gradient.shown, True
+                gradient.info.parameter.grad, self._showing = gradient.shown, True
                 raise UnsupportedError(
-                    f"The .grad of {gradient.member.slice.name} was assigned, but at zero=1 and above each rank's "
+                    f"The .grad of {gradient.info.slice.name} was assigned, but at zero=1 and above each rank's "
                     "optimizer holds the gradient. Use backward(), change it in a register_hook(), or use zero=0."
                 )
             gradient.replace(on_parameter)

@@ -1,4 +1,4 @@
-"""Where weights live: flat buffers, this rank's slice of each, and an fp32 master of that slice."""
+"""Weight storage: flat buffers, this rank's slice of each, and an fp32 master of that slice."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ class Slice(NamedTuple):
 
 @dataclass(eq=False)
 class ParamInfo:
-    """One parameter's place in its bucket."""
+    """Where a parameter lies in its bucket's whole buffer, and in this rank's part of it."""
 
     parameter: nn.Parameter
     shape: torch.Size
@@ -52,21 +52,21 @@ class FlatWeights:
         self.own_range = slice(first, first + numel)
         self.own = torch.empty(numel, dtype=kind.dtype, device=group.device) if whole is None else whole[self.own_range]
         self.master = torch.empty_like(self.own, dtype=kind.master_dtype) if kind.has_master else self.own
-        self.members = [
-            self._place(name, parameters[name], *bounds)
+        self.infos = [
+            self._locate(name, parameters[name], *bounds)
             for name, bounds in zip(bucket.parameters, bucket.bounds, strict=True)
         ]
-        self._take_values()
-        self._homes = [self._home(member) for member in self.members]
-        for member, home in zip(self.members, self._homes, strict=True):
-            _move(member.parameter, home)
+        self._broadcast_values()
+        self._stored = [self._stored_view(info) for info in self.infos]
+        for info, stored in zip(self.infos, self._stored, strict=True):
+            _move(info.parameter, stored)
         self._guards = [
-            EditGuard(m.parameter, m.slice.name, (m.shape, m.slice.start, m.slice.stop))
-            for m in (self.members if zero == 3 else ())
+            EditGuard(info.parameter, info.slice.name, (info.shape, info.slice.start, info.slice.stop))
+            for info in (self.infos if zero == 3 else ())
         ]
         self._guard(True)
 
-    def _place(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> ParamInfo:
+    def _locate(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> ParamInfo:
         first, last = self.own_range.start, self.own_range.stop
         held_start, held_stop = (min(max(bound, start), stop) - start for bound in (first, last))
         in_own = slice(*(min(max(bound, first), last) - first for bound in (start, stop)))
@@ -79,14 +79,14 @@ class FlatWeights:
         )
 
     @torch.no_grad()
-    def _take_values(self) -> None:
+    def _broadcast_values(self) -> None:
         """Start from the group's first rank's values. Those of meta parameters are left for the caller to fill."""
-        real = [member for member in self.members if not member.parameter.is_meta]
+        real = [info for info in self.infos if not info.parameter.is_meta]
         if not real:
             return
         values = self.master.new_zeros(self.bucket.numel)
-        for member in real:
-            member.view(values).copy_(member.parameter)
+        for info in real:
+            info.view(values).copy_(info.parameter)
         self.group.broadcast(values)
         self.master.copy_(values[self.own_range])
         if self.whole is not None and self._zero < 3:
@@ -94,19 +94,19 @@ class FlatWeights:
         else:
             self.own.copy_(self.master)
 
-    def _home(self, member: ParamInfo) -> Tensor:
-        """What the parameter holds between passes."""
+    def _stored_view(self, info: ParamInfo) -> Tensor:
+        """The parameter's `.data` between passes."""
         if self.whole is not None and self._zero < 3:
-            return _with_own_storage(member.view(self.whole))
-        # The slice, so that a change made on every rank takes effect once, with the `ndim` that groups are chosen by.
-        held = self.own[member.in_own]
-        return held.view(len(held), *[1] * (len(member.shape) - 1))
+            return _with_own_storage(info.view(self.whole))
+        # Only the slice, so that an edit on every rank applies once. It keeps `ndim`, which selects optimizer groups.
+        held = self.own[info.in_own]
+        return held.view(len(held), *[1] * (len(info.shape) - 1))
 
-    def point(self, views: Sequence[Tensor] | None) -> None:
-        """Make the parameters be `views`, or with None what they are between passes."""
+    def set_data(self, views: Sequence[Tensor] | None) -> None:
+        """Set the parameters' `.data` to `views`, or with None to what they hold between passes."""
         self._guard(False)
-        for member, view in zip(self.members, views or self._homes, strict=True):
-            member.parameter.data = view
+        for info, view in zip(self.infos, views or self._stored, strict=True):
+            info.parameter.data = view
         if views is None:
             self._guard(True)
 
@@ -116,17 +116,17 @@ class FlatWeights:
 
     def take_backward_edits(self) -> list[ParamInfo]:
         """The parameters whose slices a gradient hook has written to since the last call."""
-        return [m for m, guard in zip(self.members, self._guards, strict=True) if guard.take_backward_edit()]
+        return [info for info, guard in zip(self.infos, self._guards, strict=True) if guard.take_backward_edit()]
 
     def moved(self) -> list[tuple[nn.Parameter, Tensor]]:
-        """The parameters whose `.data` a user has replaced, each with its home. At zero=3 the guards copy it back."""
+        """The parameters whose `.data` a user has replaced, with their bucket views. At zero=3 `EditGuard` copies."""
         found = []
-        for member, home in () if self._guards else zip(self.members, self._homes, strict=True):
-            data = member.parameter.data
-            if (data.shape, data.dtype, data.device) != (home.shape, home.dtype, home.device):
-                refuse_conversion(member.slice.name, data)
-            if data.data_ptr() != home.data_ptr() or not data.is_contiguous():
-                found.append((member.parameter, home))
+        for info, stored in () if self._guards else zip(self.infos, self._stored, strict=True):
+            data = info.parameter.data
+            if (data.shape, data.dtype, data.device) != (stored.shape, stored.dtype, stored.device):
+                refuse_conversion(info.slice.name, data)
+            if data.data_ptr() != stored.data_ptr() or not data.is_contiguous():
+                found.append((info.parameter, stored))
         return found
 
     def round_master(self) -> None:
@@ -134,7 +134,7 @@ class FlatWeights:
             self.own.copy_(self.master)
 
     def absorb_edits(self) -> None:
-        """Carry what a user wrote to 16-bit parameters into the master, or the next update would overwrite it."""
+        """Copy what a user wrote to 16-bit parameters into the master, or the next update would overwrite it."""
         if self.master is self.own:
             return
         rounded = self.master.to(self.own.dtype)
@@ -144,7 +144,7 @@ class FlatWeights:
 
 
 def _with_own_storage(view: Tensor) -> Tensor:
-    """The same memory as a tensor that is no view, since savers write or refuse a view's whole storage."""
+    """The same memory under a storage of its own, since torch.save writes a view's whole storage."""
     if not view.numel():
         return torch.empty_like(view)
     start = int(view.storage_offset()) * view.itemsize
@@ -161,7 +161,7 @@ def _move(parameter: nn.Parameter, data: Tensor) -> None:
         parameter.data = data
 
 
-def carve(
+def allocate_buffers(
     buckets: Sequence[Bucket],
     groups: Sequence[Group],
     dtype_of: Callable[[Bucket], torch.dtype],
@@ -182,8 +182,8 @@ def carve(
     return [None] * len(buckets) if failures else buffers
 
 
-class Weights:
-    """All of a replica's weights."""
+class WeightBuffers:
+    """The flat weights of every bucket."""
 
     def __init__(
         self,
@@ -198,22 +198,24 @@ class Weights:
         if zero == 0:
             wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=groups[0].device) for bucket in buckets]
         elif zero < 3 or share:
-            wholes = carve(buckets, groups, lambda b: b.kind.dtype, Group.empty if zero < 3 else Group.empty_shared)
+            wholes = allocate_buffers(
+                buckets, groups, lambda b: b.kind.dtype, Group.empty if zero < 3 else Group.empty_shared
+            )
         self.flats = [
             FlatWeights(bucket, parameters, groups[bucket.kind.group], zero, whole)
             for bucket, whole in zip(buckets, wholes, strict=True)
         ]
 
-    def return_moved(self, model: nn.Module) -> None:
+    def copy_back_moved(self, model: nn.Module) -> None:
         """After `parameter.data = value`, copy the value into the bucket and point the parameter there again."""
         if moved := [pair for flat in self.flats for pair in flat.moved()]:
             require_no_aliases(model)
-            values = [parameter.data.clone() for parameter, _ in moved]  # one may lie in another's home
-            for (parameter, home), value in zip(moved, values, strict=True):
-                parameter.data = home.copy_(value)
+            values = [parameter.data.clone() for parameter, _ in moved]  # one may alias another's bucket view
+            for (parameter, stored), value in zip(moved, values, strict=True):
+                parameter.data = stored.copy_(value)
 
     def publish(self, frozen_too: bool = False) -> None:
-        """Carry changes to the slices into the weights that forward reads."""
+        """After an update: cast the masters to the compute dtype, and at zero=1 and 2 all-gather the slices."""
         works = []
         for flat in self.flats:
             if frozen_too or flat.bucket.kind.trainable:
@@ -229,9 +231,9 @@ class Weights:
         sliced = self.flats if self._zero == 3 else []
         for flat in sliced:
             nothing = flat.own.new_full((), torch.nan if flat.own.is_floating_point() else 0)
-            flat.point([nothing.expand(member.shape) for member in flat.members])
+            flat.set_data([nothing.expand(info.shape) for info in flat.infos])
         try:
             yield
         finally:
             for flat in sliced:
-                flat.point(None)
+                flat.set_data(None)

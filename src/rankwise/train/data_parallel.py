@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rankwise import _compat
+from rankwise._compat import tree_leaves, tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.hf.layers import HF_LAYERS
 from rankwise.parallel.data.backward_hooks import BackwardHooks
 from rankwise.parallel.data.buckets import Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast
@@ -49,9 +51,10 @@ class DataParallel(nn.Module):
             compute_dtype=compute_dtype,
             share_weights=share_weights,
             average=True,
+            kinds=HF_LAYERS,
         )
         self._engine.reducer.visible.rounded = True
-        self._driver = BackwardHooks(
+        self._hooks = BackwardHooks(
             self._engine, BufferBroadcast(module, self._engine.group) if broadcast_buffers else None
         )
         self.register_load_state_dict_pre_hook(_add_module_prefix)
@@ -67,7 +70,7 @@ class DataParallel(nn.Module):
         if self._compute_dtype:
             args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs))
         output = self.module(*args, **kwargs)
-        self._driver.watch([leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
+        self._hooks.watch([leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
         return output
 
     def _cast(self, tensor: Tensor) -> Tensor:
@@ -79,11 +82,11 @@ class DataParallel(nn.Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in here only accumulate. At zero=2 and 3, which keep no whole gradient, they still reduce."""
-        before, self._driver.syncs = self._driver.syncs, False
+        before, self._hooks.syncs = self._hooks.syncs, False
         try:
             yield
         finally:
-            self._driver.syncs = before
+            self._hooks.syncs = before
 
     def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
         """The optimizer that `factory` builds on this module's parameters, made to update only this rank's part."""
@@ -91,7 +94,7 @@ class DataParallel(nn.Module):
         self._engine.reducer.visible.rounded = False
         FiniteGuard(optimizer, self._squared_norm)
         if self._engine.zero:  # a GradScaler then shows itself to the step, which refuses it
-            optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+            setattr(optimizer, _compat.SUPPORTS_AMP_SCALING, True)
         return optimizer
 
     @torch.no_grad()
@@ -99,12 +102,12 @@ class DataParallel(nn.Module):
         """Collective: scale gradients so that their 2-norm over the whole model is at most `max_norm`; return it."""
         if not max_norm >= 0:
             raise InputError(f"max_norm={max_norm!r} must not be negative. To only measure the norm, pass math.inf.")
-        replica = self._engine
-        replica.settle()
-        gradients = [each.tensor.grad for each in replica.slices if each.tensor.grad is not None]
+        engine = self._engine
+        engine.finalize_gradients()
+        gradients = [each.tensor.grad for each in engine.slices if each.tensor.grad is not None]
         norm = self._squared_norm(gradients).sqrt().float()
         if clip_gradients(gradients, norm, max_norm):
-            replica.reducer.visible.show()
+            engine.reducer.visible.show()
         return norm
 
     def _squared_norm(self, gradients: list[Tensor]) -> Tensor:
@@ -126,12 +129,12 @@ class DataParallel(nn.Module):
     def full_state_dict(self) -> dict[str, Any]:
         """Collective: as `state_dict`, but copied to the CPU, and with the fp32 masters where there are any."""
         self._engine.absorb_edits(frozen_too=True)
-        with self._engine.whole_tensors.reading(self.module, masters=True):
+        with self._engine.full_state_dict.reading(self.module, masters=True):
             return self.module.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load whole tensors on every rank, under the module's own names or DDP's. They are copied, never assigned."""
-        if "module" not in self.module._modules:
+        if "module" not in _compat.own_modules(self.module):
             state_dict = state_dict.copy() if isinstance(state_dict, dict) else dict(state_dict)
             nn.modules.utils.consume_prefix_in_state_dict_if_present(state_dict, "module.")
         return self.module.load_state_dict(state_dict, strict)

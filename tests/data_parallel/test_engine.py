@@ -26,21 +26,21 @@ def loss_of(model, x):
     return nn.functional.linear(x, model.head.weight).square().mean()  # after forward has returned
 
 
-def replicate(stage, **options):
+def build_engine(stage, **options):
     with torch.device("meta"):
         model = TwoStages()
     names = list(dict(model.named_parameters()))
     group = Group.world() if dist.get_world_size() > 1 else Group()
     options.update(zero=3 if stage == "gathered" else stage, share_weights=stage != "gathered", bucket_mb=0.001)
-    replica = ZeroEngine(model, group, partitions=[names[:12], names[12:]], blocks=list(model.blocks), **options)
+    engine = ZeroEngine(model, group, partitions=[names[:12], names[12:]], blocks=list(model.blocks), **options)
     start = seeded(TwoStages).state_dict()
-    with replica.editing():
-        for name, first, last, tensor in replica.slices:
+    with engine.editing():
+        for name, first, last, tensor in engine.slices:
             tensor.view(-1).copy_(start[name].view(-1)[first:last])
-    return model, replica, [names[:12], names[12:]]
+    return model, engine, [names[:12], names[12:]]
 
 
-def run_schedule(model, replica, names, schedule):
+def run_schedule(model, engine, names, schedule):
     stores, ends = [rw.WeightGradStore(), rw.WeightGradStore()], {}
     for kind, stage, microbatch in ((word[0], int(word[1]), int(word[2])) for word in schedule.split()):
         final = names[stage] if microbatch == 1 else []
@@ -50,13 +50,13 @@ def run_schedule(model, replica, names, schedule):
                 y = model(x, stage)
             ends[stage, microbatch] = x, loss_of(model, y) if stage else y
         elif kind == "W":
-            with replica.weight_pass(names[stage], final):
+            with engine.weight_pass(names[stage], final):
                 stores[stage].pop()
         else:
-            with torch.enable_grad() if "W" in schedule else replica.weight_pass(names[stage], final):
+            with torch.enable_grad() if "W" in schedule else engine.weight_pass(names[stage], final):
                 ends[stage, microbatch][1].backward(None if stage else ends[1, microbatch][0].grad)
             stores[stage].flush()
-    replica.finish()
+    engine.finish()
 
 
 def matches_under(schedule):
@@ -68,13 +68,13 @@ def matches_under(schedule):
             loss_of(reference, reference(reference(x, 0), 1)).backward()
         stepper.step()
     for stage in STAGES:
-        model, replica, names = replicate(stage)
-        stepper = replica.optimizer(SGD)
+        model, engine, names = build_engine(stage)
+        stepper = engine.optimizer(SGD)
         for _ in range(2):
             stepper.zero_grad()
-            run_schedule(model, replica, names, schedule)
+            run_schedule(model, engine, names, schedule)
             stepper.step()
-        for name, first, last, tensor in replica.slices:
+        for name, first, last, tensor in engine.slices:
             torch.testing.assert_close(tensor.grad.view(-1), reference.get_parameter(name).grad.view(-1)[first:last])
         torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
 
@@ -91,14 +91,14 @@ def test_interleaved_stages_match_one_process(ranks, world, schedule):
 
 def buckets_leave_during_the_pass():
     for schedule in ("F00 F10 B10 B00 F01 F11 B11 B01", "F00 F10 B10 B00 F01 F11 B11 B01 W10 W00 W11 W01"):
-        model, replica, names = replicate(2)
-        holding, lend = [], replica.reducer._staging.lend
-        replica.reducer._staging.lend = lambda bucket, r=replica, h=holding, lend=lend: (
+        model, engine, names = build_engine(2)
+        holding, acquire = [], engine.reducer._staging.acquire
+        engine.reducer._staging.acquire = lambda bucket, r=engine, h=holding, acquire=acquire: (
             h.append(sum(flat.whole is not None for flat in r.reducer.flats)),
-            lend(bucket),
+            acquire(bucket),
         )[1]
-        run_schedule(model, replica, names, schedule)
-        assert len(replica.buckets) >= 6 and max(holding) <= 3
+        run_schedule(model, engine, names, schedule)
+        assert len(engine.buckets) >= 6 and max(holding) <= 3
 
 
 def test_zero_2_never_holds_all_gradients(ranks):
@@ -106,12 +106,12 @@ def test_zero_2_never_holds_all_gradients(ranks):
 
 
 def slices_of(stage):
-    model, replica, _ = replicate(stage, compute_dtype=torch.bfloat16)
+    model, engine, _ = build_engine(stage, compute_dtype=torch.bfloat16)
     assert {(p.dtype, p.is_meta) for p in model.parameters()} == {(torch.bfloat16, False)}
-    assert {(each.tensor.dtype, each.tensor.numel() - each.stop + each.start) for each in replica.slices} == {
+    assert {(each.tensor.dtype, each.tensor.numel() - each.stop + each.start) for each in engine.slices} == {
         (torch.float32, 0)
     }
-    return [each[:3] for each in replica.slices]
+    return [each[:3] for each in engine.slices]
 
 
 def test_slices_cover_each_parameter_once(ranks):
