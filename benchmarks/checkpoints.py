@@ -24,9 +24,9 @@ from torch.distributed.fsdp import fully_shard
 
 import rankwise as rw
 from benchmarks.workloads import ADAMW
+from rankwise.blocks import find_all_blocks
 from rankwise.distributed import launch
 from rankwise.hf.loading import open_model
-from rankwise.parallel.data.parameters import find_blocks
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 ROUNDS = 3
@@ -50,7 +50,7 @@ def rankwise(name, folder):
 def fsdp2(name, folder):
     group = dist.new_group(backend="gloo")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for module in (*find_blocks(model), model):
+    for module in (*find_all_blocks(model), model):
         fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
     optimizer = ADAMW(model.parameters())
     yield "load"

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import rankwise as rw
 from benchmarks.contenders import Contender, parallelized, plain_loop
 from benchmarks.workloads import ADAMW, share
-from rankwise.parallel.data.parameters import find_blocks
+from rankwise.blocks import find_all_blocks
 
 
 def one_process(workload):
@@ -28,7 +28,7 @@ def fsdp2(workload, dtype=None, **options):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model, mesh = workload.new_model(), dist.init_device_mesh(workload.device, (workload.ranks,))
-    for module in (*find_blocks(model), model):
+    for module in (*find_all_blocks(model), model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32), **options)
     return plain_loop(model, ADAMW(model.parameters()))
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from rankwise import _compat
 from rankwise._compat import tree_leaves, tree_map_only
+from rankwise.blocks import find_all_blocks
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.layers import HF_LAYERS
@@ -19,7 +20,6 @@ from rankwise.parallel.data.buckets import Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.data.clipping import FiniteGuard, clip_gradients, sum_of_squares
 from rankwise.parallel.data.engine import ZeroEngine
-from rankwise.parallel.data.parameters import find_blocks
 
 
 class DataParallel(nn.Module):
@@ -47,7 +47,7 @@ class DataParallel(nn.Module):
             Group(dist.group.WORLD if group is None else group, _device_of(module)),
             zero=zero,
             bucket_mb=bucket_mb,
-            blocks=find_blocks(module),
+            blocks=find_all_blocks(module),
             compute_dtype=compute_dtype,
             share_weights=share_weights,
             average=True,

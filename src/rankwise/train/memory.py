@@ -81,7 +81,7 @@ def estimate(
     for part in parts:
         held = [blocks[number] for stage in part.blocks for number in stage]
         weights, gradients = footprint(
-            model, part.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host
+            model, part.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host, HF_LAYERS
         )
         elements = sum(model.get_parameter(name).numel() for name in part.parameters) / (dp if settings.zero else 1)
         kept = len(held) * part.live_microbatches * (boundary if settings.recompute else block)

@@ -138,7 +138,7 @@ class Trainer:
 
     def _forward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss, seeded: bool = False) -> Tensor:
         loss = self.pipeline.evaluate(microbatches, compute_loss, seeded)
-        self._engine.rest()
+        self._engine.reshard()
         return loss
 
     def _reduce_totals(self, batch: Batch, loss: Tensor, tokens: Tensor, gradients: Iterable[Tensor]) -> StepResult:
@@ -210,7 +210,7 @@ class Trainer:
 
     def audit(self) -> None:
         """Raise `TrainingError`, naming the parameter and the rank, unless all copies of each weight are bit-equal."""
-        self._engine.rest()
+        self._engine.reshard()
         audit.audit_model(self.model, self._sharded_state.parameters, self._engine)
 
     # Checkpoints and export.

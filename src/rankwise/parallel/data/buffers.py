@@ -54,7 +54,6 @@ class BufferBroadcast:
                 table[name] = wanted and torch.empty(wanted[0], dtype=wanted[1], device=self._group.device)
             elif buffer is not None and not buffer.is_contiguous():  # such as an expanded one, which cannot be written
                 table[name] = buffer.contiguous()
-        held = [_compat.own_buffers(module).get(name) for module, name in self._places]
         # Through `.data`, so that a graph that saved the buffer can still run backward.
         return [
             buffer.data

@@ -1,6 +1,6 @@
 """Checks a model before any weight moves, and gives each parameter its `BucketKind`: dtypes, partition and block."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -24,24 +24,6 @@ def check_settings(zero: int, bucket_mb: float, compute_dtype: torch.dtype | Non
         raise InputError(
             f"compute_dtype={compute_dtype!r} is not supported. Use torch.bfloat16, which needs no loss scaling."
         )
-
-
-def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost layers that stand in a list, have weights, and hold at most half of the model's."""
-    return list(dict.fromkeys(_listed_layers(model, _numel(model) // 2)))
-
-
-def _listed_layers(module: nn.Module, most: int) -> Iterator[nn.Module]:
-    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    for child in module.children():
-        if is_list and type(child).forward is not nn.Module.forward and 0 < _numel(child) <= most:
-            yield child
-        else:
-            yield from _listed_layers(child, most)
-
-
-def _numel(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
 def classify_parameters(
