@@ -100,6 +100,7 @@ def parallelize(
         partitions=_partitions(pipeline),
         blocks=pipeline.blocks,
         compute_dtype=settings.compute_dtype,
+        kinds=HF_LAYERS,
     )
     sharded_state = ShardedState.of(model, metadata, split.shards, engine, pipeline, roles)
     initial.fill(sharded_state, engine)
