@@ -113,7 +113,7 @@ def parallelize(
     objective = Objective(model, plan, split.token_loss, roles, microbatches, mesh.device, settings.compute_dtype)
     if pp.size > 1 and plan.loss is None and is_causal_language_model(model):
         objective.check(pipeline)
-        engine.rest()
+        engine.reshard()
     verifier = Verifier(model, plain, user_plan, settings, roles, mesh.device, split.unsplit)
     trainer = Trainer(
         model,
