@@ -181,9 +181,7 @@ def is_compiled_function(function: object) -> bool:
 # torch.distributed
 
 c10d = _C._distributed_c10d
-default_group = dist.distributed_c10d._get_default_group
 default_store = dist.distributed_c10d._get_default_store
-group_store = dist.distributed_c10d._get_process_group_store
 object_collective_device = dist.distributed_c10d._get_object_coll_device
 set_group_timeout = dist.distributed_c10d._set_pg_timeout
 

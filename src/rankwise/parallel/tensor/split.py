@@ -1,6 +1,7 @@
 """Split a model in place: cut its parameters, then wrap the forwards at which the ranks must communicate."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,18 +28,19 @@ from rankwise.plan import Plan
 from rankwise.shards import Shard
 
 
+@dataclass(frozen=True)
 class SplitModel:
     """What the rest of training needs to know about a model that has been split."""
 
-    def __init__(self, shards: dict[str, Shard], loss: TokenLoss, group: Group, unsplit: Unsplit | None) -> None:
-        self.shards, self.unsplit = shards, unsplit
-        self.token_loss = loss
-        self._group = group
+    shards: dict[str, Shard]
+    token_loss: TokenLoss
+    group: Group
+    unsplit: Unsplit | None
 
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
-        if self._group.size > 1:
-            rng.broadcast_state(self._group.process_group, device)
+        if self.group.size > 1:
+            rng.broadcast_state(self.group.process_group, device)
 
 
 def split_model(
