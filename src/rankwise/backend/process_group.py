@@ -3,7 +3,6 @@
 # torch's stubs give each method several forms and other names for its parameters.
 # mypy: disable-error-code="override, assignment"
 
-import ctypes
 import os
 import sys
 import weakref
@@ -63,7 +62,15 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         self._fast_path, self._finished = make_fast_path(self.routes.host, self.routes.sequencer), Work([])
         self._try_send, self._try_recv = make_p2p_fast_paths(self.routes.host)
         self._close = weakref.finalize(self, _close, self.routes)
-        os.register_at_fork(after_in_child=partial(self._after_fork, weakref.ref(self)))
+        # A child never frees the group: the destructors of Gloo and the store would take down what the parent uses.
+        # The reference is taken before the fork, since any earlier handler in the child may start a collection.
+        reference = weakref.ref(self)
+        held: list[object] = []
+        os.register_at_fork(
+            before=lambda: held.append(reference()),
+            after_in_parent=held.pop,
+            after_in_child=partial(self._after_fork, reference),
+        )
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors = tensors if isinstance(tensors, list) else [tensors]
@@ -235,8 +242,6 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         self.forked = True
         self._fast_path = self._try_send = self._try_recv = refuse_forked_child
         vars(self.routes).update(dict.fromkeys(("start", "send", "recv"), refuse_forked_child))
-        # Never freed: the destructors of Gloo and of the store would take down what the parent still uses.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _coalesce(self, kind: int, op: int, outputs: Sequence[Parts], inputs: list[Tensor], opts: Any) -> dist.Work:
         """Calls run in order and a failure is final, so the last one's handle stands for them all."""
