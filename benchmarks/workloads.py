@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 import torch
 import transformers
 
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
 LLAMAS = {

@@ -14,9 +14,8 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
 from rankwise.hf.generation import default_to_eos_padding, generate_tokens, text_streamer
-from rankwise.hf.layers import HF_LAYERS
 from rankwise.hf.loading import build_model, open_model, open_tokenizer
-from rankwise.hf.models import context_length, embedding_shape
+from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.ops.decoding import allocate_weights, use_matvec
 from rankwise.ops.matmul import has_matvec

@@ -6,8 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rankwise as rw
-from rankwise.checkpoint.metadata import StateMetadata
-from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.distributed.group import Group
 from rankwise.parallel.data import ZeroEngine, sum_of_squares
 from rankwise.parallel.pipeline import Pipeline

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import rankwise as rw
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 from rankwise.ops.layers import convert
 from tests.models import batches, tiny_model
 

@@ -10,7 +10,7 @@ from torch import nn
 import rankwise as rw
 from rankwise.distributed.group import Group
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 from rankwise.ops.layers import convert
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.plan import Plan

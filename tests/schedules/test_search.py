@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rankwise.errors import InputError
-from rankwise.schedules import Costs, named, search, simulate, tuning
+from rankwise.schedules import Costs, named, policy, search, simulate
 from rankwise.schedules.bounds import tight_bound
 from rankwise.schedules.recipes import RECIPES
 from tests.schedules.oracle import MEDIUM, SMALL, replay
@@ -16,8 +16,8 @@ from tests.schedules.oracle import MEDIUM, SMALL, replay
 @pytest.fixture
 def hasty(monkeypatch):
     """For what must hold however short the search is."""
-    monkeypatch.setattr(tuning, "_EFFORT", 5000)
-    monkeypatch.setattr(tuning, "_MAX_TRIALS", 12)
+    monkeypatch.setattr(policy, "_EFFORT", 5000)
+    monkeypatch.setattr(policy, "_MAX_TRIALS", 12)
 
 
 @pytest.mark.parametrize(("costs", "microbatches", "zb_1p_rate"), [(SMALL, 24, 0.1585), (MEDIUM, 32, 0.1045)])

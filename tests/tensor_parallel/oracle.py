@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import rankwise as rw
 from rankwise.distributed.group import Group
 from rankwise.hf.blocks import find_blocks
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.parallel.tensor import split_model
 from tests.models import assert_same_weights, batches, train_in_one_process

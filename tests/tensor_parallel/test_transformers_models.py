@@ -7,7 +7,7 @@ import torch.distributed as dist
 from benchmarks import tiny_configs
 from rankwise import UnsupportedError
 from rankwise.distributed.group import Group
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.parallel.tensor import split_model
 from tests.models import FAMILIES, VOCABULARY, batches, tiny_model

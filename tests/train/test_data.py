@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from rankwise import InputError
-from rankwise.data import chunking, documents, tokenizing
+from rankwise.data import documents, tokenizing
 from rankwise.data.batches import Sequences, permuted
 from rankwise.data.corpus import open_corpus
 from tests.train.texts import TEXT, small_tokenizer
@@ -31,7 +31,7 @@ def tokens_of(path, tokenizer=None):
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 def test_a_text_file_gets_the_tokens_of_its_whole_text(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(chunking, "_CHUNK_CHARACTERS", 401)
+    monkeypatch.setattr(tokenizing, "_CHUNK_CHARACTERS", 401)
     monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 2000)
     text = TEXT + "没有空格的文字。" * 300 + "a</s>" * 300 + TEXT.replace(" ", "")
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
@@ -64,7 +64,7 @@ def trained_on_long_runs(splitter):
 
 @pytest.mark.parametrize("splitter", SPLITTERS)
 def test_long_runs_get_the_tokenizers_own_tokens(tmp_path, monkeypatch, splitter):
-    monkeypatch.setattr(chunking, "_CHUNK_CHARACTERS", 401)
+    monkeypatch.setattr(tokenizing, "_CHUNK_CHARACTERS", 401)
     tokenizer, text = trained_on_long_runs(splitter), text_with_long_runs(1)
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     assert tokens_of(tmp_path / "a.txt", tokenizer) == tokenizer.encode(text)
@@ -72,8 +72,8 @@ def test_long_runs_get_the_tokenizers_own_tokens(tmp_path, monkeypatch, splitter
 
 @pytest.mark.parametrize("splitter", ["gpt2", "llama3", "llama2", "bert"])
 def test_only_text_with_no_place_to_cut_is_refused(tmp_path, monkeypatch, splitter):
-    monkeypatch.setattr(chunking, "_CHUNK_CHARACTERS", 401)
-    monkeypatch.setattr(chunking, "MAX_UNCUT_CHARACTERS", 2000)
+    monkeypatch.setattr(tokenizing, "_CHUNK_CHARACTERS", 401)
+    monkeypatch.setattr(tokenizing, "MAX_UNCUT_CHARACTERS", 2000)
     tokenizer, text = trained_on_long_runs(splitter), "the ab 12. " * 500 + "没。" * 2000
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     assert tokens_of(tmp_path / "a.txt", tokenizer) == tokenizer.encode(text)

@@ -11,13 +11,70 @@ import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankwise.checkpoint import folder, modules, optimizer_settings, tensors
+from rankwise.checkpoint import folder, modules, tensors
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.values import decode, encode
 from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import CheckpointError
+
+OptimizerSettings = dict[str, Any]
+_UNSAVED_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
+
+
+def describe(
+    optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None, sharded_state: ShardedState
+) -> OptimizerSettings:
+    names = {local.tensor: local.name for local in sharded_state.parameters}
+    groups = [
+        {
+            "names": [names[tensor] for tensor in group["params"] if tensor in names],
+            "options": {key: encode(value) for key, value in group.items() if key not in _UNSAVED_OPTIONS},
+        }
+        for group in optimizer.param_groups
+    ]
+    return {"groups": groups, "scheduler": encode(scheduler and scheduler.state_dict())}
+
+
+def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> OptimizerSettings:
+    """Of the settings that the saving ranks had, those whose groups hold most of the same parameters as ours."""
+
+    def options(settings: OptimizerSettings) -> list[set[str]]:
+        return [set(group["options"]) - {"initial_lr"} for group in settings["groups"]]
+
+    def shared_names(settings: OptimizerSettings) -> int:
+        pairs = zip(settings["groups"], own["groups"], strict=True)
+        return sum(len(set(theirs["names"]) & set(ours["names"])) for theirs, ours in pairs)
+
+    alike = [settings for settings in saved if len(settings["groups"]) == len(own["groups"])]
+    # Another torch release may add an option, but another optimizer lacks some and adds others.
+    same_kind = [s for s in alike if all(a <= b or b <= a for a, b in zip(options(s), options(own), strict=True))]
+    if not same_kind:
+        theirs, ours = ([sorted(keys) for keys in options(settings)] for settings in (saved[0], own))
+        raise CheckpointError(
+            f"The checkpoint's optimizer has groups with the options {theirs}, and this one {ours}. "
+            "Nothing was loaded. Resume with the optimizer that was saved."
+        )
+    return max(same_kind, key=shared_names)
+
+
+def restore(
+    settings: OptimizerSettings,
+    states: dict[torch.Tensor, Any],
+    optimizer: torch.optim.Optimizer,
+    scheduler: LRScheduler | None,
+) -> None:
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    current = optimizer.state_dict()
+    groups = [
+        group | {key: decode(value) for key, value in saved["options"].items()}
+        for group, saved in zip(current["param_groups"], settings["groups"], strict=True)
+    ]
+    state = {index: states[tensor] for index, tensor in enumerate(tensors) if states.get(tensor)}
+    optimizer.load_state_dict(current | {"state": state, "param_groups": groups})
+    if scheduler is not None and settings["scheduler"] is not None:
+        scheduler.load_state_dict(decode(settings["scheduler"]))
 
 
 @dataclass(frozen=True)
@@ -32,7 +89,7 @@ class TrainingState:
 
 def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     require_finite(state.sharded_state, state.optimizer)
-    settings = on_all_ranks(lambda: optimizer_settings.describe(state.optimizer, state.scheduler, state.sharded_state))
+    settings = on_all_ranks(lambda: describe(state.optimizer, state.scheduler, state.sharded_state))
     header = {
         "layout": state.layout,
         "seed": state.rng.seed,
@@ -59,14 +116,14 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     saved = tensors.SavedTensors(source, manifest)
     saved_modules = modules.SavedModules(saved, manifest, state.sharded_state)
 
-    def check() -> optimizer_settings.OptimizerSettings:
+    def check() -> OptimizerSettings:
         saved.check_compatible(state.sharded_state)
         saved_modules.check_compatible()
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
                 folder.verify_file(source / name, recorded)
-        own = optimizer_settings.describe(state.optimizer, None, state.sharded_state)
-        return optimizer_settings.closest(manifest["optimizer_settings"], own)
+        own = describe(state.optimizer, None, state.sharded_state)
+        return closest(manifest["optimizer_settings"], own)
 
     settings = on_all_ranks(check)[dist.get_rank()]
     with state.editing():
@@ -75,7 +132,7 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     saved_modules.restore()
     state.optimizer.state.clear()
     states = {local.tensor: saved.optimizer_state(local) for local in state.sharded_state.parameters}
-    optimizer_settings.restore(settings, states, state.optimizer, state.scheduler)
+    restore(settings, states, state.optimizer, state.scheduler)
 
     progress = {key: decode(value) for key, value in manifest["progress"].items()}
     state.rng.reseed(manifest["seed"], progress["steps"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rankwise.errors import InputError
 from rankwise.layout import Layout, text
-from rankwise.layout.hosts import Hosts
+from rankwise.layout.node import Hosts
 
 _MOST_RANKS_LISTED = 1 << 22
 

@@ -37,7 +37,7 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
     options.check()
     if options.dry_run:
         with launch.importing():
-            from rankwise.cli.train_dry_run import show_dry_run
+            from rankwise.cli.train_display import show_dry_run
 
             show_dry_run(options, job)
         return 0

@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rankwise.data.chunking import Chunker, ChunkerVersion1
 from rankwise.data.documents import format_of, format_of_ending, read_documents
-from rankwise.data.tokenizing import Encoder
+from rankwise.data.tokenizing import Chunker, ChunkerVersion1, Encoder
 from rankwise.errors import InputError
 
 _FORMAT_VERSION = 2

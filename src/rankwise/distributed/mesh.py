@@ -18,7 +18,7 @@ from rankwise.distributed.launch.resources import DEVICE_ARGUMENT, claim_device
 from rankwise.distributed.roles import ROLE_AXES, Roles, role_ranks
 from rankwise.errors import InputError
 from rankwise.layout import WORLD, Layout, Node
-from rankwise.layout.hosts import Hosts
+from rankwise.layout.node import Hosts
 from rankwise.layout.text import tree_text
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from torch import nn
 
 from rankwise import _compat
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 from rankwise.ops import patch
 from rankwise.parallel.tensor.partition import SplitError
 from rankwise.parallel.tensor.resolve import GRAD_ALLREDUCE, join, matches

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rankwise.errors import InputError
-from rankwise.layout.hosts import Hosts
-from rankwise.layout.node import Node
+from rankwise.layout.node import Hosts, Node
 from rankwise.layout.text import crossing_text
 from rankwise.layout.tree import Layout
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from rankwise.layout.hosts import Hosts
-from rankwise.layout.node import WORLD, Node
+from rankwise.layout.node import WORLD, Hosts, Node
 from rankwise.tables import format_table
 
 # Worlds up to this size list every rank. Larger ones show the first and last few, and the stride.

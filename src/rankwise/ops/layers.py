@@ -48,7 +48,7 @@ class Lora:
 
 
 class LayerKinds:
-    """What the parallelisms ask about a model's layers. This knows torch's and ours; `hf/layers.py` adds the rest."""
+    """What the parallelisms ask about a model's layers. This knows torch's and ours; `hf/models.py` adds the rest."""
 
     def is_transposed(self, module: nn.Module) -> bool:
         """Whether this is a linear layer that stores its weight as (`nx` inputs, `nf` outputs)."""

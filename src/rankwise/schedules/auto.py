@@ -105,8 +105,7 @@ def _that_fit(options: dict[Placement, StageCosts], limits: Sequence[float]) -> 
 
 def _tuned(options: dict[Placement, StageCosts], microbatches: int, limits: Sequence[float]) -> Schedule:
     # Imported here so that named schedules never wait for Numba and NumPy.
-    from rankwise.schedules.policy import Evaluator
-    from rankwise.schedules.tuning import tune
+    from rankwise.schedules.policy import Evaluator, tune
 
     evaluators = []
     for placement, costs in options.items():

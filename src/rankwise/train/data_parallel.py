@@ -14,7 +14,7 @@ from rankwise._compat import tree_leaves, tree_map_only
 from rankwise.blocks import find_all_blocks
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
-from rankwise.hf.layers import HF_LAYERS
+from rankwise.hf.models import HF_LAYERS
 from rankwise.parallel.data.backward_hooks import BackwardHooks
 from rankwise.parallel.data.buckets import Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast

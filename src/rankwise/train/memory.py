@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.distributed.roles import axis_sizes
-from rankwise.hf.layers import HF_LAYERS
-from rankwise.hf.models import block_count, embedding_shape, head_shape
+from rankwise.hf.models import HF_LAYERS, block_count, embedding_shape, head_shape
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of

@@ -19,10 +19,9 @@ from rankwise.ops.cross_entropy import IGNORED
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import TokenLoss
 from rankwise.plan import Plan
-from rankwise.train import microbatches, weighting
+from rankwise.train import model_call, weighting
 from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
-from rankwise.train.microbatches import Batch
-from rankwise.train.model_call import ModelCall, own_loss
+from rankwise.train.model_call import Batch, ModelCall, own_loss
 from rankwise.train.weighting import CountPredictor, Divisor, LossWeights, Observed
 
 Microbatch = dict[str, Any]
@@ -119,14 +118,14 @@ class Objective:
 
     def _prepare(self, batch: Batch) -> tuple[list[Microbatch], Tensor, Tensor]:
         """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""
-        rows = microbatches.count_rows(batch)
-        batch = microbatches.to_device(batch, self._device, self.dtype)
+        rows = model_call.count_rows(batch)
+        batch = model_call.to_device(batch, self._device, self.dtype)
         if self.plan.loss is None and self._is_causal:
             batch = self._with_token_labels(batch)
         table = torch.zeros((self._parts, len(Divisor) + 1), dtype=torch.float64, device=self._device)
         parts: list[Microbatch] = []
         for row, (part, held) in enumerate(
-            microbatches.cut(batch, rows, self._count), self._roles.data.rank * self._count
+            model_call.cut(batch, rows, self._count), self._roles.data.rank * self._count
         ):
             table[row, :-1] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
@@ -160,7 +159,7 @@ class Objective:
 
     def _loss(self, state: _Pass, microbatch: Microbatch) -> Tensor:
         batch, row, plan = microbatch["batch"], microbatch["row"], self.plan
-        rows = microbatches.count_rows(batch) if plan.loss else None
+        rows = model_call.count_rows(batch) if plan.loss else None
         tracer = LossTracer(rows, batch.get("num_items_in_batch"))
         state.loads[row] = []
         with ExitStack() as stack:

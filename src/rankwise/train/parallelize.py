@@ -10,17 +10,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.checkpoint import checkpoint
 
-from rankwise.checkpoint.metadata import StateMetadata
-from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
-from rankwise.hf.layers import HF_LAYERS
-from rankwise.hf.models import is_causal_language_model, unwrapped
-from rankwise.hf.refusals import refuse_partial_saves
+from rankwise.hf.export import refuse_partial_saves
+from rankwise.hf.models import HF_LAYERS, is_causal_language_model, unwrapped
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import ZeroEngine, require_elementwise, require_no_aliases

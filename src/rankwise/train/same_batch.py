@@ -15,7 +15,7 @@ from rankwise.errors import InputError
 from rankwise.hf.models import unwrapped
 from rankwise.ops.fingerprint import fingerprint
 from rankwise.parallel.tensor import SplitModel
-from rankwise.train.microbatches import Batch
+from rankwise.train.model_call import Batch
 
 _SAMPLES = 4096
 

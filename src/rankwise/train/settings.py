@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields, replace
 import torch
 from torch import nn
 
-from rankwise.checkpoint.metadata import StateMetadata
+from rankwise.checkpoint.sharded_state import StateMetadata
 from rankwise.distributed.agreement import on_all_ranks, require_same
 from rankwise.errors import InputError
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places

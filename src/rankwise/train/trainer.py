@@ -31,7 +31,7 @@ from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import SplitModel
 from rankwise.train import audit, same_batch
-from rankwise.train.microbatches import Batch
+from rankwise.train.model_call import Batch
 from rankwise.train.objective import ComputeLoss, Microbatch, Objective
 from rankwise.train.same_batch import DirectCallGuard
 from rankwise.train.settings import Settings

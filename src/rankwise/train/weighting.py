@@ -13,7 +13,7 @@ from torch import Tensor
 from rankwise.errors import InputError
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.train.loss_terms import Term, TermKind, Terms
-from rankwise.train.microbatches import Batch
+from rankwise.train.model_call import Batch
 
 MAX_MEANS = 32
 

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from rankwise.backend.shm.files import fault_in
 from rankwise.backend.shm.kernels.records import BOUNCES, CHANNEL, OPERANDS, P2P_STATE
-from rankwise.backend.shm.segment import Segment
-from rankwise.backend.shm.status import SegmentStatus, check_collective
+from rankwise.backend.shm.segment import Segment, SegmentStatus, check_collective
 from rankwise.backend.watchdog import Watchdog
 
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.

@@ -20,7 +20,7 @@ from rankwise.backend.headers import Header, describe_message, mismatched_messag
 from rankwise.backend.shm.channel import SPIN_NS, Rings
 from rankwise.backend.shm.kernels.compiled import Kernels
 from rankwise.backend.shm.kernels.records import UNSTARTED, WHOLE
-from rankwise.backend.shm.status import SegmentStatus
+from rankwise.backend.shm.segment import SegmentStatus
 from rankwise.backend.watchdog import Deadline, Watchdog
 from rankwise.backend.work import Work
 

@@ -20,8 +20,7 @@ from rankwise.backend.shm.kernels.records import (
     REENTERED,
 )
 from rankwise.backend.shm.p2p import P2P
-from rankwise.backend.shm.segment import Segment
-from rankwise.backend.shm.status import SegmentStatus
+from rankwise.backend.shm.segment import Segment, SegmentStatus
 from rankwise.backend.watchdog import Watchdog
 from rankwise.backend.work import ThreadPool, ThreadWork
 

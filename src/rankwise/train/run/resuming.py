@@ -8,7 +8,7 @@ from rankwise.checkpoint.folder import latest_save, read_manifest, saves_in
 from rankwise.checkpoint.values import decode
 from rankwise.distributed.launch import Job
 from rankwise.errors import InputError
-from rankwise.hf.identity import ModelIdentity
+from rankwise.hf.loading import ModelIdentity
 from rankwise.schedules import KINDS
 from rankwise.train.run.options import Options, flag
 from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_stream

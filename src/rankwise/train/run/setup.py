@@ -15,10 +15,8 @@ from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
-from rankwise.hf.identity import ModelIdentity
-from rankwise.hf.layers import HF_LAYERS
-from rankwise.hf.loading import build_model, open_model, open_processor, open_tokenizer
-from rankwise.hf.models import context_length, embedding_shape
+from rankwise.hf.loading import ModelIdentity, build_model, open_model, open_processor, open_tokenizer
+from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.tensor.partition import SplitError
