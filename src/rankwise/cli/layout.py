@@ -20,20 +20,13 @@ def layout(
 ) -> None:
     """Show where each rank of a layout sits, and which groups cross hosts.
 
-    Parameters
-    ----------
-    tree
-        Words such as model.h=2 model.w=2 data=-1, closest together first, or one .toml, .json or .yaml file.
-    ranks
-        The world size, to infer a -1 from or to check the sizes against.
-    ranks_per_host
-        Show which groups cross hosts, when consecutive ranks fill one host after another.
-    rank
-        Show one rank's coordinates and groups.
-    json
-        Print JSON, with every group in full.
-    plot
-        Draw the ranks by host, coloured by group, to a .png, .svg or .pdf file.
+    Args:
+        tree: Words such as model.h=2 model.w=2 data=-1, closest together first, or one .toml, .json or .yaml file.
+        ranks: The world size, to infer a -1 from or to check the sizes against.
+        ranks_per_host: Show which groups cross hosts, when consecutive ranks fill one host after another.
+        rank: Show one rank's coordinates and groups.
+        json: Print JSON, with every group in full.
+        plot: Draw the ranks by host, coloured by group, to a .png, .svg or .pdf file.
     """
     parsed = Layout.parse(tree)
     if ranks is not None:

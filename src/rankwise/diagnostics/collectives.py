@@ -76,7 +76,7 @@ class Case:
 @dataclass(frozen=True)
 class Collective:
     routes: Callable[[Case, int, int], list[Route]]  # (case, rank, world) -> the blocks of that rank's output
-    bus_factor: Callable[[int], float]  # bus bandwidth over algorithm bandwidth, as in nccl-tests
+    bus_factor: Callable[[int], float] = lambda world: 1.0  # bus bandwidth over algorithm bandwidth, as in nccl-tests
     reduces: bool = False
     scatters: bool = False  # the input has a block for each rank
     gathers: bool = False  # the output has a block for each rank
@@ -91,10 +91,6 @@ def _remote_share(world: int) -> float:
     return (world - 1) / world
 
 
-def _one(world: int) -> float:
-    return 1.0
-
-
 def _from_each(world: int, block: int = 0) -> list[Route]:
     return [Route(sender, block) for sender in range(world)]
 
@@ -107,13 +103,9 @@ COLLECTIVES = {
         lambda case, rank, world: [Route(None, rank)], _remote_share, reduces=True, scatters=True
     ),
     "all_gather": Collective(lambda case, rank, world: _from_each(world), _remote_share, gathers=True),
-    "broadcast": Collective(lambda case, rank, world: [Route(case.root)], _one, overwrites=True, rooted=True),
+    "broadcast": Collective(lambda case, rank, world: [Route(case.root)], overwrites=True, rooted=True),
     "reduce": Collective(
-        lambda case, rank, world: [Route(None)] if rank == case.root else [],
-        _one,
-        reduces=True,
-        overwrites=True,
-        rooted=True,
+        lambda case, rank, world: [Route(None)] if rank == case.root else [], reduces=True, overwrites=True, rooted=True
     ),
     "gather": Collective(
         lambda case, rank, world: _from_each(world) if rank == case.root else [],
@@ -127,8 +119,8 @@ COLLECTIVES = {
     "all_to_all": Collective(
         lambda case, rank, world: _from_each(world, rank), _remote_share, scatters=True, gathers=True
     ),
-    "send": Collective(lambda case, rank, world: [Route(case.root)] if rank == case.peer else [], _one, rooted=True),
-    "sendrecv": Collective(lambda case, rank, world: [Route((rank - 1) % world)], _one),  # all ranks, round a ring
-    "barrier": Collective(lambda case, rank, world: [], _one),
+    "send": Collective(lambda case, rank, world: [Route(case.root)] if rank == case.peer else [], rooted=True),
+    "sendrecv": Collective(lambda case, rank, world: [Route((rank - 1) % world)]),  # all ranks, round a ring
+    "barrier": Collective(lambda case, rank, world: []),
 }
 BETWEEN_TWO = ("send", "sendrecv")  # these need a second rank

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -30,17 +30,17 @@ REDUCE_OPS = {op: getattr(dist.ReduceOp, "PRODUCT" if op == "prod" else op.upper
 BoundCall = Callable[[], Any]
 
 
-class MalformedResult(Exception):
+class MalformedResult(NamedTuple):
     """A communicator returned something of the wrong type, shape, dtype or device."""
 
-    def __init__(self, got: str, wanted: str) -> None:
-        super().__init__(f"got {got}, wanted {wanted}")
-        self.got, self.wanted = got, wanted
+    got: str
+    wanted: str
 
 
 class Communicator:
     """Turns a case into a call. Arguments are bound beforehand, so that a timing includes no wrapper."""
 
+    library: str  # the transport, where it is the same for every case
     collectives: Collection[str] = COLLECTIVES
     ops: Collection[str] = OPS
     dtypes: Collection[torch.dtype] = tuple(DTYPES.values())
@@ -53,13 +53,13 @@ class Communicator:
         return case.collective in self.collectives and case.op in self.ops and case.dtype in self.dtypes
 
     def transport(self, case: Case) -> str:
-        raise NotImplementedError
+        return self.library
 
     def bind(self, buffers: Buffers) -> BoundCall:
         """Return the call. If the case is asynchronous it may return something to `wait()` for."""
         raise NotImplementedError
 
-    def result(self, buffers: Buffers, returned: Any) -> torch.Tensor:
+    def result(self, buffers: Buffers, returned: Any) -> torch.Tensor | MalformedResult:
         """The [blocks, count] output of a finished call on a rank that receives one."""
         return buffers.output.view(-1, buffers.case.count)
 
@@ -137,13 +137,10 @@ class Plugin(Communicator):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, target: Any) -> None:
         super().__init__(group, device)
-        self._target = target
+        self._target, self.library = target, type(target).__name__
         self.dtypes = getattr(target, "dtypes", self.dtypes)
         methods = {name: (name, "recv") if name == "send" else (name,) for name in COLLECTIVES if name != "sendrecv"}
         self.collectives = [name for name in methods if all(hasattr(target, method) for method in methods[name])]
-
-    def transport(self, case: Case) -> str:
-        return type(self._target).__name__
 
     def bind(self, buffers: Buffers) -> BoundCall:
         case, method = buffers.case, getattr(self._target, buffers.case.collective)
@@ -160,13 +157,13 @@ class Plugin(Communicator):
         }
         return partial(method, *arguments.get(case.collective, (source, case.root) if case.entry.rooted else (source,)))
 
-    def result(self, buffers: Buffers, returned: Any) -> torch.Tensor:
+    def result(self, buffers: Buffers, returned: Any) -> torch.Tensor | MalformedResult:
         case = buffers.case
         wanted = (case.joined_shape(self.world if case.entry.gathers else 1), case.dtype, buffers.output.device)
         if not isinstance(returned, torch.Tensor):
-            raise MalformedResult(type(returned).__name__, _describe(*wanted))
+            return MalformedResult(type(returned).__name__, _describe(*wanted))
         if (got := (returned.shape, returned.dtype, returned.device)) != wanted:
-            raise MalformedResult(_describe(*got), _describe(*wanted))
+            return MalformedResult(_describe(*got), _describe(*wanted))
         return case.split(returned.detach())
 
 

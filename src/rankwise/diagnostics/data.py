@@ -68,26 +68,16 @@ class ValueTable:
     def as_float32(self) -> np.ndarray:
         return self.values.float().numpy()
 
-    def windows(self, start: int, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, slice]]:
-        """Cut `flat`, which should hold the table from `start` on, into chunks, each with its part of the table."""
-        start %= PERIOD
-        for chunk in flat.split(PERIOD) if flat.numel() > PERIOD else (flat,):
-            yield chunk, slice(start, start + chunk.numel())
-
-    def fill(self, start: int, flat: torch.Tensor) -> None:
-        for chunk, window in self.windows(start, flat):
-            chunk.copy_(self.values[window])
-
-    def equals(self, start: int, flat: torch.Tensor) -> bool:
-        return all(same_bits(chunk, self.values[window]) for chunk, window in self.windows(start, flat))
-
-    def wrong(self, start: int, flat: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self.rejects(window, chunk) for chunk, window in self.windows(start, flat)])
-
     def rejects(self, where: slice | torch.Tensor, found: torch.Tensor) -> torch.Tensor:
         if self.low is None or self.high is None:
             return bits(found) != bits(self.values[where])
         return ~((found >= self.low[where]) & (found <= self.high[where]))
+
+
+def _windows(start: int, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, slice]]:
+    """Cut `flat`, which should hold a table from `start` on, into chunks, each with its part of the table."""
+    for chunk in flat.split(PERIOD) if flat.numel() > PERIOD else (flat,):
+        yield chunk, slice(start, start + chunk.numel())
 
 
 class Data:
@@ -116,26 +106,30 @@ class Data:
 
     def fill_input(self, case: Case, rank: int, flat: torch.Tensor) -> None:
         table, start = self.expected(case, Route(rank))
-        table.fill(start, flat)
+        for chunk, window in _windows(start, flat):
+            chunk.copy_(table.values[window])
 
     def output(self, case: Case, rank: int) -> torch.Tensor:
         """A rank's right [blocks, count] output."""
-        routes = case.routes(rank, self.world)
-        blocks = torch.empty(len(routes), case.count, dtype=case.dtype, device=self.device)
-        for route, block in zip(routes, blocks, strict=True):
-            table, start = self.expected(case, route)
-            table.fill(start, block)
+        blocks = torch.empty(len(case.routes(rank, self.world)), case.count, dtype=case.dtype, device=self.device)
+        for table, chunk, window in self._chunks(case, rank, blocks):
+            chunk.copy_(table.values[window])
         return blocks
 
     def wrong(self, case: Case, rank: int, blocks: torch.Tensor) -> torch.Tensor:
         """Which elements of a rank's [blocks, count] output are wrong."""
-        expected = (self.expected(case, route) for route in case.routes(rank, self.world))
-        return torch.stack([table.wrong(start, block) for (table, start), block in zip(expected, blocks, strict=True)])
+        marks = [table.rejects(window, chunk) for table, chunk, window in self._chunks(case, rank, blocks)]
+        return torch.cat(marks).view(blocks.shape)
 
     def matches(self, case: Case, rank: int, blocks: torch.Tensor) -> bool:
         """Whether the output has the very bits of the tables: the fast path for a right result."""
-        expected = (self.expected(case, route) for route in case.routes(rank, self.world))
-        return all(table.equals(start, blocks[index]) for index, (table, start) in enumerate(expected))
+        return all(same_bits(chunk, table.values[window]) for table, chunk, window in self._chunks(case, rank, blocks))
+
+    def _chunks(self, case: Case, rank: int, blocks: torch.Tensor) -> Iterator[tuple[ValueTable, torch.Tensor, slice]]:
+        for index, route in enumerate(case.routes(rank, self.world)):
+            table, start = self.expected(case, route)
+            for chunk, window in _windows(start, blocks[index]):
+                yield table, chunk, window
 
     def _random(self, count: int, *stream: int) -> np.ndarray:
         # Raw PCG64 output is the same on every CPU and NumPy version, which torch.randn's is not.

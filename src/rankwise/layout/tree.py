@@ -2,7 +2,7 @@
 
 import operator
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,9 @@ class Layout:
         if not tree:
             raise InputError("A layout needs at least one name and size, such as data=2.")
         self._paths = {WORLD: WORLD}
+        self._leaf_sizes: dict[str, int] = {}  # by dotted path
         self._tree = self._checked(tree, prefix="")
-        sizes = list(_leaf_sizes(self._tree))
+        sizes = list(self._leaf_sizes.values())
         if sizes.count(INFERRED) > 1:
             raise InputError(f"{self.spec()} has more than one -1. Only one size can be inferred: give the others.")
         self._product = prod(sizes)
@@ -45,8 +46,10 @@ class Layout:
         checked: dict[str, Any] = {}
         for name, value in tree.items():
             path = self._register_name(name, prefix)
-            is_branch = isinstance(value, Mapping) and len(value) > 0
-            checked[name] = self._checked(value, f"{path}.") if is_branch else _checked_size(path, value)
+            if isinstance(value, Mapping) and value:
+                checked[name] = self._checked(value, f"{path}.")
+            else:
+                checked[name] = self._leaf_sizes[path] = _checked_size(path, value)
         return checked
 
     def _register_name(self, name: Any, prefix: str) -> str:
@@ -132,7 +135,7 @@ class Layout:
 
     def spec(self) -> str:
         """The command-line form: "model.h=2 model.w=2 data=2"."""
-        return " ".join(_dotted(self._tree, prefix=""))
+        return " ".join(f"{path}={size}" for path, size in self._leaf_sizes.items())
 
     def __contains__(self, name: object) -> bool:
         return name in self._paths or name in self._paths.values()
@@ -156,16 +159,6 @@ def _checked_size(path: str, value: Any) -> int:
     raise InputError(
         f"The size of {path} is {reprlib.repr(value)}. A size must be a positive whole number, or -1 to infer it."
     )
-
-
-def _leaf_sizes(tree: dict[str, Any]) -> Iterator[int]:
-    for value in tree.values():
-        yield from _leaf_sizes(value) if isinstance(value, dict) else [value]
-
-
-def _dotted(tree: dict[str, Any], prefix: str) -> Iterator[str]:
-    for name, value in tree.items():
-        yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}={value}"]
 
 
 def _filled(tree: Any, inferred: int) -> Any:

@@ -7,7 +7,6 @@ from itertools import dropwhile, groupby
 
 from rich.text import Text
 
-from rankwise.schedules.actions import Action
 from rankwise.schedules.placements import stages_by_rank
 from rankwise.schedules.schedule import Schedule
 from rankwise.schedules.simulator import Span, Timeline
@@ -67,10 +66,6 @@ def draw(timeline: Timeline, width: int) -> Text:
     return text + _legend(timeline.schedule, None if grid else step)
 
 
-def _label(action: Action, names: dict[tuple[str, int], str]) -> str:
-    return f"{names[action.kind, action.stage]}{action.microbatch}"
-
-
 def _grid_for_labels(timeline: Timeline, room: int, bands: int) -> tuple[int, int] | None:
     """Columns in all and in a band such that the shortest action holds its label, or None if `bands` are too few."""
     durations = [span.end - span.start for row in timeline.spans for span in row if span.end > span.start]
@@ -90,7 +85,7 @@ def _labelled(row: Sequence[Span], names: dict[tuple[str, int], str], step: floa
     for action, start, end, _ in row:
         # The nudge makes halves all round one way, so that equal actions get equal widths.
         left, right = (min(columns, math.floor(time / step + 0.5001)) for time in (start, end))
-        label = _label(action, names)
+        label = f"{names[action.kind, action.stage]}{action.microbatch}"
         spare = right - left - len(label)
         shown = [label, *[""] * (len(label) - 1), *" " * spare] if spare >= 0 else [label[0]] * (right - left)
         cells[left:right] = [(characters, _STYLES[label[0]]) for characters in shown]

@@ -12,28 +12,25 @@ from rankwise.schedules.placements import Placement, looped, zigzag
 from rankwise.schedules.schedule import Schedule
 
 
-def _zb_v(ranks: int, microbatches: int, _stages_per_rank: int) -> list[list[Action]]:
+def _zb_v(ranks: int, microbatches: int, _stages_per_rank: int) -> Iterator[list[Action]]:
     """ZB-V (Qi et al., Zero Bubble Pipeline Parallelism): no bubble when F = B = W, within 1F1B's memory."""
-    return [_zb_v_row(rank, ranks, microbatches) for rank in range(ranks)]
-
-
-def _zb_v_row(rank: int, ranks: int, microbatches: int) -> list[Action]:
-    down, up = rank, 2 * ranks - 1 - rank
-    f0, b0, w0, f1, b1, w1 = ((kind, stage) for stage in (down, up) for kind in "FBW")
-    # The pattern needs 2p-1 microbatches. Dropping the surplus from a valid schedule leaves it valid.
-    padded = max(microbatches, 2 * ranks - 1)
-    warmup = 2 * (ranks - rank) - 1
-    steady = padded - warmup - rank
-    passes = [f0] * warmup + [f1, f0] * rank + [f1, b1, w1] * (ranks - rank)
-    passes += [f0, b0, w0, f1, b1, w1] * steady + [b0, w0, f1, b1, w1] * (ranks - 1 - rank)
-    passes += [b0, b1] * rank + [b0, w0] * (ranks - rank) + [w1] * rank + [w0] * rank
-    counts: Counter[tuple[str, int]] = Counter()
-    row = []
-    for each in passes:
-        if counts[each] < microbatches:
-            row.append(Action(*each, counts[each]))
-            counts[each] += 1
-    return row
+    for rank in range(ranks):
+        down, up = rank, 2 * ranks - 1 - rank
+        f0, b0, w0, f1, b1, w1 = ((kind, stage) for stage in (down, up) for kind in "FBW")
+        # The pattern needs 2p-1 microbatches. Dropping the surplus from a valid schedule leaves it valid.
+        padded = max(microbatches, 2 * ranks - 1)
+        warmup = 2 * (ranks - rank) - 1
+        steady = padded - warmup - rank
+        passes = [f0] * warmup + [f1, f0] * rank + [f1, b1, w1] * (ranks - rank)
+        passes += [f0, b0, w0, f1, b1, w1] * steady + [b0, w0, f1, b1, w1] * (ranks - 1 - rank)
+        passes += [b0, b1] * rank + [b0, w0] * (ranks - rank) + [w1] * rank + [w0] * rank
+        counts: Counter[tuple[str, int]] = Counter()
+        row = []
+        for each in passes:
+            if counts[each] < microbatches:
+                row.append(Action(*each, counts[each]))
+                counts[each] += 1
+        yield row
 
 
 def _v_half(ranks: int, microbatches: int, _stages_per_rank: int) -> list[list[Action]]:

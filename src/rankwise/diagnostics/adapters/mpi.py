@@ -40,14 +40,11 @@ class Mpi(Communicator):
                 "Start them with mpirun or srun, or with --ranks and no other launcher."
             )
         vendor, version = MPI.get_vendor()
-        self._library = f"{vendor} {'.'.join(map(str, version))}"
+        self.library = f"{vendor} {'.'.join(map(str, version))}"
         self._comm = MPI.COMM_WORLD.Split(dist.get_global_rank(group, 0), self.rank)
 
     def supports(self, case: Case) -> bool:
         return super().supports(case) and (case.dtype in _TYPES or not case.entry.reduces)
-
-    def transport(self, case: Case) -> str:
-        return self._library
 
     def close(self) -> None:
         if not MPI.Is_finalized():

@@ -12,7 +12,6 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.platforms import current_platform
 
-from rankwise.diagnostics.collectives import Case
 from rankwise.diagnostics.communicators import REDUCE_OPS, BoundCall, Communicator, no_op
 from rankwise.diagnostics.data import Buffers
 from rankwise.distributed.group import Group
@@ -45,6 +44,7 @@ def tensor_parallel_group(group: dist.ProcessGroup, device: torch.device) -> Any
 
 
 class PyNccl(Communicator):
+    library = "pynccl"
     collectives = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "send")
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -55,9 +55,6 @@ class PyNccl(Communicator):
         self._nccl = PyNcclCommunicator(host_group, device)
         if self._nccl.disabled:  # It would return from every call having done nothing.
             raise InputError("vLLM has disabled pynccl. Unset VLLM_DISABLE_PYNCCL, and see that it can load NCCL.")
-
-    def transport(self, case: Case) -> str:
-        return "pynccl"
 
     def bind(self, buffers: Buffers) -> BoundCall:
         case, source, target, nccl = buffers.case, buffers.input, buffers.output, self._nccl

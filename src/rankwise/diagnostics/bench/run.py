@@ -181,9 +181,8 @@ class Bench:
         returned = measurement.call()
         if not buffers.case.routes(buffers.rank, self.control.size):
             return 0
-        try:
-            blocks = measurement.communicator.result(buffers, returned)
-        except MalformedResult:
+        blocks = measurement.communicator.result(buffers, returned)
+        if isinstance(blocks, MalformedResult):
             return buffers.output.numel()
         if self._data.matches(buffers.case, buffers.rank, blocks):
             return 0

@@ -85,12 +85,8 @@ class CallRunner:
             if isinstance(returned, torch.Tensor) and returned.is_cuda:
                 returned.record_stream(torch.cuda.current_stream())
         self._unfinished.popleft()
-        if not case.routes(self._communicator.rank, self._data.world):
-            return call, None
-        try:
-            return call, self._communicator.result(buffers, returned)
-        except MalformedResult as malformed:
-            return call, malformed
+        receives = case.routes(self._communicator.rank, self._data.world)
+        return call, self._communicator.result(buffers, returned) if receives else None
 
 
 class Checker:
@@ -151,10 +147,8 @@ class Checker:
 
     def _find_disagreements(self, digests: dict[int, int]) -> None:
         """Among ranks whose float sum is within the bound, those that differ from most get a finding."""
-        beyond_bound = {call.number for call, outcome in self._outcomes.items() if _is_beyond_bound(outcome)}
-        by_rank = self._control.all_gather_object(
-            {number: digest for number, digest in digests.items() if number not in beyond_bound}
-        )
+        beyond_bound = {number for number, found in self.pending_findings().items() if found and not found.of_repeat}
+        by_rank = self._control.all_gather_object({number: digests[number] for number in digests.keys() - beyond_bound})
         for call in filter(_is_shared_sum, list(self._outcomes)):
             by_member = {rank: by_rank[rank][call.number] for rank in self.group if call.number in by_rank[rank]}
             if len(set(by_member.values())) > 1 and self._control.rank in by_member:
@@ -180,10 +174,6 @@ class Checker:
 def _is_shared_sum(call: NumberedCall) -> bool:
     """Every other result is either checked bit for bit, or is one rank's alone."""
     return call.case.collective == "all_reduce" and call.case.kind == "float"
-
-
-def _is_beyond_bound(outcome: Outcome) -> bool:
-    return outcome.finding is not None and not outcome.finding.of_repeat
 
 
 def _outliers(digests: dict[int, int]) -> list[int]:

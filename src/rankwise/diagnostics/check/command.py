@@ -68,7 +68,7 @@ def run(settings: CheckSettings, deliver: Callable[[dict[str, Any]], None]) -> d
         statuses = monitor.watch(progress.show)
         progress.clear()
         stop = None if statuses is None else _explain(session, statuses, monitor.store_is_lost)
-        verdict = report.build(session, time.monotonic() - started, stop)
+        verdict = report.build(session, time.monotonic() - started, statuses or {}, stop)
         reporter = min(statuses or [0])
         if dist.get_rank() == reporter:
             deliver(verdict)
@@ -77,7 +77,7 @@ def run(settings: CheckSettings, deliver: Callable[[dict[str, Any]], None]) -> d
     return verdict
 
 
-def _explain(session: Session, statuses: dict[int, RankStatus], store_is_lost: bool) -> report.Stop:
+def _explain(session: Session, statuses: dict[int, RankStatus], store_is_lost: bool) -> Conclusion:
     world = dist.get_world_size()
     if refusers := [rank for rank, status in statuses.items() if status.refusal]:
         where = "" if len(refusers) == len(statuses) else f"On rank {refusers[0]}: "
@@ -86,12 +86,12 @@ def _explain(session: Session, statuses: dict[int, RankStatus], store_is_lost: b
         raise RankwiseError("The check was ended by SIGTERM before it had a verdict.")
     if store_is_lost:
         text = "The store beside rank 0 no longer answers: that rank has died, or the network to its host has."
-        return report.Stop(Conclusion(text, (0,)), statuses)
+        return Conclusion(text, (0,))
     if session.checker:
         session.checker.record_findings({rank: status.findings for rank, status in statuses.items()})
     for rank, status in statuses.items():
         session.history.collectives[rank] += status.made
-    return report.Stop(hangs.conclude(statuses, world), statuses)
+    return hangs.conclude(statuses, world)
 
 
 class _Progress:

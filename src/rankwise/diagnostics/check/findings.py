@@ -1,6 +1,7 @@
 """What one rank can tell alone from a wrong result, and the search for its values in the run's data."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,21 +10,23 @@ import torch
 from rankwise.diagnostics.collectives import Case, Kind, Route
 from rankwise.diagnostics.data import PERIOD, STRIDE, Data, bits
 
-BIT_FLIP = "bit flip"
-STALE = "stale result"
-MISSING = "missing contribution"
-MISPLACED = "misplaced block"
-ALTERED = "altered contribution"
-UNKNOWN = "wrong values"
-MALFORMED = "wrong shape or type"
-DISAGREES = "ranks disagree"
-UNREPEATABLE = "not repeatable"
-
 RESULT = -1  # an origin beside the ranks: the finished result was corrupted, not one sender's data
 LEAST_SAMPLE = 4  # fewer values than this match something by luck
 _WHOLE_TABLE_SAMPLE, _FULL_SAMPLE = 12, 24
 _RECENT_DRAWS = 1024
 _DRAWS_PER_SHIFT = pow(STRIDE, -1, PERIOD)
+
+
+class Pattern(StrEnum):
+    BIT_FLIP = "bit flip"
+    STALE = "stale result"
+    MISSING = "missing contribution"
+    MISPLACED = "misplaced block"
+    ALTERED = "altered contribution"
+    UNKNOWN = "wrong values"
+    MALFORMED = "wrong shape or type"
+    DISAGREES = "ranks disagree"
+    UNREPEATABLE = "not repeatable"
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class BlockTrace:
 
 @dataclass(frozen=True)
 class Finding:
-    pattern: str
+    pattern: Pattern
     detail: str
     traces: tuple[BlockTrace, ...]
     got: float | str
@@ -50,34 +53,16 @@ class Finding:
     of_repeat: bool = False  # found by comparing the call with its first run
 
 
-def first_wrong(case: Case, got: torch.Tensor, wanted: torch.Tensor, wrong: torch.Tensor) -> dict:
-    """The fields of a `Finding` that locate the first wrong element of a [blocks, count] output."""
-    index = int(case.join(wrong).view(torch.uint8).flatten().argmax())
-    found, right = (case.join(blocks).flatten()[index].item() for blocks in (got, wanted))
-    count = int(torch.count_nonzero(wrong))
-    return {"index": index, "got": found, "wanted": right, "wrong": count, "elements": wrong.numel()}
-
-
 def bit_flips(values: torch.Tensor) -> torch.Tensor:
     """Each value with each of its bits flipped, along a new last dimension."""
     masks = (1 << torch.arange(8 * values.element_size())).to(bits(values).dtype)
     return (bits(values).unsqueeze(-1) ^ masks).view(values.dtype)
 
 
-def difference(case: Case, route: Route, got: torch.Tensor, other: torch.Tensor, of_repeat: bool) -> Finding:
-    """Two float sums, both within the bound, that should have had the same bits."""
-    wrong = bits(got) != bits(other)
-    one_bit_apart = (bits(bit_flips(got[wrong][:64])) == bits(other[wrong][:64]).unsqueeze(-1)).any(-1).all()
-    pattern = BIT_FLIP if one_bit_apart else UNREPEATABLE if of_repeat else DISAGREES
-    detail = f"within the bound, but not the bits of {'the first run of this call' if of_repeat else 'the other ranks'}"
-    traces = (BlockTrace(route, frozenset(), chance=1.0),)
-    return Finding(pattern, detail, traces, of_repeat=of_repeat, **first_wrong(case, got, other, wrong))
-
-
 class Explanation(NamedTuple):
     """What a run of wrong values turned out to be."""
 
-    pattern: str
+    pattern: Pattern
     detail: str
     origins: tuple[int, ...] = (RESULT,)  # of a sum: all of them at once if `chance` is 0, otherwise any one
     chance: float = 0.0
@@ -85,7 +70,7 @@ class Explanation(NamedTuple):
     misfit: float = 0.0  # the greatest difference between them and the data found
 
 
-_EARLIER = Explanation(STALE, "the values are those of an earlier call")
+_EARLIER = Explanation(Pattern.STALE, "the values are those of an earlier call")
 
 
 def find_match(
@@ -125,13 +110,13 @@ def _candidates(table: np.ndarray, start: int, offsets: np.ndarray, sought: np.n
 def _classify(case: Case, data: Data, route: Route, found: int) -> Explanation:
     others = [] if route.sender is None else [rank for rank in range(data.world) if rank != route.sender]
     if any(found == data.start(case, Route(rank, route.block)) for rank in others):
-        return Explanation(MISPLACED, "another rank's block is in its place", foreign=True)
+        return Explanation(Pattern.MISPLACED, "another rank's block is in its place", foreign=True)
     shift = found - data.start(case, route)
     # A repeat has an older draw than the call before it.
     recent = -_RECENT_DRAWS <= _centred(shift * _DRAWS_PER_SHIFT) <= 3
     if not recent and abs(_centred(shift)) < case.count * case.input_blocks(data.world):
-        return Explanation(MISPLACED, "the values belong elsewhere in this call")
-    return _EARLIER if recent else Explanation(MISPLACED, "the values belong to another rank or call")
+        return Explanation(Pattern.MISPLACED, "the values belong elsewhere in this call")
+    return _EARLIER if recent else Explanation(Pattern.MISPLACED, "the values belong to another rank or call")
 
 
 def _centred(shift: int) -> int:

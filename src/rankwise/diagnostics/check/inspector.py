@@ -6,20 +6,14 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from rankwise.diagnostics.check.findings import (
-    BIT_FLIP,
     LEAST_SAMPLE,
-    MALFORMED,
-    MISPLACED,
-    MISSING,
     RESULT,
-    UNKNOWN,
     BlockTrace,
     Explanation,
     Finding,
+    Pattern,
     bit_flips,
-    difference,
     find_match,
-    first_wrong,
 )
 from rankwise.diagnostics.check.sums import WrongSum
 from rankwise.diagnostics.collectives import Case, Route
@@ -40,9 +34,6 @@ class Outcome:
     blocks: torch.Tensor | None = None
 
 
-_RIGHT = Outcome()
-
-
 class Inspector:
     def __init__(self, rank: int, world: int, seed: int, salt: int, device: torch.device) -> None:
         self.rank = rank
@@ -53,9 +44,9 @@ class Inspector:
     def inspect(self, case: Case, blocks: torch.Tensor | MalformedResult) -> Outcome:
         if isinstance(blocks, MalformedResult):
             traces = tuple(BlockTrace(route, frozenset([RESULT])) for route in case.routes(self.rank, self.data.world))
-            return Outcome(Finding(MALFORMED, "the communicator returned it", traces, blocks.got, blocks.wanted))
+            return Outcome(Finding(Pattern.MALFORMED, "the communicator returned it", traces, *blocks))
         if self.data.matches(case, self.rank, blocks):
-            outcome = _RIGHT
+            outcome = Outcome()
         elif (wrong := self.data.wrong(case, self.rank, blocks)).any():
             return Outcome(_diagnose(case, self.rank, self._host_data, blocks.cpu(), wrong.cpu()))
         else:
@@ -68,8 +59,15 @@ class Inspector:
         return self._host_data.output(case, self.rank) if outcome.blocks is None else outcome.blocks
 
     def compare(self, case: Case, outcome: Outcome, other: torch.Tensor, of_repeat: bool) -> Finding:
-        route = case.routes(self.rank, self.data.world)[0]
-        return difference(case, route, self.values(case, outcome), other, of_repeat)
+        """Two float sums, both within the bound, that should have had the same bits."""
+        got = self.values(case, outcome)
+        wrong = bits(got) != bits(other)
+        one_bit_apart = (bits(bit_flips(got[wrong][:64])) == bits(other[wrong][:64]).unsqueeze(-1)).any(-1).all()
+        pattern = Pattern.BIT_FLIP if one_bit_apart else Pattern.UNREPEATABLE if of_repeat else Pattern.DISAGREES
+        reference = "the first run of this call" if of_repeat else "the other ranks"
+        detail = f"within the bound, but not the bits of {reference}"
+        traces = (BlockTrace(case.routes(self.rank, self.data.world)[0], frozenset(), chance=1.0),)
+        return Finding(pattern, detail, traces, of_repeat=of_repeat, **_first_wrong(case, got, other, wrong))
 
     def _against_first_run(self, case: Case, outcome: Outcome) -> Outcome:
         first = self._first_runs.setdefault(case, outcome)
@@ -89,7 +87,7 @@ def _diagnose(case: Case, rank: int, data: Data, got: torch.Tensor, wrong: torch
     routes, wanted = case.routes(rank, data.world), data.output(case, rank)
     wrong_blocks = wrong.any(1).nonzero().flatten().tolist()
     block = _WrongBlock(case, data, routes[wrong_blocks[0]], got[wrong_blocks[0]], wrong[wrong_blocks[0]])
-    place = first_wrong(case, got, wanted, wrong)
+    place = _first_wrong(case, got, wanted, wrong)
     if case.entry.reduces:
         wrong_sum = WrongSum(case, data, routes[0], block.positions, block.got)
         found = block.explain_sum(wrong_sum, _reordered(got, wanted, wrong))
@@ -101,10 +99,18 @@ def _diagnose(case: Case, rank: int, data: Data, got: torch.Tensor, wrong: torch
         return Finding(found.pattern, found.detail, tuple(traces), **place)
     match = block.blank() or block.flip() or block.match()
     if not match and _reordered(got, wanted, wrong):
-        match = Explanation(MISPLACED, "the right values are in a wrong order", foreign=len(wrong_blocks) > 1)
-    match = match or Explanation(UNKNOWN, block.unexplained())
+        match = Explanation(Pattern.MISPLACED, "the right values are in a wrong order", foreign=len(wrong_blocks) > 1)
+    match = match or Explanation(Pattern.UNKNOWN, block.unexplained())
     traces = [_trace_copy(routes[index], wrong[index], match.foreign) for index in wrong_blocks]
     return Finding(match.pattern, match.detail, tuple(traces), **place)
+
+
+def _first_wrong(case: Case, got: torch.Tensor, wanted: torch.Tensor, wrong: torch.Tensor) -> dict:
+    """The fields of a `Finding` that locate the first wrong element of a [blocks, count] output."""
+    index = int(case.join(wrong).view(torch.uint8).flatten().argmax())
+    found, right = (case.join(blocks).flatten()[index].item() for blocks in (got, wanted))
+    count = int(torch.count_nonzero(wrong))
+    return {"index": index, "got": found, "wanted": right, "wrong": count, "elements": wrong.numel()}
 
 
 def _trace_copy(route: Route, wrong: torch.Tensor, foreign: bool) -> BlockTrace:
@@ -128,8 +134,8 @@ class _WrongBlock:
         if len(self.got) == 1 and self.flip():
             return None
         if (self.got.view(torch.uint8) == POISON).all():
-            return Explanation(MISSING, "the output was never written")
-        return None if self.got.any() else Explanation(MISSING, "zeros came instead")
+            return Explanation(Pattern.MISSING, "the output was never written")
+        return None if self.got.any() else Explanation(Pattern.MISSING, "zeros came instead")
 
     def flip(self) -> Explanation | None:
         table, start = self._data.expected(self._case, self._route)
@@ -138,7 +144,8 @@ class _WrongBlock:
         if not corrects.any(1).all():
             return None
         common = corrects.all(0).nonzero().flatten().tolist()
-        return Explanation(BIT_FLIP, f"bit {common[0]}" if len(common) == 1 else "one bit in each wrong element")
+        detail = f"bit {common[0]}" if len(common) == 1 else "one bit in each wrong element"
+        return Explanation(Pattern.BIT_FLIP, detail)
 
     def match(self) -> Explanation | None:
         return find_match(self._case, self._data, self._route, self.positions, self.got)
@@ -148,9 +155,9 @@ class _WrongBlock:
         if is_enough and (blank := self.blank()):
             return blank
         if is_enough and reordered:
-            return Explanation(MISPLACED, "the right values are in a wrong order")
+            return Explanation(Pattern.MISPLACED, "the right values are in a wrong order")
         found = wrong_sum.from_single_values(flip_in_result=self.flip() is not None) or self.match()
-        return found or wrong_sum.from_many_values() or Explanation(UNKNOWN, self.unexplained(), (), chance=0.5)
+        return found or wrong_sum.from_many_values() or Explanation(Pattern.UNKNOWN, self.unexplained(), (), chance=0.5)
 
     def unexplained(self) -> str:
         return "no known pattern fits" if self.got.isfinite().all() else "NaN or infinity came instead"

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,10 @@ from rankwise.tables import format_table
 _SHOWN = 5  # failures, each of a different kind
 
 
-@dataclass(frozen=True)
-class Stop:
-    """Why a run did not finish."""
-
-    conclusion: Conclusion
-    statuses: dict[int, RankStatus] = field(default_factory=dict)
-
-
-def build(session: Session, seconds: float, stop: Stop | None) -> dict[str, Any]:
+def build(session: Session, seconds: float, statuses: dict[int, RankStatus], stop: Conclusion | None) -> dict[str, Any]:
+    """`statuses` and `stop` tell why a run did not finish."""
     history, settings = session.history, session.settings
-    conclusions = history.blame.conclusions() + ([stop.conclusion] if stop else [])
+    conclusions = history.blame.conclusions() + ([stop] if stop else [])
     failures = [_failure(session, failure) for failure in history.failures]
     facts = _by_value(session.environments)
     return {
@@ -38,7 +30,7 @@ def build(session: Session, seconds: float, stop: Stop | None) -> dict[str, Any]
         "suspects": sorted({rank for conclusion in conclusions for rank in conclusion.suspects}),
         "links": [list(conclusion.link) for conclusion in conclusions if conclusion.link],
         "blame": list(dict.fromkeys(conclusion.text for conclusion in conclusions)),
-        "failures": failures + ([_stop(session, stop)] if stop else []),
+        "failures": failures + ([_stop(session, statuses)] if stop else []),
         "failed_calls": dict(history.failed_calls),
         "finished": stop is None,
         "collectives": max(history.collectives),
@@ -112,18 +104,17 @@ def _number(value: float | str) -> float | str:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _stop(session: Session, stop: Stop) -> dict[str, Any]:
-    stuck = hangs.first_stuck(stop.statuses)
+def _stop(session: Session, statuses: dict[int, RankStatus]) -> dict[str, Any]:
+    stuck = hangs.first_stuck(statuses)
     first = next(iter(stuck.values()), None)
     states = defaultdict(list)
-    for rank, status in stop.statuses.items():
+    for rank, status in statuses.items():
         states[status.describe()].append(rank)
+    raised = any(status.error and not status.in_library for status in statuses.values())
     return _call(session, first.call if first else None, first.group if first else ()) | {
         "ranks": list(stuck),
         **dict.fromkeys(("index", "position", "got", "wanted", "wrong")),
-        "pattern": "exception"
-        if any(status.error and not status.in_library for status in stop.statuses.values())
-        else "hang",
+        "pattern": "exception" if raised else "hang",
         "detail": "\n".join(f"{name_ranks(ranks, compact=True)}: {state}" for state, ranks in states.items()),
     }
 

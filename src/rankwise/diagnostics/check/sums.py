@@ -8,16 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
-from rankwise.diagnostics.check.findings import (
-    ALTERED,
-    BIT_FLIP,
-    MISPLACED,
-    MISSING,
-    RESULT,
-    Explanation,
-    bit_flips,
-    find_match,
-)
+from rankwise.diagnostics.check.findings import RESULT, Explanation, Pattern, bit_flips, find_match
 from rankwise.diagnostics.collectives import Case, Route
 from rankwise.diagnostics.data import PERIOD, Data, exact_limit, rounding_unit
 
@@ -53,9 +44,9 @@ class WrongSum:
         flukes = int(fitting[world:].sum())
         chance = 0.0 if few >= _SIGNIFICANT and len(origins) == 1 and not flukes else (flukes + 1) / (_CONTROLS + 1)
         if dropped[:world].any() and (few > 1 or not (flip_in_result or flipped[:world].any())):
-            return Explanation(MISSING, "one rank's values are absent from the sum", tuple(origins), chance)
+            return Explanation(Pattern.MISSING, "one rank's values are absent from the sum", tuple(origins), chance)
         where = " or ".join(["the result"] * flip_in_result + ["a contribution"] * (origins != [RESULT]))
-        return Explanation(BIT_FLIP, f"one flipped bit in {where} explains it", tuple(origins), chance)
+        return Explanation(Pattern.BIT_FLIP, f"one flipped bit in {where} explains it", tuple(origins), chance)
 
     def from_many_values(self) -> Explanation | None:
         """Any other change to some contributions: the error then depends on their right values, and on no others'."""
@@ -63,11 +54,11 @@ class WrongSum:
         if len(senders) > 1:
             residual = (self._error + self._parts[senders].to(self._wide).sum(0, dtype=self._wide)).double().abs()
             if (residual <= self._rounding * self._magnitude).all():
-                return Explanation(MISSING, "several ranks' values are absent from the sum", tuple(senders))
-            return Explanation(ALTERED, "several ranks' values were changed", tuple(senders))
+                return Explanation(Pattern.MISSING, "several ranks' values are absent from the sum", tuple(senders))
+            return Explanation(Pattern.ALTERED, "several ranks' values were changed", tuple(senders))
         if found := self._from_elsewhere(senders or range(self._data.world)):
             return found
-        return Explanation(ALTERED, "one rank's values were changed", tuple(senders)) if senders else None
+        return Explanation(Pattern.ALTERED, "one rank's values were changed", tuple(senders)) if senders else None
 
     def _from_elsewhere(self, senders: Iterable[int]) -> Explanation | None:
         """Work out what each sender would have had to send, and look that up."""
@@ -78,7 +69,7 @@ class WrongSum:
             if match := find_match(self._case, self._data, Route(sender, self._route.block), self._positions, sent):
                 matches.append((match.misfit, sender, match))
             elif len(sent) >= _SIGNIFICANT and torch.equal(sent.sort().values, right.sort().values):
-                return Explanation(MISPLACED, "one rank's contribution is in a wrong order", (sender,))
+                return Explanation(Pattern.MISPLACED, "one rank's contribution is in a wrong order", (sender,))
         if not matches:
             return None
         # Where large values took the place of small ones, every sender fits roughly.
