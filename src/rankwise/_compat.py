@@ -1,11 +1,12 @@
 """Every private name of torch and transformers that rankwise uses, so that an upgrade is checked in one file.
 
-Functions and classes are plain aliases, which cost nothing to call. This imports torch, and transformers only on use.
+Most are aliases or getters, which add no Python frame to a call. This imports torch, and transformers only on use.
 The layout of torch's C structs is in `backend/shm/fastpath.py`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -39,12 +40,9 @@ function_modes = torch.overrides._get_current_function_mode_stack
 in_functorch_transform = _C._are_functorch_transforms_active
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 foreach_norm = torch._foreach_norm
+is_mutating: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
 stock_linear = _C._nn.linear
 FOREACH_PREFIX = "_foreach_"
-
-
-def is_mutating(operator: Any) -> bool:
-    return operator._schema.is_mutable
 
 
 def onednn_has_bf16() -> bool:
@@ -63,6 +61,9 @@ increment_version = _C._increment_version
 is_alias_of = _C._is_alias_of
 is_view = Tensor._is_view
 open_cuda_storage = torch.UntypedStorage._new_shared_cuda
+impl_address: Callable[[Any], int] = attrgetter("_cdata")  # of a tensor's TensorImpl, or a storage's StorageImpl
+gradient_hooks = attrgetter("_backward_hooks")
+post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
 
 
 def version(tensor: Tensor) -> int:
@@ -72,19 +73,6 @@ def version(tensor: Tensor) -> int:
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
-
-
-def impl_address(value: Any) -> int:
-    """The address of a tensor's `TensorImpl`, or of a storage's `StorageImpl`."""
-    return value._cdata
-
-
-def gradient_hooks(tensor: Tensor) -> Any:
-    return tensor._backward_hooks
-
-
-def post_accumulate_hooks(tensor: Tensor) -> Any:
-    return tensor._post_accumulate_grad_hooks
 
 
 # Autograd
@@ -116,6 +104,11 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
 # An optimizer with this attribute is given `GradScaler`'s scale and overflow flag, and skips steps by itself.
 SUPPORTS_AMP_SCALING = "_step_supports_amp_scaling"
 
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+state_dict_hooks: Callable[[nn.Module], Mapping[int, Callable[..., Any]]] = attrgetter("_state_dict_hooks")
+# `module(...)` runs its compiled call if that is not None, and otherwise its eager one: the hooks and `forward`.
+compiled_call, eager_call = attrgetter(COMPILED_CALL), attrgetter("_call_impl")
+
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table, with its None entries. So are `own_buffers` and `own_modules`."""
@@ -132,10 +125,6 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
-
-
-def non_persistent_buffers(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
 
 
 def module_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
@@ -156,19 +145,6 @@ def load_own_state(module: nn.Module, state: dict[str, Any]) -> None:
     module._load_from_state_dict(state, "", {"version": module._version}, False, [], [], [])
 
 
-def state_dict_hooks(module: nn.Module) -> Mapping[int, Callable[..., Any]]:
-    return module._state_dict_hooks
-
-
-def eager_call(module: nn.Module) -> Callable[..., Any]:
-    """The hooks and `forward`, which `module(...)` runs unless the module has a `compiled_call`."""
-    return module._call_impl
-
-
-def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
-    return module._compiled_call_impl
-
-
 def uncompiled(module: nn.Module) -> Any:
     """The module under `torch.compile`'s wrapper, or the module itself."""
     return getattr(module, COMPILED_CHILD, module)
@@ -184,6 +160,7 @@ c10d = _C._distributed_c10d
 default_store = dist.distributed_c10d._get_default_store
 object_collective_device = dist.distributed_c10d._get_object_coll_device
 set_group_timeout = dist.distributed_c10d._set_pg_timeout
+source_rank: Callable[[Any], int] = methodcaller("_source_rank")
 
 
 def group_timeout(group: Any) -> timedelta | None:
@@ -198,10 +175,6 @@ def set_options_timeout(options: Any, timeout: timedelta) -> None:
 
 def set_backend_timeout(backend: Any, timeout: timedelta) -> None:
     backend._set_default_timeout(timeout)
-
-
-def source_rank(work: Any) -> int:
-    return work._source_rank()
 
 
 def all_gather_base(backend: Any, *args: Any) -> Any:

@@ -19,6 +19,7 @@ from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.ops.decoding import allocate_weights, use_matvec
 from rankwise.ops.matmul import has_matvec
+from rankwise.out_of_memory import explaining_out_of_memory
 from rankwise.parallel.tensor import SplitModel, split_model
 from rankwise.parallel.tensor.partition import SplitError
 from rankwise.parallel.tensor.resolve import resolve_plan
@@ -64,6 +65,7 @@ class Generation:
         _require_fit(meta_model, ids)
         return cls(*open_model(name, towers=False), tokenizer, ids, request)
 
+    @explaining_out_of_memory()
     def stream(self, device_kind: str, precision: str) -> None:
         """One rank's part. The first rank prints."""
         model, device, prints = self.model, torch.device(device_kind), dist.get_rank() == 0

@@ -1,14 +1,12 @@
 """`rankwise generate`: stream text from a model that is split over ranks."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from rankwise.distributed import launch
 from rankwise.errors import InputError
-from rankwise.out_of_memory import explaining_out_of_memory
 
 
 def generate(
@@ -56,12 +54,7 @@ def generate(
     kind = launch.choose_device(device)
     job = launch.find_job()
     generation = Generation.prepare(model, request, tp or (job.world_size if job else 1))
-    launch.run(_on_rank, generation.stream, kind, precision, ranks=tp, backend=backend, device=kind)
-
-
-@explaining_out_of_memory()
-def _on_rank(stream: Callable[..., None], *arguments: str) -> None:
-    stream(*arguments)
+    launch.run(generation.stream, kind, precision, ranks=tp, backend=backend, device=kind)
 
 
 def _require(flag: str, value: float | None, least: float, most: float, wanted: str) -> None:

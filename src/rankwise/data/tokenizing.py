@@ -21,8 +21,6 @@ _CONTEXT_CHARACTERS = 128
 _TRIES = 4
 # Where the kind of character changes, so that no run, whose tokens depend on its whole length, goes on past the cut.
 _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=\S\n)(?=\S)|(?<=[^\W\d_])(?=[,.;:，。、；：])")  # noqa: RUF001
-
-Encode = Callable[[list[str]], list[list[int]]]
 _BATCH_CHARACTERS = 1 << 20
 _CHUNK_COST = 32  # in characters, so that a batch of tiny documents stays small too
 
@@ -38,7 +36,7 @@ class Chunk(NamedTuple):
 class Chunker:
     """Cuts only where no token can span: the pre-tokenizer splits there, or no token has that pair of characters."""
 
-    def __init__(self, tokenizer: Any, encode: Encode) -> None:
+    def __init__(self, tokenizer: Any, encode: Callable[[list[str]], list[list[int]]]) -> None:
         self._tokenizer, self._encode = tokenizer, encode
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
 

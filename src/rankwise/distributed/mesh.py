@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -142,15 +143,11 @@ def _require_same_layout(layout: Layout) -> tuple[Layout, Hosts]:
     """Compare the ranks' trees before anything depends on them, so that every rank raises or none does."""
     world_size = dist.get_world_size()
     template = "The layout differs between ranks. Give all the same tree, in one order:{listing}"
-    require_same({"layout": _resolved_spec(layout, world_size)}, template=template)
+    spec = layout.spec()
+    with suppress(InputError):  # raised below, once the ranks are known to agree
+        spec = layout.resolve(world_size).spec()
+    require_same({"layout": spec}, template=template)
     return layout.resolve(world_size), Hosts(gather_from_all(socket.gethostname()))
-
-
-def _resolved_spec(layout: Layout, world_size: int) -> str:
-    try:
-        return layout.resolve(world_size).spec()
-    except InputError:
-        return layout.spec()
 
 
 def _default_group_timeout() -> timedelta:

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise.checkpoint.folder import write_tensors
-from rankwise.hf.models import base_model, is_peft_model, is_transformers_model
+from rankwise.hf.models import PEFT_PREFIX, base_model, is_peft_model, is_transformers_model
 
 ADAPTER_FILE = "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
 
 
 def has_adapter(model: Any) -> bool:
@@ -74,7 +73,7 @@ class Adapter:
     def write(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
         model = meta_copy(self.meta_model, tensors)
         model.save_pretrained(str(folder))
-        prefix = "" if is_peft_model(model) else _PEFT_PREFIX
+        prefix = "" if is_peft_model(model) else PEFT_PREFIX
         base = {prefix + key: tensors[key].clone() for key in self._changed_base}
         for file in list(folder.rglob(ADAPTER_FILE)):
             saved = load_file(file)

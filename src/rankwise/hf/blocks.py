@@ -12,6 +12,8 @@ from rankwise.hf.models import is_causal_language_model
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward
 
+collected_outputs = _compat.collected_outputs  # for `Plan.collected`
+
 
 def find_blocks(model: nn.Module) -> str | None:
     """`Plan.blocks`. A list that fits the text config comes first, since a vision or audio tower may be larger."""
@@ -46,11 +48,6 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
     }
     early = _called_before(model, model.get_submodule(blocks))
     return {name: "first" if module in early else "last" for name, module in weighted.items()}
-
-
-def collected_outputs() -> dict[str, Any] | None:
-    """`Plan.collected`: where the running forward gathers its layers' side outputs, such as router logits."""
-    return _compat.collected_outputs()
 
 
 def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:

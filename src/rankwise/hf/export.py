@@ -1,6 +1,6 @@
 """Writes the folder that `save_pretrained` would, a file at a time, so that no rank holds the whole model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from rankwise import _compat
 from rankwise.checkpoint import publishing
@@ -87,13 +87,10 @@ def _save_given_weights(
     state = kwargs.get("state_dict")
     if state is not None and kwargs.get("is_main_process") is False:
         return
-    if state is None or not _is_whole(state, metadata):
+    shapes = {key: metadata.shapes[name] for key, name in metadata.names.items()}
+    if state is None or not all(key in state and state[key].shape == shape for key, shape in shapes.items()):
         _refuse("save_pretrained", cause)
     type(model).save_pretrained(meta_copy(adapter.meta_model, state) if adapter else model, *args, **kwargs)
-
-
-def _is_whole(state: Mapping[str, Tensor], metadata: StateMetadata) -> bool:
-    return all(key in state and state[key].shape == metadata.shapes[name] for key, name in metadata.names.items())
 
 
 def export(

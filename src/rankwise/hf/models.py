@@ -12,6 +12,7 @@ from rankwise import _compat
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.ops.layers import LayerKinds, Lora
 
+PEFT_PREFIX = "base_model.model."
 # What PEFT inserts into the name of a layer that it wraps.
 _PEFT_INFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import Stored
+from rankwise.hf.models import PEFT_PREFIX, base_model
 
 
 def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
@@ -18,8 +19,8 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    base = model.get_base_model() if hasattr(model, "peft_config") else model
-    prefix = "" if base is model else "base_model.model."
+    base = base_model(model)
+    prefix = "" if base is model else PEFT_PREFIX
     own = {key.removeprefix(prefix).replace(".base_layer.", "."): key for key in model.state_dict()}
     transforms = get_model_conversion_mapping(base)
     renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]

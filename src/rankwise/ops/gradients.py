@@ -24,7 +24,8 @@ def route_gradient(
     A caller that has the weight's `accumulator` node at hand saves looking it up.
     """
     wants_tensor = not weight.is_leaf or _compat.gradient_hooks(weight) or torch.is_grad_enabled()
-    if wants_tensor or (store is None and not has_own_destination(weight)):
+    has_buffer = getattr(weight, "grad_sink", None) is not None or getattr(weight, "main_grad", None) is not None
+    if wants_tensor or (store is None and not has_buffer):
         return compute()
     try:
         accumulates = _compat.will_execute_node(accumulator or get_gradient_edge(weight).node)
@@ -35,10 +36,6 @@ def route_gradient(
     elif accumulates and store is not None:
         store.put(write, weight)
     return None
-
-
-def has_own_destination(weight: Tensor) -> bool:
-    return getattr(weight, "grad_sink", None) is not None or getattr(weight, "main_grad", None) is not None
 
 
 def _destination(weight: Tensor) -> tuple[Tensor, bool]:

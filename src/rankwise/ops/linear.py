@@ -76,10 +76,6 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, ex
     return functional.linear(x, weight, bias)
 
 
-def _is_column_major(matrix: Tensor) -> bool:
-    return matrix.stride() == (1, matrix.shape[0])
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -89,7 +85,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.weight, ctx.store, ctx.x_shape = weight, active_store(), x.shape
         ctx.transposed, ctx.exact = transposed, exact
-        ctx.x_by_columns = x.dim() == 2 and _is_column_major(x)
+        ctx.x_by_columns = x.dim() == 2 and x.stride() == (1, x.shape[0])
         # Unless it can view the input as a matrix, torch adds the bias to the whole batch, and so sums it that way.
         ctx.sums_batch = exact and not (transposed or x.is_contiguous())
         out = _affine(x, weight.to(dtype), bias, transposed, exact)

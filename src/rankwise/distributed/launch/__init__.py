@@ -49,7 +49,7 @@ def run(
     settings = world.GroupSettings.checked(backend, device, timeout)
     job = find_job()
     if job is None:
-        return supervisor.supervise(worker.Entrypoint(fn, args), 1 if ranks is None else ranks, settings)
+        return supervisor.supervise(worker.Entrypoint(fn, *args), 1 if ranks is None else ranks, settings)
     if ranks not in (None, job.world_size):
         raise InputError(
             f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."

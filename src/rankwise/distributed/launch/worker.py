@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,19 +22,12 @@ from rankwise.distributed.launch import resources, world
 FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-@dataclass(frozen=True)
-class Entrypoint:
+class Entrypoint(partial[Any]):
     """The function that every rank runs, with its arguments."""
-
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-
-    def __call__(self) -> Any:
-        return self.fn(*self.args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned rank needs its own copy, as a forked one has. Multiprocessing's pickler would share tensors.
-        return pickle.loads, (pickle.dumps(partial(self.fn, *self.args)),)
+        return pickle.loads, (pickle.dumps(partial(self.func, *self.args, **self.keywords)),)
 
 
 @dataclass(frozen=True)

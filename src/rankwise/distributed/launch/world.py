@@ -49,11 +49,9 @@ def as_timeout(timeout: float | timedelta) -> timedelta:
 
 def join(job: Job, settings: GroupSettings) -> None:
     """Join the ranks that a launcher started."""
-    if job.world_size == 1:
-        join_locally(dist.HashStore(), 0, 1, settings)
-        return
-    if job.store_file is not None:
-        join_locally(dist.FileStore(job.store_file, job.world_size), job.rank, job.world_size, settings)
+    if job.store_file or job.world_size == 1:
+        store = dist.FileStore(job.store_file, job.world_size) if job.store_file else dist.HashStore()
+        join_locally(store, job.rank, job.world_size, settings)
         return
     if job.address is None or job.port is None:
         raise InputError(
