@@ -1,7 +1,7 @@
 """Every private name of torch and transformers that rankwise uses, so that an upgrade is checked in one file.
 
 Most are aliases or getters, which add no Python frame to a call. This imports torch, and transformers only on use.
-The layout of torch's C structs is in `backend/shm/fastpath.py`.
+The layout of torch's C structs is in `backend/shm/kernels/torch_abi.py`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
