@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankwise._compat import tree_leaves
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.agreement import on_all_ranks
 from rankwise.errors import TrainingError
@@ -14,15 +15,11 @@ from rankwise.errors import TrainingError
 
 def require_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None = None) -> None:
     """Collective: raise `TrainingError` on every rank if a weight, a buffer or `optimizer`'s state is not finite."""
-
-    def check() -> None:
-        for name in _non_finite(sharded_state, optimizer):
-            raise TrainingError(
-                f"{name} holds NaN or infinity: training has diverged. Nothing was written, and what was saved before "
-                "is unchanged. Resume from the last checkpoint with a lower learning rate."
-            )
-
-    on_all_ranks(check)
+    for name in filter(None, on_all_ranks(lambda: next(_non_finite(sharded_state, optimizer), None))):
+        raise TrainingError(
+            f"{name} holds NaN or infinity: training has diverged. Nothing was written, and what was saved before "
+            "is unchanged. Resume from the last checkpoint with a lower learning rate."
+        )
 
 
 def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None) -> Iterator[str]:
@@ -33,20 +30,13 @@ def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | 
             yield local.name
     for local in sharded_state.parameters:
         for key, value in optimizer.state.get(local.tensor, {}).items() if optimizer else ():
-            if not _is_finite(value):
+            if not all(map(_is_finite, tree_leaves(value))):
                 yield f"The optimizer's {key} for {local.name}"
 
 
 def _is_finite(value: Any) -> bool:
-    match value:
-        case float():
-            return math.isfinite(value)
-        case list() | tuple():
-            return all(map(_is_finite, value))
-        case dict():
-            return all(map(_is_finite, value.values()))
-        case Tensor() if value.is_floating_point() or value.is_complex():
-            values = value.detach().float() if value.itemsize == 1 else value.detach()  # float8 has no sum
-            # A finite sum proves it in one pass. Only a sum that overflows needs the second.
-            return bool(values.sum().isfinite() or values.isfinite().all())
-    return True
+    if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+        values = value.detach().float() if value.itemsize == 1 else value.detach()  # float8 has no sum
+        # A finite sum proves it in one pass. Only a sum that overflows needs the second.
+        return bool(values.sum().isfinite() or values.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)

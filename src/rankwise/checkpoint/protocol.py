@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,26 @@ OptimizerSettings = dict[str, Any]
 _UNSAVED_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def describe(
-    optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None, sharded_state: ShardedState
-) -> OptimizerSettings:
-    names = {local.tensor: local.name for local in sharded_state.parameters}
+@dataclass(frozen=True)
+class TrainingState:
+    sharded_state: ShardedState
+    optimizer: torch.optim.Optimizer
+    scheduler: LRScheduler | None
+    rng: RNGTracker
+    layout: str
+    editing: Callable[[], AbstractContextManager[Any]]
+
+
+def describe(state: TrainingState) -> OptimizerSettings:
+    names = {local.tensor: local.name for local in state.sharded_state.parameters}
     groups = [
         {
             "names": [names[tensor] for tensor in group["params"] if tensor in names],
             "options": {key: encode(value) for key, value in group.items() if key not in _UNSAVED_OPTIONS},
         }
-        for group in optimizer.param_groups
+        for group in state.optimizer.param_groups
     ]
-    return {"groups": groups, "scheduler": encode(scheduler and scheduler.state_dict())}
+    return {"groups": groups, "scheduler": encode(state.scheduler and state.scheduler.state_dict())}
 
 
 def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> OptimizerSettings:
@@ -59,37 +67,25 @@ def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> Optimizer
     return max(same_kind, key=shared_names)
 
 
-def restore(
-    settings: OptimizerSettings,
-    states: dict[torch.Tensor, Any],
-    optimizer: torch.optim.Optimizer,
-    scheduler: LRScheduler | None,
-) -> None:
-    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+def restore(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, state: TrainingState) -> None:
+    optimizer, scheduler = state.optimizer, state.scheduler
+    optimizer.state.clear()
+    states = {local.tensor: saved_tensors.optimizer_state(local) for local in state.sharded_state.parameters}
+    parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     current = optimizer.state_dict()
     groups = [
         group | {key: decode(value) for key, value in saved["options"].items()}
         for group, saved in zip(current["param_groups"], settings["groups"], strict=True)
     ]
-    state = {index: states[tensor] for index, tensor in enumerate(tensors) if states.get(tensor)}
-    optimizer.load_state_dict(current | {"state": state, "param_groups": groups})
+    by_index = {index: states[tensor] for index, tensor in enumerate(parameters) if states.get(tensor)}
+    optimizer.load_state_dict(current | {"state": by_index, "param_groups": groups})
     if scheduler is not None and settings["scheduler"] is not None:
         scheduler.load_state_dict(decode(settings["scheduler"]))
 
 
-@dataclass(frozen=True)
-class TrainingState:
-    sharded_state: ShardedState
-    optimizer: torch.optim.Optimizer
-    scheduler: LRScheduler | None
-    rng: RNGTracker
-    layout: str
-    editing: Callable[[], AbstractContextManager[Any]]
-
-
 def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     require_finite(state.sharded_state, state.optimizer)
-    settings = on_all_ranks(lambda: describe(state.optimizer, state.scheduler, state.sharded_state))
+    settings = on_all_ranks(lambda: describe(state))
     header = {
         "layout": state.layout,
         "seed": state.rng.seed,
@@ -122,17 +118,14 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
                 folder.verify_file(source / name, recorded)
-        own = describe(state.optimizer, None, state.sharded_state)
-        return closest(manifest["optimizer_settings"], own)
+        return closest(manifest["optimizer_settings"], describe(replace(state, scheduler=None)))
 
     settings = on_all_ranks(check)[dist.get_rank()]
     with state.editing():
         for local in state.sharded_state.parameters:
             saved.read_weights(local)
     saved_modules.restore()
-    state.optimizer.state.clear()
-    states = {local.tensor: saved.optimizer_state(local) for local in state.sharded_state.parameters}
-    restore(settings, states, state.optimizer, state.scheduler)
+    restore(settings, saved, state)
 
     progress = {key: decode(value) for key, value in manifest["progress"].items()}
     state.rng.reseed(manifest["seed"], progress["steps"])

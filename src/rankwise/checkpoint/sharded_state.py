@@ -144,10 +144,8 @@ class ShardedState:
         """The tensors of the model's `state_dict()`, as they are now."""
         listed = self.metadata.shapes.keys() | self.metadata.names.keys()
         known = self.metadata.parameters.keys() | self._initial_shapes.keys()
-        shown = (
-            local for local in self.local_shards if {local.name, _key(local.name)} & listed or local.name not in known
-        )
-        return ShardedTensors(self.metadata, ((local, local.tensor) for local in shown))
+        shown = (each for each in self.local_shards if {each.name, _key(each.name)} & listed or each.name not in known)
+        return ShardedTensors(self.metadata, shown)
 
     def state_dict(self) -> dict[str, Any]:
         """Collective: the whole model's `state_dict()`, on rank 0's CPU. Other ranks get an empty dict."""
@@ -158,7 +156,7 @@ class ShardedState:
         return {key: whole[name] for key, name in weights.names.items()} | extra if dist.get_rank() == 0 else {}
 
     def gradients(self) -> "ShardedTensors":
-        grads = ((local, local.tensor.grad) for local in self.parameters if local.tensor.grad is not None)
+        grads = (replace(each, tensor=each.tensor.grad) for each in self.parameters if each.tensor.grad is not None)
         return ShardedTensors(self.metadata, grads)
 
 
@@ -170,13 +168,13 @@ def _key(path: str) -> str:
 class ShardedTensors:
     """Tensors that are sharded over all ranks, which rank 0 can gather one at a time. Collective."""
 
-    def __init__(self, metadata: StateMetadata, values: Iterable[tuple[LocalShard, Tensor]]) -> None:
+    def __init__(self, metadata: StateMetadata, local_shards: Iterable[LocalShard]) -> None:
         self._device = _compat.object_collective_device()
         self._views: dict[str, list[tuple[Box, Tensor]]] = {}
         mine = []
-        for local, tensor in values:
-            self._views[local.name] = list(local.owned(tensor))
-            mine.append((local.name, local.shard.shape, tensor.dtype, [box for box, _ in self._views[local.name]]))
+        for local in local_shards:
+            views = self._views[local.name] = list(local.owned(local.tensor))
+            mine.append((local.name, local.shard.shape, local.tensor.dtype, [box for box, _ in views]))
         self.dtypes: dict[str, torch.dtype] = {}
         self._sources: dict[str, list[tuple[int, Box]]] = {}
         shapes = {}

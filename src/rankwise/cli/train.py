@@ -107,10 +107,7 @@ def _run_and_report(run: "Run", display: "Display") -> int:
                 options.trace.parent.mkdir(parents=True, exist_ok=True)
                 report.write_trace(options.trace)
                 display.traced()
-        if run.stopped:
-            display.stopped()
-        elif options.out:
-            display.exported()
+        display.outcome()
     if unwritten:
         raise RankwiseError(" ".join(unwritten))
     return 128 + signal.SIGTERM if run.stopped else 0

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from rich.console import Console
@@ -118,13 +118,8 @@ class Display:
     def verified(self, error: float) -> None:
         self._console.print(f"Verified: the gradients match one process's, to a relative error of {error:.1e}.")
 
-    @contextmanager
-    def progress(self) -> Iterator[None]:
-        if self._has_bar:
-            with self._bar:
-                yield
-        else:
-            yield
+    def progress(self) -> AbstractContextManager[object]:
+        return self._bar if self._has_bar else nullcontext()
 
     def step(self, record: StepRecord) -> None:
         self._first, self._last = self._first or record, record
@@ -172,13 +167,14 @@ class Display:
     def traced(self) -> None:
         self._console.print(f"The last step's timeline is in {self._options.trace}, for https://ui.perfetto.dev.")
 
-    def stopped(self) -> None:
+    def outcome(self) -> None:
         out = self._options.out
-        kept = f"Saved in {out / CHECKPOINTS}: add --resume to continue." if out else "Without --out, nothing is saved."
-        self._console.print(f"Stopped by SIGTERM after step {self._run.trainer.steps}. {kept}")
-
-    def exported(self) -> None:
-        self._console.print(f"The model and its tokenizer are in {self._options.out}.")
+        if self._run.stopped:
+            kept = f"Saved in {out / CHECKPOINTS}: add --resume to continue." if out else None
+            stop = f"Stopped by SIGTERM after step {self._run.trainer.steps}."
+            self._console.print(stop, kept or "Without --out, nothing is saved.")
+        elif out:
+            self._console.print(f"The model and its tokenizer are in {out}.")
 
 
 def show_dry_run(options: Options, job: Job | None) -> None:

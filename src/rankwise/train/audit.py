@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import chain, pairwise
 
 import torch.distributed as dist
 from torch import nn
@@ -17,14 +16,6 @@ from rankwise.parallel.data import ZeroEngine
 from rankwise.shards import Range
 
 _MODULUS = 1 << 64
-
-
-class _HeldRanges(NamedTuple):
-    """A rank holds `ranges` of a weight, or its slice of them: the ranks of one `holder` make up one copy."""
-
-    name: str
-    ranges: tuple[Range, ...]
-    holder: tuple[int, ...]
 
 
 def audit_model(model: nn.Module, local_shards: list[LocalShard], engine: ZeroEngine) -> None:
@@ -41,10 +32,8 @@ def audit_model(model: nn.Module, local_shards: list[LocalShard], engine: ZeroEn
 
 def _audit(local_shards: list[LocalShard], holder_of: Callable[[str], tuple[int, ...]]) -> None:
     """`holder_of` gives, for a weight's name, the ranks whose shards join with ours to make one copy."""
-    entries = gather_from_all(
-        [_HeldRanges(local.name, local.shard.ranges, holder_of(local.name)) for local in local_shards]
-    )
-    replicated = _replicated_ranges(entry for of_rank in entries for entry in of_rank)
+    own = [(local.name, span, holder_of(local.name)) for local in local_shards for span in local.shard.ranges]
+    replicated = _replicated_ranges(chain.from_iterable(gather_from_all(own)))
     mine = {}
     for local in local_shards:
         for span in replicated[local.name]:
@@ -59,11 +48,11 @@ def _audit(local_shards: list[LocalShard], holder_of: Callable[[str], tuple[int,
         _compare(name, {ranks: value % _MODULUS for ranks, value in values.items()})
 
 
-def _replicated_ranges(entries: Iterable[_HeldRanges]) -> Mapping[str, list[Range]]:
+def _replicated_ranges(entries: Iterable[tuple[str, Range, tuple[int, ...]]]) -> Mapping[str, list[Range]]:
     """For each weight, the ranges that have several holders, cut wherever any holder's range ends."""
     held: dict[str, set[tuple[Range, tuple[int, ...]]]] = defaultdict(set)
-    for entry in entries:
-        held[entry.name].update((span, entry.holder) for span in entry.ranges)
+    for name, span, holder in entries:
+        held[name].add((span, holder))
     replicated = defaultdict(list)
     for name, spans in held.items():
         for start, stop in pairwise(sorted({edge for span, _ in spans for edge in span})):

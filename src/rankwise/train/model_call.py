@@ -69,15 +69,14 @@ class ModelCall:
 
     def __init__(self, model: nn.Module, blocks: str | None, keeps_labels: bool) -> None:
         self._model = model
-        self._constants = {"use_cache": False} if is_transformers_model(model) else {}
         arguments = inspect.signature(_compat.uncompiled(model).forward).parameters.values()
         self._keywords = {argument.name for argument in arguments}
         self._takes_any_keyword = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
         self._required = {
             each.name for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
         }
-        if not (self._takes_any_keyword or "use_cache" in self._keywords):
-            self._constants = {}
+        has_cache = is_transformers_model(model) and (self._takes_any_keyword or "use_cache" in self._keywords)
+        self._constants = {"use_cache": False} if has_cache else {}
         passes_labels_on = self._takes_any_keyword and any(map(is_transformers_model, model.modules()))
         self.takes_labels = "labels" in self._keywords or is_transformers_model(model) or passes_labels_on
         self._withheld = ("labels", "shift_labels") if keeps_labels and not self.takes_labels else ()
@@ -121,12 +120,9 @@ class ModelCall:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    def is_compiled(forward: Any) -> bool:
-        return _compat.is_compiled_function(forward)
-
     if _compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD):
         return True
-    return is_compiled(inspect.unwrap(module.forward, stop=is_compiled))
+    return _compat.is_compiled_function(inspect.unwrap(module.forward, stop=_compat.is_compiled_function))
 
 
 def own_loss(output: Any) -> Tensor | None:

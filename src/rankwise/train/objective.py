@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rankwise._compat import tree_leaves
 from rankwise.distributed import rng
-from rankwise.distributed.roles import Roles
+from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf import balancing
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
@@ -22,6 +22,7 @@ from rankwise.plan import Plan
 from rankwise.train import model_call, weighting
 from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
 from rankwise.train.model_call import Batch, ModelCall, own_loss
+from rankwise.train.settings import Settings
 from rankwise.train.weighting import CountPredictor, Divisor, LossWeights, Observed
 
 Microbatch = dict[str, Any]
@@ -42,18 +43,10 @@ class _Pass:
 
 
 class Objective:
-    def __init__(
-        self,
-        model: nn.Module,
-        plan: Plan,
-        token_loss: TokenLoss,
-        roles: Roles,
-        count: int,
-        device: torch.device,
-        dtype: torch.dtype | None,
-    ) -> None:
-        self._model, self.plan, self._token_loss, self._device, self.dtype = model, plan, token_loss, device, dtype
-        self._roles, self._count, self._parts = roles, count, count * roles.data.size
+    def __init__(self, model: nn.Module, plan: Plan, token_loss: TokenLoss, mesh: Mesh, settings: Settings) -> None:
+        self._model, self.plan, self._token_loss = model, plan, token_loss
+        self._roles, self._device, self._dtype = mesh.roles, mesh.device, settings.compute_dtype
+        self._count, self._parts = settings.microbatches, settings.microbatches * mesh.roles.data.size
         self._call = ModelCall(model, plan.blocks, keeps_labels=plan.loss is None)
         self._is_causal = is_causal_language_model(model) if is_transformers_model(model) else plan.loss is None
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
@@ -77,13 +70,14 @@ class Objective:
             with torch.compiler.set_stance("force_eager") if eager else nullcontext():
                 return how(parts, partial(self._loss, state))
 
+        def run_fixed(counts: Tensor) -> tuple[Tensor, Tensor]:
+            return run_pass(execute, self._new_pass(sizes, counts, fixed=True)), total
+
         is_given, is_compiled = self.plan.count is not None, self._call.hides_loss()
         if self._parts == 1 or (is_given and not self._balancing):
-            return run_pass(
-                execute, self._new_pass(sizes, given if is_given else sizes[:, Divisor.ONE, None], True)
-            ), total
+            return run_fixed(given if is_given else sizes[:, Divisor.ONE, None])
         if is_compiled and not is_given and (certain := self._predictor.certain(sizes)) is not None:
-            return run_pass(execute, self._new_pass(sizes, certain, True)), total
+            return run_fixed(certain)
 
         state = self._new_pass(sizes, given if is_given else self._predictor.predict(sizes), is_given)
         restore_rng = rng.snapshot(self._device)
@@ -97,7 +91,7 @@ class Objective:
             roll_back()
             state, _, common = self._check_counts(state)
             if is_compiled and common is not None:
-                return run_pass(execute, self._new_pass(sizes, common, True)), total
+                return run_fixed(common)
         loss = run_pass(execute, state, is_compiled)
         state, was_right, _ = self._check_counts(state)
         if not was_right:
@@ -119,14 +113,13 @@ class Objective:
     def _prepare(self, batch: Batch) -> tuple[list[Microbatch], Tensor, Tensor]:
         """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""
         rows = model_call.count_rows(batch)
-        batch = model_call.to_device(batch, self._device, self.dtype)
+        batch = model_call.to_device(batch, self._device, self._dtype)
         if self.plan.loss is None and self._is_causal:
             batch = self._with_token_labels(batch)
         table = torch.zeros((self._parts, len(Divisor) + 1), dtype=torch.float64, device=self._device)
         parts: list[Microbatch] = []
-        for row, (part, held) in enumerate(
-            model_call.cut(batch, rows, self._count), self._roles.data.rank * self._count
-        ):
+        first_row = self._roles.data.rank * self._count
+        for row, (part, held) in enumerate(model_call.cut(batch, rows, self._count), first_row):
             table[row, :-1] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
                 table[row, -1] = self._given_count(self.plan.count(part))

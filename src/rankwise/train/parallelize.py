@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
-from rankwise.distributed.agreement import on_all_ranks
+from rankwise.distributed.agreement import on_all_ranks, require_same
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
@@ -26,11 +27,12 @@ from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import split_model
 from rankwise.plan import Plan
 from rankwise.schedules import Schedule
-from rankwise.train.initial_weights import InitialWeights
+from rankwise.train.initial_weights import open_weights
 from rankwise.train.objective import Objective
-from rankwise.train.settings import BUCKET_MB, Settings, complete_plan, require_same_job
+from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
 from rankwise.train.trainer import Trainer
-from rankwise.train.verify import PlainModel, Verifier
+from rankwise.train.verify.plain_model import PlainModel
+from rankwise.train.verify.verifier import Verifier
 
 
 def parallelize(
@@ -71,12 +73,14 @@ def parallelize(
     settings = Settings(zero, microbatches, clip, precision, recompute, audit_every)
     metadata, roles = StateMetadata.of(model), mesh.roles
     tp, pp = roles.tensor, roles.pipeline
-    require_same_job(settings, schedule, metadata)
+    on_all_ranks(settings.check)
+    job = asdict(settings) | {"schedule": getattr(schedule, "ranks", schedule)} | metadata.shapes
+    require_same(job, "Give parallelize the same model and settings on every rank.")
     on_all_ranks(partial(require_no_aliases, model))  # splitting would hide them from the engine
     if not (model.training and unwrapped(model).training):  # as from_pretrained returns it
         model.train()
     user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
-    initial = InitialWeights(model, weights, roles)
+    files = open_weights(model, weights, roles.same_batch)
     adapter = Adapter(model) if has_adapter(model) else None
     plain = PlainModel(model)
 
@@ -87,7 +91,7 @@ def parallelize(
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
 
     # 3. Mixed precision and ZeRO. Only now are this rank's shards known, and read from the weight files.
-    initial.place_buffers(mesh.device)
+    files.fill_buffers(model, mesh.device)
     if settings.compute_dtype:
         match_pretrained(model, settings.compute_dtype)
     engine = ZeroEngine(
@@ -101,44 +105,33 @@ def parallelize(
         kinds=HF_LAYERS,
     )
     sharded_state = ShardedState.of(model, metadata, split.shards, engine, pipeline, roles)
-    initial.fill(sharded_state, engine)
+    if files.tensors:
+        with engine.editing():
+            for local in sharded_state.parameters:
+                if local.name in files.tensors:  # even a real one: some constructors make those on the meta device too
+                    files.read(local.name, local.shard, local.tensor, local.start)
     refuse_partial_saves(model, metadata, adapter, roles, engine.zero, settings.compute_dtype)
 
     # 4. The loss and the optimizer, on those shards.
     local_optimizer = engine.optimizer(optimizer)
     if tp.size > 1:
         on_all_ranks(partial(require_elementwise, local_optimizer, remedy="tp=1"))
-    objective = Objective(model, plan, split.token_loss, roles, microbatches, mesh.device, settings.compute_dtype)
+    objective = Objective(model, plan, split.token_loss, mesh, settings)
     if pp.size > 1 and plan.loss is None and is_causal_language_model(model):
         objective.check(pipeline)
         engine.reshard()
-    verifier = Verifier(model, plain, user_plan, settings, roles, mesh.device, split.unsplit)
+    verifier = Verifier(model, plain, user_plan, settings, mesh, sharded_state, split.unsplit)
     trainer = Trainer(
-        model,
-        mesh,
-        settings,
-        objective,
-        split,
-        pipeline,
-        engine,
-        sharded_state,
-        local_optimizer,
-        _build_scheduler(scheduler, local_optimizer) if scheduler else None,
-        adapter,
-        verifier,
+        model, mesh, settings, pipeline, local_optimizer, objective, split, engine, sharded_state, adapter, verifier
     )
-    plain.note_changes()
-    return trainer
-
-
-def _build_scheduler(build: Callable[[Optimizer], LRScheduler], optimizer: Optimizer) -> LRScheduler:
-    scheduler = build(optimizer)
-    if isinstance(scheduler, ReduceLROnPlateau):
+    trainer.scheduler = scheduler(local_optimizer) if scheduler else None
+    if isinstance(trainer.scheduler, ReduceLROnPlateau):
         raise InputError(
             "scheduler= is stepped with no metric, and ReduceLROnPlateau needs one. "
             "Build it on trainer.optimizer, and step it yourself."
         )
-    return scheduler
+    plain.note_changes()
+    return trainer
 
 
 def _partitions(pipeline: Pipeline) -> list[list[str]]:

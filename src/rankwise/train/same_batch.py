@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from rankwise import _compat
-from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.roles import ROLE_AXES
 from rankwise.errors import InputError
@@ -46,10 +45,10 @@ class DirectCallGuard:
     Ranks with other dropout masks, sampled tokens or inputs would all-reduce unrelated activations.
     """
 
-    def __init__(self, model: nn.Module, split: SplitModel, mesh: Mesh, group: Group) -> None:
-        self._split, self._mesh, self._group = split, mesh, group
+    def __init__(self, model: nn.Module, split: SplitModel, mesh: Mesh) -> None:
+        self._split, self._mesh, self._group = split, mesh, mesh.roles.tensor
         self._in_trainer = False
-        for module in {model, unwrapped(model)} if group.size > 1 else ():
+        for module in {model, unwrapped(model)} if self._group.size > 1 and mesh.roles.pipeline.size == 1 else ():
             module.register_forward_pre_hook(self._before_forward, with_kwargs=True)
 
     @contextmanager

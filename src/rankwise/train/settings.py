@@ -1,18 +1,15 @@
-"""The arguments of `parallelize`: its settings, checked on every rank, and its `Plan`, completed from the model."""
+"""The arguments of `parallelize`: its settings, and its `Plan`, completed from the model."""
 
 import math
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import nn
 
-from rankwise.checkpoint.sharded_state import StateMetadata
-from rankwise.distributed.agreement import on_all_ranks, require_same
 from rankwise.errors import InputError
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
 from rankwise.hf.models import is_transformers_model
 from rankwise.plan import Plan
-from rankwise.schedules import Schedule
 
 BUCKET_MB = 25
 _COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16}
@@ -42,12 +39,6 @@ class Settings:
     @property
     def compute_dtype(self) -> torch.dtype | None:
         return _COMPUTE_DTYPES[self.precision]
-
-
-def require_same_job(settings: Settings, schedule: str | Schedule, metadata: StateMetadata) -> None:
-    on_all_ranks(settings.check)
-    own = asdict(settings) | {"schedule": getattr(schedule, "ranks", schedule)} | metadata.shapes
-    require_same(own, "Give parallelize the same model and settings on every rank.")
 
 
 def complete_plan(model: nn.Module, plan: Plan | None, tp: int, pp: int, recompute: bool) -> Plan:

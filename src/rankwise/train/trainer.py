@@ -20,7 +20,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from rankwise import _compat
 from rankwise.checkpoint import protocol
 from rankwise.checkpoint.sharded_state import ShardedState
-from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
 from rankwise.hf.adapters import Adapter
@@ -36,7 +35,7 @@ from rankwise.train.objective import ComputeLoss, Microbatch, Objective
 from rankwise.train.same_batch import DirectCallGuard
 from rankwise.train.settings import Settings
 from rankwise.train.ties import TiedGradients
-from rankwise.train.verify import Verifier
+from rankwise.train.verify.verifier import Verifier
 
 
 @dataclass(frozen=True)
@@ -55,49 +54,39 @@ class StepResult:
     """How long this rank waited for communication."""
 
 
+@dataclass(eq=False, repr=False)
 class Trainer:
     """What `parallelize` returns. Every method is collective: all ranks call it, in the same order."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        mesh: Mesh,
-        settings: Settings,
-        objective: Objective,
-        split: SplitModel,
-        pipeline: Pipeline,
-        engine: ZeroEngine,
-        sharded_state: ShardedState,
-        optimizer: Optimizer,
-        scheduler: LRScheduler | None,
-        adapter: Adapter | None,
-        verifier: Verifier,
-    ) -> None:
-        self.model, self.mesh, self.settings, self.pipeline = model, mesh, settings, pipeline
-        self.optimizer, self.scheduler = optimizer, scheduler
-        self.steps = 0
-        self._objective, self._split, self._engine, self._sharded_state = objective, split, engine, sharded_state
-        self._adapter = adapter
+    model: nn.Module
+    mesh: Mesh
+    settings: Settings
+    pipeline: Pipeline
+    optimizer: Optimizer
+    _objective: Objective
+    _split: SplitModel
+    _engine: ZeroEngine
+    _sharded_state: ShardedState
+    _adapter: Adapter | None
+    _verifier: Verifier
+    scheduler: LRScheduler | None = None
+    steps: int = 0
+
+    def __post_init__(self) -> None:
+        model, mesh = self.model, self.mesh
         self._roles = roles = mesh.roles
-        self._ties = TiedGradients(pipeline.ties, sharded_state.parameters, mesh)
+        self.data_rank = roles.data.rank
+        """Which share of each global batch this rank takes. Ranks with the same number must pass the same rows."""
+        self.data_size = roles.data.size
+        """Into how many shares each global batch is divided."""
+        self._ties = TiedGradients(self.pipeline.ties, self._sharded_state.parameters, mesh)
         self._rng = RNGTracker((roles.tokens.rank, roles.pipeline.rank), mesh.device, single_process=mesh.size() == 1)
-        self._verifier = verifier
         self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
-        self._direct_calls = DirectCallGuard(model, split, mesh, roles.tensor if roles.pipeline.size == 1 else Group())
+        self._direct_calls = DirectCallGuard(model, self._split, mesh)
         self._skips = SkipCounter()
         self._stateful = [
             module for module in model.modules() if _compat.own_buffers(module) or read_extra_state(module)
         ]
-
-    @property
-    def data_rank(self) -> int:
-        """Which share of each global batch this rank takes. Ranks with the same number must pass the same rows."""
-        return self._roles.data.rank
-
-    @property
-    def data_size(self) -> int:
-        """Into how many shares each global batch is divided."""
-        return self._roles.data.size
 
     # The step.
 
@@ -145,12 +134,11 @@ class Trainer:
         """One all-reduce carries the loss, the squared gradient norm and each rank's batch fingerprint."""
         squares = sum_of_squares(gradients, self.mesh.device)
         totals = torch.stack([loss.detach().double() * (self._roles.tensor.rank == 0), squares])
-        has_peers = self._roles.same_batch.size > 1
-        if has_peers:
+        if self._roles.same_batch.size > 1:
             totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
         self._roles.world.all_reduce(totals)
         count, mean, square, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()  # the one wait for a GPU
-        if has_peers:
+        if fingerprints:
             same_batch.require_same_batch(fingerprints, self.mesh)
         return StepResult(mean, math.sqrt(square), int(count))
 
@@ -187,7 +175,8 @@ class Trainer:
                 return self._compute_gradients(batch).loss
 
         with self._without_update():
-            return self._verifier.verify(self._current_state(), batch, step, reference)
+            self._engine.absorb_edits(frozen_too=True)
+            return self._verifier.verify(batch, step, reference)
 
     def _check_plan(self, batch: Batch) -> None:
         """Before the first step, compare a tp plan that is not known to be right with the unsplit model."""
@@ -197,7 +186,7 @@ class Trainer:
                 self._compute_gradients(batch)
 
         with self._without_update(), evaluating(self.model):
-            self._verifier.check_plan(self._sharded_state, partial(self.evaluate, batch), backward)
+            self._verifier.check_plan(partial(self.evaluate, batch), backward)
 
     @contextmanager
     def _without_update(self) -> Iterator[None]:

@@ -109,10 +109,8 @@ class LossWeights:
                 weight, observed[len(Observed) + means] = self._by_mean[row, means], self._count(row, term) * is_real
                 means += 1
             else:
-                weight, observed[Observed.UNKNOWN] = (
-                    self._by_size[row, Divisor.LABELLED_ROWS],
-                    self.sizes[row, Divisor.TARGETS],
-                )
+                weight = self._by_size[row, Divisor.LABELLED_ROWS]
+                observed[Observed.UNKNOWN] = self.sizes[row, Divisor.TARGETS]
             weights.append(weight)
         observed[Observed.MEANS] = means
         return weights

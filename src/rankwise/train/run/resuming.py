@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
+from rankwise._compat import tree_map_only
 from rankwise.checkpoint.folder import latest_save, read_manifest, saves_in
 from rankwise.checkpoint.values import decode
 from rankwise.distributed.launch import Job
@@ -46,7 +47,8 @@ def description_to_save(
     flags |= {name: None for name in ("log", "trace") if flags[name] and is_stream(flags[name])}
     return {
         "recipe": recipe,
-        "flags": {name: _encoded(value) for name, value in flags.items()},
+        # Links are not resolved, since a data file's own name gives its format.
+        "flags": tree_map_only(Path, lambda path: {"path": str(path.absolute())}, flags),
         "model": asdict(model),
         "launcher_ranks": job and job.world_size,
     }
@@ -135,13 +137,6 @@ class SavedRun:
 def _absolute(name: str) -> str:
     """`name` is a path, or else a name such as a hub model's."""
     return str(Path(name).resolve()) if Path(name).exists() else name
-
-
-def _encoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_encoded(item) for item in value]
-    # Links are not resolved, since a data file's own name gives its format.
-    return {"path": str(value.absolute())} if isinstance(value, Path) else value
 
 
 def _decoded(value: Any) -> Any:

@@ -164,11 +164,9 @@ def read_schedule(options: Options) -> str | Schedule:
 
 def sequence_length(options: Options, model: Any) -> int:
     context = context_length(model)
-    if context is None:
-        return options.seq or _DEFAULT_SEQ
-    if options.seq and options.seq > context:
+    if context and options.seq and options.seq > context:
         raise InputError(f"--seq {options.seq} is longer than {options.model}'s context. Use {context} or less.")
-    return options.seq or min(_DEFAULT_SEQ, context)
+    return options.seq or min(_DEFAULT_SEQ, context or _DEFAULT_SEQ)
 
 
 def _require_fit(corpus: Corpus, name: str, sequences: int, seq: int, model: Any) -> None:

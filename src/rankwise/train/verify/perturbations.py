@@ -49,14 +49,11 @@ def random_modules(model: nn.Module, run: Callable[[], object], device: torch.de
 @contextmanager
 def amplified_balancing(model: nn.Module) -> Iterator[None]:
     """Raise a router's balancing coefficient, which is usually so small that rounding would hide a wrong term."""
-    found = [(table, key, table[key]) for table, key in balancing_coefficients(model)]
-    try:
-        for table, key, _ in found:
+    with ExitStack() as stack:
+        for table, key in list(balancing_coefficients(model)):
+            stack.callback(table.__setitem__, key, table[key])
             table[key] = _BALANCING_COEFFICIENT
         yield
-    finally:
-        for table, key, coefficient in found:
-            table[key] = coefficient
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rankwise._compat import BatchNorm, tree_map_only
 from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
-from rankwise.distributed.roles import Roles
+from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, RankwiseError, TrainingError
 from rankwise.module_state import evaluating
 from rankwise.parallel.tensor.unsplit import Unsplit
@@ -46,32 +46,23 @@ class Verifier:
     plan: Plan
     """As the user gave it."""
     settings: Settings
-    roles: Roles
-    device: torch.device
+    mesh: Mesh
+    sharded_state: ShardedState
     unsplit: Unsplit | None
     """Until the tp plan has been checked."""
 
-    def check_plan(
-        self, sharded_state: ShardedState, forward: Callable[[], object], backward: Callable[[], object]
-    ) -> None:
+    def check_plan(self, forward: Callable[[], object], backward: Callable[[], object]) -> None:
         """Collective. transformers' own plans for its own code are checked by the architecture sweep instead."""
-        if self.unsplit is None:
-            return
+        assert self.unsplit
         is_needed = any(gather_from_all(bool(self.plan.tp) or self.unsplit.runs_foreign_code()))
-        is_half = self._computes_in_half()
-        if not is_needed or check_plan(self.unsplit, sharded_state, forward, backward, is_half):
+        if not is_needed or check_plan(self.unsplit, self.sharded_state, forward, backward, self._computes_in_half()):
             self.unsplit = None
 
-    def verify(
-        self,
-        sharded_state: ShardedState,
-        batch: Batch,
-        step: Callable[[], float],
-        build: Callable[[], nn.Module] | None,
-    ) -> float:
+    def verify(self, batch: Batch, step: Callable[[], float], build: Callable[[], nn.Module] | None) -> float:
         """Collective. `step` leaves this batch's gradients in `sharded_state`, and returns its loss."""
+        sharded_state, device = self.sharded_state, self.mesh.device
         share = tree_map_only(Tensor, Tensor.cpu, dict(batch) if isinstance(batch, Mapping) else batch)
-        is_first = self.roles.same_batch.rank == 0
+        is_first = self.mesh.roles.same_batch.rank == 0
         shares = [each for each in gather_from_all(share if is_first else None) if each]
         trained = gather_from_all({local.name: local.tensor.requires_grad for local in sharded_state.parameters})
         trains = {name: flag for of_rank in trained for name, flag in of_rank.items()}
@@ -79,15 +70,13 @@ class Verifier:
         if build:
             opened = partial(self._built, cache(build), sharded_state.state_dict(), trains)
         else:
-            weights = ShardedTensors(
-                sharded_state.metadata, ((local, local.tensor) for local in sharded_state.local_shards)
-            )
+            weights = ShardedTensors(sharded_state.metadata, sharded_state.local_shards)
             state = weights.gather(weights.shapes)
             for name, tensor in state.items():
-                tensor = widened(tensor).to(self.device)
+                tensor = widened(tensor).to(device)
                 state[name] = nn.Parameter(tensor, trains[name]) if name in trains else tensor
-            opened = partial(self.plain.unsharded, state, self.device)
-        one_process = _OneProcess(opened, self.plan, shares, self.settings.microbatches, self.device)
+            opened = partial(self.plain.unsharded, state, device)
+        one_process = _OneProcess(opened, self.plan, shares, self.settings.microbatches, device)
 
         random, balances = on_first_rank(partial(one_process.inspect, self.model))
 
@@ -108,7 +97,7 @@ class Verifier:
     ) -> Iterator[nn.Module]:
         model = build()
         dtypes = {tensor.dtype for tensor in state.values() if isinstance(tensor, Tensor)}
-        model.to(self.device, torch.float64 if torch.float64 in dtypes else torch.float32).load_state_dict(state)
+        model.to(self.mesh.device, torch.float64 if torch.float64 in dtypes else torch.float32).load_state_dict(state)
         modes = {path: module.training for path, module in self.model.named_modules()}
         for path, module in model.named_modules():
             module.training = modes.get(path, self.model.training)
@@ -118,7 +107,7 @@ class Verifier:
 
     def _computes_in_half(self) -> bool:
         """Collective."""
-        is_cast = self.settings.compute_dtype is not None or torch.is_autocast_enabled(self.device.type)
+        is_cast = self.settings.compute_dtype is not None or torch.is_autocast_enabled(self.mesh.device.type)
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
         return any(gather_from_all(is_cast or bool(dtypes & {torch.bfloat16, torch.float16})))
 
