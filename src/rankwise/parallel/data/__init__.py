@@ -4,11 +4,9 @@ from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.clipping import SkipCounter, clip_gradients, sum_of_squares
 from rankwise.parallel.data.engine import ZeroEngine, footprint
 from rankwise.parallel.data.optimizers import require_elementwise
-from rankwise.parallel.data.weights import Slice
 
 __all__ = [
     "SkipCounter",
-    "Slice",
     "ZeroEngine",
     "clip_gradients",
     "footprint",

@@ -19,7 +19,7 @@ class _Extent(NamedTuple):
 def require_no_aliases(model: nn.Module) -> None:
     """No trained parameter may overlap another parameter or a buffer."""
     reaching: list[_Extent] = []
-    for extent in sorted(_extents([*model.named_parameters(), *model.named_buffers()]), key=lambda each: each.start):
+    for extent in sorted(_extents(model), key=lambda each: each.start):
         reaching = [other for other in reaching if other.stop > extent.start]
         for other in reaching:
             if (extent.tensor.requires_grad or other.tensor.requires_grad) and _overlap(other, extent):
@@ -34,8 +34,8 @@ def refuse_alias(name: str, other: str) -> NoReturn:
     )
 
 
-def _extents(tensors: Iterable[tuple[str, Tensor]]) -> Iterable[_Extent]:
-    for name, tensor in tensors:
+def _extents(model: nn.Module) -> Iterable[_Extent]:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         is_dense = not nn.parameter.is_lazy(tensor) and type(tensor.data) is Tensor and tensor.layout == torch.strided
         if is_dense and tensor.numel() and not tensor.is_meta:
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-# Parameters and slices start at multiples of this many elements. Vectorised kernels then sync every element in the
+# Parameters and slices start at multiples of this many elements. Vectorised kernels then handle every element in the
 # same SIMD lane whatever the bucket size, so that it cannot change the bits.
 ALIGNMENT = 64
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,21 +18,21 @@ from rankwise.ops.wgrad_store import refuse_pending
 from rankwise.parallel.data import optimizers
 from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.autograd import install_global_hooks, reducer_of
-from rankwise.parallel.data.buckets import Bucket, Buckets, plan_buckets
+from rankwise.parallel.data.buckets import Buckets, plan_buckets
 from rankwise.parallel.data.gatherer import Gatherer
 from rankwise.parallel.data.gradients import staging_sizes
 from rankwise.parallel.data.interception import intercept
 from rankwise.parallel.data.lockstep import Lockstep
-from rankwise.parallel.data.parameters import check_settings, classify_parameters, describe, require_same_model
+from rankwise.parallel.data.parameters import check_settings, classify_parameters, require_same_model
 from rankwise.parallel.data.reducer import Reducer
 from rankwise.parallel.data.state_dicts import FullStateDict
-from rankwise.parallel.data.weights import Slice, WeightBuffers
+from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights
 
 
 class ZeroEngine:
     """Keeps the parameters that `partitions` names equal over `group`. Collective.
 
-    `weights` holds them in flat buckets, `reducer` reduces their gradients, and at zero=3 `gatherer` all-gathers them.
+    They lie in flat buckets, `reducer` reduces their gradients, and at zero=3 `gatherer` all-gathers them.
     A step is any number of passes, with `weight_pass` around those that complete gradients, then `finish`, then the
     optimizer. Gradients are summed over the ranks, or with `average` averaged. No bucket mixes two partitions.
     At zero=3 weights are gathered by `blocks`; with `share_weights`, CPU ranks on one host keep one copy instead.
@@ -70,7 +70,7 @@ class ZeroEngine:
         install_global_hooks()
         facts = [f"zero={zero}, bucket_mb={bucket_mb:g}, compute_dtype={compute_dtype}"]
         facts += [f"{name} in a group of {each.size} ranks" for name, each in self._reduce_groups.items()]
-        require_same_model(facts + describe(model, found), group)
+        require_same_model(facts, model, found, group)
         for buffer in model.buffers():
             if not buffer.is_meta:
                 if buffer.layout == torch.strided and not buffer.is_contiguous():  # it is written as one flat run
@@ -81,21 +81,21 @@ class ZeroEngine:
         self._frozen = [(name, parameter) for name, parameter, kind in found if not kind.trainable]
         buckets = plan_buckets(found, bucket_mb, [each.size if zero else 1 for each in groups])
         self.buckets = Buckets(bucket for bucket in buckets if bucket.kind.trainable)
-        self.weights = WeightBuffers(buckets, self._parameters, groups, zero, share_weights)
-        self._infos = [info for flat in self.weights.flats for info in flat.infos]
+        self._flats = flatten_weights(buckets, self._parameters, groups, zero, share_weights)
+        self._infos = [info for flat in self._flats for info in flat.infos]
         slices = {info.slice.name: info.slice for info in self._infos}
         self.slices: list[Slice] = [slices[name] for name in self._parameters]
 
-        trained = [flat for flat in self.weights.flats if flat.bucket.kind.trainable]
+        self._trained = [flat for flat in self._flats if flat.bucket.kind.trainable]
         # One rank on an accelerator gains nothing from buckets, since the caching allocator is fast.
         is_plain = group.size == 1 and group.device.type != "cpu" and not any(b.kind.has_master for b in self.buckets)
-        with self.weights.whole_shapes():
-            self.reducer = Reducer([] if is_plain else trained, groups, self.lockstep, zero, average)
+        with self._whole_shapes():
+            self.reducer = Reducer([] if is_plain else self._trained, groups, self.lockstep, zero, average)
         if not is_plain:
             convert(model, kinds)
 
-        self.gatherer = Gatherer(self.weights.flats, len(blocks), group, self.lockstep) if zero == 3 else None
-        self.full_state_dict = FullStateDict(self.weights.flats, group, self.reshard)
+        self.gatherer = Gatherer(self._flats, len(blocks), group, self.lockstep) if zero == 3 else None
+        self.full_state_dict = FullStateDict(self._flats, group, self.reshard)
         if self.gatherer:
             intercept(model, blocks, self.gatherer)
             self.full_state_dict.patch(model)
@@ -157,10 +157,33 @@ class ZeroEngine:
     def absorb_edits(self, frozen_too: bool = False) -> None:
         """Collective: copy what a user wrote to the model's parameters into the slices."""
         self.reshard()
-        self.weights.copy_back_moved(self._model)
-        for flat in self.weights.flats:
-            if frozen_too or flat.bucket.kind.trainable:
-                flat.absorb_edits()
+        if moved := [pair for flat in self._flats for pair in flat.moved()]:  # by `parameter.data = value`
+            require_no_aliases(self._model)
+            values = [parameter.data.clone() for parameter, _ in moved]  # one may alias another's bucket view
+            for (parameter, stored), value in zip(moved, values, strict=True):
+                parameter.data = stored.copy_(value)
+        for flat in self._flats if frozen_too else self._trained:
+            flat.absorb_edits()
+
+    def _publish(self, flats: Sequence[FlatWeights]) -> None:
+        """After an update: cast the masters to the compute dtype, and at zero=1 and 2 all-gather the slices."""
+        works = []
+        for flat in flats:
+            flat.round_master()
+            if self.zero in (1, 2) and flat.whole is not None:
+                works.append((flat.group, flat.group.all_gather(flat.whole, flat.own)))
+        for group, work in works:
+            group.wait(work)
+
+    @contextmanager
+    def _whole_shapes(self) -> Iterator[None]:
+        """Give every parameter its whole shape, with no memory behind it where only a slice is held."""
+        with ExitStack() as restore:
+            for flat in self._flats if self.zero == 3 else ():
+                nothing = flat.own.new_full((), torch.nan if flat.own.is_floating_point() else 0)
+                flat.set_data([nothing.expand(info.shape) for info in flat.infos])
+                restore.callback(flat.set_data, None)
+            yield
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -168,7 +191,7 @@ class ZeroEngine:
         self.reshard()
         with torch.no_grad():
             yield
-            self.weights.publish(frozen_too=True)
+            self._publish(self._flats)
 
     def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
         """Build an optimizer on the model's own parameters, then point it at this rank's slices of them."""
@@ -181,7 +204,7 @@ class ZeroEngine:
         parameters = list(self._parameters.values())
         if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
             parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.group.device)))
-        with self.weights.whole_shapes():
+        with self._whole_shapes():
             optimizer = factory(list(parameters))
         optimizers.require_known(optimizer, parameters)
         if self.zero:
@@ -211,7 +234,7 @@ class ZeroEngine:
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         if not optimizers.is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
-            self.weights.publish()
+            self._publish(self._trained)
         loss = closure()
         self.finalize_gradients()
         if isinstance(optimizer, torch.optim.LBFGS) and self.group.size > 1:
@@ -221,7 +244,7 @@ class ZeroEngine:
         return loss
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self.weights.publish()
+        self._publish(self._trained)
         # As in plain PyTorch, a graph that saved the old weights must raise in backward.
         updated = {id(t) for group in optimizer.param_groups for t in group["params"] if t.grad is not None}
         torch.autograd.graph.increment_version(
@@ -263,22 +286,13 @@ def footprint(
     parts = dp if zero else 1
     found = classify_parameters(model, [names], blocks if zero == 3 else (), compute_dtype, kinds)
     buckets = plan_buckets(found, bucket_mb, [parts])
-    weights = sum(map(_compute_bytes, buckets)) // (parts if zero == 3 else 1)
+    by_block: Counter[int | None] = Counter()
+    for bucket in buckets:
+        by_block[bucket.kind.block] += bucket.numel * bucket.kind.dtype.itemsize
+    weights = by_block.total() // (parts if zero == 3 else 1)
     weights += sum(bucket.nbytes for bucket in buckets if bucket.kind.has_master) // parts
-    if zero == 3 and not shares_host:
-        weights += _gathered_bytes(buckets)
+    if zero == 3 and not shares_host:  # what lies outside the blocks, the running block and the next
+        weights += by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))
     trained = [bucket for bucket in buckets if bucket.kind.trainable]
     gradients = sum(bucket.nbytes for bucket in trained)
     return weights, gradients if zero < 2 else gradients // parts + sum(staging_sizes(trained))
-
-
-def _compute_bytes(bucket: Bucket) -> int:
-    return bucket.numel * bucket.kind.dtype.itemsize
-
-
-def _gathered_bytes(buckets: Sequence[Bucket]) -> int:
-    """What lies outside the blocks, the running block and the next."""
-    by_block: Counter[int | None] = Counter()
-    for bucket in buckets:
-        by_block[bucket.kind.block] += _compute_bytes(bucket)
-    return by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))

@@ -79,18 +79,14 @@ def _require_plain(name: str, parameter: nn.Parameter) -> None:
         )
 
 
-def require_same_model(facts: list[str], group: Group) -> None:
+def require_same_model(facts: list[str], model: nn.Module, found: Sequence[ClassifiedParameter], group: Group) -> None:
+    tensors = [
+        f"{name} ({tensor.dtype} {list(tensor.shape)}, requires_grad={tensor.requires_grad}, meta={tensor.is_meta})"
+        for name, tensor in [(each.name, each.parameter) for each in found] + list(model.named_buffers())
+    ]
     remedy = "Every rank must wrap the same model with the same settings."
     template = "Rank {first_rank} has {first} where rank {other_rank} has {other}."
-    require_same(dict(enumerate(facts)), remedy, group, template, missing="nothing more")
-
-
-def describe(model: nn.Module, found: Sequence[ClassifiedParameter]) -> list[str]:
-    tensors = [(name, tensor) for name, tensor, _ in found] + list(model.named_buffers())
-    return [
-        f"{name} ({tensor.dtype} {list(tensor.shape)}, requires_grad={tensor.requires_grad}, meta={tensor.is_meta})"
-        for name, tensor in tensors
-    ]
+    require_same(dict(enumerate(facts + tensors)), remedy, group, template, missing="nothing more")
 
 
 def _compute_dtypes(model: nn.Module, compute_dtype: torch.dtype | None, kinds: LayerKinds) -> dict[int, torch.dtype]:

@@ -40,18 +40,14 @@ class FullStateDict:
                 "a barrier, if some may be late), then save the result on one."
             )
         for flat, infos in wanted:
-            whole = self._gather(flat, flat.master if masters else flat.own)
+            whole = own = flat.master if masters else flat.own
+            if len(own) < flat.bucket.numel:
+                with torch.inference_mode(False):
+                    whole = own.new_empty(flat.bucket.numel)
+                    flat.group.wait(flat.group.all_gather(whole, own))
             copies.update({info: info.view(whole).to("cpu", copy=True) for info in infos})
         with self._swapped(module, copies):
             yield
-
-    def _gather(self, flat: FlatWeights, own: Tensor) -> Tensor:
-        if len(own) == flat.bucket.numel:
-            return own
-        with torch.inference_mode(False):
-            whole = own.new_empty(flat.bucket.numel)
-            flat.group.wait(flat.group.all_gather(whole, own))
-        return whole
 
     @contextmanager
     def writing(self, module: nn.Module) -> Iterator[None]:

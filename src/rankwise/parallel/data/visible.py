@@ -69,7 +69,7 @@ class VisibleGradients:
 
     def _visible_value(self, gradient: Gradient) -> Tensor:
         parameter = gradient.info.parameter
-        if self._shows_copies():
+        if self.rounded and not self._sliced:
             return gradient.own.to(parameter.dtype)
         if gradient not in self._placeholders:
             self._placeholders[gradient] = GradientPlaceholder.like(parameter, weakref.ref(gradient))
@@ -106,6 +106,3 @@ class VisibleGradients:
                     "optimizer holds the gradient. Use backward(), change it in a register_hook(), or use zero=0."
                 )
             gradient.replace(on_parameter)
-
-    def _shows_copies(self) -> bool:
-        return self.rounded and not self._sliced

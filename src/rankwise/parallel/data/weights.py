@@ -1,7 +1,6 @@
 """Weight storage: flat buffers, this rank's slice of each, and an fp32 master of that slice."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.distributed.group import Group
-from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.buckets import Bucket
 from rankwise.parallel.data.edits import EditGuard, refuse_conversion
 
@@ -182,58 +180,17 @@ def allocate_buffers(
     return [None] * len(buckets) if failures else buffers
 
 
-class WeightBuffers:
-    """The flat weights of every bucket."""
-
-    def __init__(
-        self,
-        buckets: Sequence[Bucket],
-        parameters: dict[str, nn.Parameter],
-        groups: Sequence[Group],
-        zero: int,
-        share: bool,
-    ) -> None:
-        self._zero = zero
-        wholes: Sequence[Tensor | None] = [None] * len(buckets)
-        if zero == 0:
-            wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=groups[0].device) for bucket in buckets]
-        elif zero < 3 or share:
-            wholes = allocate_buffers(
-                buckets, groups, lambda b: b.kind.dtype, Group.empty if zero < 3 else Group.empty_shared
-            )
-        self.flats = [
-            FlatWeights(bucket, parameters, groups[bucket.kind.group], zero, whole)
-            for bucket, whole in zip(buckets, wholes, strict=True)
-        ]
-
-    def copy_back_moved(self, model: nn.Module) -> None:
-        """After `parameter.data = value`, copy the value into the bucket and point the parameter there again."""
-        if moved := [pair for flat in self.flats for pair in flat.moved()]:
-            require_no_aliases(model)
-            values = [parameter.data.clone() for parameter, _ in moved]  # one may alias another's bucket view
-            for (parameter, stored), value in zip(moved, values, strict=True):
-                parameter.data = stored.copy_(value)
-
-    def publish(self, frozen_too: bool = False) -> None:
-        """After an update: cast the masters to the compute dtype, and at zero=1 and 2 all-gather the slices."""
-        works = []
-        for flat in self.flats:
-            if frozen_too or flat.bucket.kind.trainable:
-                flat.round_master()
-                if self._zero in (1, 2) and flat.whole is not None:
-                    works.append((flat.group, flat.group.all_gather(flat.whole, flat.own)))
-        for group, work in works:
-            group.wait(work)
-
-    @contextmanager
-    def whole_shapes(self) -> Iterator[None]:
-        """Give every parameter its whole shape, with no memory behind it where only a slice is held."""
-        sliced = self.flats if self._zero == 3 else []
-        for flat in sliced:
-            nothing = flat.own.new_full((), torch.nan if flat.own.is_floating_point() else 0)
-            flat.set_data([nothing.expand(info.shape) for info in flat.infos])
-        try:
-            yield
-        finally:
-            for flat in sliced:
-                flat.set_data(None)
+def flatten_weights(
+    buckets: Sequence[Bucket], parameters: dict[str, nn.Parameter], groups: Sequence[Group], zero: int, share: bool
+) -> list[FlatWeights]:
+    """Move `parameters` into their buckets. Collective."""
+    wholes: Sequence[Tensor | None] = [None] * len(buckets)
+    if zero == 0:
+        wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=groups[0].device) for bucket in buckets]
+    elif zero < 3 or share:
+        allocate = Group.empty if zero < 3 else Group.empty_shared
+        wholes = allocate_buffers(buckets, groups, lambda bucket: bucket.kind.dtype, allocate)
+    return [
+        FlatWeights(bucket, parameters, groups[bucket.kind.group], zero, whole)
+        for bucket, whole in zip(buckets, wholes, strict=True)
+    ]

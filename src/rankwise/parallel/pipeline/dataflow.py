@@ -3,7 +3,6 @@
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.distributed import rng
-from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.group import Group
 from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
 from rankwise.module_state import preserved
@@ -34,11 +32,6 @@ _RANDOM = ("random",)  # the origin of random draws: neither a slot nor a weight
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class _AllSlots:
-    def __contains__(self, slot: object) -> bool:
-        return True
-
-
 class _TracedStageForward(StageForward):
     """Runs two analyses over the operators of a stage.
 
@@ -50,7 +43,7 @@ class _TracedStageForward(StageForward):
     """
 
     def __init__(self, units: Units, stage: Stage, received: Tape, placeholders: Mapping[Tensor, str]) -> None:
-        super().__init__(units, stage, received, _AllSlots())
+        super().__init__(units, stage, received, live=None)
         self.needed: set[Any] = set()
         weights = [(weight, name) for name, weight in units.structure.model.named_parameters()]
         self._origins = WeakIdKeyDictionary({tensor: {name} for tensor, name in [*placeholders.items(), *weights]})
@@ -179,11 +172,9 @@ def find_live_slots(
             if not stage.is_last:
                 p2p.send(Action("F", stage.index, 0), result)
         p2p.finish()
-    needs = {stage: read for found in group.all_gather_object(needs) for stage, read in found.items()}
-    try:
-        on_all_ranks(partial(_report, failure, group.rank), group)
-    except RankwiseError as first:
-        failure = failure or first
+    found = group.all_gather_object((needs, failure and _picklable(failure, group.rank)))
+    needs = {stage: read for each, _ in found for stage, read in each.items()}
+    failure = failure or next((error for _, error in found if error), None)
     if not isinstance(failure, UnsupportedError):  # a placeholder in place of a weight may be why the forward failed
         _refuse_misplaced(units, stages, needs)
     if failure is not None:
@@ -191,12 +182,10 @@ def find_live_slots(
     return [{slot for later in stages[stage.index + 1 :] for slot in needs[later.index]} for stage in stages]
 
 
-def _report(failure: Exception | None, rank: int) -> None:
-    """Raise `failure` as an error that can be sent to other ranks."""
+def _picklable(failure: Exception, rank: int) -> RankwiseError:
     if isinstance(failure, UnsupportedError):
-        raise failure
-    if failure is not None:
-        raise TrainingError(f"The model's forward failed on pipeline rank {rank}: {failure!r}")
+        return failure
+    return TrainingError(f"The model's forward failed on pipeline rank {rank}: {failure!r}")
 
 
 def _refuse_misplaced(units: Units, stages: Sequence[Stage], needs: Needs) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,14 +22,6 @@ WeightPass = Callable[[list[str], list[str]], AbstractContextManager[Any]]
 ActionContext = Callable[[Action], AbstractContextManager[Any]]
 
 
-@dataclass
-class _Graph:
-    """The two ends of a forward pass. Holding edges and not outputs lets the outputs be freed once they are sent."""
-
-    inputs: list[Tensor]
-    outputs: list[GradientEdge]
-
-
 class Executor:
     """One step on one rank."""
 
@@ -39,7 +30,8 @@ class Executor:
     ) -> None:
         self._stages, self._actions, self._p2p = stages, actions, p2p
         self._run_stage, self._weight_pass = forward, weight_pass
-        self._graphs: dict[tuple[int, int], _Graph] = {}
+        # The inputs and outputs of each forward. Holding edges lets the outputs be freed once they are sent.
+        self._graphs: dict[tuple[int, int], tuple[list[Tensor], list[GradientEdge]]] = {}
         self._stores = {action[1:]: WeightGradStore() for action in actions if action.kind == "W"}
         self._passes_left = Counter(action.stage for action in actions if action.kind == "B")
         self._losses: list[Tensor] = []
@@ -76,20 +68,20 @@ class Executor:
             self._p2p.send(action, result)
             outputs = _differentiable(result)
         if torch.is_grad_enabled():
-            graph = self._graphs[action[1:]] = _Graph(_differentiable(tape), list(map(get_gradient_edge, outputs)))
-            for leaf in graph.inputs:  # the stage ran on copies, so these need only collect gradients
+            inputs, _ = self._graphs[action[1:]] = _differentiable(tape), list(map(get_gradient_edge, outputs))
+            for leaf in inputs:  # the stage ran on copies, so these need only collect gradients
                 leaf.data = leaf.new_empty(()).expand(leaf.shape)
 
     def _backward(self, action: Action, gradients: list[Tensor | None]) -> None:
-        graph, store = self._graphs.pop(action[1:]), self._stores.get(action[1:])
+        (inputs, outputs), store = self._graphs.pop(action[1:]), self._stores.get(action[1:])
         with self._completing(action.stage) if store is None else nullcontext():
             if self._stages[action.stage].is_last:
-                gradients = [torch.ones_like(self._losses[-1]) for _ in graph.outputs]
-            pairs = [(edge, grad) for edge, grad in zip(graph.outputs, gradients, strict=True) if grad is not None]
+                gradients = [torch.ones_like(self._losses[-1]) for _ in outputs]
+            pairs = [(edge, grad) for edge, grad in zip(outputs, gradients, strict=True) if grad is not None]
             if pairs:
                 torch.autograd.backward([edge for edge, _ in pairs], [grad for _, grad in pairs])
             if action.stage:
-                self._p2p.send(action, [tensor.grad for tensor in graph.inputs])
+                self._p2p.send(action, [tensor.grad for tensor in inputs])
         if store is not None:
             store.flush()
 

@@ -20,8 +20,7 @@ _LENGTH = struct.Struct("q")
 class _Message(NamedTuple):
     pickled: bytes
     tensors: list[Tensor]
-    metas: list[TensorMeta]
-    needs_grad: list[bool]
+    metas: list[tuple[TensorMeta, bool]]  # with whether each requires a gradient
     works: list[Any]
     acks: list[Action]
 
@@ -56,16 +55,16 @@ class P2P:
     def send(self, action: Action, contents: Any) -> None:
         """Start sending any object with tensors in it to the stage that follows `action`."""
         pickled, tensors = pack(contents)
-        needs_grad, tensors = [tensor.requires_grad for tensor in tensors], [tensor.detach() for tensor in tensors]
-        metas, peer = list(map(TensorMeta.of, tensors)), self._destination(action)
+        metas = [(TensorMeta.of(tensor), tensor.requires_grad) for tensor in tensors]
+        tensors, peer = [tensor.detach() for tensor in tensors], self._destination(action)
         if peer is None or peer == self._group.rank:
-            self._arrived[action] = _Message(pickled, tensors, metas, needs_grad, [], [])
+            self._arrived[action] = _Message(pickled, tensors, metas, [], [])
             return
         while self._is_ordered and self._expected and self._positions[self._expected[0]] < self._positions[action]:
             self._start_receiving(self._expected[0])
         # Gloo cannot say whether a send is over. An ack lets the sender free its buffer without risking a wait.
         acks, self._to_ack[peer] = self._to_ack[peer], []
-        buffers = _frame(pickle.dumps((pickled, metas, needs_grad, acks)))
+        buffers = _frame(pickle.dumps((pickled, metas, acks)))
         device = self._group.p2p_device
         buffers += [each.to(TensorMeta.of(each).placement(device)).contiguous() for each in tensors if each.numel()]
         self._unacked[action] = [(self._group.send(buffer, peer), buffer) for buffer in buffers]
@@ -83,7 +82,7 @@ class P2P:
         self._release(message.acks)
         tensors = [
             tensor.to(meta.placement(self._group.device)).requires_grad_(needs_grad)
-            for tensor, meta, needs_grad in zip(message.tensors, message.metas, message.needs_grad, strict=True)
+            for tensor, (meta, needs_grad) in zip(message.tensors, message.metas, strict=True)
         ]
         return unpack(message.pickled, tensors)
 
@@ -101,10 +100,10 @@ class P2P:
         header = self._read(_HEADER_BYTES, peer)
         if (overflow := _LENGTH.size + _LENGTH.unpack_from(header)[0] - _HEADER_BYTES) > 0:
             header += self._read(overflow, peer)
-        pickled, metas, needs_grad, acks = pickle.loads(header[_LENGTH.size :])
-        tensors = [meta.empty(self._group.p2p_device) for meta in metas]
+        pickled, metas, acks = pickle.loads(header[_LENGTH.size :])
+        tensors = [meta.empty(self._group.p2p_device) for meta, _ in metas]
         works = [self._group.recv(tensor, peer) for tensor in tensors if tensor.numel()]
-        self._arrived[action] = _Message(pickled, tensors, metas, needs_grad, works, acks)
+        self._arrived[action] = _Message(pickled, tensors, metas, works, acks)
 
     def _read(self, count: int, peer: int) -> bytearray:
         data = bytearray(count)

@@ -55,7 +55,9 @@ def partition_model(
     if isinstance(schedule, str) and (ranks == 1 or schedule != "auto"):
         schedule = named("1f1b" if ranks == 1 else schedule, ranks, microbatches)
     if isinstance(schedule, Schedule) and len(schedule.stage_ranks) == 1:
-        return _single_stage(model, plan, schedule)
+        count = 0 if plan.blocks is None else len(_compat.own_modules(model.get_submodule(plan.blocks)))
+        names = tuple(name for name, _ in model.named_parameters())
+        return Partition([Stage(0, 0, range(count), names, is_last=True)], schedule, Costs())
     structure = ModelStructure(model, plan)
     work = structure.work()
     stage_ranks = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_stage_ranks(work, ranks)
@@ -79,12 +81,6 @@ def _check_request(ranks: int, schedule: str | Schedule, microbatches: int, memo
         )
     if memory_limit is not None and schedule != "auto":
         raise InputError("A memory limit guides the search of schedule 'auto'. Drop the limit, or use auto.")
-
-
-def _single_stage(model: nn.Module, plan: Plan, schedule: Schedule) -> Partition:
-    blocks = range(0 if plan.blocks is None else len(_compat.own_modules(model.get_submodule(plan.blocks))))
-    names = tuple(name for name, _ in model.named_parameters())
-    return Partition([Stage(0, 0, blocks, names, is_last=True)], schedule, Costs())
 
 
 def _automatic_stage_ranks(work: Sequence[int], ranks: int) -> tuple[int, ...]:

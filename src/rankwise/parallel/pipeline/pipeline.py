@@ -38,6 +38,7 @@ class Pipeline:
     that must run the same schedule, such as the data- and tensor-parallel copies of this pipeline.
 
     Attributes:
+        stages: all stages, with the rank and the blocks of each.
         blocks: the blocks held here.
         stage_parameters: the names of the parameters of each stage held here.
         modules: the modules held here, and whether this rank owns each one's buffers and extra state.
@@ -83,18 +84,9 @@ class Pipeline:
             self._placeholders = drop_other_stages(structure, self.blocks, names, group.device)
 
     def _set_partition(self, partition: Partition) -> None:
-        self._partition = partition
+        self._partition, self.schedule, self.stages = partition, partition.schedule, partition.stages
         ends = {span.action: span.end for row in simulate(self.schedule, partition.costs).spans for span in row}
         self._order = sorted(self.schedule.order, key=ends.__getitem__)
-
-    @property
-    def schedule(self) -> Schedule:
-        return self._partition.schedule
-
-    @property
-    def stages(self) -> Sequence[Stage]:
-        """All stages, with the rank and the blocks of each."""
-        return self._partition.stages
 
     @property
     def wait_seconds(self) -> float:

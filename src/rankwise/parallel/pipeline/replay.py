@@ -10,7 +10,7 @@ stage reads. The others are replayed as NaN-filled placeholders.
 import pickle
 from collections.abc import Callable, Container, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,9 @@ class Units:
 
     def __init__(self, structure: ModelStructure, device: torch.device) -> None:
         self.structure, self.device = structure, device
-        stateful = [(name, module) for name, module in structure.outer if _has_state(module)]
+        stateful = [
+            (name, m) for name, m in structure.outer if isinstance(m, nn.Dropout) or m.state_dict(keep_vars=True)
+        ]
         self.names = {module: name for name, module in reversed([*structure.blocks, *stateful])}
         self.blocks = {block for _, block in structure.blocks}
 
@@ -60,14 +62,10 @@ class Units:
         return patch.intercepted(self.names, handle)
 
 
-def _has_state(module: nn.Module) -> bool:
-    return isinstance(module, nn.Dropout) or bool(module.state_dict(keep_vars=True))
-
-
 class StageForward:
-    """One microbatch's forward through one stage. `live` are the slots that later stages read."""
+    """One microbatch's forward through one stage. `live` are the slots that later stages read; None keeps all."""
 
-    def __init__(self, units: Units, stage: Stage, received: Tape, live: Container[Slot]) -> None:
+    def __init__(self, units: Units, stage: Stage, received: Tape, live: Container[Slot] | None) -> None:
         self.units, self.stage, self._received, self._live = units, stage, received, live
         self.tape = [call._replace(tensors=self._drop_dead(at, call.tensors)) for at, call in enumerate(received)]
         self._replayed = self._blocks_seen = 0
@@ -105,7 +103,8 @@ class StageForward:
         before = [_mutation_key(argument) for argument in arguments]
         output = self._compute(name, call, args, kwargs)
         ends = is_block and self._blocks_seen == self.stage.blocks.stop
-        self._record(name, (output, _changes(arguments, before)), may_change=not ends)
+        changes = {place: each for place, each in enumerate(arguments) if _mutation_key(each) != before[place]}
+        self._record(name, (output, changes), may_change=not ends)
         if ends:
             self._end()
         return output
@@ -153,18 +152,16 @@ class StageForward:
         return [tensor.clone() if may_change and isinstance(tensor, Tensor) else tensor for tensor in kept]
 
     def _drop_dead(self, call: int, tensors: Sequence[Tensor | TensorMeta]) -> list[Tensor | TensorMeta]:
-        return [
-            TensorMeta.of(tensor) if _can_drop(tensor) and (call, number) not in self._live else tensor
-            for number, tensor in enumerate(tensors)
-        ]
+        """Integers have no NaN that would show a placeholder's use, so they are always sent."""
+        kept = list(tensors)
+        for number, tensor in enumerate(tensors):
+            is_dead = self._live is not None and (call, number) not in self._live
+            if is_dead and isinstance(tensor, Tensor) and tensor.is_floating_point():
+                kept[number] = TensorMeta.of(tensor)
+        return kept
 
     def _end(self) -> NoReturn:
         raise patch.StopForward
-
-
-def _can_drop(tensor: Tensor | TensorMeta) -> TypeGuard[Tensor]:
-    """Integers have no NaN that would show a placeholder's use, so they are always sent."""
-    return isinstance(tensor, Tensor) and tensor.is_floating_point()
 
 
 def _mutation_key(argument: Any) -> Any:
@@ -174,10 +171,6 @@ def _mutation_key(argument: Any) -> Any:
     if isinstance(argument, MutableMapping):
         return [(key, id(value), _mutation_key(value)) for key, value in argument.items()]
     return [(id(value), _mutation_key(value)) for value in argument] if isinstance(argument, list) else None
-
-
-def _changes(arguments: list[Any], before: list[Any]) -> dict[int, Any]:
-    return {place: argument for place, argument in enumerate(arguments) if _mutation_key(argument) != before[place]}
 
 
 def _overwrite(argument: Any, contents: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +22,6 @@ _BLOCK_OVERHEAD = 1.1  # attention, norms and activations, which have few weight
 
 def is_within(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
-
-
-class _Placed(NamedTuple):
-    name: str
-    module: nn.Module
-    tensor: Tensor
-    place: str
 
 
 class ModelStructure:
@@ -52,7 +45,12 @@ class ModelStructure:
             for name, module in self._modules.items()
             if not is_within(name, self._path) and not is_within(self._path, name)
         ]
-        self._placed = list(self._place_tensors())
+        self._check_places()
+        self._placed = [
+            (module, parameter, self._place(full_name, default))
+            for name, module, default in self._outside_blocks()
+            for full_name, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False)
+        ]
 
     def _find_list(self, path: str | None) -> str:
         if path is None and isinstance(self.model, nn.Sequential):
@@ -85,15 +83,6 @@ class ModelStructure:
         named = [given for given in self.plan.pp if is_within(name, given)]
         return self.plan.pp[max(named, key=len)] if named else default
 
-    def _place_tensors(self) -> Iterator[_Placed]:
-        """Each parameter and buffer outside the blocks, under each of its names, with the place where it is used."""
-        self._check_places()
-        for name, module, default in self._outside_blocks():
-            for key, tensor in {**_compat.own_parameters(module), **_compat.own_buffers(module)}.items():
-                full_name = f"{name}.{key}".lstrip(".")
-                if tensor is not None:
-                    yield _Placed(full_name, module, tensor, self._place(full_name, default))
-
     def _check_places(self) -> None:
         known = self._modules.keys() | dict(self.model.named_parameters(remove_duplicate=False)).keys()
         for name, place in self.plan.pp.items():
@@ -103,11 +92,7 @@ class ModelStructure:
                 raise InputError(f"Plan.pp puts {name!r} on {place!r}. Use one of {', '.join(PLACES)}.")
 
     def _uses(self, *places: str) -> list[tuple[nn.Module, nn.Parameter]]:
-        return [
-            (module, tensor)
-            for _, module, tensor, place in self._placed
-            if place in places and isinstance(tensor, nn.Parameter)
-        ]
+        return [(module, parameter) for module, parameter, place in self._placed if place in places]
 
     def outer_parameters(self, first: bool, last: bool) -> list[nn.Parameter]:
         """The parameters outside the blocks that a stage needs, by whether it is the first, the last or neither."""

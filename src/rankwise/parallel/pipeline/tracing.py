@@ -37,7 +37,7 @@ class _TraceMode(TorchDispatchMode):
 
 @contextmanager
 def tracing(observe: Observer) -> Iterator[None]:
-    """UnitResult `observe(operator, inputs, outputs)` after each operator. Compiled code runs uncompiled meanwhile."""
+    """Call `observe(operator, inputs, outputs)` after each operator. Compiled code runs uncompiled meanwhile."""
     with torch.compiler.set_stance("force_eager"), _TraceMode(observe):
         yield
 

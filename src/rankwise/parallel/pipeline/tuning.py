@@ -18,15 +18,9 @@ _WORTHWHILE = 0.995  # a candidate must beat the best step time by this factor
 
 @dataclass(frozen=True)
 class ScheduleTuner:
-    """Finds schedules for one cut of a model.
+    """Finds schedules for one cut of a model, which gives each stage its blocks and its rank."""
 
-    Attributes:
-        work: the estimate before the blocks, for each block, and after the blocks.
-        stage_blocks: the blocks of each stage.
-        stage_ranks: the rank of each stage.
-    """
-
-    work: Sequence[int]
+    work: Sequence[int]  # the estimate before the blocks, for each block, and after the blocks
     stage_blocks: Sequence[range]
     stage_ranks: tuple[int, ...]
     microbatches: int

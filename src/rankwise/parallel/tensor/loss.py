@@ -63,7 +63,9 @@ class _Head:
             trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
             hidden = hidden.clone()  # the model may change it in place before the matmul runs
             call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
-            description = self._describe_matmul(hidden)
+            weight, bias = self._module.weight, self._module.bias
+            dtype = autocast if autocast and weight.dtype != torch.float64 else weight.dtype
+            description = Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
 
             def finish(source: Tensor) -> Tensor:
                 return self._gathered(local(source))
@@ -77,12 +79,6 @@ class _Head:
     def _gathered(self, local: Tensor) -> Tensor:
         group = self.vocabulary.group
         return gather_from_tp_region(local, group, self.vocabulary.size) if group.size > 1 else local
-
-    def _describe_matmul(self, hidden: Tensor) -> Logits:
-        weight, bias, device = self._module.weight, self._module.bias, hidden.device.type
-        casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-        dtype = torch.get_autocast_dtype(device) if casts else weight.dtype
-        return Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
 
 
 def _is_checkpointed() -> bool:

@@ -37,10 +37,6 @@ class Cut:
     copied_head: int = 0
     key_value_heads: int = 0
 
-    @property
-    def length(self) -> int:
-        return sum(stop - start for start, stop in self.ranges)
-
 
 def even_range(count: int, rank: int, size: int) -> Range:
     base, extra = divmod(count, size)

@@ -18,9 +18,7 @@ from torch import Tensor
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
-from rankwise.parallel.tensor.mappings import (
-    Transform,
-)
+from rankwise.parallel.tensor.mappings import Transform
 
 _ELEMENTWISE = frozenset({"mul", "rmul", "div", "truediv", "tanh", "float", "to", "contiguous"})
 _RESHAPES = frozenset({"view", "reshape", "flatten"})

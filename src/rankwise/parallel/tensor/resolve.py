@@ -163,8 +163,8 @@ class _Resolver:
         dim %= len(shape)
         heads = next((self.resolved.heads[owner] for owner in ancestors(name) if owner in self.resolved.heads), None)
         if split.style not in ("colwise", "rowwise"):
-            cut = cut_features(name, shape[dim], dim, Split(split.style), self.rank, self.size)
-        elif heads:
+            heads, split = None, Split(split.style)
+        if heads:
             cut = cut_heads(name, shape[dim], dim, split, heads, self.rank, self.size)
         else:
             cut = cut_features(name, shape[dim], dim, split, self.rank, self.size)

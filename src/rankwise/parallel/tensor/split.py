@@ -79,9 +79,7 @@ def _substitute_parameters(model: nn.Module, resolved: ResolvedPlan, group: Grou
         GRAD_ALLREDUCE: partial(copy_to_tp_region, group=group),
         "added_once": partial(keep_on_first_tp_rank, group=group),
     }
-    transforms: dict[str, Transform] = {
-        name: by_style[style] for name, style in resolved.replicas.items() if style in by_style
-    }
+    transforms = {name: by_style[style] for name, style in resolved.replicas.items() if style in by_style}
     transforms |= {
         name: partial(copy_kv_head_to_tp_region, group=group, cut=cut)
         for name, cut in resolved.cuts.items()
