@@ -74,6 +74,10 @@ def as_list(parts: Parts) -> list[Tensor]:
     return parts if isinstance(parts, list) else [parts]
 
 
+def map_parts(function: Callable[[Tensor], Tensor], parts: Parts) -> Parts:
+    return [function(part) for part in parts] if isinstance(parts, list) else function(parts)
+
+
 def split_by_peer(call: Call, output: Parts, input: Parts, rank: int, size: int) -> tuple[list[Tensor], list[Tensor]]:
     """Flat views of what this rank receives from each rank, and of what it sends to each. Some may be empty."""
     nothing = (as_list(input) or as_list(output))[0].new_empty(0)
@@ -120,13 +124,9 @@ def unpack(view: Tensor, packed: Tensor) -> None:
 def run_packed(
     collective: Callable[[Call, Parts, Parts], None], rank: int, call: Call, output: Parts, input: Parts
 ) -> None:
-    packed_output = _pack_parts(output)
-    collective(call, packed_output, packed_output if input is output else _pack_parts(input))
+    packed_output = map_parts(pack, output)
+    collective(call, packed_output, packed_output if input is output else map_parts(pack, input))
     if call.kind == (Kind.BROADCAST if rank == call.root else Kind.REDUCE):
         return  # only read, so it may be a view that cannot be written, such as an expanded one
     for view, packed in zip(as_list(output), as_list(packed_output), strict=True):
         unpack(view, packed)
-
-
-def _pack_parts(parts: Parts) -> Parts:
-    return [pack(part) for part in parts] if isinstance(parts, list) else pack(parts)

@@ -36,14 +36,20 @@ def make_header(call: Call, output: Parts, input: Parts, rank: int, size: int) -
     return Header(call.opcode, sum(part.nbytes for part in counted), receives, sends)
 
 
-def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchError | None:
-    """Compare every rank's header. `ranks` are their world ranks."""
+def mismatched_collective(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchError:
+    """Name the culprits among headers that do not fit. `ranks` are their world ranks."""
     calls = [header.describe(ranks) for header in headers]
     minority = outvoted(dict(enumerate(calls)))
     call = Call.from_opcode(headers[0].opcode)
     if call.kind == Kind.ALL_REDUCE or any(header.opcode != call.opcode for header in headers):
         culprits, detail = minority, ""
-    elif pairs := _unequal_pairs(headers):
+    else:
+        pairs = [
+            (sender, receiver)
+            for sender, header in enumerate(headers)
+            for receiver, nbytes in enumerate(header.sends)
+            if nbytes != headers[receiver].receives[sender]
+        ]
         sender, receiver = pairs[0]
         sent, wanted = headers[sender].sends[receiver], headers[receiver].receives[sender]
         suspects = set.intersection(*map(set, pairs)) or set.union(*map(set, pairs))
@@ -52,10 +58,6 @@ def find_mismatch(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchEr
             f"\nrank {ranks[sender]} sends {sent // call.dtype.itemsize} elements "
             f"to rank {ranks[receiver]}, which expects {wanted // call.dtype.itemsize}."
         )
-    else:
-        return None
-    if not culprits:
-        return None
     blamed = [ranks[culprit] for culprit in culprits]
     listing = "".join(f"\n  rank {rank}: {text}" for rank, text in zip(ranks, calls, strict=True))
     rule = "Every rank of a group must make the same calls in the same order."
@@ -80,12 +82,3 @@ def mismatched_message(tag: int, sender: int, sent: Header, receiver: int, wante
         f"\n  rank {receiver}: recv({describe_message(wanted)})"
     )
     return MismatchError(message, [sender, receiver])
-
-
-def _unequal_pairs(headers: Sequence[Header]) -> list[tuple[int, int]]:
-    return [
-        (sender, receiver)
-        for sender, header in enumerate(headers)
-        for receiver, nbytes in enumerate(header.sends)
-        if nbytes != headers[receiver].receives[sender]
-    ]

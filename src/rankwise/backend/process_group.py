@@ -22,7 +22,7 @@ from rankwise.backend import NAME
 from rankwise.backend.calls import Kind, Parts, Place, as_list, make_call
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.routes import Routes
-from rankwise.backend.shm.fastpath import make_fast_path, make_p2p_fast_paths
+from rankwise.backend.shm.fastpath import make_fast_paths
 from rankwise.backend.work import Work, refuse_forked_child
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.limits import raise_open_file_limit
@@ -59,8 +59,8 @@ class ProcessGroupRankwise(dist.ProcessGroup):
             self._register_backend(torch.device(device), self.BackendType.GLOO, self.routes.gloo)
         self._set_default_backend(self.BackendType.GLOO)
         self.oversubscribed = getattr(self.routes.host, "oversubscribed", False)
-        self._fast_path, self._finished = make_fast_path(self.routes.host, self.routes.sequencer), Work([])
-        self._try_send, self._try_recv = make_p2p_fast_paths(self.routes.host)
+        self._fast_path, self._try_send, self._try_recv = make_fast_paths(self.routes.host, self.routes.sequencer)
+        self._finished = Work([])
         self._close = weakref.finalize(self, _close, self.routes)
         # A child never frees the group: the destructors of Gloo and the store would take down what the parent uses.
         # The reference is taken before the fork, since any earlier handler in the child may start a collection.

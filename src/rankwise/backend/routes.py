@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from rankwise.backend.errors import warn_once
 from rankwise.backend.gloo import connect_gloo
 from rankwise.backend.internode.transport import InternodeTransport
 from rankwise.backend.rendezvous import Rendezvous
-from rankwise.backend.sequencer import Sequencer
+from rankwise.backend.sequencer import Job, Sequencer
 from rankwise.backend.shm.connect import connect
 from rankwise.backend.transport import Transport
 from rankwise.backend.work import Work
@@ -42,7 +43,10 @@ class Routes:
         if topology.fallback_reason and rendezvous.rank == 0:
             warn_once(f"rankwise is using Gloo, since shared memory cannot be had. {topology.fallback_reason}")
         self.sequencer = Sequencer(self.host.watchdog.late_ranks)
-        self._rendezvous, self._hosts = rendezvous, topology.hosts
+        rank, ranks, hosts = rendezvous.rank, rendezvous.ranks, topology.hosts
+        leaders = [leader for _, leader in sorted((member, host[0]) for host in hosts for member in host)]
+        self._bootstrap = Bootstrap(self.host, self.host.collective, rendezvous.store, rank, ranks, leaders)
+        self._strided = partial(run_packed, self.host.collective, rank)
         self._cuda: CudaRoute | None = None
         self._making_cuda = threading.Lock()
         self._finished = Work([])
@@ -54,6 +58,7 @@ class Routes:
         return f"{self.host.name}; CUDA tensors: {choice.name}" if choice else self.host.name
 
     def start(self, call: Call, output: Parts, input: Parts, asynchronous: bool, result: list[Tensor]) -> dist.Work:
+        job: Job
         if not call.place and is_packed(output) and (input is output or is_packed(input)):
             job = self.host.collective
         elif call.place == Place.CUDA:
@@ -78,7 +83,7 @@ class Routes:
 
     def cuda(self, *tensors: Tensor) -> CudaRoute:
         with self._making_cuda:
-            self._cuda = self._cuda or CudaRoute(Device(tensors[0].device), self._bootstrap(), self.sequencer)
+            self._cuda = self._cuda or CudaRoute(Device(tensors[0].device), self._bootstrap, self.sequencer)
         for tensor in tensors:
             if tensor.device != self._cuda.device.place:
                 raise InputError(
@@ -98,19 +103,12 @@ class Routes:
         if abort:
             self.host.abort()
         self.sequencer.close()
-        if self._cuda:
-            self._cuda.finish()
+        if self._cuda:  # complete what has been started, while the host's transport is still open
+            self._cuda.p2p.flush()
+            self._cuda.tracker.close()
         self.host.close()
         if self._cuda:
             self._cuda.p2p.close()
-
-    def _bootstrap(self) -> Bootstrap:
-        rendezvous, leaders = self._rendezvous, {rank: host[0] for host in self._hosts for rank in host}
-        in_order = [leaders[rank] for rank in sorted(leaders)]
-        return Bootstrap(self.host, self.host.collective, rendezvous.store, rendezvous.rank, rendezvous.ranks, in_order)
-
-    def _strided(self, call: Call, output: Parts, input: Parts) -> None:
-        run_packed(self.host.collective, self._rendezvous.rank, call, output, input)
 
     def _sparse(self, call: Call, output: Parts, input: Parts) -> None:
         if call.kind != Kind.ALL_REDUCE or not isinstance(output, Tensor):

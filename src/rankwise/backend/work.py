@@ -73,7 +73,7 @@ class Work(dist.Work):
         return self.done
 
     def is_success(self) -> bool:
-        return self.error is None
+        return self.exception() is None
 
     def exception(self) -> Any:
         return self.error
@@ -114,6 +114,15 @@ class ThreadWork(Work):
             super().finish(error)
         finally:
             self._ended.set()
+
+    def run(self, job: Callable[[], object]) -> None:
+        """Do the job, and finish with what it raises."""
+        try:
+            job()
+        except BaseException as error:
+            self.finish(error)
+        else:
+            self.finish()
 
 
 class ThreadPool:

@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from rankwise.backend.calls import Call, Kind
 from rankwise.backend.cuda.bootstrap import Bootstrap, IpcUnavailable
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.ipc import Ipc, connect_and_test
@@ -19,9 +18,6 @@ class TransportChoice(NamedTuple):
     @property
     def name(self) -> str:
         return self.usual.name if self.usual is self.for_copies else f"{self.usual.name} + {self.for_copies.name}"
-
-    def transport_for(self, call: Call) -> CudaTransport:
-        return self.for_copies if call.kind in (Kind.ALL_GATHER, Kind.BROADCAST) else self.usual
 
 
 def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: bool = False) -> TransportChoice:

@@ -126,65 +126,61 @@ def connect_and_test(ipc: Ipc, reduces: bool) -> None:
     with device.on(device.new_stream()):  # one that can be left behind if it stalls
         exports = bootstrap.gather_or_raise(ipc.export)
         bootstrap.gather_or_raise(lambda: ipc.attach(exports))
-        test = _SelfTest(ipc, reduces)
-        for stage in (test.queue, test.name_stalled_link, test.check_finished, test.check_copies, test.check_sum):
-            bootstrap.gather_or_raise(stage)
+        _self_test(ipc, reduces)
 
 
-class _SelfTest:
-    def __init__(self, ipc: Ipc, reduces: bool) -> None:
-        self._ipc, self._reduces, self._stream = ipc, reduces, ipc.device.current_stream()
-        self._rank, self._ranks = ipc.bootstrap.rank, ipc.bootstrap.ranks
-        self._own_name = f"rank {self._ranks[self._rank]}"
-        self._rounds: list[tuple[Tensor, Tensor]] = []  # what an all-gather should give, and what it gave
-        self._sum: Tensor | None = None
+def _self_test(ipc: Ipc, reduces: bool) -> None:
+    stream, rank, ranks = ipc.device.current_stream(), ipc.bootstrap.rank, ipc.bootstrap.ranks
+    own, size = f"rank {ranks[rank]}", len(ranks)
+    rounds: list[tuple[Tensor, Tensor]] = []  # what an all-gather should give, and what it gave
+    sums: list[Tensor] = []
 
-    def queue(self) -> None:
+    def queue() -> None:
         try:
-            self._queue_collectives()
-            self._ipc.barrier(IDLE)  # where the others hear of a rank that failed after the last step
+            first = 1
+            for length in (ipc.slot_bytes // 32, *[_SMALL_LENGTH] * SELF_TEST_ROUNDS):  # no value comes twice
+                wanted = torch.arange(first, first + size * length, dtype=torch.int32, device=ipc.device.place)
+                rounds.append((wanted.view(size, length), torch.zeros_like(wanted).view(size, length)))
+                first += size * length
+            ipc.trace = []
+            for wanted, got in rounds:
+                ipc.collective(make_call(Kind.ALL_GATHER, torch.int32), got, wanted[rank])
+            if reduces:
+                sums.append(total := rounds[0][0][rank].clone())
+                ipc.collective(make_call(Kind.ALL_REDUCE, torch.int32), total, total)
+            ipc.barrier(IDLE)  # where the others hear of a rank that failed after the last step
         except Abandoned:
             return
         except Exception:
-            self._ipc.bootstrap.max(BROKEN)
+            ipc.bootstrap.max(BROKEN)
             raise
 
-    def name_stalled_link(self) -> None:
-        trace, self._ipc.trace = self._ipc.trace or [], None
-        poll(self._stream.query, SELF_TEST_SECONDS, 0.002)
+    def name_stalled_link() -> None:
+        trace, ipc.trace = ipc.trace or [], None
+        poll(stream.query, SELF_TEST_SECONDS, 0.002)
         for peer, before, after in trace:
             if before.query() and not after.query():
-                raise IpcUnavailable(f"{self._link(peer)} stalled for {SELF_TEST_SECONDS:g} s in the self-test.")
+                raise broken_link(peer, f"stalled for {SELF_TEST_SECONDS:g} s")
 
-    def check_finished(self) -> None:
-        if not self._stream.query():
-            raise IpcUnavailable(f"The self-test did not finish within {SELF_TEST_SECONDS:g} s on {self._own_name}.")
+    def check_finished() -> None:
+        if not stream.query():
+            raise IpcUnavailable(f"The self-test did not finish within {SELF_TEST_SECONDS:g} s on {own}.")
 
-    def check_copies(self) -> None:
-        wrong = torch.cat([wanted != got for wanted, got in self._rounds], 1).any(1)
-        self._stream.synchronize()
+    def check_copies() -> None:
+        wrong = torch.cat([wanted != got for wanted, got in rounds], 1).any(1)
+        stream.synchronize()
         if True in (peers := wrong.tolist()):
-            raise IpcUnavailable(f"{self._link(peers.index(True))} gave wrong bytes in the self-test.")
+            raise broken_link(peers.index(True), "gave wrong bytes")
 
-    def check_sum(self) -> None:
-        if self._sum is not None:
-            wrong = (self._sum != self._rounds[0][0].sum(0, dtype=torch.int32)).any()
-            self._stream.synchronize()
+    def check_sum() -> None:
+        for total in sums:
+            wrong = (total != rounds[0][0].sum(0, dtype=torch.int32)).any()
+            stream.synchronize()
             if wrong.tolist():
-                raise IpcUnavailable(f"The self-test's all-reduce gave a wrong sum on {self._own_name}.")
+                raise IpcUnavailable(f"The self-test's all-reduce gave a wrong sum on {own}.")
 
-    def _queue_collectives(self) -> None:
-        size, first = len(self._ranks), 1
-        for length in (self._ipc.slot_bytes // 32, *[_SMALL_LENGTH] * SELF_TEST_ROUNDS):  # no value comes twice
-            wanted = torch.arange(first, first + size * length, dtype=torch.int32, device=self._ipc.device.place)
-            self._rounds.append((wanted.view(size, length), torch.zeros_like(wanted).view(size, length)))
-            first += size * length
-        self._ipc.trace = []
-        for wanted, got in self._rounds:
-            self._ipc.collective(make_call(Kind.ALL_GATHER, torch.int32), got, wanted[self._rank])
-        if self._reduces:
-            self._sum = self._rounds[0][0][self._rank].clone()
-            self._ipc.collective(make_call(Kind.ALL_REDUCE, torch.int32), self._sum, self._sum)
+    def broken_link(peer: int, fault: str) -> IpcUnavailable:
+        return IpcUnavailable(f"The link from rank {ranks[peer]} to {own} {fault} in the self-test.")
 
-    def _link(self, peer: int) -> str:
-        return f"The link from rank {self._ranks[peer]} to {self._own_name}"
+    for stage in (queue, name_stalled_link, check_finished, check_copies, check_sum):
+        ipc.bootstrap.gather_or_raise(stage)

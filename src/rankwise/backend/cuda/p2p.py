@@ -5,7 +5,6 @@ So both ends queue a direction's transfers in one order, only once both are read
 """
 
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -71,6 +70,7 @@ class CudaP2P:
         wanted, op, launched = message_header(tensor), self._tracker.begin(tensor), ThreadWork([])
         arrival = self._host.recv(envelope, None if peer is None else self._other(peer), tag)
 
+        @self._tracker.reporting_errors("recv")
         def receive() -> None:
             arrival.wait()
             source = launched.source = _compat.source_rank(arrival)
@@ -82,7 +82,7 @@ class CudaP2P:
                 direction.bootstrap.max(number)
                 direction.launch(tensor, op)
 
-        self._threads.run(lambda: launched.finish(self._attempt(receive, "recv")))
+        self._threads.run(partial(launched.run, receive))
         return StreamWork(op, launched, [tensor])
 
     def flush(self) -> None:
@@ -99,23 +99,14 @@ class CudaP2P:
     def _serve(self, direction: _Direction) -> None:
         """Launch one pending send: whichever the receiver asks for next, or any once the group has failed."""
         with direction.lock:
-            number = next(iter(direction.pending.copy()))
-
-            def send_next() -> None:
-                nonlocal number
-                number = direction.bootstrap.max(0)
-                direction.launch(*direction.pending[number][:2])
-
-            error = self._attempt(send_next, "send")
+            number, error = next(iter(direction.pending.copy())), None
+            try:
+                with self._tracker.reporting_errors("send"):
+                    number = direction.bootstrap.max(0)
+                    direction.launch(*direction.pending[number][:2])
+            except Exception as raised:
+                error = raised
             direction.pending.pop(number)[2].finish(error)
-
-    def _attempt(self, job: Callable[[], None], during: str) -> Exception | None:
-        try:
-            with self._tracker.reporting_errors(during):
-                job()
-        except Exception as error:
-            return error
-        return None
 
     def _direction(self, sender: int, receiver: int) -> _Direction:
         with self._lock:

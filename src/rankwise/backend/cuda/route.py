@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Parts, run_packed
+from rankwise.backend.calls import Call, Kind, Parts, run_packed
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.choice import TransportChoice, choose
 from rankwise.backend.cuda.device import Device
@@ -22,8 +22,8 @@ class CudaRoute:
     def __init__(self, device: Device, bootstrap: Bootstrap, sequencer: Sequencer) -> None:
         self.device, self._bootstrap, self._sequencer, self._host = device, bootstrap, sequencer, bootstrap.host
         self._stream = device.new_stream()
-        self._tracker = StreamTracker(device, bootstrap.host.watchdog)
-        self.p2p = CudaP2P(device, bootstrap, self._tracker)
+        self.tracker = StreamTracker(device, bootstrap.host.watchdog)
+        self.p2p = CudaP2P(device, bootstrap, self.tracker)
         self.choice: TransportChoice | None = None
         self._last_copy: Work | None = None
         self._finished = Work([])
@@ -32,10 +32,11 @@ class CudaRoute:
         if not self.choice:
             self._sequencer.run(self._choose, call, output, input)
         assert self.choice
-        transport, op = self.choice.transport_for(call), self._tracker.begin((output, input))
+        transport = self.choice.for_copies if call.kind in (Kind.ALL_GATHER, Kind.BROADCAST) else self.choice.usual
+        op = self.tracker.begin((output, input))
 
         def launch() -> None:
-            with self._tracker.reporting_errors(call.kind.name.lower()):
+            with self.tracker.reporting_errors(call.kind.name.lower()):
                 job = partial(run_packed, transport.collective, self._bootstrap.rank, call, output, input)
                 op.launch(self._stream, job)
 
@@ -59,13 +60,8 @@ class CudaRoute:
             launch()
         return StreamWork(op, on_host, result)
 
-    def finish(self) -> None:
-        """Complete what has been started, while the host's transport is still open."""
-        self.p2p.flush()
-        self._tracker.close()
-
     def _choose(self, call: Call, output: Parts, input: Parts) -> None:
         self._host.agree(call, output, input)
-        with self._tracker.reporting_errors("the choice of a CUDA path"), self.device.on(self._stream):
+        with self.tracker.reporting_errors("the choice of a CUDA path"), self.device.on(self._stream):
             self.choice = choose(self.device, self._bootstrap, SLOT_BYTES)
-        self._tracker.transports.update((self.choice.usual, self.choice.for_copies))
+        self.tracker.transports.update((self.choice.usual, self.choice.for_copies))

@@ -73,9 +73,6 @@ class StreamWork(Work):
     def is_completed(self) -> bool:
         return self._on_host.done and (self.exception() is not None or self._op.has_finished())
 
-    def is_success(self) -> bool:
-        return self.exception() is None
-
     def exception(self) -> BaseException | None:
         return self._on_host.error or self._op.error
 

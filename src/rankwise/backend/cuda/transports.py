@@ -1,5 +1,6 @@
 """What a transport of CUDA tensors provides, and those that use a plain copy, host memory and NCCL."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise._compat import c10d
-from rankwise.backend.calls import Call, Kind, Parts, Reduction, as_list, make_call
+from rankwise.backend.calls import Call, Kind, Parts, Reduction, as_list, make_call, map_parts
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.primitives import as_bytes, copy_unless_in_place, reduce_in_order, run_as_primitives, untracked
@@ -59,19 +60,13 @@ class ThroughHost(CudaTransport):
         self._device, self._bootstrap = device, bootstrap
 
     def collective(self, call: Call, output: Parts, input: Parts) -> None:
-        host_input = _like_on_host(input)
-        host_output = host_input if output is input else _like_on_host(output)
+        on_host = partial(torch.empty_like, device="cpu", memory_format=torch.contiguous_format)
+        host_input = map_parts(on_host, input)
+        host_output = host_input if output is input else map_parts(on_host, output)
         _copy(host_input, input)
         self._device.current_stream().synchronize()
         self._bootstrap.collective(call, host_output, host_input)
         _copy(output, host_output)
-
-
-def _like_on_host(parts: Parts) -> Parts:
-    def like(part: Tensor) -> Tensor:
-        return torch.empty(part.shape, dtype=part.dtype, device="cpu")
-
-    return [like(part) for part in parts] if isinstance(parts, list) else like(parts)
 
 
 def _copy(targets: Parts, sources: Parts) -> None:

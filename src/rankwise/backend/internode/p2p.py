@@ -29,6 +29,9 @@ class Network:
 
     def __init__(self, connections: Connections, watchdog: Watchdog[Heartbeat]) -> None:
         self.connections, self.watchdog = connections, watchdog
+        self._rank, self._ranks = watchdog.status.rank, watchdog.status.ranks
+        self._sent = count()
+        self._sending: list[PendingOp] = []
         self.threads = ThreadPool("rankwise-network")
 
     def run(self, op: PendingOp, post: Callable[[], Callable[[], object] | None]) -> None:
@@ -56,26 +59,18 @@ class Network:
     def _report(self, lost: ConnectionLost, op: PendingOp) -> None:
         self.watchdog.report_lost(op.peers if lost.peer is None else [lost.peer], op)
 
-
-class GlooP2P:
-    def __init__(self, network: Network) -> None:
-        self._network, self._connections = network, network.connections
-        self._rank, self._ranks = network.watchdog.status.rank, network.watchdog.status.ranks
-        self._sent = count()
-        self._sending: list[PendingOp] = []
-
     def send(self, tensor: Tensor, peer: int, tag: int) -> PendingOp:
         op = self._new_op("send", tensor, peer, tag)
         header, payload_tag = message_header(tensor), PAYLOAD_TAGS[next(self._sent) % len(PAYLOAD_TAGS)]
 
         def post() -> Callable[[], object]:
             envelope = torch.tensor([header.opcode, header.nbytes, payload_tag], device="cpu")
-            posted = [self._connections.send(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])]
+            posted = [self.connections.send(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])]
             if header.nbytes:
-                posted.append(self._connections.send(tensor, peer, payload_tag))
+                posted.append(self.connections.send(tensor, peer, payload_tag))
             return lambda: [message.wait() for message in posted]
 
-        self._network.run(op, post)
+        self.run(op, post)
         self._sending = [*(earlier for earlier in self._sending if not earlier.done), op]
         return op
 
@@ -84,7 +79,7 @@ class GlooP2P:
 
         def post() -> Callable[[], object]:
             envelope = torch.empty(3, dtype=torch.int64, device="cpu")
-            posted = self._connections.recv(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])
+            posted = self.connections.recv(envelope, peer, ENVELOPE_TAGS[tag - _LOWEST_TAG])
 
             def take() -> None:
                 source = op.source = posted.wait()
@@ -93,12 +88,12 @@ class GlooP2P:
                 if (sent := Header(opcode, nbytes)) != message_header(tensor):
                     raise mismatched_message(tag, self._ranks[source], sent, own, message_header(tensor))
                 if nbytes:
-                    self._connections.recv(tensor, source, payload_tag).wait()
+                    self.connections.recv(tensor, source, payload_tag).wait()
                 unpack(op.tensors[0], tensor)
 
             return take
 
-        self._network.run(op, post)
+        self.run(op, post)
         return op
 
     def flush(self) -> None:
@@ -113,7 +108,7 @@ class GlooP2P:
         if peer == self._rank:
             raise InputError(f"rank {self._ranks[peer]} cannot {verb} with itself over Gloo. Copy the tensor instead.")
         name = f"{verb}({describe_message(message_header(tensor))}, tag={tag})"
-        peers = self._connections.peers if peer is None else [peer]
-        op = PendingOp(self._network.watchdog, [tensor], peers, lambda: name)
+        peers = self.connections.peers if peer is None else [peer]
+        op = PendingOp(self.watchdog, [tensor], peers, lambda: name)
         op.any_source = peer is None
         return op

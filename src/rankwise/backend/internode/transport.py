@@ -10,10 +10,10 @@ from rankwise._compat import disable_dispatch_modes
 from rankwise.backend.calls import Call, Parts, Reduction
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.gloo import Connections, Gloo
-from rankwise.backend.headers import Header, find_mismatch, make_header
+from rankwise.backend.headers import Header, make_header, mismatched_collective
 from rankwise.backend.internode.heartbeat import Heartbeat
 from rankwise.backend.internode.hierarchical import Hierarchical
-from rankwise.backend.internode.p2p import GlooP2P, Network
+from rankwise.backend.internode.p2p import Network
 from rankwise.backend.primitives import as_bytes, run_as_primitives
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.shm.connect import Topology
@@ -40,8 +40,7 @@ class InternodeTransport:
         self._network = Network(connections, watchdog)
         self._by_host = Hierarchical(self._network, local, topology.hosts)
         self._by_rank = Hierarchical(self._network, local, [[rank] for rank in range(self._size)])
-        self._p2p = GlooP2P(self._network)
-        self.send, self.recv = self._p2p.send, self._p2p.recv
+        self.send, self.recv = self._network.send, self._network.recv
 
         def disconnect() -> None:
             # A reply proves that the peer has all that was sent before, which closing the connection could discard.
@@ -78,7 +77,7 @@ class InternodeTransport:
 
     def close(self) -> None:
         self.watchdog.status.announce_leaving()
-        self._p2p.flush()
+        self._network.flush()
         self.watchdog.abort()
         self._monitor.stop()
         self._network.threads.close()
@@ -97,9 +96,7 @@ class InternodeTransport:
         rows = row.new_empty(size, len(row))
         self._by_host.all_gather_v([as_bytes(each) for each in rows], as_bytes(row))
         headers = [Header(each[0], each[1], each[2 : 2 + size], each[2 + size :]) for each in rows.tolist()]
-        mismatch = find_mismatch(headers, self._ranks)
-        assert mismatch
-        return mismatch
+        return mismatched_collective(headers, self._ranks)
 
 
 def _hash(*facts: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from rankwise.backend.shm.files import fault_in
-from rankwise.backend.shm.kernels.records import BOUNCES, CHANNEL, OPERANDS, P2P_STATE
+from rankwise.backend.shm.kernels.records import BOUNCES, CHANNEL, LISTED, OPERANDS, P2P_STATE
 from rankwise.backend.shm.segment import Segment, SegmentStatus, check_collective
 from rankwise.backend.watchdog import Watchdog
 
@@ -66,10 +66,13 @@ class Channel:
         """Those of the last call that returned NEEDS_CHANNELS."""
         return [self._record[name].item() for name in OPERANDS]
 
-    def list_parts(self, side: int, parts: list[Tensor]) -> None:
-        """Write the spans received (side 0) or sent (side 1)."""
+    def list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:
+        """Write the spans received (side 0) or sent (side 1). Returns the address and size to give the kernel."""
+        if not parts:
+            return 0, 0
         spans = [number for part in parts for number in (part.data_ptr(), part.nbytes)]
         self._table.pack_into(self.spans.data, side * self._table.size, *spans)
+        return LISTED, sum(spans[1::2])
 
 
 class Rings:

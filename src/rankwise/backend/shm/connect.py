@@ -70,9 +70,14 @@ class _Connection:
         return gather_or_raise(work, gather, encode=lambda error: f"On rank {rank}: {error!r}", decode=_Unavailable)
 
     def _create_file(self) -> list[Any]:
-        _check_machine()
+        if os.environ.get("RANKWISE_SHARED_MEMORY") == "0":
+            raise OSError("RANKWISE_SHARED_MEMORY is 0")
+        if platform.machine() != "x86_64":
+            raise OSError(f"the kernels have been proven only on x86-64, and this is {platform.machine()}")
         self._own = self._files.enter_context(SharedFile.create())
-        return [self._own.handle, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), _world_is_oversubscribed()]
+        # A subgroup that seems to have a core for each rank still shares them with the ranks outside it.
+        oversubscribed = getattr(dist.group.WORLD, "oversubscribed", False)
+        return [self._own.handle, sorted(os.sched_getaffinity(0)), torch.get_num_threads(), oversubscribed]
 
     def _find_leader(self, earlier: list[FileHandle]) -> int:
         """The first rank whose file this rank can open, which may be itself."""
@@ -86,18 +91,6 @@ class _Connection:
     def _map_segment(self, members: list[int], channels: int) -> None:
         self._segment = Segment(self._file, members.index(self._rendezvous.rank), len(members), channels)
         self._kernels = load_kernels()
-
-
-def _world_is_oversubscribed() -> bool:
-    """A subgroup that seems to have a core for each rank still shares them with the ranks outside it."""
-    return getattr(dist.group.WORLD, "oversubscribed", False)
-
-
-def _check_machine() -> None:
-    if os.environ.get("RANKWISE_SHARED_MEMORY") == "0":
-        raise OSError("RANKWISE_SHARED_MEMORY is 0")
-    if platform.machine() != "x86_64":
-        raise OSError(f"the kernels have been proven only on x86-64, and this is {platform.machine()}")
 
 
 class _Unavailable(Exception):

@@ -29,9 +29,10 @@ FastPath = Callable[[int, Any, Parts, Parts], bool]  # (kind, options, output, i
 P2PFastPath = Callable[[torch.Tensor, int, int], Work | None]  # (tensor, peer, tag) -> its work, if it was made
 
 
-def make_fast_path(transport: Transport, sequencer: Sequencer) -> FastPath:
+def make_fast_paths(transport: Transport, sequencer: Sequencer) -> tuple[FastPath, P2PFastPath, P2PFastPath]:
+    """For collectives, for sends and for receives."""
     if not isinstance(transport, SharedMemoryTransport) or not (abi := _abi_address()):
-        return lambda *_: False
+        return lambda *_: False, lambda *_: None, lambda *_: None
     kernel, channel = load_kernels().fast_collective, transport.channel_address
     watchdog = transport.watchdog
     queue, acquire, release = sequencer.queue, sequencer.lock.acquire, sequencer.lock.release
@@ -51,14 +52,7 @@ def make_fast_path(transport: Transport, sequencer: Sequencer) -> FastPath:
             except RuntimeError:  # another thread holds the lock
                 pass
 
-    return run
-
-
-def make_p2p_fast_paths(transport: Transport) -> tuple[P2PFastPath, P2PFastPath]:
-    """For sends and for receives."""
-    if not isinstance(transport, SharedMemoryTransport) or not (abi := _abi_address()):
-        return lambda *_: None, lambda *_: None
-    return partial(transport.p2p.try_send, abi), partial(transport.p2p.try_recv, abi)
+    return run, partial(transport.p2p.try_send, abi), partial(transport.p2p.try_recv, abi)
 
 
 def _abi_address() -> int:

@@ -42,7 +42,7 @@ class Segment:
         self.rank_bytes = self._channels_offset + channels * self._channel_bytes
 
         start = PAGE + rank * self.rank_bytes
-        self._file = file
+        self.file = file
         self._storage = file.map(PAGE + size * self.rank_bytes, range(start if rank else 0, start + self.rank_bytes))
         self.failed = self._storage.data_ptr()
         # The kernel drops this lock when the process dies, reaped or not, and a forked child does not inherit it.
@@ -78,17 +78,13 @@ class Segment:
     def is_gone(self, rank: int) -> bool:
         import fcntl
 
-        if rank == self.rank or self._file.descriptor < 0:
+        if rank == self.rank or self.file.descriptor < 0:
             return False
         try:
-            fcntl.lockf(self._file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
+            fcntl.lockf(self.file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
         except (BlockingIOError, PermissionError):
             return False
         return True
-
-    def leave(self) -> None:
-        """The mapping stays until this object goes, since another thread may still be in a kernel."""
-        self._file.close()
 
 
 class SegmentStatus(PeerStatus):

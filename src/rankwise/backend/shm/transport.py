@@ -4,16 +4,15 @@ from functools import partial
 
 from torch import Tensor
 
-from rankwise.backend.calls import Call, Kind, Parts
-from rankwise.backend.errors import CollectiveError, reentered
-from rankwise.backend.headers import Header, find_mismatch
+from rankwise.backend.calls import Call, Kind, Parts, map_parts
+from rankwise.backend.errors import reentered
+from rankwise.backend.headers import Header, mismatched_collective
 from rankwise.backend.opcodes import kind_of
 from rankwise.backend.shm.channel import Channel
 from rankwise.backend.shm.kernels.compiled import Kernels
 from rankwise.backend.shm.kernels.records import (
     HEADERS_ONLY,
     IN_PLACE_BYTES,
-    LISTED,
     MISMATCHED,
     NEEDS_CHANNELS,
     OVERLAPPING,
@@ -52,13 +51,13 @@ class SharedMemoryTransport:
         if self.watchdog.failure:
             self.watchdog.check()
         if isinstance(output, list):
-            target, target_bytes = self._list_parts(0, output)
+            target, target_bytes = self._channels[0].list_parts(0, output)
         else:
             target, target_bytes = output.data_ptr(), output.nbytes
         if input is output:
             source, source_bytes = target, target_bytes
         elif isinstance(input, list):
-            source, source_bytes = self._list_parts(1, input)
+            source, source_bytes = self._channels[0].list_parts(1, input)
         else:
             source, source_bytes = input.data_ptr(), input.nbytes
         if target_bytes >= IN_PLACE_BYTES and not region and call.kind == Kind.ALL_GATHER:
@@ -73,13 +72,13 @@ class SharedMemoryTransport:
             self.give_up(call.kind, error)
             raise
         if not finished:
-            copied = [part.clone() for part in input] if isinstance(input, list) else input.clone()
-            self.collective(call, output, copied)
+            self.collective(call, output, map_parts(Tensor.clone, input))
 
     def handle_status(self, status: int) -> bool:
         """Handle a status other than FINISHED. False means that the input overlaps the output, and must be copied."""
         if status == MISMATCHED:
-            self.watchdog.fail(self._mismatch())
+            ranks = self._status.ranks
+            self.watchdog.fail(mismatched_collective([self._header_of(peer) for peer in range(len(ranks))], ranks))
         if status == REENTERED:
             self.watchdog.fail(reentered(self._status.ranks[self._status.rank]))
         if status == NEEDS_CHANNELS:
@@ -90,7 +89,6 @@ class SharedMemoryTransport:
         self.watchdog.give_up(error, Kind(kind).name.lower())
 
     def agree(self, call: Call, output: Parts, input: Parts) -> None:
-        """Compare the call with the peers', and move no data."""
         self.collective(call, output, input, HEADERS_ONLY)
 
     def abort(self) -> None:
@@ -102,13 +100,7 @@ class SharedMemoryTransport:
         self.abort()
         self.p2p.close()
         self._threads.close()
-        self._status.segment.leave()
-
-    def _list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:
-        if not parts:
-            return 0, 0
-        self._channels[0].list_parts(side, parts)
-        return LISTED, sum([part.nbytes for part in parts])
+        self._status.segment.file.close()  # the mapping stays, since another thread may still be in a kernel
 
     def _on_all_channels(self) -> None:
         """Restart a large call on every channel. This thread runs channel 0."""
@@ -119,7 +111,7 @@ class SharedMemoryTransport:
             for channel in self._channels[1:]:
                 channel.spans[:] = self._channels[0].spans
                 work = ThreadWork([])
-                self._threads.run(partial(self._run_channel, work, channel, arguments))
+                self._threads.run(partial(work.run, partial(self._kernel, channel.address, *arguments)))
                 running.append(work)
             self._kernel(self.channel_address, *arguments)
             for work in running:
@@ -130,20 +122,6 @@ class SharedMemoryTransport:
                 work.block(None)  # they must stop using the tensors before the caller frees them
             raise
 
-    def _run_channel(self, work: ThreadWork, channel: Channel, arguments: tuple[int, ...]) -> None:
-        try:
-            self._kernel(channel.address, *arguments)
-        except BaseException as error:
-            work.finish(error)
-        else:
-            work.finish()
-
-    def _mismatch(self) -> CollectiveError:
-        segment, headers = self._status.segment, []
-        for peer in range(segment.size):
-            _, header = self._status.last_collective(peer)
-            sizes = segment.spans(peer, 0)["nbytes"].reshape(2, -1)
-            headers.append(Header(*header[:2], *sizes.tolist()))
-        mismatch = find_mismatch(headers, self._status.ranks)
-        assert mismatch
-        return mismatch
+    def _header_of(self, peer: int) -> Header:
+        _, header = self._status.last_collective(peer)
+        return Header(*header[:2], *self._status.segment.spans(peer, 0)["nbytes"].reshape(2, -1).tolist())
