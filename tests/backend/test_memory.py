@@ -116,7 +116,7 @@ def test_one_process_needs_no_group():
 
 
 def streamed_outputs():
-    arena, state = Arena(60 << 20), dist.group.WORLD.routes.host._channels[0]._record
+    arena, state = Arena(60 << 20), dist.group.WORLD.routes.cpu_transport._channels[0]._record
     for place, length, streams in ((torch.clone, 2_100_003, 1), (arena, 2_100_000, 1), (torch.clone, 100_000, 0)):
         for collective in ("reduce_scatter", "all_gather", "broadcast"):
             before = state.copy()

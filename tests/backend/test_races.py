@@ -75,7 +75,7 @@ def test_random_operations_over_overlapping_subgroups_are_exact(ranks):
 
 
 def large_counters():
-    shared_memory = dist.group.WORLD.routes.host
+    shared_memory = dist.group.WORLD.routes.cpu_transport
     segment, control = shared_memory.watchdog.status.segment, dist.new_group()
     for start in (2**31 - 50, 2**32 - 50):
         shared_memory._channels[0]._record[["step", "round"]] = (start, start)
@@ -99,7 +99,7 @@ def sizes_past_32_bits():
     whole, part = torch.empty(2 * count, device="meta"), torch.empty(count, device="meta")
     for kind, output in ((Kind.ALL_REDUCE, part), (Kind.ALL_GATHER, whole)):
         with pytest.raises(dist.DistBackendError, match=f"(?s)count={2**33}.*count={2**33 + 2**32}"):
-            dist.new_group().routes.host.agree(make_call(kind, torch.float32), output, part)
+            dist.new_group().routes.cpu_transport.agree(make_call(kind, torch.float32), output, part)
 
 
 def test_sizes_that_differ_only_above_32_bits_are_told_apart(ranks):
@@ -113,7 +113,7 @@ def several_threads():
     for place in (torch.clone, arena, arena if dist.get_rank() else torch.clone):
         for collective in ("all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather_list", "all_to_all"):
             Case(collective, (1_100_003,), root=1).check(group, place, async_op=collective == "broadcast")
-    assert all(channel._record["number"] == 18 for channel in group.routes.host._channels[1:3])
+    assert all(channel._record["number"] == 18 for channel in group.routes.cpu_transport._channels[1:3])
 
     with pytest.raises(dist.DistBackendError, match="count=5"):
         dist.all_reduce(torch.ones(5 if dist.get_rank() else 1 << 21), group=group)

@@ -1,4 +1,4 @@
-"""The engine as `parallelize` drives it: meta parameters, partitions and split backward passes."""
+"""The engine as `parallelize` drives it: meta parameters, bucket scopes and split backward passes."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def build_engine(stage, **options):
     names = list(dict(model.named_parameters()))
     group = Group.world() if dist.get_world_size() > 1 else Group()
     options.update(zero=3 if stage == "gathered" else stage, share_weights=stage != "gathered", bucket_mb=0.001)
-    engine = ZeroEngine(model, group, partitions=[names[:12], names[12:]], blocks=list(model.blocks), **options)
+    engine = ZeroEngine(model, group, bucket_scopes=[names[:12], names[12:]], blocks=list(model.blocks), **options)
     start = seeded(TwoStages).state_dict()
     with engine.editing():
         for name, first, last, tensor in engine.slices:
@@ -50,10 +50,10 @@ def run_schedule(model, engine, names, schedule):
                 y = model(x, stage)
             ends[stage, microbatch] = x, loss_of(model, y) if stage else y
         elif kind == "W":
-            with engine.weight_pass(names[stage], final):
+            with engine.reducing_gradients(names[stage], final):
                 stores[stage].pop()
         else:
-            with torch.enable_grad() if "W" in schedule else engine.weight_pass(names[stage], final):
+            with torch.enable_grad() if "W" in schedule else engine.reducing_gradients(names[stage], final):
                 ends[stage, microbatch][1].backward(None if stage else ends[1, microbatch][0].grad)
             stores[stage].flush()
     engine.finish()

@@ -61,7 +61,7 @@ def trains_like_one_process():
         for step in range(2):
             optimizer.zero_grad()
             loss = loss_of(model, rank, step)
-            with engine.weight_pass(shards, shards):
+            with engine.reducing_gradients(shards, shards):
                 loss.backward()
             engine.finish()
             norm = roles.world.all_reduce(sum_of_squares(state.owned_gradients())).sqrt()

@@ -158,9 +158,9 @@ def test_a_rank_that_leaves_is_not_called_dead(ranks, hosts):
 def error_after_polling():
     group = group_on("gloo")
     for _ in range(1000):
-        assert not group.routes.host.watchdog.find_killed()
+        assert not group.routes.cpu_transport.watchdog.find_killed()
     if dist.get_rank() == 0:
-        group.routes.host.watchdog.report(rw.CollectiveError("the error"))
+        group.routes.cpu_transport.watchdog.report(rw.CollectiveError("the error"))
     return str(failure_of(dist.barrier, group))
 
 

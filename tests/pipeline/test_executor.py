@@ -130,12 +130,12 @@ def weight_passes(kind):
     pipeline = cut(model, language_plan(model), kind, 3)
 
     @contextmanager
-    def weight_pass(names, final):
+    def reducing_gradients(names, final):
         assert names in pipeline.stage_parameters and not finished.keys() & names
         yield
         finished.update({name: model.get_parameter(name).grad.clone() for name in final})
 
-    pipeline.run([share(batches(1)[0], n, 3) for n in range(3)], partial(own_loss, model), weight_pass)
+    pipeline.run([share(batches(1)[0], n, 3) for n in range(3)], partial(own_loss, model), reducing_gradients)
     torch.testing.assert_close(finished, {name: p.grad for name, p in model.named_parameters()}, atol=0, rtol=0)
 
 

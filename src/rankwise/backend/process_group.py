@@ -58,8 +58,10 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         for device in ("cpu", "cuda"):
             self._register_backend(torch.device(device), self.BackendType.GLOO, self.routes.gloo)
         self._set_default_backend(self.BackendType.GLOO)
-        self.oversubscribed = getattr(self.routes.host, "oversubscribed", False)
-        self._fast_path, self._try_send, self._try_recv = make_fast_paths(self.routes.host, self.routes.sequencer)
+        self.oversubscribed = getattr(self.routes.cpu_transport, "oversubscribed", False)
+        self._fast_path, self._try_send, self._try_recv = make_fast_paths(
+            self.routes.cpu_transport, self.routes.sequencer
+        )
         self._finished = Work([])
         self._close = weakref.finalize(self, _close, self.routes)
         # A child never frees the group: the destructors of Gloo and the store would take down what the parent uses.

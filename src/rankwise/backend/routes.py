@@ -34,19 +34,21 @@ class Routes:
         rendezvous.raise_first("files", shortage and f"rank {own} cannot make another group: {shortage}")
         topology = connect(rendezvous)
         self.gloo = connect_gloo(rendezvous)
-        self.host: Transport
+        self.cpu_transport: Transport
         if topology.transport and len(topology.hosts) == 1:
-            self.host = topology.transport
+            self.cpu_transport = topology.transport
         else:
-            self.host = InternodeTransport(self.gloo, rendezvous, topology)
-        self.gloo.watchdog = weakref.proxy(self.host.watchdog)
+            self.cpu_transport = InternodeTransport(self.gloo, rendezvous, topology)
+        self.gloo.watchdog = weakref.proxy(self.cpu_transport.watchdog)
         if topology.fallback_reason and rendezvous.rank == 0:
             warn_once(f"rankwise is using Gloo, since shared memory cannot be had. {topology.fallback_reason}")
-        self.sequencer = Sequencer(self.host.watchdog.late_ranks)
+        self.sequencer = Sequencer(self.cpu_transport.watchdog.late_ranks)
         rank, ranks, hosts = rendezvous.rank, rendezvous.ranks, topology.hosts
         leaders = [leader for _, leader in sorted((member, host[0]) for host in hosts for member in host)]
-        self._bootstrap = Bootstrap(self.host, self.host.collective, rendezvous.store, rank, ranks, leaders)
-        self._strided = partial(run_packed, self.host.collective, rank)
+        self._bootstrap = Bootstrap(
+            self.cpu_transport, self.cpu_transport.collective, rendezvous.store, rank, ranks, leaders
+        )
+        self._strided = partial(run_packed, self.cpu_transport.collective, rank)
         self._cuda: CudaRoute | None = None
         self._making_cuda = threading.Lock()
         self._finished = Work([])
@@ -55,12 +57,12 @@ class Routes:
     @property
     def name(self) -> str:
         choice = self._cuda and self._cuda.choice
-        return f"{self.host.name}; CUDA tensors: {choice.name}" if choice else self.host.name
+        return f"{self.cpu_transport.name}; CUDA tensors: {choice.name}" if choice else self.cpu_transport.name
 
     def start(self, call: Call, output: Parts, input: Parts, asynchronous: bool, result: list[Tensor]) -> dist.Work:
         job: Job
         if not call.place and is_packed(output) and (input is output or is_packed(input)):
-            job = self.host.collective
+            job = self.cpu_transport.collective
         elif call.place == Place.CUDA:
             return self.cuda(*as_list(output), *as_list(input)).start(call, output, input, asynchronous, result)
         else:
@@ -73,13 +75,13 @@ class Routes:
     def send(self, tensor: Tensor, peer: int, tag: int) -> dist.Work:
         if not tensor.is_cpu:
             return self.cuda(tensor).p2p.send(tensor, peer, tag)
-        return self.host.send(pack(tensor), peer, tag)
+        return self.cpu_transport.send(pack(tensor), peer, tag)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> dist.Work:
         if not tensor.is_cpu:
             return self.cuda(tensor).p2p.recv(tensor, peer, tag)
         packed = pack(tensor)
-        return self.host.recv(packed, peer, tag, None if packed is tensor else tensor)
+        return self.cpu_transport.recv(packed, peer, tag, None if packed is tensor else tensor)
 
     def cuda(self, *tensors: Tensor) -> CudaRoute:
         with self._making_cuda:
@@ -101,12 +103,12 @@ class Routes:
         if os.getpid() != self._process:  # in a forked child, this would close the parent's group
             return
         if abort:
-            self.host.abort()
+            self.cpu_transport.abort()
         self.sequencer.close()
         if self._cuda:  # complete what has been started, while the host's transport is still open
             self._cuda.p2p.flush()
             self._cuda.tracker.close()
-        self.host.close()
+        self.cpu_transport.close()
         if self._cuda:
             self._cuda.p2p.close()
 
@@ -114,7 +116,7 @@ class Routes:
         if call.kind != Kind.ALL_REDUCE or not isinstance(output, Tensor):
             raise UnsupportedError(f"{call.kind.name.lower()} cannot take sparse tensors. Use to_dense() first.")
         shape_only = torch.empty(output.shape, dtype=output.dtype, device="meta")
-        self.host.agree(call, shape_only, shape_only)
+        self.cpu_transport.agree(call, shape_only, shape_only)
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, call.op.name)
         self.gloo.allreduce([output], options).wait()

@@ -117,7 +117,7 @@ class Group:
             return None
         return _all_gather(whole.view(torch.uint8), own.view(torch.uint8), group=self.process_group, async_op=True)
 
-    def reduce(self, own: Tensor, whole: Tensor, average: bool) -> dist.Work | None:
+    def reduce_bucket(self, own: Tensor, whole: Tensor, average: bool) -> dist.Work | None:
         """Reduce-scatter `whole` into `own`, this rank's part of it; or all-reduce, if `own` is all of it."""
         if self.size == 1:
             if own.data_ptr() != whole.data_ptr():

@@ -23,7 +23,7 @@ from rankwise.train import model_call, weighting
 from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
 from rankwise.train.model_call import Batch, ModelCall, own_loss
 from rankwise.train.settings import Settings
-from rankwise.train.weighting import CountPredictor, Divisor, LossWeights, Observed
+from rankwise.train.weighting import CountPredictor, Divisor, LossScales, Observed
 
 Microbatch = dict[str, Any]
 ComputeLoss = Callable[[Microbatch], Tensor]
@@ -35,7 +35,7 @@ Execute = Callable[[Sequence[Microbatch], ComputeLoss], Tensor]
 class _Pass:
     """One run over the microbatches."""
 
-    weights: LossWeights
+    weights: LossScales
     whole_loads: list[Tensor] | None = None
     """The global batch's expert load, for each balancing loss."""
     is_eager: bool = False
@@ -108,7 +108,7 @@ class Objective:
         pipeline.check({"batch": batch, "row": 0}, partial(self._loss, state))
 
     def _new_pass(self, sizes: Tensor, counts: Tensor, fixed: bool) -> _Pass:
-        return _Pass(LossWeights(sizes, counts, fixed, self.plan.loss is not None))
+        return _Pass(LossScales(sizes, counts, fixed, self.plan.loss is not None))
 
     def _prepare(self, batch: Batch) -> tuple[list[Microbatch], Tensor, Tensor]:
         """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""

@@ -99,7 +99,7 @@ def parallelize(
         roles.gradient,
         zero=zero,
         bucket_mb=bucket_mb,
-        partitions=_partitions(pipeline),
+        bucket_scopes=_bucket_scopes(pipeline),
         blocks=pipeline.blocks,
         compute_dtype=settings.compute_dtype,
         kinds=HF_LAYERS,
@@ -134,7 +134,7 @@ def parallelize(
     return trainer
 
 
-def _partitions(pipeline: Pipeline) -> list[list[str]]:
+def _bucket_scopes(pipeline: Pipeline) -> list[list[str]]:
     """No bucket mixes stages. A weight that several stages use is alone, so that every holder slices it alike."""
     stages = pipeline.stage_parameters
     uses = Counter(name for names in stages for name in names)

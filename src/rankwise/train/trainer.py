@@ -121,7 +121,7 @@ class Trainer:
 
     def _forward_backward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss) -> Tensor:
         self._engine.zero_grad()
-        loss = self.pipeline.run(microbatches, compute_loss, self._engine.weight_pass)
+        loss = self.pipeline.run(microbatches, compute_loss, self._engine.reducing_gradients)
         self._engine.finish()
         return loss
 
@@ -137,7 +137,7 @@ class Trainer:
         if self._roles.same_batch.size > 1:
             totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
         self._roles.world.all_reduce(totals)
-        count, mean, square, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()  # the one wait for a GPU
+        count, mean, square, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()
         if fingerprints:
             same_batch.require_same_batch(fingerprints, self.mesh)
         return StepResult(mean, math.sqrt(square), int(count))

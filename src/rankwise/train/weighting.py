@@ -79,7 +79,7 @@ def agree(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(shares(first), shares(second), rtol=1e-6, atol=1e-7)
 
 
-class LossWeights:
+class LossScales:
     """One global batch's weights. Tables have a row for each microbatch of each dp rank.
 
     Args:
@@ -127,7 +127,7 @@ class LossWeights:
 
 
 def observed_counts(observed: Tensor, sizes: Tensor, is_plan_loss: bool) -> Tensor:
-    """Each mean's counts, from all ranks' `LossWeights.observed`. Refuses a loss that they do not weight rightly."""
+    """Each mean's counts, from all ranks' `LossScales.observed`. Refuses a loss that they do not weight rightly."""
     counts, rows, targets = observed[:, len(Observed) :], sizes[:, Divisor.ROWS], sizes[:, Divisor.TARGETS]
     means = observed[(targets > 0) | counts.any(1), Observed.MEANS].unique()
     if len(means) > 1 and not is_plan_loss:

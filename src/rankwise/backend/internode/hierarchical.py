@@ -31,7 +31,7 @@ class Hierarchical:
         self._host = next(host for host in hosts if rank in host)
         self._local_rank = self._host.index(rank)
 
-    def sum(self, number: int) -> int:
+    def all_reduce_int(self, number: int) -> int:
         """The sum of every rank's number, which must fit in 63 bits."""
         total = torch.tensor([number], device="cpu")
         if len(self._host) > 1:

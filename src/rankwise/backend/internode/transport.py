@@ -58,7 +58,7 @@ class InternodeTransport:
         algorithm = self._by_rank if call.op == Reduction.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
         try:
             with disable_dispatch_modes():  # the caller's FLOP counters and checkpoint policies must not see this work
-                if self._by_host.sum(self._checksum(header)):
+                if self._by_host.all_reduce_int(self._checksum(header)):
                     self.watchdog.fail(self._mismatch(header))
                 if moves_data:
                     run_as_primitives(algorithm, call, output, input, self._rank, self._size)

@@ -16,7 +16,8 @@ from rankwise.parallel.data.lockstep import NextOp
 
 
 class BackwardHooks:
-    """What `weight_pass` and `finish` are to a `Trainer`, driven by autograd hooks. `syncs` is False in no_sync()."""
+    """What `reducing_gradients` and `finish` are to a `Trainer`, driven by autograd hooks. `syncs` is False in
+    no_sync()."""
 
     def __init__(self, engine: ZeroEngine, buffers: BufferBroadcast | None) -> None:
         self._engine, self._broadcast_buffers = engine, buffers
@@ -60,14 +61,14 @@ class BackwardHooks:
         if engine.zero >= 2:
             engine.lockstep.sync(NextOp.BACKWARD if self.syncs else NextOp.ACCUMULATE)
         if self._reduces() and not self._stores:
-            engine.reducer.open_round(engine.reducer.flats)
+            engine.reducer.open_window(engine.reducer.flats)
 
     def _reduces(self) -> bool:
         return self.syncs or self._engine.zero >= 2
 
     def _end_backward(self) -> None:
         self._backward = None
-        self._engine.reducer.close_round()
+        self._engine.reducer.close_window()
         if self._engine.gatherer:
             self._engine.gatherer.close()
         if self._has_gradients:
@@ -84,7 +85,9 @@ class BackwardHooks:
             reducer.visible.refresh()
             if self._engine.group.size > 1 and not self._engine.zero:
                 self._unreduced = [
-                    (g.shown, _compat.version(g.shown)) for g in reducer.gradients if g.shown is not None
+                    (g.exposed_grad, _compat.version(g.exposed_grad))
+                    for g in reducer.gradients
+                    if g.exposed_grad is not None
                 ]
 
     def _on_step(self, optimizer: Optimizer) -> None:

@@ -18,7 +18,7 @@ class BucketKind:
     dtype: torch.dtype
     master_dtype: torch.dtype  # of gradients, and of what the optimizer updates
     trainable: bool
-    partition: int
+    scope: int
     block: int | None  # at zero=3, the block whose forward needs them
     group: int  # which of the engine's reduction groups shards them and reduces their gradients
 

@@ -30,12 +30,12 @@ from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights
 
 
 class ZeroEngine:
-    """Keeps the parameters that `partitions` names equal over `group`. Collective.
+    """Keeps the parameters that `bucket_scopes` names equal over `group`. Collective.
 
     They lie in flat buckets, `reducer` reduces their gradients, and at zero=3 `gatherer` all-gathers them.
-    A step is any number of passes, with `weight_pass` around those that complete gradients, then `finish`, then the
-    optimizer. Gradients are summed over the ranks, or with `average` averaged. No bucket mixes two partitions.
-    At zero=3 weights are gathered by `blocks`; with `share_weights`, CPU ranks on one host keep one copy instead.
+    A step is any number of passes, with `reducing_gradients` around those that complete gradients, then `finish`, then
+    the optimizer. Gradients are summed over the ranks, or with `average` averaged. No bucket mixes two scopes. At
+    zero=3 weights are gathered by `blocks`; with `share_weights`, CPU ranks on one host keep one copy instead.
 
     `reduce_groups` gives, by parameter name, a subgroup of `group` to use in its place, as experts need. Such a
     parameter is kept equal, sharded and reduced within each subgroup, and may differ between subgroups. These hold
@@ -50,7 +50,7 @@ class ZeroEngine:
         reduce_groups: Mapping[str, Group] | None = None,
         zero: int = 0,
         bucket_mb: float = 25,
-        partitions: Sequence[Sequence[str]] | None = None,
+        bucket_scopes: Sequence[Sequence[str]] | None = None,
         blocks: Sequence[nn.Module] = (),
         compute_dtype: torch.dtype | None = None,
         share_weights: bool = True,
@@ -64,8 +64,10 @@ class ZeroEngine:
         group.open_side_channel()
         self.zero = zero = zero if group.size > 1 else 0
         self.lockstep = Lockstep(group)
-        partitions = [list(dict(model.named_parameters()))] if partitions is None else partitions
-        found = classify_parameters(model, partitions, blocks if zero == 3 else (), compute_dtype, kinds, group_numbers)
+        bucket_scopes = [list(dict(model.named_parameters()))] if bucket_scopes is None else bucket_scopes
+        found = classify_parameters(
+            model, bucket_scopes, blocks if zero == 3 else (), compute_dtype, kinds, group_numbers
+        )
         require_no_aliases(model)
         install_global_hooks()
         facts = [f"zero={zero}, bucket_mb={bucket_mb:g}, compute_dtype={compute_dtype}"]
@@ -101,17 +103,17 @@ class ZeroEngine:
             self.full_state_dict.patch(model)
 
     @contextmanager
-    def weight_pass(self, names: Collection[str], final: Collection[str]) -> Iterator[None]:
+    def reducing_gradients(self, names: Collection[str], final: Collection[str]) -> Iterator[None]:
         """Around a pass that completes one microbatch's gradients of `names`; `final` get no more this step."""
         complete = set(names if self.zero >= 2 else final)
         is_due = any if self.zero >= 2 else all
         flats = [flat for flat in self.reducer.flats if is_due(name in complete for name in flat.bucket.parameters)]
-        self.reducer.open_round(flats)
+        self.reducer.open_window(flats)
         try:
             yield
-            self.reducer.close_round()
+            self.reducer.close_window()
         finally:
-            self.reducer.abandon_round()
+            self.reducer.abandon_window()
 
     def finish(self) -> None:
         """Collective. Afterwards each slice's `tensor.grad` is reduced, or None if no rank used the parameter."""

@@ -23,8 +23,8 @@ from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
 
 @dataclass(eq=False)
-class Unit:
-    """The weights of one block. Unit 0 has those that no single block owns, and is whole all through a pass."""
+class GatherUnit:
+    """The weights of one block. GatherUnit 0 has those that no single block owns, and is whole all through a pass."""
 
     index: int
     flats: list[FlatWeights]
@@ -45,7 +45,7 @@ class Gatherer:
 
     def __init__(self, flats: Sequence[FlatWeights], blocks: int, group: Group, lockstep: Lockstep) -> None:
         self._group, self._lockstep = group, lockstep
-        self.units = [Unit(index, []) for index in range(blocks + 1)]
+        self.units = [GatherUnit(index, []) for index in range(blocks + 1)]
         for flat in flats:
             block = flat.bucket.kind.block
             self.units[0 if block is None else block + 1].flats.append(flat)
@@ -54,10 +54,10 @@ class Gatherer:
         ]
         if not self._shared:
             lockstep.gather = self._all_gather
-        self._resident: set[Unit] = set()
-        self._wanted: Unit | None = None
-        self._latest: tuple[Unit, bool] | None = None
-        self._locations: dict[int, tuple[Unit, int]] = {}
+        self._resident: set[GatherUnit] = set()
+        self._wanted: GatherUnit | None = None
+        self._latest: tuple[GatherUnit, bool] | None = None
+        self._locations: dict[int, tuple[GatherUnit, int]] = {}
         self._depth = 0
         self._writes = WriteDetector(flats)
         self.is_open = False
@@ -71,7 +71,7 @@ class Gatherer:
         return bool(self._shared) and self.on_backward is None
 
     @contextmanager
-    def running(self, unit: Unit) -> Iterator[None]:
+    def running(self, unit: GatherUnit) -> Iterator[None]:
         self._open()
         self._depth += 1
         unit.running += 1
@@ -86,12 +86,12 @@ class Gatherer:
         if self._leave(unit):
             self.close()
 
-    def _leave(self, unit: Unit) -> bool:
+    def _leave(self, unit: GatherUnit) -> bool:
         self._depth -= 1
         unit.running -= 1
         return self._depth == 0 and self.on_backward is not None and not in_backward()
 
-    def touch(self, unit: Unit) -> None:
+    def touch(self, unit: GatherUnit) -> None:
         """Code has fetched one of the unit's parameters, perhaps from outside its block."""
         if unit.running or torch.compiler.is_compiling():
             return
@@ -103,12 +103,12 @@ class Gatherer:
             with _compat.disable_functorch():
                 self._use(unit)
 
-    def locate(self, tensor: Tensor) -> tuple[Unit, int] | None:
+    def locate(self, tensor: Tensor) -> tuple[GatherUnit, int] | None:
         """The unit and buffer that `tensor` is a view of, if it is a gathered weight."""
         location = self._locations.get(_storage_id(tensor)) if self._locations and _compat.has_storage(tensor) else None
         return location if location and location[0].wholes[location[1]].dtype == tensor.dtype else None
 
-    def fetch(self, unit: Unit, index: int) -> Tensor:
+    def fetch(self, unit: GatherUnit, index: int) -> Tensor:
         self._open()
         self._use(unit)
         return unit.wholes[index]
@@ -153,7 +153,7 @@ class Gatherer:
             self._free(unit)
         self.is_open = False
 
-    def _use(self, unit: Unit) -> None:
+    def _use(self, unit: GatherUnit) -> None:
         if self._shared or not unit.flats or (unit.is_whole and self._latest == (unit, in_backward())):
             return
         if unit.index:
@@ -165,7 +165,7 @@ class Gatherer:
         if unit.index and following:
             self._request(following)
 
-    def _make_whole(self, unit: Unit) -> None:
+    def _make_whole(self, unit: GatherUnit) -> None:
         if unit.is_whole:
             return
         self._request(unit)
@@ -177,15 +177,15 @@ class Gatherer:
                 self._writes.record(flat)
         unit.is_whole = True
 
-    def _following(self, unit: Unit) -> Unit | None:
+    def _following(self, unit: GatherUnit) -> GatherUnit | None:
         """The block likely to run next: its neighbour, unless that is in another pipeline stage."""
         index = unit.index + (-1 if in_backward() else 1)
         if not 0 < index < len(self.units) or not self.units[index].flats:
             return None
-        partitions = {each.flats[0].bucket.kind.partition for each in (unit, self.units[index])}
-        return self.units[index] if len(partitions) == 1 else None
+        bucket_scopes = {each.flats[0].bucket.kind.scope for each in (unit, self.units[index])}
+        return self.units[index] if len(bucket_scopes) == 1 else None
 
-    def _request(self, unit: Unit) -> None:
+    def _request(self, unit: GatherUnit) -> None:
         if unit not in self._resident:
             self._wanted = unit
             self._lockstep.sync(NextOp.GATHER, unit.index)
@@ -203,11 +203,11 @@ class Gatherer:
             for work in works:
                 self._group.wait(work)
 
-    def _wait(self, unit: Unit) -> None:
+    def _wait(self, unit: GatherUnit) -> None:
         while unit.works:
             self._group.wait(unit.works.pop())
 
-    def _free(self, unit: Unit) -> None:
+    def _free(self, unit: GatherUnit) -> None:
         self._wait(unit)
         for flat, whole in zip(unit.flats, unit.wholes, strict=True):
             self._writes.compare(flat)

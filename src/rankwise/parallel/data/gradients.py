@@ -21,10 +21,10 @@ class Gradient:
     own: Tensor  # its part of `flat.own`, shaped for the optimizer
     used: bool = False  # it has had a gradient since it was last cleared
     written: bool = False  # its part of `flat.whole` holds a value
-    held: bool = False  # `own` holds the result of a reduction
+    is_reduced: bool = False  # `own` holds the result of a reduction
     early: Tensor | None = None  # what arrived before its bucket had a staging buffer
     late: Tensor | None = None  # what arrived after it was marked complete
-    shown: Tensor | None = None  # what we last left in `parameter.grad`
+    exposed_grad: Tensor | None = None  # what we last left in `parameter.grad`
 
     @property
     def is_deferred(self) -> bool:
@@ -40,12 +40,12 @@ class Gradient:
 
     def replace(self, value: Tensor) -> None:
         write(self.own, True, value.detach())
-        self.used, self.held, self.written = True, True, self.written or self.flat.keeps_whole
+        self.used, self.is_reduced, self.written = True, True, self.written or self.flat.keeps_whole
 
     def clear(self) -> None:
         parameter, tensor = self.info.parameter, self.info.slice.tensor
-        self.used = self.written = self.held = False
-        parameter.grad = tensor.grad = self.shown = self.early = self.late = None
+        self.used = self.written = self.is_reduced = False
+        parameter.grad = tensor.grad = self.exposed_grad = self.early = self.late = None
         if self.flat.bucket.kind.has_master:
             parameter.main_grad = None  # type: ignore[attr-defined]
 
@@ -80,7 +80,7 @@ class FlatGradients:
 
     def open(self) -> Tensor:
         assert self.whole is not None
-        if not self.unreduced and self.keeps_whole and any(gradient.held for gradient in self.gradients):
+        if not self.unreduced and self.keeps_whole and any(gradient.is_reduced for gradient in self.gradients):
             self._undo_reduction(self.whole)
         self.unreduced = True
         return self.whole
@@ -88,7 +88,7 @@ class FlatGradients:
     def _undo_reduction(self, whole: Tensor) -> None:
         """Turn the last result into local gradients whose reduction gives it again, so that more can be added."""
         for gradient in self.gradients:
-            gradient.held = False
+            gradient.is_reduced = False
         is_sliced = len(self.own) < len(whole)
         if is_sliced:
             whole[: self._range.start].zero_()
@@ -105,14 +105,14 @@ class FlatGradients:
                 write(*gradient.destination(), gradient.early)
             elif not gradient.written:
                 gradient.info.view(whole).zero_()
-        self._adds = not self.keeps_whole and any(gradient.held for gradient in self.gradients)
+        self._adds = not self.keeps_whole and any(gradient.is_reduced for gradient in self.gradients)
         for gradient in self.gradients:
-            if self._adds and not gradient.held:
+            if self._adds and not gradient.is_reduced:
                 gradient.own.zero_()
-            gradient.early, gradient.written, gradient.held = None, self.keeps_whole, True
+            gradient.early, gradient.written, gradient.is_reduced = None, self.keeps_whole, True
         self.unreduced = False
         if len(whole):
-            self._work = self._group.reduce(whole[self._range] if self._adds else self.own, whole, self._average)
+            self._work = self._group.reduce_bucket(whole[self._range] if self._adds else self.own, whole, self._average)
 
     def finish_reduction(self) -> None:
         if self._work is not None:
@@ -125,7 +125,7 @@ class FlatGradients:
     def reduce_late(self, gradient: Gradient) -> None:
         """Collective: add what came too late for the bucket's reduction."""
         late = (gradient.new_buffer() if gradient.late is None else gradient.late).view(-1)
-        self._group.wait(self._group.reduce(late, late, self._average))
+        self._group.wait(self._group.reduce_bucket(late, late, self._average))
         _, start, stop, _ = gradient.info.slice
         gradient.own.view(-1).add_(late[start:stop])
         gradient.late = None

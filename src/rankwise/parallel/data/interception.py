@@ -13,7 +13,7 @@ from rankwise.errors import UnsupportedError
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.data.autograd import in_backward
-from rankwise.parallel.data.gatherer import Gatherer, Unit
+from rankwise.parallel.data.gatherer import Gatherer, GatherUnit
 
 
 def intercept(model: nn.Module, blocks: Sequence[nn.Module], gatherer: Gatherer) -> None:
@@ -66,7 +66,7 @@ class _Uncompiled:
 class WatchedParameters(dict[str, nn.Parameter | None]):
     """A module's parameters, for code that takes a block's weight without calling the block."""
 
-    def __init__(self, parameters: dict[str, Any], gatherer: Gatherer, unit_of: dict[int, Unit]) -> None:
+    def __init__(self, parameters: dict[str, Any], gatherer: Gatherer, unit_of: dict[int, GatherUnit]) -> None:
         super().__init__(parameters)
         self._gatherer, self._unit_of = gatherer, unit_of
 
@@ -92,7 +92,7 @@ class WatchedParameters(dict[str, nn.Parameter | None]):
 
 
 @contextmanager
-def _running(gatherer: Gatherer, unit: Unit) -> Iterator[None]:
+def _running(gatherer: Gatherer, unit: GatherUnit) -> Iterator[None]:
     with gatherer.running(unit), _saved_tensors_hooks(gatherer):
         yield
 
@@ -131,7 +131,7 @@ class _PackHook:
         # A parameter will be a slice again by then, but its alias stays whole.
         return partial(unpack, pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor))
 
-    def _fetch(self, location: tuple[Unit, int], geometry: Any, parameter: Tensor | None, version: int) -> Tensor:
+    def _fetch(self, location: tuple[GatherUnit, int], geometry: Any, parameter: Tensor | None, version: int) -> Tensor:
         whole = self.gatherer.fetch(*location)
         if parameter is not None:
             _unchanged(parameter, version)

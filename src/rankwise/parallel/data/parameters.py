@@ -1,4 +1,4 @@
-"""Checks a model before any weight moves, and gives each parameter its `BucketKind`: dtypes, partition and block."""
+"""Checks a model before any weight moves, and gives each parameter its `BucketKind`: dtypes, scope and block."""
 
 from collections.abc import Mapping, Sequence
 
@@ -28,28 +28,28 @@ def check_settings(zero: int, bucket_mb: float, compute_dtype: torch.dtype | Non
 
 def classify_parameters(
     model: nn.Module,
-    partitions: Sequence[Sequence[str]],
+    bucket_scopes: Sequence[Sequence[str]],
     blocks: Sequence[nn.Module],
     compute_dtype: torch.dtype | None,
     kinds: LayerKinds,
     group_of: Mapping[str, int] | None = None,
 ) -> list[ClassifiedParameter]:
-    """The parameters that `partitions` names, each once and in the model's order. Their group is by default 0."""
+    """The parameters that `bucket_scopes` names, each once and in the model's order. Their group is by default 0."""
     if any(isinstance(_compat.own_parameters(module), WatchedParameters) for module in model.modules()):
         raise UnsupportedError("This model is already sliced by zero=3. Load its state_dict() into a new one.")
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise UnsupportedError(DDP_REFUSAL)
-    partition_of = {name: index for index, names in enumerate(partitions) for name in names}
+    scope_of = {name: index for index, names in enumerate(bucket_scopes) for name in names}
     block_of = _sole_blocks(model, blocks)
     dtypes = _compute_dtypes(model, compute_dtype, kinds)
     found: dict[int, ClassifiedParameter] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in partition_of and id(parameter) not in found:
+        if name in scope_of and id(parameter) not in found:
             _require_plain(name, parameter)
             dtype, block = dtypes[id(parameter)], block_of.get(id(parameter))
             group = (group_of or {}).get(name, 0)
             kind = BucketKind(
-                dtype, _master_dtype(parameter, dtype), parameter.requires_grad, partition_of[name], block, group
+                dtype, _master_dtype(parameter, dtype), parameter.requires_grad, scope_of[name], block, group
             )
             found[id(parameter)] = ClassifiedParameter(name, parameter, kind)
     return list(found.values())

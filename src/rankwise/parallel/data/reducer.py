@@ -1,7 +1,7 @@
 """When buckets are reduced: each as soon as its gradients are complete, in one order that all ranks share.
 
-A *round* is a pass that completes gradients. Those that come outside a round only accumulate, and `finish` reduces
-whatever any rank still holds, so a wrong guess at completeness costs time and never changes the result.
+A *reduction window* is a pass that completes gradients. Those that come outside a window only accumulate, and `finish`
+reduces whatever any rank still holds, so a wrong guess at completeness costs time and never changes the result.
 """
 
 from collections import deque
@@ -46,18 +46,18 @@ class Reducer:
         self._never_used: set[Gradient] | None = None
         self._sinks = [GradientSink(gradient, self) for gradient in self.gradients]
 
-    def open_round(self, flats: Iterable[FlatGradients]) -> None:
+    def open_window(self, flats: Iterable[FlatGradients]) -> None:
         self._enter()
         self._due = deque(flats)
         # Parameters that no step has used are not awaited, or an unused head would delay every later bucket.
         self._awaited = {flat: set(flat.gradients) - (self._never_used or set()) for flat in self._due}
 
-    def close_round(self) -> None:
+    def close_window(self) -> None:
         while self._due:
             self._start(self._due.popleft())
-        self.abandon_round()
+        self.abandon_window()
 
-    def abandon_round(self) -> None:
+    def abandon_window(self) -> None:
         self._due.clear()
         self._awaited, self._deferred = {}, None
 
@@ -86,7 +86,7 @@ class Reducer:
         run_post_accumulate_hooks(gradient.info.parameter for gradient in self.gradients if gradient.used)
 
     def clear(self, gradients: Iterable[Gradient], set_to_none: bool) -> None:
-        self.abandon_round()
+        self.abandon_window()
         self._wait()
         self.visible.absorb_edits()
         for gradient in gradients:

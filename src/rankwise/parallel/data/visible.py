@@ -56,14 +56,14 @@ class VisibleGradients:
             for gradient in self._gradients:
                 if gradient.used:
                     self._show(gradient)
-                elif gradient.held or gradient.shown is not None:
+                elif gradient.is_reduced or gradient.exposed_grad is not None:
                     gradient.clear()
         self._showing = True
 
     def _show(self, gradient: Gradient) -> None:
         parameter, tensor = gradient.info.parameter, gradient.info.slice.tensor
         tensor.grad = gradient.own
-        parameter.grad = gradient.shown = gradient.own if tensor is parameter else self._visible_value(gradient)
+        parameter.grad = gradient.exposed_grad = gradient.own if tensor is parameter else self._visible_value(gradient)
         if gradient.flat.bucket.kind.has_master:
             parameter.main_grad = gradient.own  # type: ignore[attr-defined]
 
@@ -90,7 +90,7 @@ class VisibleGradients:
 
     def _absorb_edit(self, gradient: Gradient) -> None:
         on_parameter, on_slice = gradient.info.parameter.grad, gradient.info.slice.tensor.grad
-        if gradient.shown is not None and (on_parameter is None or on_slice is None):
+        if gradient.exposed_grad is not None and (on_parameter is None or on_slice is None):
             gradient.clear()
         elif on_slice is not None and on_slice is not gradient.own:
             gradient.replace(on_slice)
@@ -100,7 +100,7 @@ class VisibleGradients:
             and type(on_parameter) is not GradientPlaceholder
         ):
             if self._sliced:
-                gradient.info.parameter.grad, self._showing = gradient.shown, True
+                gradient.info.parameter.grad, self._showing = gradient.exposed_grad, True
                 raise UnsupportedError(
                     f"The .grad of {gradient.info.slice.name} was assigned, but at zero=1 and above each rank's "
                     "optimizer holds the gradient. Use backward(), change it in a register_hook(), or use zero=0."

@@ -17,7 +17,7 @@ from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
 from rankwise.module_state import preserved
 from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.partition import Stage
-from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
+from rankwise.parallel.pipeline.replay import RecordedOutputs, Slot, StageForward, Units
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.parallel.pipeline.structure import ModelStructure, is_within
 from rankwise.parallel.pipeline.tracing import storages, tensors_in, tracing
@@ -39,10 +39,12 @@ class _TracedStageForward(StageForward):
     on. Those that the stage's own part then reads are `needed`.
 
     Escape: `_tainted` maps each storage that depends on the batch to the unit that last had it. If one outlives that
-    unit other than on the tape, a later stage could be meant to read it.
+    unit other than in the record, a later stage could be meant to read it.
     """
 
-    def __init__(self, units: Units, stage: Stage, received: Tape, placeholders: Mapping[Tensor, str]) -> None:
+    def __init__(
+        self, units: Units, stage: Stage, received: RecordedOutputs, placeholders: Mapping[Tensor, str]
+    ) -> None:
         super().__init__(units, stage, received, live=None)
         self.needed: set[Any] = set()
         weights = [(weight, name) for name, weight in units.structure.model.named_parameters()]
@@ -50,7 +52,7 @@ class _TracedStageForward(StageForward):
         self._tainted, self._unrecorded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._shared = SharedValues(units.structure, stage.blocks)
 
-    def trace(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | Tape:
+    def trace(self, compute_loss: Callable[[Any], Tensor], microbatch: Any) -> Tensor | RecordedOutputs:
         with tracing(self._observe):
             result = self.run(lambda: compute_loss(tree_map_only(Tensor, self._taint, microbatch)))
         if not self.stage.is_last:

@@ -12,12 +12,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from rankwise.ops.wgrad_store import WeightGradStore
 from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.partition import Stage
-from rankwise.parallel.pipeline.replay import Tape
+from rankwise.parallel.pipeline.replay import RecordedOutputs
 from rankwise.schedules import Action
 
-RunStage = Callable[[Stage, int, Tape], Tensor | Tape]
-"""Runs a stage on a microbatch, from the tape that it received to the next tape or the loss."""
-WeightPass = Callable[[list[str], list[str]], AbstractContextManager[Any]]
+RunStage = Callable[[Stage, int, RecordedOutputs], Tensor | RecordedOutputs]
+"""Runs a stage on a microbatch, from the record that it received to the next record or the loss."""
+ReductionScope = Callable[[list[str], list[str]], AbstractContextManager[Any]]
 """Surrounds a pass that completes gradients, given the stage's parameters and those that get no more this step."""
 ActionContext = Callable[[Action], AbstractContextManager[Any]]
 
@@ -26,10 +26,15 @@ class Executor:
     """One step on one rank."""
 
     def __init__(
-        self, stages: Sequence[Stage], actions: Sequence[Action], p2p: P2P, forward: RunStage, weight_pass: WeightPass
+        self,
+        stages: Sequence[Stage],
+        actions: Sequence[Action],
+        p2p: P2P,
+        forward: RunStage,
+        reducing_gradients: ReductionScope,
     ) -> None:
         self._stages, self._actions, self._p2p = stages, actions, p2p
-        self._run_stage, self._weight_pass = forward, weight_pass
+        self._run_stage, self._weight_pass = forward, reducing_gradients
         # The inputs and outputs of each forward. Holding edges lets the outputs be freed once they are sent.
         self._graphs: dict[tuple[int, int], tuple[list[Tensor], list[GradientEdge]]] = {}
         self._stores = {action[1:]: WeightGradStore() for action in actions if action.kind == "W"}
@@ -57,10 +62,10 @@ class Executor:
             return []
         return self._p2p.recv(action._replace(stage=source))
 
-    def _forward(self, action: Action, tape: Tape) -> None:
+    def _forward(self, action: Action, record: RecordedOutputs) -> None:
         stage = self._stages[action.stage]
         with self._stores.get(action[1:], nullcontext()):
-            result = self._run_stage(stage, action.microbatch, tape)
+            result = self._run_stage(stage, action.microbatch, record)
         if isinstance(result, Tensor):
             self._losses.append(result.detach())
             outputs = [result] if result.requires_grad else []
@@ -68,7 +73,7 @@ class Executor:
             self._p2p.send(action, result)
             outputs = _differentiable(result)
         if torch.is_grad_enabled():
-            inputs, _ = self._graphs[action[1:]] = _differentiable(tape), list(map(get_gradient_edge, outputs))
+            inputs, _ = self._graphs[action[1:]] = _differentiable(record), list(map(get_gradient_edge, outputs))
             for leaf in inputs:  # the stage ran on copies, so these need only collect gradients
                 leaf.data = leaf.new_empty(()).expand(leaf.shape)
 
@@ -98,5 +103,5 @@ class Executor:
         return self._weight_pass(names, final)
 
 
-def _differentiable(tape: Tape) -> list[Tensor]:
-    return [tensor for call in tape for tensor in call.tensors if isinstance(tensor, Tensor) and tensor.requires_grad]
+def _differentiable(record: RecordedOutputs) -> list[Tensor]:
+    return [tensor for call in record for tensor in call.tensors if isinstance(tensor, Tensor) and tensor.requires_grad]

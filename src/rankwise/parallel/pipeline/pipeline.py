@@ -14,11 +14,11 @@ from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError
 from rankwise.parallel.pipeline.dataflow import find_live_slots
-from rankwise.parallel.pipeline.executor import ActionContext, Executor, RunStage, WeightPass
+from rankwise.parallel.pipeline.executor import ActionContext, Executor, ReductionScope, RunStage
 from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.partition import Partition, Stage, partition_model
 from rankwise.parallel.pipeline.profiling import ActionTimer, CostProfiler, Report
-from rankwise.parallel.pipeline.replay import Slot, StageForward, Tape, Units
+from rankwise.parallel.pipeline.replay import RecordedOutputs, Slot, StageForward, Units
 from rankwise.parallel.pipeline.structure import ModelStructure, drop_other_stages
 from rankwise.plan import Plan
 from rankwise.schedules import Action, Costs, Schedule, simulate
@@ -27,7 +27,7 @@ Batch = dict[str, Any]
 ComputeLoss = Callable[[Batch], Tensor]
 
 
-def _no_weight_pass(names: list[str], final: list[str]) -> nullcontext[None]:
+def _no_reduction(names: list[str], final: list[str]) -> nullcontext[None]:
     return nullcontext()
 
 
@@ -98,7 +98,10 @@ class Pipeline:
         self._forward([microbatch], compute_loss)
 
     def run(
-        self, microbatches: Sequence[Batch], compute_loss: ComputeLoss, weight_pass: WeightPass = _no_weight_pass
+        self,
+        microbatches: Sequence[Batch],
+        compute_loss: ComputeLoss,
+        reducing_gradients: ReductionScope = _no_reduction,
     ) -> Tensor:
         """Add one step's gradients, and return the sum of its losses: 0 on ranks that lack the last stage.
 
@@ -113,7 +116,7 @@ class Pipeline:
         profiler = CostProfiler(len(self.stages), self._group.device) if tuner else None
         self._timer = ActionTimer(self._group.device)
         with torch.enable_grad(), self._seeded(forward) as seeded:
-            loss = self._execute(order, seeded, weight_pass, partial(self._profiling, profiler))
+            loss = self._execute(order, seeded, reducing_gradients, partial(self._profiling, profiler))
         if tuner and profiler:
             costs = profiler.agreed_costs(self._timer.intervals(), self._group.size, self._peers)
             self._set_tuned(tuner.best(costs, self.schedule), costs)
@@ -132,21 +135,23 @@ class Pipeline:
             order = [action for action in self._order if action.kind == "F" and action.microbatch < len(some)]
             forward = self._forward(some, compute_loss)
             with self._seeded(forward) if seeded else nullcontext(forward) as forward:
-                total = total + self._execute(order, forward, _no_weight_pass, nullcontext)
+                total = total + self._execute(order, forward, _no_reduction, nullcontext)
         return total
 
     def _execute(
-        self, order: list[Action], forward: RunStage, weight_pass: WeightPass, context: ActionContext
+        self, order: list[Action], forward: RunStage, reducing_gradients: ReductionScope, context: ActionContext
     ) -> Tensor:
         stage_ranks = self.schedule.stage_ranks
         actions = [action for action in order if stage_ranks[action.stage] == self._group.rank]
-        losses = Executor(self.stages, actions, P2P(self._group, order, stage_ranks), forward, weight_pass).run(context)
+        losses = Executor(self.stages, actions, P2P(self._group, order, stage_ranks), forward, reducing_gradients).run(
+            context
+        )
         return sum((loss.float() for loss in losses), torch.zeros((), device=self._group.device))
 
     def _forward(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> RunStage:
         units = self._units
         if units is None:
-            return lambda stage, number, tape: compute_loss(microbatches[number])
+            return lambda stage, number, record: compute_loss(microbatches[number])
         # Other inputs, or another mode, may send the model's forward down another path.
         inputs = {keystr(keys) for keys, leaf in tree_leaves_with_path(microbatches[0]) if isinstance(leaf, Tensor)}
         path = (self._model.training, frozenset(inputs))
@@ -155,8 +160,8 @@ class Pipeline:
                 units, self.stages, self._placeholders, self._group, compute_loss, microbatches[0]
             )
 
-        def forward(stage: Stage, number: int, tape: Tape) -> Tensor | Tape:
-            stage_forward = StageForward(units, stage, tape, self._live[path][stage.index])
+        def forward(stage: Stage, number: int, record: RecordedOutputs) -> Tensor | RecordedOutputs:
+            stage_forward = StageForward(units, stage, record, self._live[path][stage.index])
             return stage_forward.run(partial(compute_loss, microbatches[number]))
 
         return forward
@@ -165,9 +170,9 @@ class Pipeline:
     def _seeded(self, forward: RunStage) -> Iterator[RunStage]:
         """`forward`, with random numbers that do not depend on the order in which the schedule runs it."""
 
-        def seeded(stage: Stage, microbatch: int, tape: Tape) -> Any:
+        def seeded(stage: Stage, microbatch: int, record: RecordedOutputs) -> Any:
             reseed(stage.index, microbatch)
-            return forward(stage, microbatch, tape)
+            return forward(stage, microbatch, record)
 
         if len(self.stages) == 1:
             yield forward

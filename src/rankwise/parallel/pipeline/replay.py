@@ -2,8 +2,8 @@
 
 A *unit* is a block, or a module outside the blocks that has state, such as the embedding. Each unit runs on one stage.
 The code between units (masks, rotary tables, scaling) is the model's own, and runs on every stage that reaches it.
-A *tape* lists what each unit has returned so far. A stage answers calls from the tape until it is used up, runs and
-records its own units, and leaves the forward by an exception. The tape holds only the tensors that a later
+A *record* lists what each unit has returned so far. A stage answers calls from the record until it is used up, runs and
+records its own units, and leaves the forward by an exception. The record holds only the tensors that a later
 stage reads. The others are replayed as NaN-filled placeholders.
 """
 
@@ -25,7 +25,7 @@ from rankwise.parallel.pipeline.structure import ModelStructure
 _EACH_ONCE = "and every block must run once, in order, with no layer drop"
 
 Slot = tuple[int, int]
-"""A tensor on the tape: the number of the call, and of the tensor among that call's results."""
+"""A tensor in the record: the number of the call, and of the tensor among that call's results."""
 
 
 class UnitResult(NamedTuple):
@@ -36,7 +36,7 @@ class UnitResult(NamedTuple):
     tensors: list[Tensor | TensorMeta]
 
 
-Tape = list[UnitResult]
+RecordedOutputs = list[UnitResult]
 
 
 class Units:
@@ -65,9 +65,9 @@ class Units:
 class StageForward:
     """One microbatch's forward through one stage. `live` are the slots that later stages read; None keeps all."""
 
-    def __init__(self, units: Units, stage: Stage, received: Tape, live: Container[Slot] | None) -> None:
+    def __init__(self, units: Units, stage: Stage, received: RecordedOutputs, live: Container[Slot] | None) -> None:
         self.units, self.stage, self._received, self._live = units, stage, received, live
-        self.tape = [call._replace(tensors=self._drop_dead(at, call.tensors)) for at, call in enumerate(received)]
+        self.record = [call._replace(tensors=self._drop_dead(at, call.tensors)) for at, call in enumerate(received)]
         self._replayed = self._blocks_seen = 0
         self.running: str | None = None
 
@@ -75,16 +75,16 @@ class StageForward:
     def is_replaying(self) -> bool:
         return self._replayed < len(self._received)
 
-    def run(self, compute_loss: Callable[[], Tensor]) -> Tensor | Tape:
-        """The loss, on the last stage; on any other, the tape for the next."""
+    def run(self, compute_loss: Callable[[], Tensor]) -> Tensor | RecordedOutputs:
+        """The loss, on the last stage; on any other, the record for the next."""
         if self.stage.is_empty:
-            return self.tape
+            return self.record
         with self.units.intercepted(self._handle):
             loss = compute_loss()
             if self._blocks_seen < len(self.units.structure.blocks):
                 self.units.refuse(f"it skips {self.units.structure.blocks[self._blocks_seen][0]}, {_EACH_ONCE}")
             return loss
-        return self.tape
+        return self.record
 
     def _handle(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.running is not None:
@@ -145,10 +145,10 @@ class StageForward:
             pickled, tensors = pack(results)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             self.units.refuse(f"{name} returns something that cannot be sent to another process ({error})")
-        self.tape.append(UnitResult(name, pickled, self._keep(tensors, may_change)))
+        self.record.append(UnitResult(name, pickled, self._keep(tensors, may_change)))
 
     def _keep(self, tensors: list[Tensor], may_change: bool) -> list[Tensor | TensorMeta]:
-        kept = self._drop_dead(len(self.tape), tensors)
+        kept = self._drop_dead(len(self.record), tensors)
         return [tensor.clone() if may_change and isinstance(tensor, Tensor) else tensor for tensor in kept]
 
     def _drop_dead(self, call: int, tensors: Sequence[Tensor | TensorMeta]) -> list[Tensor | TensorMeta]:

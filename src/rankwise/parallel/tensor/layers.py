@@ -22,7 +22,7 @@ from rankwise.parallel.tensor.mappings import (
 from rankwise.parallel.tensor.partition import even_range
 
 
-class Region:
+class TPRegion:
     """The part of a forward pass from column-split layers to a row-split one, in which activations are split."""
 
     def __init__(self, group: Group) -> None:
@@ -78,7 +78,7 @@ class Region:
             )
 
 
-def column(module: nn.Module, is_lora: bool, region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def column(module: nn.Module, is_lora: bool, region: TPRegion, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not (module.training or torch.is_grad_enabled()):
         return inner(*args, **kwargs)
     if is_lora:  # LoRA's dropout acts on the input, which is still replicated
@@ -92,7 +92,7 @@ def column(module: nn.Module, is_lora: bool, region: Region, inner: Forward, /, 
     return output
 
 
-def row(region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+def row(region: TPRegion, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
     try:
         return reduce_from_tp_region(inner(*args, **kwargs), region.group)
     finally:
@@ -100,7 +100,7 @@ def row(region: Region, inner: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def column_then_row(
-    module: nn.Module, is_lora: bool, region: Region, inner: Forward, /, *args: Any, **kwargs: Any
+    module: nn.Module, is_lora: bool, region: TPRegion, inner: Forward, /, *args: Any, **kwargs: Any
 ) -> Tensor:
     return row(region, column, module, is_lora, region, inner, *args, **kwargs)
 

@@ -97,7 +97,7 @@ def _substitute_parameters(model: nn.Module, resolved: ResolvedPlan, group: Grou
 
 
 def _wrap_modules(model: nn.Module, resolved: ResolvedPlan, group: Group, kinds: LayerKinds) -> None:
-    region = layers.Region(group)
+    region = layers.TPRegion(group)
     for module, name in {model.get_submodule(name): name for name in resolved.modules}.items():
         inside = {resolved.modules.get(owner) for owner in ancestors(name)}
         if not ("region" in inside or resolved.modules[name] in inside):
@@ -116,7 +116,7 @@ def _wrap_modules(model: nn.Module, resolved: ResolvedPlan, group: Group, kinds:
             module.register_forward_pre_hook(lambda module, args: None)
 
 
-def _collectives(module: Any, style: str, region: layers.Region, kinds: LayerKinds) -> patch.Wrapper:
+def _collectives(module: Any, style: str, region: layers.TPRegion, kinds: LayerKinds) -> patch.Wrapper:
     is_lora = kinds.lora(module) is not None
     match style:
         case "colwise":
