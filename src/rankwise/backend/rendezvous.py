@@ -41,7 +41,7 @@ class _SetupStatus(PeerStatus):
         """Those that joined on this machine and have ended, or that the default group knows to be killed."""
         dead = {rank for rank, process in self.processes.items() if _has_ended(process)}
         if world := getattr(dist.group.WORLD, "routes", None):
-            dead.update(world.host.watchdog.world_ranks(world.host.watchdog.find_killed()))
+            dead.update(world.cpu_transport.watchdog.world_ranks(world.cpu_transport.watchdog.find_killed()))
         return [peer for peer in peers if self.ranks[peer] in dead]
 
 
