@@ -19,6 +19,7 @@ _HOMES = {
     "SplitLinear": "ops.layers",
     "SplitConv1D": "ops.layers",
     "WeightGradStore": "ops.wgrad_store",
+    "optimize": "hf.optimize",
     "parallelize": "train.parallelize",
     "Trainer": "train.trainer",
     "StepResult": "train.trainer",

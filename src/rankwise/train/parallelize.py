@@ -20,6 +20,7 @@ from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.export import refuse_partial_saves
 from rankwise.hf.models import HF_LAYERS, is_causal_language_model, unwrapped
+from rankwise.hf.optimize import optimize
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import ZeroEngine, require_elementwise, require_no_aliases
@@ -84,7 +85,8 @@ def parallelize(
     adapter = Adapter(model) if has_adapter(model) else None
     plain = PlainModel(model)
 
-    # 2. Tensor parallelism, then pipeline stages, then activation checkpointing around the blocks that are left.
+    # 2. Kernels, tensor parallelism, pipeline stages, then activation checkpointing around the blocks that are left.
+    optimize(model)
     split = split_model(model, plan, tp, HF_LAYERS, checkable=True)
     pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world)
     for block in pipeline.blocks if recompute else ():
