@@ -59,15 +59,12 @@ def elementwise_optimizers_match():
         assert_matches(optimizer=optimizer, stages=[1, 3])
 
 
-def whole_matrix_optimizers_match_or_are_refused():
+def whole_matrix_optimizers_match():
     def muon(parameters):
         return torch.optim.Muon([p for p in parameters if p.ndim == 2])
 
     for optimizer in (muon, torch.optim.Adafactor, partial(SignDescent, trust=True)):
-        assert_matches(optimizer=optimizer, stages=[0], backwards=(1,), tolerance=5e-5)
-        for stage in (1, 3):
-            with pytest.raises(rw.UnsupportedError, match=r"needs whole tensors.*zero=0"):
-                wrap(Net(), stage).optimizer(optimizer)
+        assert_matches(optimizer=optimizer, stages=STAGES, backwards=(1,), tolerance=5e-5)
 
 
 def wrong_parameters_are_refused():
@@ -215,7 +212,7 @@ def deferred_weight_gradients():
     [
         groups_and_schedulers,
         elementwise_optimizers_match,
-        whole_matrix_optimizers_match_or_are_refused,
+        whole_matrix_optimizers_match,
         wrong_parameters_are_refused,
         small_updates_add_up_and_survive_a_resume,
         gradients_accumulate_in_fp32,

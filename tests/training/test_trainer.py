@@ -220,7 +220,7 @@ def refusals():
     refused("model.layers.1", model=partial(tiny_model, layers=1 + dist.get_rank()))
     refused("tp, dp and pp", layout=dict(data=2))
     refused("meta device", model=lambda: tiny_model().to("meta"))
-    refused("Adafactor.*tp=1", layout=dict(tp=2), optimizer=torch.optim.Adafactor)
+    refused("LBFGS.*zero=0", layout=dict(tp=2), optimizer=torch.optim.LBFGS)
     refused("function of the parameters", optimizer=SGD(regressor().parameters()))
     refused("needs one", scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
     refused("which layers", model=regressor, layout=dict(tp=2))

@@ -70,7 +70,8 @@ def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> Optimizer
 def restore(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, state: TrainingState) -> None:
     optimizer, scheduler = state.optimizer, state.scheduler
     optimizer.state.clear()
-    states = {local.tensor: saved_tensors.optimizer_state(local) for local in state.sharded_state.parameters}
+    shards = tensors.state_shards(optimizer, state.sharded_state)
+    states = {tensor: saved_tensors.optimizer_state(local) for tensor, local in shards.items()}
     parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     current = optimizer.state_dict()
     groups = [

@@ -14,6 +14,7 @@ from rankwise.checkpoint.sharded_state import LocalShard, ShardedState
 from rankwise.checkpoint.tensor_files import Part, Stored, TensorFiles
 from rankwise.checkpoint.values import decode, dtype_name, encode
 from rankwise.errors import CheckpointError
+from rankwise.parallel.data.whole_matrix import CombinedOptimizer
 from rankwise.shards import Box, Shard, volume, whole_box
 
 Index = dict[str, dict[str, Any]]
@@ -24,6 +25,17 @@ WRAPPED = set(_compat.WRAPPED_CHILDREN)
 
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED)
+
+
+def state_shards(optimizer: torch.optim.Optimizer, sharded_state: ShardedState) -> dict[Tensor, LocalShard]:
+    """For each key of `optimizer.state`, the part of the parameter that the state is of: all of it, on an owner."""
+    shards = {local.tensor: local for local in sharded_state.parameters}
+    if isinstance(optimizer, CombinedOptimizer) and (exchange := optimizer.exchange):
+        for tensor, name in exchange.names.items():
+            shape = shards.pop(tensor).shard.shape
+            if name in exchange.owned:
+                shards[tensor] = LocalShard(name, Shard.whole(shape), 0, tensor.new_empty(()).expand(shape))
+    return shards
 
 
 def write_part(
@@ -48,7 +60,8 @@ def write_part(
         add_whole(f"model/{local.name}", local.tensor.detach().clone())
     for local in sharded_state.parameters:
         add(f"model/{local.name}", local.shard.shape, local.tensor.dtype, local.owned(local.tensor))
-        for key, value in optimizer.state.get(local.tensor, {}).items() if local.tensor.numel() else ():
+    for tensor, local in state_shards(optimizer, sharded_state).items():
+        for key, value in optimizer.state.get(tensor, {}).items() if local.tensor.numel() else ():
             name, state = f"optimizer/{local.name}/{key}", states.setdefault(local.name, {})
             if not isinstance(value, Tensor) or key == "step" or value.dim() == 0 < local.tensor.dim():
                 state[key] = {"value": encode(value)}

@@ -1,6 +1,6 @@
 """`DataParallel`: a `ZeroEngine` driven by the user's own training loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ from rankwise.blocks import find_all_blocks
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.models import HF_LAYERS
+from rankwise.parallel.data import OptimizerFactory
 from rankwise.parallel.data.backward_hooks import BackwardHooks
 from rankwise.parallel.data.buckets import Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast
@@ -88,7 +89,7 @@ class DataParallel(nn.Module):
         finally:
             self._hooks.syncs = before
 
-    def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
+    def optimizer(self, factory: OptimizerFactory) -> Optimizer:
         """The optimizer that `factory` builds on this module's parameters, made to update only this rank's part."""
         optimizer = self._engine.optimizer(factory)
         self._engine.reducer.visible.rounded = False

@@ -23,7 +23,7 @@ from rankwise.hf.models import HF_LAYERS, is_causal_language_model, unwrapped
 from rankwise.hf.optimize import optimize
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
-from rankwise.parallel.data import ZeroEngine, require_elementwise, require_no_aliases
+from rankwise.parallel.data import OptimizerFactory, ZeroEngine, require_no_aliases
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import split_model
 from rankwise.plan import Plan
@@ -39,7 +39,7 @@ from rankwise.train.verify.verifier import Verifier
 def parallelize(
     model: nn.Module,
     mesh: Mesh,
-    optimizer: Callable[[list[nn.Parameter]], Optimizer],
+    optimizer: OptimizerFactory,
     *,
     zero: int = 0,
     schedule: str | Schedule = "auto",
@@ -57,7 +57,7 @@ def parallelize(
     """Split `model`, in place, over the mesh's tp, dp and pp axes. Every rank must call this.
 
     Args:
-        optimizer: makes the optimizer from the parameters that this rank holds.
+        optimizer: makes the optimizer, or a list of them, from the parameters that this rank holds.
         zero: the ZeRO stage over dp, 0 to 3.
         schedule: the pipeline's, by name or as a `Schedule`.
         microbatches: into how many parts each step's batch is cut. At pp=1 this is gradient accumulation.
@@ -115,9 +115,9 @@ def parallelize(
     refuse_partial_saves(model, metadata, adapter, roles, engine.zero, settings.compute_dtype)
 
     # 4. The loss and the optimizer, on those shards.
-    local_optimizer = engine.optimizer(optimizer)
-    if tp.size > 1:
-        on_all_ranks(partial(require_elementwise, local_optimizer, remedy="tp=1"))
+    local_optimizer = engine.optimizer(
+        optimizer, roles.world, {each.name: each.shard for each in sharded_state.parameters}
+    )
     objective = Objective(model, plan, split.token_loss, mesh, settings)
     if pp.size > 1 and plan.loss is None and is_causal_language_model(model):
         objective.check(pipeline)

@@ -2,15 +2,14 @@
 
 from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.clipping import SkipCounter, clip_gradients, sum_of_squares
-from rankwise.parallel.data.engine import ZeroEngine, footprint
-from rankwise.parallel.data.optimizers import require_elementwise
+from rankwise.parallel.data.engine import OptimizerFactory, ZeroEngine, footprint
 
 __all__ = [
+    "OptimizerFactory",
     "SkipCounter",
     "ZeroEngine",
     "clip_gradients",
     "footprint",
-    "require_elementwise",
     "require_no_aliases",
     "sum_of_squares",
 ]

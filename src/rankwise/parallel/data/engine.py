@@ -27,6 +27,9 @@ from rankwise.parallel.data.parameters import check_settings, classify_parameter
 from rankwise.parallel.data.reducer import Reducer
 from rankwise.parallel.data.state_dicts import FullStateDict
 from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights
+from rankwise.shards import Shard
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
 
 
 class ZeroEngine:
@@ -195,8 +198,13 @@ class ZeroEngine:
             yield
             self._publish(self._flats)
 
-    def optimizer(self, factory: Callable[[list[nn.Parameter]], Optimizer]) -> Optimizer:
-        """Build an optimizer on the model's own parameters, then point it at this rank's slices of them."""
+    def optimizer(
+        self, factory: OptimizerFactory, world: Group | None = None, shards: Mapping[str, Shard] | None = None
+    ) -> Optimizer:
+        """Collective: build an optimizer on the model's own parameters, then point it at this rank's slices of them.
+
+        Where other parallelisms have split the model over `world`, `shards` says which part of each tensor is here.
+        """
         if not callable(factory):
             raise InputError(
                 f"The optimizer must be given as a function of the parameters, not as {type(factory).__name__}. "
@@ -207,11 +215,9 @@ class ZeroEngine:
         if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
             parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.group.device)))
         with self._whole_shapes():
-            optimizer = factory(list(parameters))
-        optimizers.require_known(optimizer, parameters)
-        if self.zero:
-            optimizers.require_elementwise(optimizer, remedy="zero=0")
-        optimizers.rebind(optimizer, self._infos)
+            built = factory(list(parameters))
+        optimizers.require_known(built, parameters)
+        optimizer = optimizers.on_slices(built, self._infos, self.zero, world or self.group, shards)
         optimizers.tie_state_to_slices(optimizer, self._infos)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)

@@ -1,18 +1,23 @@
 """Turns an optimizer built on a model's own parameters into one that updates this rank's slices, or refuses it."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from rankwise.distributed import rng
+from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.parallel.data.weights import ParamInfo
+from rankwise.parallel.data.whole_matrix import CombinedOptimizer, Holder, OwnerExchange
+from rankwise.shards import Shard
 
 _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.RMSprop)
+_MATRIX_WISE = (optim.Muon, optim.Adafactor)
 _PROBE_SHAPE = (136, 130)  # optimizers tend to factor or quantise only above 128 by 128
 
 
@@ -20,48 +25,116 @@ def is_stock_elementwise(optimizer: optim.Optimizer) -> bool:
     return type(optimizer) in _ELEMENTWISE
 
 
-def require_elementwise(optimizer: optim.Optimizer, remedy: str) -> None:
-    """Refuse an optimizer whose update of an element depends on the rest of its tensor, as Muon's and LAMB's do."""
-    if is_stock_elementwise(optimizer):
-        return
-    groups = [group for group in optimizer.param_groups if group["params"]]
+def on_slices(
+    built: Any, infos: Sequence[ParamInfo], zero: int, group: Group, shards: Mapping[str, Shard] | None
+) -> optim.Optimizer:
+    """Point the optimizers that a factory has `built` at this rank's slices, and return them as one.
+
+    Those that need whole tensors get owners among `group`. Without `shards`, which say what part of each whole tensor
+    a rank holds, all ranks hold the same, and at zero=0 each keeps its own whole optimizer. Collective.
+    """
+    optimizers = list(built) if isinstance(built, list | tuple) else [built]
+    may_have_owners = group.size > 1 and bool(zero or shards is not None)
+    whole = [each for each in optimizers if may_have_owners and not _is_elementwise(each)]
+    exchange = None
+    if may_have_owners and (whole or shards is not None):  # another pipeline stage may have some
+        shards = shards or {info.slice.name: Shard.whole(info.shape) for info in infos}
+        exchange = _plan_exchange(whole, infos, zero, group, shards)
+    for optimizer in optimizers:
+        _rebind(optimizer, infos, keeps_whole_state=exchange is not None and optimizer in whole)
+    return CombinedOptimizer(optimizers, exchange) if exchange or len(optimizers) > 1 else optimizers[0]
+
+
+def _plan_exchange(
+    whole: Sequence[optim.Optimizer], infos: Sequence[ParamInfo], zero: int, group: Group, shards: Mapping[str, Shard]
+) -> OwnerExchange | None:
+    optimizer_of = {id(tensor): each for each in whole for tensor in _tensors(each) if tensor.requires_grad}
+    moved = [info for info in infos if id(info.parameter) in optimizer_of]
+    local = {info.slice.name: (info.slice, shards[info.slice.name]) for info in moved}
+    refusals = [
+        f"{type(each).__name__} needs whole tensors and all of them together, but here no rank updates them all."
+        for each in whole
+        if not _updates_tensors_independently(each)
+    ]
+    is_split = bool(zero)
+    for info in moved:
+        optimizer, is_cut = optimizer_of[id(info.parameter)], shards[info.slice.name].shape != info.shape
+        is_split |= is_cut
+        for value in optimizer.state.get(info.parameter, {}).values():
+            if isinstance(value, Tensor) and value.dim() and (is_cut or value.isnan().any()):
+                refusals.append(
+                    f"{type(optimizer).__name__} makes its state for {info.slice.name} when it is built, "
+                    "where this rank sees only a part of that tensor."
+                )
+    own = {name: Holder.of(*each) for name, each in local.items()}
+    holders, refusals_by_rank, splits = zip(*group.all_gather_object((own, refusals, is_split)), strict=True)
+    for refusal in chain(*refusals_by_rank):
+        if any(splits) or any(each.keys() != own.keys() for each in holders):
+            raise UnsupportedError(f"{refusal} Use another optimizer, or data parallelism alone at zero=0.")
+        return None
+    if not any(holders):
+        return None
+    group.open_side_channel()
+    return OwnerExchange(group, holders, local)
+
+
+def _tensors(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether the update of an element is independent of the rest of its tensor, unlike Muon's and LAMB's."""
+    if type(optimizer) in (*_ELEMENTWISE, *_MATRIX_WISE):
+        return is_stock_elementwise(optimizer)
+    values = _probe_values()
+    return _same_apart(optimizer, [values], values.flatten(1).tensor_split([4096], dim=1))
+
+
+def _updates_tensors_independently(optimizer: optim.Optimizer) -> bool:
+    """False where a statistic is shared between tensors, as in Prodigy and L-BFGS."""
+    matrices = _probe_values().chunk(2, dim=1)
+    return type(optimizer) in _MATRIX_WISE or _same_apart(optimizer, matrices, matrices)
+
+
+def _probe_values() -> Tensor:
+    """Starting values, then three gradients. Rows differ in scale, so that any statistic differs between parts."""
+    values = torch.randn(4, *_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
+    return values * torch.linspace(0.1, 3, _PROBE_SHAPE[0], device="cpu")[:, None]
+
+
+def _same_apart(optimizer: optim.Optimizer, together: Sequence[Tensor], apart: Sequence[Tensor]) -> bool:
+    """Whether one optimizer on all of `together` makes the update that one on each of `apart` does, as on ranks."""
+
+    def is_same(group: dict[str, Any]) -> bool:
+        wanted = _trial_update(optimizer, group, together)
+        got = torch.cat([_trial_update(optimizer, group, [stack]) for stack in apart])
+        return bool((got - wanted).norm() < 1e-3 * wanted.norm())
+
     try:
         with rng.fork():
-            same = all(_updates_parts_like_the_whole(optimizer, group) for group in groups)
-    except Exception:  # whatever stops it from stepping a flat slice
-        same = False
-    if not same:
-        raise UnsupportedError(
-            f"{type(optimizer).__name__} needs whole tensors, but here each rank updates only a part of each. "
-            f"Use an elementwise optimizer such as AdamW, or {remedy}."
-        )
+            return all(is_same(group) for group in optimizer.param_groups if group["params"])
+    except Exception:  # whatever stops it from stepping such tensors
+        return False
 
 
-def _updates_parts_like_the_whole(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    # Rows differ in scale, so that any statistic of a whole tensor differs between its parts.
-    values = torch.randn(4, *_PROBE_SHAPE, generator=generator) * torch.linspace(0.1, 3, _PROBE_SHAPE[0])[:, None]
-    values = values.to(group["params"][0].device)
-    whole = _trained(optimizer, group, values) - values[0].view(-1)
-    # Each part has an optimizer of its own, as on ranks, which shows a statistic that is shared between tensors.
-    stacks = values.flatten(1).tensor_split([4096], dim=1)
-    parts = torch.cat([_trained(optimizer, group, stack) for stack in stacks]) - values[0].view(-1)
-    return bool((whole - parts).norm() < 1e-3 * whole.norm())
-
-
-def _trained(optimizer: optim.Optimizer, group: dict[str, Any], stack: Tensor) -> Tensor:
-    """Step a copy of the optimizer. `stack` holds the starting values, then each step's gradient."""
-    parameter = torch.nn.Parameter(stack[0].clone())
+def _trial_update(optimizer: optim.Optimizer, group: dict[str, Any], stacks: Sequence[Tensor]) -> Tensor:
+    """What a copy of the optimizer adds to some parameters. A stack holds one's values, then each step's gradient."""
+    stacks = [stack.to(group["params"][0].device) for stack in stacks]
+    parameters = [torch.nn.Parameter(stack[0].clone()) for stack in stacks]
+    initial = optimizer.state.get(group["params"][0], {})
+    marks = {key: value for key, value in initial.items() if isinstance(value, bool)}  # such as use_muon
     trial = object.__new__(type(optimizer))
     vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-    trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": [parameter]}]
+    trial.state = defaultdict(dict, {parameter: dict(marks) for parameter in parameters})
+    trial.param_groups = [{**group, "params": parameters}]
     trial._optimizer_step_pre_hooks, trial._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
     if group.get("lr") is not None:
         trial.param_groups[0]["lr"] = 0.1  # large enough to show, also where a warm-up starts at zero
-    for gradient in stack[1:]:
-        parameter.grad = gradient.clone()
+    for step in range(1, len(stacks[0])):
+        for parameter, stack in zip(parameters, stacks, strict=True):
+            parameter.grad = stack[step].clone()
         trial.step()
-    return parameter.detach().view(-1)
+    return torch.cat([(each.detach() - stack[0]).flatten() for each, stack in zip(parameters, stacks, strict=True)])
 
 
 def wrap_closure(
@@ -75,12 +148,18 @@ def wrap_closure(
     return None
 
 
-def require_known(optimizer: object, parameters: Sequence[Tensor]) -> None:
-    if not isinstance(optimizer, optim.Optimizer):
-        raise InputError(f"The optimizer factory returned {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+def require_known(built: object, parameters: Sequence[Tensor]) -> None:
+    optimizers = built if isinstance(built, list | tuple) and built else [built]
+    for other in (each for each in optimizers if not isinstance(each, optim.Optimizer)):
+        raise InputError(
+            f"The optimizer factory returned {type(other).__name__}, not a torch.optim.Optimizer or a list of them."
+        )
+    updated = [{id(tensor) for tensor in _tensors(each)} for each in optimizers]
+    if sum(map(len, updated)) > len(set().union(*updated)):
+        raise InputError("Two of the factory's optimizers have the same parameter. Give each parameter to one.")
     known = set(map(id, parameters))
-    for group in optimizer.param_groups:
-        for unknown in (tensor for tensor in group["params"] if id(tensor) not in known):
+    for optimizer in optimizers:
+        for unknown in (tensor for tensor in _tensors(optimizer) if id(tensor) not in known):
             raise UnsupportedError(
                 f"The optimizer has a tensor of shape {list(unknown.shape)} that is not among this rank's parameters, "
                 "so its gradient would not be shared. Choose groups inside the factory, from the parameters that it "
@@ -88,7 +167,7 @@ def require_known(optimizer: object, parameters: Sequence[Tensor]) -> None:
             )
 
 
-def rebind(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
+def _rebind(optimizer: optim.Optimizer, infos: Sequence[ParamInfo], keeps_whole_state: bool) -> None:
     """Swap each parameter for its slice, in the groups and in any state that the constructor made."""
     info_of = {id(info.parameter): info for info in infos}
     for group in optimizer.param_groups:
@@ -98,7 +177,9 @@ def rebind(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
                 continue
             group["params"][index] = info.slice.tensor
             if state := optimizer.state.pop(parameter, None):
-                optimizer.state[info.slice.tensor] = {key: _sliced(key, value, info) for key, value in state.items()}
+                optimizer.state[info.slice.tensor] = {
+                    key: value if keeps_whole_state else _sliced(key, value, info) for key, value in state.items()
+                }
 
 
 def _sliced(key: str, value: Any, info: ParamInfo) -> Any:
@@ -112,7 +193,7 @@ def _sliced(key: str, value: Any, info: ParamInfo) -> Any:
 
 def tie_state_to_slices(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
     """Make the optimizer's state dict carry the fp32 masters, and refuse one that was saved from other slices."""
-    updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    updated = set(map(id, _tensors(optimizer)))
     infos = [info for info in infos if id(info.slice.tensor) in updated]
     ranges = {
         info.slice.name: [info.slice.start, info.slice.stop] for info in infos if info.slice.tensor.shape != info.shape

@@ -1,0 +1,206 @@
+"""Runs optimizers that need whole tensors, such as Muon and Adafactor, and several optimizers as one.
+
+Each such tensor has one owner. For a step its shards and their gradients go to the owner in an all-to-all, the owner
+runs the user's unmodified optimizer on them, and a second all-to-all returns the new weights to every holder.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rankwise.distributed.group import Group
+from rankwise.parallel.data.weights import Slice
+from rankwise.shards import Box, Shard, whole_box, within
+
+
+class Holder(NamedTuple):
+    """The boxes of a whole tensor that one rank holds, and those that no other tensor-parallel rank counts."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    held: list[Box]
+    owned: list[Box]
+
+    @classmethod
+    def of(cls, local: Slice, shard: Shard) -> "Holder":
+        held, owned = ([box for box, _ in shard.boxes(local.tensor.data, local.start, only)] for only in (False, True))
+        return cls(shard.shape, local.tensor.dtype, held, owned)
+
+
+class OwnerExchange:
+    """Moves the tensors that `holders` names, a mapping for each rank of `group`, to and from their owners."""
+
+    def __init__(
+        self, group: Group, holders: Sequence[Mapping[str, Holder]], local: Mapping[str, tuple[Slice, Shard]]
+    ) -> None:
+        self._group, self._local = group, local
+        self._holders: dict[str, dict[int, Holder]] = defaultdict(dict)
+        for rank, of_rank in enumerate(holders):
+            for name, holder in of_rank.items():
+                self._holders[name][rank] = holder
+        self._tensors = {name: next(iter(ranks.values())) for name, ranks in self._holders.items()}
+        self._owners = _balanced_owners({name: each.shape for name, each in self._tensors.items()}, self._holders)
+        self._sources = {name: _sources(ranks, self._owners[name]) for name, ranks in self._holders.items()}
+        self.owned = {name: each.shape for name, each in self._tensors.items() if self._owners[name] == group.rank}
+        self._moving: list[str] = []
+        self.names = {each.tensor: name for name, (each, _) in local.items()}
+
+    def gather(self) -> dict[str, Tensor]:
+        """Collective: the whole tensors that this rank owns, with their gradients. Those without one are left out."""
+        tensors = {name: each.tensor for name, (each, _) in self._local.items()}
+        has_gradient = [name in tensors and tensors[name].grad is not None for name in self._tensors]
+        counts = self._group.all_reduce_ints(has_gradient)
+        self._moving = [name for name, count in zip(self._tensors, counts, strict=True) if count]
+        wholes, transfers = {}, _Transfers(self._group)
+        for name in self._moving:
+            owner, sides = self._owners[name], []
+            if (tensor := tensors.get(name)) is not None:
+                gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+                sides = [self._views(name, values, owned_only=True) for values in (tensor, gradient)]
+            if name in self.owned:
+                whole = wholes[name] = nn.Parameter(tensors[name].new_empty(self.owned[name]))
+                whole.grad = torch.empty_like(whole)
+            for box, rank in self._sources[name].items():
+                if rank == self._group.rank:
+                    transfers.send(owner, *(views[box] for views in sides))
+                if name in self.owned:
+                    transfers.receive(rank, _part(whole, box), _part(whole.grad, box))
+        transfers.run(self._dtypes())
+        return wholes
+
+    def scatter(self, wholes: Mapping[str, Tensor]) -> None:
+        """Collective: write the tensors that `gather` returned to all their holders."""
+        transfers = _Transfers(self._group)
+        for name in self._moving:
+            for rank, holder in self._holders[name].items() if name in wholes else ():
+                transfers.send(rank, *(_part(wholes[name], box) for box in holder.held))
+            if name in self._local:
+                transfers.receive(self._owners[name], *self._views(name, self._local[name][0].tensor).values())
+        transfers.run(self._dtypes())
+
+    def _views(self, name: str, values: Tensor, owned_only: bool = False) -> dict[Box, Tensor]:
+        local, shard = self._local[name]
+        return dict(shard.boxes(values.detach(), local.start, owned_only))
+
+    def _dtypes(self) -> Iterable[torch.dtype]:
+        return dict.fromkeys(self._tensors[name].dtype for name in self._moving)
+
+
+def _balanced_owners(shapes: Mapping[str, tuple[int, ...]], holders: Mapping[str, Iterable[int]]) -> dict[str, int]:
+    """The costliest tensor first, each to its least loaded holder. The cost is that of orthogonalising it."""
+    work = {name: math.prod(shape) * (min(shape[-2:]) if len(shape) > 1 else 1) for name, shape in shapes.items()}
+    load: dict[int, int] = defaultdict(int)
+    owners = {}
+    for name in sorted(work, key=work.__getitem__, reverse=True):
+        owners[name] = min(holders[name], key=load.__getitem__)
+        load[owners[name]] += work[name]
+    return owners
+
+
+def _sources(holders: Mapping[int, Holder], owner: int) -> dict[Box, int]:
+    """The rank that sends each box. Replicas have the same boxes, and the owner's own need no transfer."""
+    return {box: rank for rank in (*holders, owner) for box in holders[rank].owned}
+
+
+def _part(whole: Any, box: Box) -> Tensor:
+    return whole.detach()[within(box, whole_box(whole.shape))]
+
+
+class _Transfers:
+    """Views to send and to fill, which pair up in the order given. Those that stay on this rank are only copied."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._sent: list[list[Tensor]] = [[] for _ in range(group.size)]
+        self._received: list[list[Tensor]] = [[] for _ in range(group.size)]
+
+    def send(self, rank: int, *views: Tensor) -> None:
+        self._sent[rank] += views
+
+    def receive(self, rank: int, *views: Tensor) -> None:
+        self._received[rank] += views
+
+    def run(self, dtypes: Iterable[torch.dtype]) -> None:
+        group = self._group
+        for target, source in zip(self._received[group.rank], self._sent[group.rank], strict=True):
+            target.copy_(source)
+        self._sent[group.rank], self._received[group.rank] = [], []
+        for dtype in dtypes:
+            outgoing, sent_sizes, sent = self._buffer(self._sent, dtype)
+            incoming, received_sizes, received = self._buffer(self._received, dtype)
+            for view, part in sent:
+                part.copy_(view)
+            with group.waiting():
+                dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group.process_group)
+            for view, part in received:
+                view.copy_(part)
+
+    def _buffer(
+        self, by_rank: list[list[Tensor]], dtype: torch.dtype
+    ) -> tuple[Tensor, list[int], list[tuple[Tensor, Tensor]]]:
+        """A flat buffer for the views of one dtype, the size of each rank's run, and each view with its part."""
+        by_rank = [[view for view in views if view.dtype == dtype] for views in by_rank]
+        views = [view for of_rank in by_rank for view in of_rank]
+        sizes = [sum(view.numel() for view in of_rank) for of_rank in by_rank]
+        buffer = torch.empty(sum(sizes), dtype=dtype, device=self._group.p2p_device)
+        parts = buffer.split_with_sizes([view.numel() for view in views])
+        return buffer, sizes, [(view, part.view(view.shape)) for view, part in zip(views, parts, strict=True)]
+
+
+class CombinedOptimizer(Optimizer):
+    """The groups and state of `optimizers` as one optimizer's, keyed by this rank's slices.
+
+    The state of a tensor that `exchange` moves is whole, and only its owner has any.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], exchange: OwnerExchange | None) -> None:
+        super().__init__([{"params": []}], {})
+        self.optimizers, self.exchange = list(optimizers), exchange
+        self.param_groups = [group for each in optimizers for group in each.param_groups]
+        for each in optimizers:
+            self.state.update(each.state)
+        for tensor, name in exchange.names.items() if exchange else ():
+            if exchange and name not in exchange.owned:
+                self.state.pop(tensor, None)
+        self._is_built = True
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_is_built"):
+            raise NotImplementedError("Groups cannot be added to this optimizer. Make them all in its factory.")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Collective."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        names = self.exchange.names if self.exchange else {}
+        wholes = self.exchange.gather() if self.exchange else {}
+        groups = iter(self.param_groups)  # `load_state_dict` replaces them
+        for optimizer in self.optimizers:
+            own_groups = [next(groups) for _ in optimizer.param_groups]
+            tensors = [tensor for group in own_groups for tensor in group["params"]]
+            updated = {tensor: wholes.get(names[tensor]) if tensor in names else tensor for tensor in tensors}
+            self._step_on(optimizer, own_groups, {key: value for key, value in updated.items() if value is not None})
+        if self.exchange:
+            self.exchange.scatter(wholes)
+        return loss
+
+    def _step_on(self, optimizer: Optimizer, groups: list[dict[str, Any]], updated: dict[Tensor, Tensor]) -> None:
+        """Step `optimizer` with each of our tensors replaced by its entry in `updated`, or left out."""
+        ours = [group["params"] for group in groups]
+        optimizer.param_groups = groups
+        optimizer.state = defaultdict(dict, {updated[key]: self.state[key] for key in updated if key in self.state})
+        for group in groups:
+            group["params"] = [updated[tensor] for tensor in group["params"] if tensor in updated]
+        try:
+            optimizer.step()
+        finally:
+            for group, tensors in zip(groups, ours, strict=True):
+                group["params"] = tensors
+            self.state.update({key: state for key, value in updated.items() if (state := optimizer.state.get(value))})
+            optimizer.state = self.state
