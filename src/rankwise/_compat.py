@@ -4,6 +4,7 @@ Most are aliases or getters, which add no Python frame to a call. This imports t
 The layout of torch's C structs is in `backend/shm/kernels/torch_abi.py`.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from operator import attrgetter, methodcaller
@@ -154,6 +155,12 @@ def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    if compiled_call(module) or hasattr(module, COMPILED_CHILD):
+        return True
+    return is_compiled_function(inspect.unwrap(module.forward, stop=is_compiled_function))
+
+
 # torch.distributed
 
 c10d = _C._distributed_c10d
@@ -250,3 +257,19 @@ def collected_outputs() -> dict[str, Any] | None:
     from transformers.utils.output_capturing import _active_collector
 
     return _active_collector.get()
+
+
+ATTENTION_NAME = "_attn_implementation"
+
+
+def attention_name(config: Any) -> Any:
+    return getattr(config, "_attn_implementation_internal", None)
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """On this config alone: the public setter changes its sub-configs too."""
+    vars(config)["_attn_implementation_internal"] = name
+
+
+def is_stateful(module: nn.Module) -> bool:
+    return getattr(type(module), "_is_stateful", False)

@@ -28,6 +28,8 @@ class Level(IntEnum):
 
     KERNEL = auto()
     """Computes what the class's forward does, faster."""
+    ATTENTION = auto()
+    """Has transformers call our attention operator."""
     TP_PARAMETERS = auto()
     """Marks the parameters whose gradients tensor parallelism must reduce."""
     TP_COLLECTIVES = auto()

@@ -1,0 +1,237 @@
+"""Runs a transformers model's attention on our operator, wherever that computes what the model's own does.
+
+The config names our implementation only while a forward runs. So saves, exports, other models that share the config
+and `verify`'s reference, which has no patches, all see the model's own.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise import _compat
+from rankwise.hf.attention_masks import LazyMask, current_rows, make_mask
+from rankwise.ops import patch
+from rankwise.ops.attention import Mask, attention, causal_mask
+from rankwise.ops.attention.blockwise import blockwise_attention
+from rankwise.ops.patch import Level
+
+_NAMES = {"sdpa": "rankwise_sdpa", "eager": "rankwise_eager"}
+_REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+_VERDICTS = "_rankwise_attention_verdicts"
+# Keywords that pass through a model to its attention function, where sdpa and eager attention do not read them.
+_UNUSED = frozenset(
+    """position_ids cache_position labels shift_labels num_items_in_batch seq_idx cu_seq_lens_q cu_seq_lens_k
+    max_length_q max_length_k""".split()  # noqa: SIM905
+)
+_LEAST_TOKENS = 32  # for fewer, torch's own call is the quickest
+
+
+def use_attention(model: nn.Module) -> bool:
+    """Patch every transformers model within `model` that allows it. Returns whether any attention layer was."""
+    by_config: dict[int, list[nn.Module]] = {}
+    for module in model.modules():
+        if _compat.attention_name(vars(module).get("config")) in _NAMES:
+            by_config.setdefault(id(module.config), []).append(module)
+    for modules in by_config.values():
+        own = _compat.attention_name(modules[0].config)
+        layers = [module for module in modules if _calls_registry(type(module))]
+        if layers and all(map(patch.is_stock, layers)) and all(_ignores_name(type(each), own) for each in modules):
+            _register()
+            for module in modules:
+                if module in layers or _makes_masks(type(module)):
+                    run = _run_layer if module in layers else _run_model
+                    patch.wrap(module, Level.ATTENTION, partial(run, module))
+    return bool(attention_layers(model))
+
+
+def attention_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that `use_attention` patched."""
+    return [each for each in model.modules() if Level.ATTENTION in patch.levels(each) and _calls_registry(type(each))]
+
+
+def keeps_documents_apart(model: nn.Module) -> bool:
+    """Whether the model's masks are ours now, and so follow `Rows`. Those of compiled code are not."""
+    outer = _outer_modules(model)
+    is_patched = any(Level.ATTENTION in patch.levels(each) for each in outer)
+    return is_patched and not any(_compat.is_compiled(each) for module in outer for each in (module, *_blocks(module)))
+
+
+def _outer_modules(module: nn.Module) -> list[nn.Module]:
+    """Those outside the blocks."""
+    children = (child for child in module.children() if not isinstance(child, nn.ModuleList))
+    return [module, *(each for child in children for each in _outer_modules(child))]
+
+
+@cache
+def _register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for own, name in _NAMES.items():
+        AttentionInterface.register(name, partial(_attend, own))
+        AttentionMaskInterface.register(name, partial(make_mask, own))
+
+
+# What a class's code does with the name of the attention implementation.
+
+
+@cache
+def _methods(kind: type) -> list[FunctionType]:
+    """Those that run in a forward pass, without the base classes' that only manage the name."""
+    bases = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "transformers.modeling_utils"))]
+    found = [each for base in bases for name, each in vars(base).items() if name != "__init__"]
+    unwrapped = [inspect.unwrap(each) for each in found if isinstance(each, FunctionType)]
+    return [each for each in unwrapped if isinstance(each, FunctionType)]
+
+
+@cache
+def _calls_registry(kind: type) -> bool:
+    return any(_REGISTRY in method.__code__.co_names for method in _methods(kind))
+
+
+@cache
+def _makes_masks(kind: type) -> bool:
+    names = (name for method in _methods(kind) if method.__name__ == "forward" for name in method.__code__.co_names)
+    return any(name.startswith("create_") and "mask" in name for name in names)
+
+
+@cache
+def _ignores_name(kind: type, own: str) -> bool:
+    """Whether the class would do the same under another name, and we can find the function that it would call."""
+    for code in (method.__code__ for method in _methods(kind)):
+        constants = [each for value in code.co_consts for each in (value if isinstance(value, tuple) else [value])]
+        if _compat.ATTENTION_NAME in code.co_names and own in constants:
+            return False
+        if own == "eager" and _REGISTRY in code.co_names and _EAGER not in code.co_names:
+            return False
+    return True
+
+
+def _own_function(own: str, module: nn.Module) -> Callable[..., Any]:
+    if own == "sdpa":
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        return ALL_ATTENTION_FUNCTIONS[own]
+    return next(each.__globals__[_EAGER] for each in _methods(type(module)) if _EAGER in each.__code__.co_names)
+
+
+# The patches. Compiled code keeps the model's own attention, unless the rows need ours.
+
+
+def _run_model(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    if current_rows() is None and (kwargs.get("output_attentions") or any(map(_compat.is_compiled, _blocks(module)))):
+        return forward(*args, **kwargs)
+    return _run_renamed(module, forward, args, kwargs)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    return (block for child in module.children() if isinstance(child, nn.ModuleList) for block in child)
+
+
+def _run_layer(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Recomputation calls a layer outside the model's forward."""
+    if not torch.compiler.is_compiling():
+        return _run_renamed(module, forward, args, kwargs)
+    if any(isinstance(each, LazyMask) for each in (*args, *kwargs.values())):
+        return torch.compiler.disable(_run_renamed)(module, forward, args, kwargs)
+    return forward(*args, **kwargs)
+
+
+def _run_renamed(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    own = _compat.attention_name(module.config)
+    if own not in _NAMES or not _ignores_name(type(module), own):
+        return forward(*args, **kwargs)
+    _register()  # a model may have been unpickled
+    _compat.set_attention_name(module.config, _NAMES[own])
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _compat.set_attention_name(module.config, own)
+
+
+def _attend(
+    own: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Our entry in `AttentionInterface`."""
+    function, mask = _own_function(own, module), attention_mask
+    if torch.compiler.is_compiling():
+        return function(module, query, key, value, mask, *args, **kwargs)
+    is_lazy, is_long = isinstance(mask, LazyMask), query.shape[-2] >= _LEAST_TOKENS
+    if is_lazy and mask.rows is not None and mask.rows.gather is not None:
+        key, value = mask.rows.gather(key, value)
+    if is_lazy:
+        applies = mask.built is None and mask.shape[2:] == (query.shape[2], key.shape[2])
+        applies = applies and (mask.rows is not None or is_long)
+    else:
+        applies = mask is None and query.is_cpu and query.shape[2] == key.shape[2] and is_long
+    if not (applies and not args and _is_equal(function, own, module, query, key, value, kwargs)):
+        own_mask = mask.dense() if is_lazy else mask
+        return function(module, query, key, value, own_mask, *args, **kwargs)
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    ranges = mask.ranges if is_lazy else _triangle(query) if own == "sdpa" and is_causal else None
+    dropout = kwargs.get("dropout", 0.0) if own == "sdpa" or module.training else 0.0
+    scale, softcap, sinks = (kwargs.get(name) for name in ("scaling", "softcap", "s_aux"))
+    out = attention(query, key, value, ranges, scale=scale, softcap=softcap, sinks=sinks, dropout=dropout)
+    return out.contiguous(), None
+
+
+def _triangle(query: Tensor) -> Mask:
+    return replace(causal_mask(torch.arange(query.shape[2], device=query.device)), is_triangle=True)
+
+
+def _is_equal(
+    function: Callable[..., Any],
+    own: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kwargs: dict[str, Any],
+) -> bool:
+    """Whether the model's own function, given these options, is the attention that we compute."""
+    tensors = {name for name, each in kwargs.items() if isinstance(each, Tensor)} - _UNUSED
+    wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
+    if tensors - {"s_aux"} or wants_weights or query.is_meta:
+        return False
+    if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]):
+        return False
+    scalars = {name: each for name, each in kwargs.items() if isinstance(each, float | int | str)}
+    case = (function, *tensors, *(each for each in scalars.items() if each[0] not in _UNUSED))
+    verdicts = vars(module).setdefault(_VERDICTS, {})
+    if case not in verdicts:
+        verdicts[case] = _agrees_on_sample(function, own, module, (query, key, value), kwargs)
+    return verdicts[case]
+
+
+def _agrees_on_sample(
+    function: Callable[..., Any], own: str, module: nn.Module, operands: tuple[Tensor, ...], kwargs: dict[str, Any]
+) -> bool:
+    """Tries small scores, where a sink shows, and large ones, where a cap does."""
+    generator, device, tokens = torch.Generator().manual_seed(0), operands[0].device, 6
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        draw = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+        query, key, value = (draw(1, each.shape[1], tokens, each.shape[3]).to(device) for each in operands)
+        query = query * torch.logspace(-1, 1.5, tokens, dtype=torch.float32, device=device)[:, None]
+        mask = causal_mask(torch.arange(tokens, device=device), window=4)
+        dense = LazyMask(mask, None, (1, 1, tokens, tokens), torch.bool if own == "sdpa" else torch.float32).dense()
+        scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+        try:
+            expected = function(module, query, key, value, dense, **kwargs | {"dropout": 0.0})[0]
+            found = blockwise_attention(query, key, value, mask, scale, kwargs.get("softcap"), kwargs.get("s_aux"), 0.0)
+        except (RuntimeError, ValueError, TypeError, IndexError):  # it needs more than these operands
+            return False
+        return expected.shape == found.shape and torch.allclose(expected.float(), found, atol=2e-4)

@@ -1,0 +1,164 @@
+"""Turns the masks that a transformers model asks for into key ranges, which become dense only if the model reads them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise import _compat
+from rankwise._compat import tree_map_only
+from rankwise.errors import UnsupportedError
+from rankwise.ops.attention import Mask, causal_mask, document_starts
+
+Gather = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packed_sequence_mask", "position_ids"}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What transformers cannot be told about the rows of one forward pass. Tensors describe whole rows."""
+
+    positions: Tensor
+    """[rows or 1, length]. A position of 0 starts a document."""
+    visible: Tensor | None = None
+    """[rows, length], and False for padding."""
+    queries: Tensor | None = None
+    """Under context parallelism, the index in the row of each token that the model is given."""
+    gather: Gather | None = None
+    """With `queries`: from those tokens' keys and values, [rows, heads, tokens, width], to the row's, in order."""
+
+
+_ROWS: ContextVar[Rows | None] = ContextVar("rows", default=None)
+current_rows = _ROWS.get
+
+
+@contextmanager
+def describing(rows: Rows | None) -> Iterator[None]:
+    """The masks made in this block follow `rows`, and carry them into any recomputation."""
+    token = _ROWS.set(rows)
+    try:
+        yield
+    finally:
+        _ROWS.reset(token)
+
+
+class LazyMask(Tensor):
+    """Stands for the model's own 4-D mask, which any operation on it builds."""
+
+    ranges: Mask
+    rows: Rows | None
+    built: Tensor | None
+
+    __torch_function__ = _compat.disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, ranges: Mask, rows: Rows | None, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyMask":
+        mask = _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=ranges.start.device)
+        mask.ranges, mask.rows, mask.built = ranges, rows, None
+        return mask
+
+    def dense(self) -> Tensor:
+        if self.built is None:
+            seen = self.ranges.dense(slice(None), range(self.shape[3])).expand(self.shape)
+            if self.dtype != torch.bool:
+                seen = torch.where(seen, seen.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
+            self.built = seen.contiguous()
+        return self.built
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def make_mask(own: str, /, **request: Any) -> Any:
+    """Our entry in `AttentionMaskInterface`, for a model whose attention implementation is `own`."""
+    from transformers import masking_utils
+
+    build_own, rows = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own], current_rows()
+    length, padding = request.get("q_length"), request.get("attention_mask")
+    is_whole = length == request["kv_length"] and not (request.get("q_offset") or request.get("kv_offset"))
+    is_whole = is_whole and (padding is None or padding.shape == (request["batch_size"], length))
+    terms = _terms(request["mask_function"]) if is_whole else {}
+    if "unknown" in terms or "causal" not in terms:
+        if rows is not None and rows.gather is not None:
+            raise UnsupportedError(
+                "Context parallelism needs causal attention, with or without a window, and no cache. "
+                "This model asks for another mask. Use tp, dp or pp instead of cp."
+            )
+        if rows is not None and is_whole:
+            starts = document_starts(rows.positions, rows.visible).expand(request["batch_size"], -1)
+            function = masking_utils.and_masks(
+                request["mask_function"], masking_utils.packed_sequence_mask_function(starts)
+            )
+            request |= {"mask_function": function, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return build_own(**request)
+
+    ranges = _ranges(terms, rows, padding, torch.arange(request["kv_length"], device=request["device"]))
+    if own == "sdpa" and ranges.is_triangle and request.get("allow_is_causal_skip", True):
+        return None
+    if own == "eager" and rows is None and _has_blind_query(ranges):
+        return build_own(**request)  # eager attention spreads such a query over all keys
+    shape = (request["batch_size"], 1, length, length if rows is None else rows.positions.shape[1])
+    return LazyMask(ranges, rows, shape, torch.bool if own == "sdpa" else request["dtype"])
+
+
+def _ranges(terms: dict[str, Any], rows: Rows | None, visible: Tensor | None, index: Tensor) -> Mask:
+    starts, positions, queries = None, terms.get("position_ids"), index
+    if rows is not None:
+        positions, visible = rows.positions, visible if rows.visible is None else rows.visible
+        starts = document_starts(positions, rows.visible)
+    if rows is not None and rows.queries is not None:
+        queries, visible = rows.queries, rows.visible  # transformers saw only this rank's tokens
+    elif "packed_sequence_mask" in terms:
+        numbers = terms["packed_sequence_mask"]
+        found = document_starts(numbers == numbers.roll(1, -1))
+        starts = found if starts is None else torch.maximum(starts, found)
+    if visible is not None and visible.is_cpu and visible.all():
+        visible = None
+    window = terms.get("sliding_window")
+    mask = causal_mask(queries, starts, window, visible)
+    if "chunk_size" in terms:
+        offsets = index - terms["left_padding"][:, None] if positions is None else positions[:, queries]
+        return replace(mask, start=torch.maximum(mask.start, queries - offsets % terms["chunk_size"]))
+    return replace(mask, is_triangle=starts is None and visible is None and (window is None or window >= len(index)))
+
+
+def _has_blind_query(mask: Mask) -> bool:
+    if mask.visible is None:
+        return False
+    last_visible = (mask.stop * mask.visible).cummax(-1).values
+    return bool((last_visible <= mask.start).any())
+
+
+def _terms(function: Any) -> dict[str, Any]:
+    """The values that a conjunction of transformers' own mask functions closes over; "unknown" for any other."""
+    if getattr(function, "__code__", None) not in _stock_code():
+        return {"unknown": True}
+    values = dict(inspect.getclosurevars(function).nonlocals) if function.__closure__ else {"causal": True}
+    parts = [*values.pop("mask_functions", ()), *filter(None, [values.pop("mask_function", None)])]
+    for terms in map(_terms, parts):
+        values |= terms | ({"unknown": True} if values.keys() & terms.keys() else {})
+    return values if values.keys() <= _KNOWN_TERMS else {"unknown": True}
+
+
+@cache
+def _stock_code() -> set[object]:
+    from transformers import masking_utils
+
+    makers = {
+        "and_masks": (),
+        "sliding_window_overlay": (None,),
+        "chunked_overlay": (None, None),
+        "packed_sequence_mask_function": (None,),
+        "remap_positions_for_packed_sequence": (None, None),
+    }
+    made = [getattr(masking_utils, name)(*args) for name, args in makers.items() if hasattr(masking_utils, name)]
+    return {function.__code__ for function in (masking_utils.causal_mask_function, *made)}

@@ -1,0 +1,51 @@
+"""The one attention operator, for speed, packed documents and context parallelism. Its memory is linear in length."""
+
+from torch import Tensor
+
+from rankwise.errors import InputError
+from rankwise.ops.attention.blockwise import blockwise_attention
+from rankwise.ops.attention.mask import Mask, causal_mask, document_starts
+
+__all__ = ["Mask", "attention", "causal_mask", "document_starts"]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`softmax(scale * query @ key.T) @ value`, as [rows, queries, heads, value width].
+
+    Args:
+        query: [rows, heads, queries, width].
+        key: [rows, key heads, keys, width], where consecutive query heads share a key head. `value` is alike.
+        mask: by default, every query sees every key.
+        scale: by default `width ** -0.5`.
+        softcap: scores become `softcap * tanh(score / softcap)`.
+        sinks: one logit for each head, which joins the softmax and has no value.
+        dropout: the share of attention weights to drop, drawn from torch's generator.
+    """
+    _check_shapes(query, key, value, mask, sinks)
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    return blockwise_attention(query, key, value, mask, scale, softcap, sinks, dropout)
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, sinks: Tensor | None) -> None:
+    fits = query.dim() == key.dim() == value.dim() == 4 and key.shape[:3] == value.shape[:3]
+    if not (fits and query.shape[::3] == key.shape[::3] and key.shape[1] and query.shape[1] % key.shape[1] == 0):
+        raise InputError(
+            "Attention takes [rows, heads, tokens, width], with key heads that divide the query's. "
+            f"Got query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}."
+        )
+    rows, heads, length, _ = query.shape
+    if sinks is not None and sinks.numel() != heads:
+        raise InputError(f"sinks needs one logit for each of the {heads} heads. Got {tuple(sinks.shape)}.")
+    for part, size in ((mask.start, length), (mask.stop, length), (mask.visible, key.shape[2])) if mask else ():
+        if part is not None and part.shape not in ((1, size), (rows, size)):
+            raise InputError(f"mask has a tensor of shape {tuple(part.shape)}, where {(rows, size)} is needed.")

@@ -1,0 +1,116 @@
+"""Packed rows, in which a position of 0 starts a document. Each document gets the loss that it would get alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.hf.attention import keeps_documents_apart
+from rankwise.hf.attention_masks import Rows
+from rankwise.hf.balancing import balancing_coefficients
+from rankwise.hf.models import carries_state, for_next_tokens, pad_token, vocabulary_size
+from rankwise.ops.attention import document_starts
+from rankwise.ops.cross_entropy import IGNORED
+
+Batch = dict[str, Any]
+
+_PROBE_TOKENS = 4  # a document's first tokens are those that a leak changes most
+_TOLERANCE, _HALF_TOLERANCE = 2e-6, 2e-4
+_PACKING_KEYS = ("cu_seq", "max_length_", "max_seqlen", "seq_idx")  # prefixes of a flattening collator's keys
+
+
+class Packing:
+    """A row stays packed where the model is proved to keep documents apart. Otherwise each gets a padded row."""
+
+    def __init__(self, model: nn.Module, device: torch.device, is_half: bool) -> None:
+        self._model, self._device = model, device
+        self._is_half = is_half or any(each.is_floating_point() and each.itemsize < 4 for each in model.parameters())
+        self._verdicts: dict[bool, bool] = {}
+        """By whether our attention runs, which compiling the model changes."""
+
+    def needs_proof(self, batch: Batch) -> bool:
+        return _first_tokens(batch) is not None and keeps_documents_apart(self._model) not in self._verdicts
+
+    def prove(self, global_loss: Callable[[Batch], float]) -> None:
+        """Collective. A document must have one loss at the start of a row and after another document."""
+        is_ours = keeps_documents_apart(self._model)
+        self._verdicts[is_ours] = not carries_state(self._model)
+        if not self._verdicts[is_ours]:
+            return
+        index = torch.arange(2 * _PROBE_TOKENS, device=self._device)[None]
+        ids = (3 + 5 * index) % vocabulary_size(self._model)
+        batch = {"input_ids": ids, "labels": ids.masked_fill(index >= _PROBE_TOKENS, IGNORED)}
+        swapped = {key: value.roll(_PROBE_TOKENS, 1) for key, value in batch.items()}
+        try:
+            first, second = (
+                global_loss(for_next_tokens(self._model, each | {"position_ids": index % _PROBE_TOKENS}))
+                for each in (batch, swapped)
+            )
+        finally:
+            del self._verdicts[is_ours]
+        is_half = self._is_half or torch.is_autocast_enabled(self._device.type)
+        self._verdicts[is_ours] = abs(first - second) <= abs(first) * (_HALF_TOLERANCE if is_half else _TOLERANCE)
+
+    def prepare(self, batch: Batch) -> tuple[Batch, Rows | None]:
+        """The microbatch as the model takes it, and what our attention must be told."""
+        is_first = _first_tokens(batch)
+        if is_first is None:
+            return batch, None
+        batch = dict(batch)
+        for key, crosses in (("labels", is_first), ("shift_labels", is_first.roll(-1, 1))):
+            if isinstance(batch.get(key), Tensor):
+                batch[key] = batch[key].masked_fill(crosses, IGNORED)
+        visible = _visible(batch)
+        if visible is None and batch.get("attention_mask") is not None:
+            return batch, None  # the user's own 4-D mask says who sees whom
+        is_ours = keeps_documents_apart(self._model)
+        if self._verdicts.get(is_ours) and is_ours:
+            if visible is None:  # as in the proof
+                batch["attention_mask"] = torch.ones_like(is_first, dtype=torch.long)
+            return batch, Rows(batch["position_ids"], visible)
+        if self._verdicts.get(is_ours) and (visible is None or visible.all()):
+            batch.pop("attention_mask", None)  # transformers looks for documents only where there is no mask
+            return batch, None
+        return self._unpacked(batch, is_first, torch.ones_like(is_first) if visible is None else visible), None
+
+    def _unpacked(self, batch: Batch, is_first: Tensor, visible: Tensor) -> Batch:
+        """One document a row, padded on the right."""
+        shape = is_first.shape
+        is_first = is_first | (torch.arange(shape[1], device=self._device) == 0)
+        row = is_first.flatten().cumsum(0) - 1
+        column = (torch.arange(shape[1], device=self._device) - document_starts(~is_first)).flatten()
+        # A document with no label is left out, unless its tokens count in a router's balancing loss.
+        counts = visible
+        if not balancing_coefficients(self._model):
+            counts = batch["labels" if batch.get("shift_labels") is None else "shift_labels"] != IGNORED
+        is_kept = row.bincount(counts.flatten().float()) > 0
+        is_kept[0] |= ~is_kept.any()
+        kept = is_kept[row]
+        row, column = (is_kept.cumsum(0) - 1)[row[kept]], column[kept]
+        size = int(row[-1]) + 1, int(column.max()) + 1
+
+        batch = batch | {"attention_mask": visible.long(), "position_ids": batch["position_ids"].expand(shape)}
+        fills = {"labels": IGNORED, "shift_labels": IGNORED, "input_ids": max(pad_token(self._model) or 0, 0)}
+        unpacked = {key: value for key, value in batch.items() if not key.startswith(_PACKING_KEYS)}
+        for key, value in unpacked.items():
+            if isinstance(value, Tensor) and value.shape[:2] == shape:
+                padded = value.new_full((*size, *value.shape[2:]), fills.get(key, 0))
+                unpacked[key] = padded.index_put((row, column), value.flatten(0, 1)[kept])
+        return unpacked
+
+
+def _visible(batch: Batch) -> Tensor | None:
+    mask = batch.get("attention_mask")
+    return mask.bool() if isinstance(mask, Tensor) and mask.shape == batch["position_ids"].shape else None
+
+
+def _first_tokens(batch: Batch) -> Tensor | None:
+    """Where a document starts within a row, or None if none does."""
+    positions, labels = batch.get("position_ids"), batch.get("labels", batch.get("shift_labels"))
+    if not (isinstance(positions, Tensor) and isinstance(labels, Tensor) and positions.shape == labels.shape):
+        return None
+    visible = _visible(batch)
+    is_first = positions == 0 if visible is None else (positions == 0) & visible
+    is_first[:, 0] = False
+    return is_first if is_first.any() else None
