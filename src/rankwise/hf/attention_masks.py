@@ -1,4 +1,4 @@
-"""Turns the masks that a transformers model asks for into key ranges, which become dense only if the model reads them."""
+"""Turns the masks that a transformers model asks for into key ranges. They become dense only if it reads them."""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -56,6 +56,15 @@ def block_count(model: Any) -> int:
     return getattr(model.config.get_text_config(), "num_hidden_layers", 1)
 
 
+def vocabulary_size(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def carries_state(model: nn.Module) -> bool:
+    """Whether a convolution or a recurrent layer would carry one document of a packed row into the next."""
+    return any(isinstance(each, nn.Conv1d | nn.RNNBase) or _compat.is_stateful(each) for each in model.modules())
+
+
 def pad_token(model: Any) -> int | None:
     return getattr(model.config, "pad_token_id", None)
 

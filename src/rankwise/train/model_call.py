@@ -86,7 +86,7 @@ class ModelCall:
 
     def hides_loss(self) -> bool:
         """Whether the model may make its loss in compiled code, which cannot be traced."""
-        return self.takes_labels and any(map(_is_compiled, self._block_ancestors))
+        return self.takes_labels and any(map(_compat.is_compiled, self._block_ancestors))
 
     def __call__(self, batch: Batch, tracer: TorchFunctionMode, stack: ExitStack, is_compiled: bool) -> Any:
         """The model's output. `tracer` is entered into `stack` after the blocks, so that it costs them nothing."""
@@ -102,7 +102,7 @@ class ModelCall:
             if self.takes_labels and not (self._last_block or is_compiled):
                 start_tracing()
             elif self.takes_labels and not is_compiled:
-                ends = [block for block in self._last_block if not _is_compiled(block)]
+                ends = [block for block in self._last_block if not _compat.is_compiled(block)]
                 for module in (*self._block_ancestors[1:], *ends):
                     hooks.enter_context(module.register_forward_hook(start_tracing))
             output = self._forward({key: value for key, value in batch.items() if key not in self._withheld})
@@ -117,12 +117,6 @@ class ModelCall:
         first = "input_ids" if "input_ids" in batch else next(key for key in batch if key != "labels")
         named.pop(first, None)
         return self._model(batch[first], **named)
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    if _compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD):
-        return True
-    return _compat.is_compiled_function(inspect.unwrap(module.forward, stop=_compat.is_compiled_function))
 
 
 def own_loss(output: Any) -> Tensor | None:

@@ -26,7 +26,7 @@ def blockwise_attention(
     is_fused = softcap is None and sinks is None
     is_linear = is_fused and not (query.is_cpu and (dropout or key.shape[3] != value.shape[3]))
     if is_linear and (mask is None or mask.is_triangle):
-        return _fused(query, key, value, None, scale, dropout, is_causal=mask is not None).transpose(1, 2)
+        return _fused(query, key, value, None, scale, dropout, causal=mask is not None).transpose(1, 2)
 
     def attend(queries: slice, span: range, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         seen = mask and mask.dense(queries, span)
@@ -49,14 +49,20 @@ def blockwise_attention(
 
 
 def _fused(
-    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float, dropout: float, is_causal: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seen: Tensor | None,
+    scale: float,
+    dropout: float,
+    is_causal: bool = False,
 ) -> Tensor:
     group = query.shape[1] // key.shape[1]
     is_flash = seen is None and query.itemsize == 2 and key.shape[3] == value.shape[3] <= 256
     if group > 1 and not (query.is_cpu or is_flash):  # a GPU's other fused kernel takes no grouped heads
         key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
     return F.scaled_dot_product_attention(
-        query, key, value, seen, dropout, is_causal=is_causal, scale=scale, enable_gqa=group > 1
+        query, key, value, seen, dropout, is_causal=causal, scale=scale, enable_gqa=group > 1
     )
 
 

@@ -77,8 +77,8 @@ class _ModuleChanges:
         self._hooks = _hook_ids(module) - self._hooks
 
     def attributes(self, module: nn.Module) -> dict[str, Any]:
-        # Our patches beneath the user's forward cannot be removed, and only these two run without other ranks.
-        if patch.is_overridden(module) and patch.levels(module) - {Level.KERNEL, Level.RECOMPUTE}:
+        # Our patches beneath the user's forward cannot be removed, and only these run without other ranks.
+        if patch.is_overridden(module) and patch.levels(module) - {Level.KERNEL, Level.ATTENTION, Level.RECOMPUTE}:
             raise _refusal(self.path, "its forward was replaced after parallelize, and not before")
         attributes = patch.unpatched_attributes(module)
         for key, ours in self._after.items():
