@@ -55,7 +55,7 @@ def _fused(
     seen: Tensor | None,
     scale: float,
     dropout: float,
-    is_causal: bool = False,
+    causal: bool = False,
 ) -> Tensor:
     group = query.shape[1] // key.shape[1]
     is_flash = seen is None and query.itemsize == 2 and key.shape[3] == value.shape[3] <= 256
