@@ -234,6 +234,22 @@ def has_injected_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def experts_implementation(experts: Any) -> str | None:
+    return getattr(experts.config, "_experts_implementation", None)
+
+
+def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_up)
+
+
+def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(rows, expert_ids)
+
+
+def overrides_expert_steps(experts: nn.Module) -> bool:
+    return "_apply_gate" in vars(experts) or "_apply_post_expert_norm" in vars(experts)
+
+
 def has_swapped_features(module: nn.Module) -> bool:
     return getattr(module, "_did_swap_in_out_features", False)
 

@@ -1,0 +1,65 @@
+"""transformers' stacked experts (`ExpertsInterface`): their forward on our grouped matmuls."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from rankwise import _compat
+from rankwise.ops import patch
+from rankwise.ops.experts import Permutation, grouped_linear, is_plain_grouped
+from rankwise.ops.patch import Level
+
+# transformers requires these to compute one function, which a module's flags and `_apply_gate` describe.
+_EQUIVALENT_IMPLEMENTATIONS = (None, "eager", "auto", "grouped_mm", "batched_mm")
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    return "is_concatenated" in vars(module)
+
+
+def is_stock_experts(module: nn.Module) -> bool:
+    """Whether `grouped_forward` computes what this module does."""
+    return (
+        has_experts_interface(module)
+        and type(module).__module__.startswith("transformers.models.")
+        and patch.is_stock(module)
+        and _compat.experts_implementation(module) in _EQUIVALENT_IMPLEMENTATIONS
+        and not _compat.overrides_expert_steps(module)
+    )
+
+
+def convert_experts(model: nn.Module) -> None:
+    for module in model.modules():
+        if is_stock_experts(module) and Level.KERNEL not in patch.levels(module):
+            patch.set_kernel(module, _forward)
+
+
+def _forward(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A GPU keeps torch's grouped GEMM."""
+    applies = (
+        hidden_states.is_cpu
+        and len(args) == 2
+        and not kwargs
+        and is_plain_grouped(hidden_states, module.down_proj)
+        and _compat.experts_implementation(module) in _EQUIVALENT_IMPLEMENTATIONS
+    )
+    return (grouped_forward if applies else type(module).forward)(module, hidden_states, *args, **kwargs)
+
+
+def grouped_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """An index of `num_experts` skips that slot. With no tokens at all, the weights still join backward."""
+    permutation = Permutation(top_k_index, module.num_experts)
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        return grouped_linear(rows.to(weight.dtype), weight, permutation.counts, bias, module.is_transposed)
+
+    rows = permutation.permute(hidden_states)
+    if module.has_gate:
+        rows = _compat.apply_expert_gate(module, project(rows, "gate_up_proj"))
+    else:
+        rows = module.act_fn(project(rows, "up_proj"))
+    rows = project(rows, "down_proj")
+    if getattr(module, "has_post_expert_norm", False):
+        rows = _compat.apply_post_expert_norm(module, rows, top_k_index.reshape(-1)[permutation.slots])
+    return permutation.unpermute(rows, top_k_weights).to(hidden_states.dtype)
