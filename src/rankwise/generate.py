@@ -14,7 +14,8 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
 from rankwise.hf.generation import default_to_eos_padding, generate_tokens, text_streamer
-from rankwise.hf.loading import build_model, open_model, open_tokenizer
+from rankwise.hf.loading import base_of, build_model, open_tokenizer
+from rankwise.hf.lora import open_for_inference
 from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.ops.decoding import allocate_weights, use_matvec
@@ -62,8 +63,11 @@ class Generation:
         if tp > 1:
             _require_splittable(meta_model, tp)
         ids = _encode(tokenizer, request)
-        _require_fit(meta_model, ids)
-        return cls(*open_model(name, towers=False), tokenizer, ids, request)
+        if base_of(name) is None:  # An adapter may bring a longer embedding.
+            _require_fit(meta_model, ids)
+        model, weights = open_for_inference(name)
+        _require_fit(model, ids)
+        return cls(model, weights, tokenizer, ids, request)
 
     @explaining_out_of_memory()
     def stream(self, device_kind: str, precision: str) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rankwise.errors import CheckpointError, InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _SAVES_KEPT = 2
 _SAVE_NAME = re.compile(r"save-(\d+)")

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise.checkpoint import folder, modules, tensors
+from rankwise.checkpoint.base import FrozenBase, base_files, read_base, without_base
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.checkpoint.values import decode, encode
 from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.rng import RNGTracker
@@ -31,6 +33,7 @@ class TrainingState:
     rng: RNGTracker
     layout: str
     editing: Callable[[], AbstractContextManager[Any]]
+    base: FrozenBase | None = None
 
 
 def describe(state: TrainingState) -> OptimizerSettings:
@@ -87,7 +90,11 @@ def restore(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, st
 def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     require_finite(state.sharded_state, state.optimizer)
     settings = on_all_ranks(lambda: describe(state))
+    reference = state.base.reference(state.sharded_state) if state.base else None
+    own = without_base(state.sharded_state, reference)
     header = {
+        # Releases that know only version 1 can still open a save that refers to no base.
+        **({"format_version": 2, "base": reference} if reference else {"format_version": 1}),
         "layout": state.layout,
         "seed": state.rng.seed,
         "progress": on_first_rank(lambda: {key: encode(value) for key, value in progress.items()}),
@@ -97,9 +104,7 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
     }
     draft = on_first_rank(lambda: folder.begin_save(path))
     try:
-        parts = on_all_ranks(
-            lambda: tensors.write_part(draft, state.sharded_state, state.optimizer, state.rng.state_dict())
-        )
+        parts = on_all_ranks(lambda: tensors.write_part(draft, own, state.optimizer, state.rng.state_dict()))
         on_first_rank(lambda: folder.commit(draft, header | tensors.merge(parts)))
     except CheckpointError:
         on_first_rank(lambda: shutil.rmtree(draft, ignore_errors=True))
@@ -112,9 +117,12 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     manifest = on_first_rank(lambda: folder.read_manifest(source))
     saved = tensors.SavedTensors(source, manifest)
     saved_modules = modules.SavedModules(saved, manifest, state.sharded_state)
+    own, base = without_base(state.sharded_state, manifest.get("base")), TensorFiles({})
 
     def check() -> OptimizerSettings:
-        saved.check_compatible(state.sharded_state)
+        nonlocal base
+        base = base_files(state.base, manifest.get("base"))
+        saved.check_compatible(own)
         saved_modules.check_compatible()
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
@@ -123,7 +131,8 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
 
     settings = on_all_ranks(check)[dist.get_rank()]
     with state.editing():
-        for local in state.sharded_state.parameters:
+        read_base(state.sharded_state, base)
+        for local in own.parameters:
             saved.read_weights(local)
     saved_modules.restore()
     restore(settings, saved, state)

@@ -10,6 +10,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter, Token, convert
 
+from rankwise.cli.config_file import read_config_file
 from rankwise.errors import InputError, RankwiseError
 from rankwise.out_of_memory import explaining_out_of_memory
 
@@ -55,6 +56,7 @@ def _app(chosen: Sequence[str]) -> App:
         help="Run one PyTorch model on many processes.",
         help_format="plaintext",
         default_parameter=Parameter(negative=(), converter=_converted, show_default=_default_text),
+        config=read_config_file,
         result_action="return_value",
         print_error=False,
         exit_on_error=False,

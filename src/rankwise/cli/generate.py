@@ -27,7 +27,7 @@ def generate(
     """Continue a prompt with a transformers causal language model, split by tensor parallelism.
 
     Args:
-        model: A folder written by save_pretrained(), or a model's name on huggingface.co.
+        model: A model or a LoRA adapter: a folder written by save_pretrained(), or a name on huggingface.co.
         prompt: The text to continue.
         tp: Ranks to split the model over. If left out, one, or all that torchrun, srun or mpirun started.
         max_new_tokens: Stop after this many tokens, if the model has not stopped by itself.

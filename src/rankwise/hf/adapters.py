@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rankwise import _compat
+from rankwise.checkpoint.base import FrozenBase
 from rankwise.checkpoint.folder import write_tensors
+from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.hf.loading import ADAPTER_FILE, absolute_name, stored_weights
 from rankwise.hf.models import PEFT_PREFIX, base_model, is_peft_model, is_transformers_model
-
-ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def has_adapter(model: Any) -> bool:
@@ -34,7 +35,8 @@ def meta_copy(model: nn.Module, values: Mapping[str, Tensor]) -> Any:
         if inner := [children[name] for name in _compat.WRAPPED_CHILDREN if name in children]:
             return copied(inner[0], prefix)
         clone = object.__new__(type(module))
-        vars(clone).update({name: it.copy() if isinstance(it, dict) else it for name, it in vars(module).items()})
+        own = vars(module).items()
+        vars(clone).update({name: it.copy() if isinstance(it, dict | list) else it for name, it in own})
         for table in (_compat.own_parameters(clone), _compat.own_buffers(clone)):
             table.update({name: tensor_for(prefix + name, it) for name, it in table.items() if it is not None})
         _compat.own_modules(clone).update({name: copied(child, f"{prefix}{name}.") for name, child in children.items()})
@@ -46,7 +48,9 @@ def meta_copy(model: nn.Module, values: Mapping[str, Tensor]) -> Any:
 class Adapter:
     """Build this before the model is split: PEFT reads the modules, which a pipeline or ZeRO-3 leaves incomplete."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, files: TensorFiles) -> None:
+        self.files = files
+        """Those that fill the model, if it is on the meta device."""
         self.meta_model = meta_model = meta_copy(model, {})
         state = meta_model.state_dict(keep_vars=True)
         own = {key for key in state if not meta_model.peft_config.keys().isdisjoint(key.split("."))}
@@ -59,6 +63,12 @@ class Adapter:
         self._changed_base = {key for key in changed - own if ".original_module." not in key or key in trained}
         self.keys = sorted(own | self._changed_base)
         """The adapter's keys, and those of base weights that a newly loaded base model would not have."""
+        frozen = {name for name, _ in meta_model.named_parameters()} - set(self.keys)
+        sources = self.base_names() or {str(stored.parts[0].file) for stored in files.tensors.values()}
+        self.base = FrozenBase(absolute_name(min(sources, default="")), frozen, self._open_base)
+
+    def _open_base(self, name: str) -> TensorFiles:
+        return self.files if self.files.tensors else stored_weights(meta_copy(self.meta_model, {}), name)
 
     def further_keys(self, tensors: Mapping[str, Tensor]) -> list[str]:
         """What PEFT saves beyond `tensors`, such as an embedding that LoRA wraps."""

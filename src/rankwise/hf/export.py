@@ -18,8 +18,17 @@ from rankwise.checkpoint.sharded_state import LocalShard, ShardedState, StateMet
 from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError, RankwiseError, UnsupportedError
-from rankwise.hf.adapters import ADAPTER_FILE, Adapter, meta_copy
-from rankwise.hf.loading import INDEX_FILE, PROCESSOR_FILES, WEIGHTS_FILE, match_weights, weight_files
+from rankwise.hf.adapters import Adapter, meta_copy
+from rankwise.hf.loading import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    INDEX_FILE,
+    PROCESSOR_FILES,
+    WEIGHTS_FILE,
+    match_weights,
+    weight_files,
+)
+from rankwise.hf.merging import MergedWeights
 from rankwise.hf.model_files import ModelFiles, TrainedWeights, cast
 from rankwise.hf.models import is_transformers_model
 
@@ -36,7 +45,7 @@ _MODEL_FILES = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-?????-of-?????.bin"),
     *("config.json", "generation_config.json"),
 )
-_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin", "adapter_config.json")
+_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin", ADAPTER_CONFIG)
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
@@ -94,12 +103,21 @@ def _save_given_weights(
 
 
 def export(
-    model: Any, adapter: Adapter | None, sharded_state: ShardedState, path: Path, dtype: Any, tokenizer: Any
+    model: Any,
+    adapter: Adapter | None,
+    sharded_state: ShardedState,
+    path: Path,
+    dtype: Any,
+    tokenizer: Any,
+    merge: bool = False,
 ) -> None:
     """Collective. All files are written aside and published at once, so `path` holds the old model or the new."""
     dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
     require_finite(sharded_state)
     model, weights = _compat.uncompiled(model), TrainedWeights(sharded_state)
+    if merge:
+        weights = MergedWeights(adapter, weights)
+        model, adapter = weights.model, None
     draft = _write_once(path, partial(publishing.begin, path))
     try:
         obsolete: tuple[str, ...]

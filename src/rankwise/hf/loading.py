@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,9 +19,11 @@ from rankwise.checkpoint.tensor_files import Stored, TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
 from rankwise.hf.models import is_transformers_model
+from rankwise.hf.new_weights import initialize_new_weights
 from rankwise.hf.stored_keys import under_own_keys
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -127,11 +130,34 @@ def _from_pretrained(auto_class: Any, name: str | Path, dtype: Any = torch.float
     return model, sorted(found["missing_keys"])
 
 
+def absolute_name(name: str) -> str:
+    """`name` is a path, or else a name such as a hub model's."""
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
+def base_of(name: str | Path) -> str | None:
+    """The base model's name if `name` is a PEFT adapter, and otherwise None."""
+    return _read_base(name) if Path(name).exists() else _read_hub_base(name)
+
+
+def _read_base(name: str | Path) -> str | None:
+    with _explained(name, "config"):
+        file = _compat.find_model_file(name, ADAPTER_CONFIG)
+        base = file and json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
+    if file and not (base and isinstance(base, str)):
+        raise InputError(f"The adapter {name} names no base model. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
+    return base
+
+
+_read_hub_base = cache(_read_base)  # each call is a request
+
+
 def build_model(name: str | Path, device: str = "meta") -> nn.Module:
-    """The model that `name`'s config describes. No weights are fetched."""
+    """The model that `name`'s config describes, or an adapter's base model. No weights are fetched."""
     import transformers
     from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+    name = base_of(name) or name
     with _explained(name, "config"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     # transformers gives BERT and its kin a causal head too, but their attention would see the answers.
@@ -144,7 +170,7 @@ def build_model(name: str | Path, device: str = "meta") -> nn.Module:
         raise InputError(f"{name} is quantized. Use the model's floating-point weights.")
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if _find(name, "generation_config.json"):
+    if find_file(name, "generation_config.json"):
         with _explained(name, "generation config"):
             model.generation_config = GenerationConfig.from_pretrained(name)
     return model
@@ -153,6 +179,8 @@ def build_model(name: str | Path, device: str = "meta") -> nn.Module:
 def open_tokenizer(name: str | Path) -> Any:
     from transformers import AutoTokenizer
 
+    if (base := base_of(name)) and not find_file(name, "tokenizer_config.json"):
+        name = base
     with _explained(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # With a config but no tokenizer files, transformers builds a tokenizer that knows only its special tokens.
@@ -176,13 +204,19 @@ class StoredProcessor:
 
 def open_processor(name: str | Path, tokenizer: Any) -> StoredProcessor:
     """What to export beside the model `name`: `tokenizer`, and the settings for images, video and audio, if any."""
-    found = {file_name: _find(name, file_name) for file_name in PROCESSOR_FILES}
+    found = {file_name: find_file(name, file_name) for file_name in PROCESSOR_FILES}
     return StoredProcessor(tokenizer, {file_name: file.read_bytes() for file_name, file in found.items() if file})
 
 
+def stored_weights(model: nn.Module, name: str | Path) -> TensorFiles:
+    """`match_weights` for a safetensors file, a model folder or a hub model."""
+    return match_weights(model, [Path(name)] if Path(name).is_file() else weight_files(name))
+
+
 def find_weights(model: nn.Module, name: str | Path) -> TensorFiles:
-    """The stored tensor for each of a meta model's own, in a safetensors file, a model folder or a hub model."""
-    weights = match_weights(model, [Path(name)] if Path(name).is_file() else weight_files(name))
+    """The stored tensor for each of a meta model's own. A new head or an adapter, which has none, is initialised."""
+    weights = stored_weights(model, name)
+    initialize_new_weights(model, weights)
     shapes = StateMetadata.of(model).shapes
     for key, tensor in model.state_dict().items():
         if tensor.is_meta and key in shapes and key not in weights.tensors:
@@ -215,7 +249,7 @@ def match_weights(model: nn.Module, files: list[Path]) -> TensorFiles:
     """The stored tensors that can be read in parts, under the model's own names."""
     stored, metadata = TensorFiles.of_whole_tensors(files).tensors, StateMetadata.of(model)
     found: dict[str, list[Stored]] = {}
-    for key, tensor in under_own_keys(model, stored) if is_transformers_model(model) else stored.items():
+    for key, tensor in under_own_keys(model, stored):
         if (name := metadata.names.get(key)) and tensor.shape == metadata.shapes[name]:
             found.setdefault(name, []).append(tensor)
     # A tie stored twice may hold two different tensors, which transformers would untie.
@@ -223,19 +257,19 @@ def match_weights(model: nn.Module, files: list[Path]) -> TensorFiles:
 
 
 def weight_files(name: str | Path) -> list[Path]:
-    if single := _find(name, WEIGHTS_FILE):
+    if single := find_file(name, WEIGHTS_FILE):
         return [single]
-    if not (index := _find(name, INDEX_FILE)):
+    if not (index := find_file(name, INDEX_FILE)):
         raise InputError(
             f"{name} has no {WEIGHTS_FILE}. Only safetensors weights are read, since loading a pickle can run code: "
             "save the model with save_pretrained()."
         )
     with _explained(name, "weights"):
         file_names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    return [_find(name, file_name) or index.with_name(file_name) for file_name in file_names]
+    return [find_file(name, file_name) or index.with_name(file_name) for file_name in file_names]
 
 
-def _find(name: str | Path, file_name: str) -> Path | None:
+def find_file(name: str | Path, file_name: str) -> Path | None:
     with _explained(name, file_name):
         path = _compat.find_model_file(name, file_name)
     return Path(path) if path else None

@@ -1,5 +1,6 @@
 """Follows transformers' own table between the keys in a model's files and the keys of the model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import Stored
-from rankwise.hf.models import PEFT_PREFIX, base_model
+from rankwise.hf.models import PEFT_PREFIX, base_model, is_transformers_model
+
+# What PEFT inserts into the name of a base weight.
+_WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 
 def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
@@ -16,12 +20,15 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
 
     It reads no tensor. Like `from_pretrained`, it leaves on the model the conversions that a save must reverse.
     """
+    base = base_model(model)
+    prefix = "" if base is model else PEFT_PREFIX
+    own = {_WRAPPED.sub("", key.removeprefix(prefix)): key for key in model.state_dict()}
+    if not is_transformers_model(model):
+        yield from ((own.get(key, key), tensor) for key, tensor in stored.items())
+        return
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    base = base_model(model)
-    prefix = "" if base is model else PEFT_PREFIX
-    own = {key.removeprefix(prefix).replace(".base_layer.", "."): key for key in model.state_dict()}
     transforms = get_model_conversion_mapping(base)
     renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]

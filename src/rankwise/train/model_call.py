@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
-from rankwise.hf.models import is_transformers_model
+from rankwise.hf.models import is_transformers_model, unwrapped
 
 Batch = Mapping[str, Any]
 
@@ -69,7 +69,9 @@ class ModelCall:
 
     def __init__(self, model: nn.Module, blocks: str | None, keeps_labels: bool) -> None:
         self._model = model
-        arguments = inspect.signature(_compat.uncompiled(model).forward).parameters.values()
+        # PEFT's wrapper around one's own model takes any keyword, and passes it on.
+        called = _compat.uncompiled(model) if is_transformers_model(model) else unwrapped(model)
+        arguments = inspect.signature(called.forward).parameters.values()
         self._keywords = {argument.name for argument in arguments}
         self._takes_any_keyword = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
         self._required = {

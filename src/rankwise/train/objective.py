@@ -21,6 +21,7 @@ from rankwise.parallel.tensor import TokenLoss
 from rankwise.plan import Plan
 from rankwise.train import model_call, weighting
 from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
+from rankwise.train.metrics import MetricSums
 from rankwise.train.model_call import Batch, ModelCall, own_loss
 from rankwise.train.settings import Settings
 from rankwise.train.weighting import CountPredictor, Divisor, LossScales, Observed
@@ -39,6 +40,7 @@ class _Pass:
     whole_loads: list[Tensor] | None = None
     """The global batch's expert load, for each balancing loss."""
     is_eager: bool = False
+    metrics: MetricSums | None = None
     loads: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
@@ -54,7 +56,12 @@ class Objective:
         self._predictor = CountPredictor(self._default)
 
     def run(
-        self, batch: Batch, execute: Execute, forward_only: Execute, restore_buffers: Callable[[], None]
+        self,
+        batch: Batch,
+        execute: Execute,
+        forward_only: Execute,
+        restore_buffers: Callable[[], None],
+        metrics: MetricSums | None = None,
     ) -> tuple[Tensor, Tensor]:
         """This rank's part of the global batch's loss, and how many things that batch holds. Collective.
 
@@ -66,7 +73,7 @@ class Objective:
         total = (sizes[:, size] if self.plan.count is None else given).sum()
 
         def run_pass(how: Execute, state: _Pass, eager: bool = False) -> Tensor:
-            state.is_eager = eager
+            state.is_eager, state.metrics = eager, metrics
             with torch.compiler.set_stance("force_eager") if eager else nullcontext():
                 return how(parts, partial(self._loss, state))
 
@@ -123,7 +130,7 @@ class Objective:
             table[row, :-1] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
                 table[row, -1] = self._given_count(self.plan.count(part))
-            parts.append({"batch": part, "row": row})
+            parts.append({"batch": part, "row": row, "is_filler": not held})
         self._roles.tokens.all_reduce(table)
         if self.plan.count is not None:
             given = table[:, -1].tolist()
@@ -161,6 +168,8 @@ class Objective:
             with self._token_loss.deferring_head() if plan.loss is None else nullcontext():
                 output = self._call(batch, tracer, stack, self._call.hides_loss() and not state.is_eager)
             loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
+        if state.metrics and not microbatch["is_filler"]:
+            state.metrics.observe(row, output, batch)
         if plan.loss is not None and microbatch.get("is_empty"):
             _stop_gradients(output)
         if plan.loss is None and (loss is None or not self._call.takes_labels):

@@ -82,7 +82,7 @@ def parallelize(
         model.train()
     user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
     files = open_weights(model, weights, roles.same_batch)
-    adapter = Adapter(model) if has_adapter(model) else None
+    adapter = Adapter(model, files) if has_adapter(model) else None
     plain = PlainModel(model)
 
     # 2. Kernels, tensor parallelism, pipeline stages, then activation checkpointing around the blocks that are left.

@@ -7,7 +7,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import SplitModel
 from rankwise.train import audit, same_batch
+from rankwise.train.metrics import Metrics, MetricSums
 from rankwise.train.model_call import Batch
 from rankwise.train.objective import ComputeLoss, Microbatch, Objective
 from rankwise.train.same_batch import DirectCallGuard
@@ -52,6 +53,8 @@ class StepResult:
     """Whether a non-finite gradient left the weights, the buffers and the optimizer as they were."""
     wait_seconds: float = 0.0
     """How long this rank waited for communication."""
+    metrics: dict[str, Any] = field(default_factory=dict, hash=False)
+    """What `evaluate`'s `metrics` returned, summed over the global batch."""
 
 
 @dataclass(eq=False, repr=False)
@@ -151,12 +154,18 @@ class Trainer:
 
     # Passes and checks that update nothing.
 
-    def evaluate(self, batch: Batch) -> StepResult:
-        """The loss of a global batch in evaluation mode. It changes nothing."""
+    def evaluate(self, batch: Batch, metrics: Metrics | None = None) -> StepResult:
+        """The loss of a global batch in evaluation mode. It changes nothing.
+
+        `metrics(output, microbatch)` returns a dict of sums, such as a count of right answers, as numbers or tensors.
+        """
         self._broadcast_buffers()
+        sums = MetricSums(metrics) if metrics else None
         with evaluating(self.model), self._direct_calls.suspended():
-            loss, tokens = self._objective.run(batch, self._forward, self._forward, snapshot(self._stateful))
-        return self._reduce_totals(batch, loss, tokens, [])
+            loss, tokens = self._objective.run(batch, self._forward, self._forward, snapshot(self._stateful), sums)
+        result = self._reduce_totals(batch, loss, tokens, [])
+        has_output = self._roles.tensor.rank == 0 and self.pipeline.stages[-1].rank == self._roles.pipeline.rank
+        return replace(result, metrics=sums.totals(has_output)) if sums else result
 
     def probe(self, batch: Batch) -> StepResult:
         """As `evaluate`, but with a backward pass for the gradient's norm. It changes nothing."""
@@ -221,14 +230,17 @@ class Trainer:
         self.pipeline.restore(progress["schedule"])
         return progress["extra"]
 
-    def export(self, path: str | Path, *, dtype: torch.dtype | str | None = None, tokenizer: Any = None) -> None:
+    def export(
+        self, path: str | Path, *, dtype: torch.dtype | str | None = None, tokenizer: Any = None, merge: bool = False
+    ) -> None:
         """Write the folder that `save_pretrained` would; for a model that has no such method, only its weights.
 
         Args:
             dtype: of the floating-point weights, such as `torch.bfloat16` or "bf16". By default they are not cast.
             tokenizer: a tokenizer or processor, which is published together with the weights.
+            merge: write a PEFT model as a plain one, with its adapter merged into the weights.
         """
-        export(self.model, self._adapter, self._current_state(), Path(path), dtype, tokenizer)
+        export(self.model, self._adapter, self._current_state(), Path(path), dtype, tokenizer, merge)
 
     def _current_state(self) -> ShardedState:
         """With whatever the user has written to the model since the last step."""
@@ -236,7 +248,7 @@ class Trainer:
         return self._sharded_state
 
     def _training_state(self) -> protocol.TrainingState:
-        layout = self.mesh.layout.spec()
+        layout, base = self.mesh.layout.spec(), self._adapter.base if self._adapter else None
         return protocol.TrainingState(
-            self._current_state(), self.optimizer, self.scheduler, self._rng, layout, self._engine.editing
+            self._current_state(), self.optimizer, self.scheduler, self._rng, layout, self._engine.editing, base
         )

@@ -40,6 +40,17 @@ def choose_device(name: str | None = None, syntax: str = DEVICE_FLAG) -> str:
     return "cpu"
 
 
+def has_bf16(kind: str) -> bool:
+    """Whether this kind of device multiplies in bf16 itself. Emulated bf16 is slower than fp32."""
+    import torch
+
+    if kind == "cpu":
+        processor = torch.cpu.get_capabilities()
+        return any(processor.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    # With no GPU, this is a plan for another machine.
+    return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def claim_device(kind: str, local_rank: int) -> "torch.device":
     """Make this rank's device the current one. Ranks share GPUs in turn where they outnumber them."""
     import torch

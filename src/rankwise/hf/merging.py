@@ -1,0 +1,75 @@
+"""Merges an adapter into its base model with PEFT's own code, a few layers at a time."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise import _compat
+from rankwise.errors import InputError
+from rankwise.hf.adapters import Adapter, meta_copy
+from rankwise.hf.model_files import TrainedWeights
+from rankwise.hf.models import PEFT_PREFIX, base_model
+from rankwise.shards import Shard
+
+
+def merged_copy(model: Any, values: Mapping[str, Tensor]) -> Any:
+    """The plain model, from a `meta_copy`. It changes the base layers' `values` in place."""
+    clone = meta_copy(model, values)
+    base = base_model(clone)
+    base.config = copy.deepcopy(base.config)  # PEFT unties it if the values are separate tensors
+    with warnings.catch_warnings(action="ignore"):
+        return clone.merge_and_unload()
+
+
+class MergedWeights(TrainedWeights):
+    """The trained tensors by the `state_dict` keys of `model`, which is the plain model on the meta device."""
+
+    def __init__(self, adapter: Adapter | None, trained: TrainedWeights) -> None:
+        if adapter is None or not hasattr(adapter.meta_model, "merge_and_unload"):
+            raise InputError("merge=True needs a model from get_peft_model() whose adapter PEFT can merge, as LoRA.")
+        self._adapter, self._trained = adapter, trained
+        self.model = merged_copy(adapter.meta_model, {})
+        self._meta, self._unmerged = self.model.state_dict(), adapter.meta_model.state_dict()
+        wrappers = [
+            f"{path}."
+            for path, module in adapter.meta_model.named_modules()
+            if _compat.own_modules(module).keys() & {"base_layer", "original_module"}
+        ]
+        inside = {wrapper: [key for key in trained.names if key.startswith(wrapper)] for wrapper in wrappers}
+        self._sources: dict[str, list[str]] = {}
+        self.names = {}
+        for key in self._meta:
+            own = PEFT_PREFIX + key
+            wrapper = next((wrapper for wrapper in wrappers if own.startswith(wrapper)), None)
+            self._sources[key] = inside[wrapper] if wrapper else [own]
+            self.names[key] = key if wrapper else trained.names[own]
+        ties = getattr(self.model, "all_tied_weights_keys", {}).items()
+        if any(self.names.get(target) != self.names.get(source) for target, source in ties):
+            self.model.config.tie_word_embeddings = False
+
+    def meta(self, key: str) -> Tensor:
+        return self._meta[key]
+
+    def gather(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        sources = {key: self._sources[key] for key in keys}
+        gathered = self._trained.gather(dict.fromkeys(source for each in sources.values() for source in each))
+        if not gathered:
+            return {}
+        values = {key: self._unrounded(key, gathered.pop(key)) for key in list(gathered)}
+        merged = merged_copy(self._adapter.meta_model, values).state_dict()
+        return {key: merged[key] for key in sources}
+
+    def _unrounded(self, key: str, held: Tensor) -> Tensor:
+        """Under bf16 a frozen weight has no fp32 master, but its file still has every digit."""
+        name, dtype = self._trained.names[key], self._unmerged[key].dtype
+        if held.dtype != dtype and name in self._adapter.files.tensors:
+            with suppress(OSError):  # The files may be gone by now.
+                self._adapter.files.read(name, Shard.whole(held.shape), stored := torch.empty_like(held, dtype=dtype))
+                if torch.equal(stored.to(held.dtype), held):
+                    return stored
+        return held.to(dtype)
