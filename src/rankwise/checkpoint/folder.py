@@ -19,7 +19,7 @@ from rankwise.errors import CheckpointError, InputError
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-_SAVES_KEPT = 2
+SAVES_KEPT = 2
 _SAVE_NAME = re.compile(r"save-(\d+)")
 _UNFINISHED = ".unfinished-save-"
 
@@ -41,12 +41,16 @@ def latest_save(path: Path) -> Path:
     raise InputError(f"{path} holds no finished checkpoint. Give a folder that trainer.save() or --save-every wrote.")
 
 
+def clear_unfinished(folder: Path) -> None:
+    for leftover in folder.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(leftover)
+
+
 def begin_save(folder: Path) -> Path:
     """Clear what killed saves left behind, and make the folder in which the next save is written."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.glob(f"{_UNFINISHED}*"):
-            shutil.rmtree(leftover)
+        clear_unfinished(folder)
         saves = saves_in(folder)
         number = int(saves[-1].name.removeprefix("save-")) + 1 if saves else 1
         draft = folder / f"{_UNFINISHED}{number:06}"
@@ -69,7 +73,7 @@ def describe(file: Path) -> dict[str, Any]:
     return {"bytes": file.stat().st_size, "xxh3_128": checksum}
 
 
-def commit(draft: Path, manifest: dict[str, Any]) -> None:
+def commit(draft: Path, manifest: dict[str, Any], keep: int) -> None:
     for name in manifest["files"]:
         if not (draft / name).is_file():
             raise CheckpointError(f"Rank 0 cannot see {draft / name}. Save to a folder that all hosts share.")
@@ -80,7 +84,7 @@ def commit(draft: Path, manifest: dict[str, Any]) -> None:
         sync(draft)
         draft.rename(draft.with_name(f"save-{draft.name.removeprefix(_UNFINISHED)}"))
         sync(draft.parent)
-        for old in saves_in(draft.parent)[:-_SAVES_KEPT]:
+        for old in saves_in(draft.parent)[:-keep]:
             remove_save(old)
 
 

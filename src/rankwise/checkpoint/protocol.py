@@ -1,9 +1,11 @@
 """The order in which the ranks save and load, agreeing after each phase so that all succeed or all fail."""
 
 import shutil
+import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise.checkpoint import folder, modules, tensors
+from rankwise.checkpoint.background import PendingSave, StagingBuffer
 from rankwise.checkpoint.base import FrozenBase, base_files, read_base, without_base
 from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.sharded_state import ShardedState
@@ -19,7 +22,7 @@ from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.checkpoint.values import decode, encode
 from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.rng import RNGTracker
-from rankwise.errors import CheckpointError
+from rankwise.errors import CheckpointError, InputError
 
 OptimizerSettings = dict[str, Any]
 _UNSAVED_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -87,7 +90,58 @@ def restore(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, st
         scheduler.load_state_dict(decode(settings["scheduler"]))
 
 
-def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
+@dataclass(frozen=True)
+class _Draft:
+    """A save that has passed every check, and has an empty folder. `contents` are views of the live state."""
+
+    path: Path
+    header: dict[str, Any]
+    contents: dict[str, torch.Tensor]
+    index: tensors.Index
+    keep: int
+
+    def write(self) -> tensors.Index:
+        return tensors.write_part(self.path, self.contents, self.index)
+
+    def commit(self, parts: list[tensors.Index]) -> None:
+        folder.commit(self.path, self.header | tensors.merge(parts), self.keep)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def save(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> None:
+    draft = _begin(path, state, progress, keep)
+    try:
+        parts = on_all_ranks(draft.write)
+        on_first_rank(partial(draft.commit, parts))
+    except CheckpointError:
+        on_first_rank(draft.discard)
+        raise
+
+
+def save_in_background(
+    path: Path, state: TrainingState, progress: dict[str, Any], keep: int, staging: StagingBuffer, hold: bool
+) -> PendingSave:
+    draft, name = _begin(path, state, progress, keep), on_first_rank(lambda: uuid.uuid4().hex)
+    if (copies := staging.copy(draft.contents)) is not None:
+        draft = replace(draft, contents=copies)
+
+    def write() -> tensors.Index:
+        try:
+            return draft.write()
+        finally:
+            staging.release()
+
+    pending = PendingSave(name, write, draft.commit, draft.discard, hold)
+    if copies is None:
+        pending.wait_for_own_file()
+    return pending
+
+
+def _begin(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> _Draft:
+    if not isinstance(keep, int) or keep < 1:
+        raise InputError(f"keep is {keep!r}, and must be a whole number of saves, at least 1.")
     require_finite(state.sharded_state, state.optimizer)
     settings = on_all_ranks(lambda: describe(state))
     reference = state.base.reference(state.sharded_state) if state.base else None
@@ -102,13 +156,9 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any]) -> None:
         **modules.merge(on_all_ranks(lambda: modules.describe(state.sharded_state))),
         "optimizer_settings": list({repr(each): each for each in settings}.values()),
     }
-    draft = on_first_rank(lambda: folder.begin_save(path))
-    try:
-        parts = on_all_ranks(lambda: tensors.write_part(draft, own, state.optimizer, state.rng.state_dict()))
-        on_first_rank(lambda: folder.commit(draft, header | tensors.merge(parts)))
-    except CheckpointError:
-        on_first_rank(lambda: shutil.rmtree(draft, ignore_errors=True))
-        raise
+    part: list[Any] = []
+    on_all_ranks(lambda: part.extend(tensors.own_part(own, state.optimizer, state.rng.state_dict())))
+    return _Draft(on_first_rank(lambda: folder.begin_save(path)), header, part[0], part[1], keep)
 
 
 def load(path: Path, state: TrainingState) -> dict[str, Any]:

@@ -38,11 +38,11 @@ def state_shards(optimizer: torch.optim.Optimizer, sharded_state: ShardedState) 
     return shards
 
 
-def write_part(
-    draft: Path, sharded_state: ShardedState, optimizer: torch.optim.Optimizer, random: dict[str, Tensor]
-) -> Index:
-    """Write this rank's file. Returns its share of the manifest: `files`, `tensors` and `optimizer_state`."""
-    file = draft / f"rank-{dist.get_rank():05}.safetensors"
+def own_part(
+    sharded_state: ShardedState, optimizer: torch.optim.Optimizer, random: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], Index]:
+    """Views of what this rank's file holds, and its share of the manifest's `tensors` and `optimizer_state`."""
+    file = _own_file()
     contents: dict[str, Tensor] = {}
     tensors: dict[str, Any] = {}
     states: dict[str, Any] = {}
@@ -51,7 +51,7 @@ def write_part(
         tensors[name] = {"shape": list(shape), "dtype": dtype_name(dtype), "parts": []}
         for number, (box, view) in enumerate(boxes):
             contents[f"{name}#{number}"] = view
-            tensors[name]["parts"].append({"file": file.name, "key": f"{name}#{number}", "box": list(map(list, box))})
+            tensors[name]["parts"].append({"file": file, "key": f"{name}#{number}", "box": list(map(list, box))})
 
     def add_whole(name: str, tensor: Tensor) -> None:
         add(name, tuple(tensor.shape), tensor.dtype, iter([(whole_box(tensor.shape), tensor)]))
@@ -73,8 +73,17 @@ def write_part(
                 add_whole(name, value)
     for kind, generator_state in random.items():
         add_whole(f"random/{dist.get_rank()}/{kind}", generator_state)
-    folder.write_tensors(file, contents)
-    return {"files": {file.name: folder.describe(file)}, "tensors": tensors, "optimizer_state": states}
+    return contents, {"tensors": tensors, "optimizer_state": states}
+
+
+def write_part(draft: Path, contents: dict[str, Tensor], index: Index) -> Index:
+    """Write this rank's file. Returns `index` with its `files`."""
+    folder.write_tensors(file := draft / _own_file(), contents)
+    return index | {"files": {file.name: folder.describe(file)}}
+
+
+def _own_file() -> str:
+    return f"rank-{dist.get_rank():05}.safetensors"
 
 
 def merge(parts: list[Index]) -> Index:

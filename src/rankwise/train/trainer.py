@@ -19,6 +19,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise import _compat
 from rankwise.checkpoint import protocol
+from rankwise.checkpoint.background import PendingSave, StagingBuffer
+from rankwise.checkpoint.folder import SAVES_KEPT
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
@@ -87,6 +89,8 @@ class Trainer:
         self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
         self._direct_calls = DirectCallGuard(model, self._split, mesh)
         self._skips = SkipCounter()
+        self._staging = StagingBuffer()
+        self._pending_save: PendingSave | None = None
         self._stateful = [
             module for module in model.modules() if _compat.own_buffers(module) or read_extra_state(module)
         ]
@@ -217,14 +221,40 @@ class Trainer:
         """Whole tensors under the model's own names, on rank 0's CPU. Other ranks get an empty dict."""
         return self._current_state().state_dict()
 
-    def save(self, path: str | Path, extra: Any = None) -> None:
-        """Add a save to the checkpoint folder `path`, with rank 0's `extra`, such as the position in the data."""
+    def save(self, path: str | Path, extra: Any = None, keep: int = SAVES_KEPT) -> None:
+        """Add a save to the checkpoint folder `path`, with rank 0's `extra`, such as the position in the data.
+
+        The `keep` newest saves stay.
+        """
+        progress = self._prepare_save(extra)
+        protocol.save(Path(path), self._training_state(), progress, keep)
+
+    def save_in_background(
+        self, path: str | Path, extra: Any = None, keep: int = SAVES_KEPT, *, hold: bool = False
+    ) -> PendingSave:
+        """As `save`, but it returns once the state is copied in memory, or written where there is no room for that.
+
+        A failed write is raised by the result's `wait`, which the next save or load calls too. With `hold`, the save
+        is not committed before that, or before the result's `allow`.
+        """
+        progress = self._prepare_save(extra)
+        state = self._training_state()
+        self._pending_save = protocol.save_in_background(Path(path), state, progress, keep, self._staging, hold)
+        return self._pending_save
+
+    def _prepare_save(self, extra: Any) -> dict[str, Any]:
+        self._wait_for_save()
         self.audit()
-        progress = {"steps": self.steps, "schedule": self.pipeline.choice(), "extra": extra}
-        protocol.save(Path(path), self._training_state(), progress)
+        return {"steps": self.steps, "schedule": self.pipeline.choice(), "extra": extra}
+
+    def _wait_for_save(self) -> None:
+        pending, self._pending_save = self._pending_save, None
+        if pending:
+            pending.wait()
 
     def load(self, path: str | Path) -> Any:
         """Resume from the newest save in `path`, written at any layout, and return its `extra`."""
+        self._wait_for_save()
         progress = protocol.load(Path(path), self._training_state())
         self.steps, self._skips = progress["steps"], SkipCounter()
         self.pipeline.restore(progress["schedule"])
