@@ -14,6 +14,7 @@ from rankwise.errors import RankwiseError
 from rankwise.out_of_memory import explaining_out_of_memory
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import StepLog, check_data, check_outputs, locked, require_writable
+from rankwise.train.run.reporting import reporting
 
 if TYPE_CHECKING:
     from rankwise.cli.train_display import Display
@@ -33,7 +34,9 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
     job = launch.find_job()
     saved = _saved_run(options)
     if saved:
-        options = saved.complete(options, job)
+        options = saved.complete(options, job).with_values({"new_phase": None})
+    elif options.new_phase:
+        options = _saved_phase(options.new_phase).begin_phase(options, job)
     options.check()
     if options.dry_run:
         with launch.importing():
@@ -59,13 +62,20 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
 
 
 def _saved_run(options: Options) -> "SavedRun | None":
-    if options.resume is None:
+    if options.resume is None or (options.resume and options.new_phase):
         return None
     with launch.importing():
         from rankwise.train.run.resuming import SavedRun, save_to_resume
 
     save = save_to_resume(options)
     return SavedRun.read(save) if save else None
+
+
+def _saved_phase(folder: Path) -> "SavedRun":
+    with launch.importing():
+        from rankwise.train.run.resuming import SavedRun, newest_save
+
+    return SavedRun.read(newest_save(folder))
 
 
 def _lock(out: Path | None, stack: ExitStack) -> None:
@@ -117,14 +127,18 @@ def _train(run: "Run", display: "Display", unwritten: list[str]) -> None:
     options, writes = run.setup.options, run.mesh.rank() == 0
     with ExitStack() as stack:
         log = stack.enter_context(closing(StepLog(options.log, run.trainer.steps))) if options.log and writes else None
+        report = stack.enter_context(reporting(options, run.setup.recipe, run.trainer.steps, writes, unwritten))
         stack.enter_context(display.progress())
         steps = stack.enter_context(closing(run.steps()))
         stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
         for record in steps:
             display.step(record)
-            if log and not unwritten:
+            report(asdict(record))
+            if log:
+                failures = len(unwritten)
                 with _noting_failure(f"--log {options.log} from step {record.step} on", unwritten):
                     log.write(asdict(record))
+                log = log if len(unwritten) == failures else None
 
 
 @contextmanager

@@ -11,12 +11,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from rankwise.backend.process_group import transport
 from rankwise.distributed.launch import Job, choose_device
-from rankwise.hf.loading import build_model
 from rankwise.layout.text import ranks_text
 from rankwise.parallel.pipeline.profiling import Report
 from rankwise.tables import format_table
 from rankwise.train.memory import estimate
 from rankwise.train.run.loop import Run, StepRecord
+from rankwise.train.run.model import build_trained_model, resolve_defaults
 from rankwise.train.run.optimizer import STATES_A_PARAMETER
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import CHECKPOINTS
@@ -86,6 +86,11 @@ class Display:
         threads = f", {counted(torch.get_num_threads(), 'thread')} a rank" if setup.device == "cpu" else ""
         yield "device", f"{setup.device}{threads}, {options.precision}"
         yield "model", options.model + (", with random weights" if options.random_weights else "")
+        if options.lora:
+            layers = " ".join(options.lora_targets)
+            merged = "; merged at the end" if options.merge else ""
+            settings = f"rank {options.lora}, alpha {options.lora_alpha:g}, dropout {options.lora_dropout:g}"
+            yield "lora", f"{settings}{f', on {layers}' if layers else ''}{merged}"
         others = f" and {counted(len(options.data) - 1, 'more file')}" if options.data[1:] else ""
         yield "data", f"{options.data[0]}{others}: {setup.corpus.tokens:,} tokens, seed {options.seed}"
         yield (
@@ -103,6 +108,8 @@ class Display:
         yield "output", f"{options.out}{saves}" if options.out else "none: without --out, the trained model is not kept"
         if setup.saved:
             yield "resumed", "; ".join([f"after step {run.trainer.steps}", *run.changes])
+        elif options.new_phase:
+            yield "phase", f"new, from the weights and optimizer state in {options.new_phase}"
         elif options.resume is not None:
             yield "resumed", "no: there is no checkpoint yet, so the run starts"
 
@@ -174,12 +181,14 @@ class Display:
             stop = f"Stopped by SIGTERM after step {self._run.trainer.steps}."
             self._console.print(stop, kept or "Without --out, nothing is saved.")
         elif out:
-            self._console.print(f"The model and its tokenizer are in {out}.")
+            kind = "adapter" if self._options.lora and not self._options.merge else "model"
+            self._console.print(f"The {kind} and its tokenizer are in {out}.")
 
 
 def show_dry_run(options: Options, job: Job | None) -> None:
-    sizes = Sizes.of(options, job, options.device or choose_device())  # GPUs may be planned for where there are none.
-    model = build_model(options.model)
+    device = options.device or choose_device()  # GPUs may be planned for where there are none.
+    options = resolve_defaults(options, device)
+    sizes, model = Sizes.of(options, job, device), build_trained_model(options)
     parameters, seq = sum(weight.numel() for weight in model.parameters()), sequence_length(options, model)
     memories = estimate(
         model,

@@ -77,6 +77,9 @@ class Run:
         self._training = Sequences(setup.corpus, setup.seq, *share)
         self._held_out = Sequences(setup.held_out, setup.seq, *share) if setup.held_out else None
         self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
+        if self._options.new_phase:
+            self.trainer.load(self._options.new_phase)
+            self.trainer.steps = 0
         self._last_update_position = max(self._sequences_done - setup.sizes.batch, 0)
         self._last_step: StepRecord | None = None
         self._signalled = False
@@ -84,8 +87,9 @@ class Run:
         """Whether SIGTERM, on any rank, ended the run before its last step."""
 
     def _require_same_recipe(self) -> None:
-        pauses = ("save_every", "eval_every", "eval_batches", "verify", "export_dtype")
+        pauses = ("save_every", "eval_every", "eval_batches", "verify", "export_dtype", "merge")
         own = self.setup.recipe | {name: getattr(self._options, name) for name in pauses}
+        own["new_phase"] = self._options.new_phase and self._options.new_phase.name
         own["out"] = self._options.out is not None
         own["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
         own["eval_data"] = self.setup.held_out and self.setup.held_out.digest[:12]
@@ -170,7 +174,9 @@ class Run:
                 (out / RUN_FILE).write_bytes(run_file_content(self._summary()))
 
         on_first_rank(write_run_file)
-        self.trainer.export(out, dtype=self._options.export_dtype, tokenizer=self.setup.processor)
+        self.trainer.export(
+            out, dtype=self._options.export_dtype, tokenizer=self.setup.processor, merge=self._options.merge
+        )
         self._remove_replaced_saves()
 
     def _remove_replaced_saves(self) -> None:
@@ -188,7 +194,7 @@ class Run:
     def _step(self) -> StepRecord:
         start = time.perf_counter()
         lr = self.setup.learning_rate.at(self.trainer.steps + 1)
-        set_rates(self.trainer.optimizer, lr, self._options.weight_decay)
+        set_rates(self.trainer.optimizer, lr, self._options)
         result = self.trainer.step(self._batch_at(self._sequences_done))
         if not result.skipped:
             self._last_update_position = self._sequences_done

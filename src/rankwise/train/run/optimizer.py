@@ -11,7 +11,8 @@ from rankwise.train.run.options import Options
 _KINDS = {"adamw": optim.AdamW, "sgd": optim.SGD}
 STATES_A_PARAMETER = {"adamw": 2, "sgd": 0}
 _MAX_WARMUP_STEPS = 2000
-_MIN_LR_RATIO = 0.1
+_FINAL_LR_RATIO = 0.1
+_WSD_DECAY_SHARE = 0.2
 
 
 def build_optimizer(options: Options, model: nn.Module, parameters: list[nn.Parameter]) -> optim.Optimizer:
@@ -23,9 +24,12 @@ def build_optimizer(options: Options, model: nn.Module, parameters: list[nn.Para
     return _KINDS[options.optimizer]([{"params": decayed}, {"params": others}], fused=True)
 
 
-def set_rates(optimizer: optim.Optimizer, lr: float, weight_decay: float) -> None:
+def set_rates(optimizer: optim.Optimizer, lr: float, options: Options) -> None:
+    """Before every step, so that the flags win over what a checkpoint restored."""
     for number, group in enumerate(optimizer.param_groups):
-        group.update(lr=lr, weight_decay=weight_decay if number == 0 else 0.0)
+        group.update(lr=lr, weight_decay=options.weight_decay if number == 0 else 0.0)
+        if "betas" in group:
+            group.update(betas=options.betas, eps=options.eps)
 
 
 def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
@@ -46,19 +50,33 @@ class LearningRate:
     warmup: int
     decay: str
     steps: int
+    final: float | None = None
+    decay_steps: int | None = None
 
     @classmethod
     def of(cls, options: Options, steps: int) -> "LearningRate":
         warmup = min(steps // 10, _MAX_WARMUP_STEPS) if options.warmup is None else options.warmup
         if warmup > steps and "warmup" in options.given:
             raise InputError(f"--warmup {warmup} is longer than the run's {steps} steps. Use fewer, or more --steps.")
-        return cls(options.lr, min(warmup, steps), options.decay, steps)
+        assert options.lr is not None
+        if (options.final_lr or 0) > options.lr:
+            raise InputError(f"--final-lr {options.final_lr:g} is above the peak, --lr {options.lr:g}. Lower it.")
+        warmup = min(warmup, steps)
+        if "decay_steps" in options.given and warmup + (options.decay_steps or 0) > steps:
+            raise InputError(
+                f"--decay-steps {options.decay_steps} and {warmup} of warm-up are more than the run's {steps} steps. "
+                "Use fewer, or more --steps."
+            )
+        usual = math.ceil(_WSD_DECAY_SHARE * steps) if options.decay == "wsd" else None
+        return cls(options.lr, warmup, options.decay, steps, options.final_lr, options.decay_steps or usual)
 
     def at(self, step: int) -> float:
         """Steps count from 1."""
         peak_step = max(self.warmup, 1)
         if step <= peak_step:
             return self.peak * step / peak_step
-        done = (step - peak_step) / (self.steps - peak_step)
-        fallen = {"cosine": (1 - math.cos(math.pi * done)) / 2, "linear": done, "none": 0}[self.decay]
-        return self.peak * (1 - (1 - _MIN_LR_RATIO) * fallen)
+        last_at_peak = max(peak_step, self.steps - (self.decay_steps or self.steps))
+        done = max(step - last_at_peak, 0) / (self.steps - last_at_peak)
+        fallen = {"cosine": (1 - math.cos(math.pi * done)) / 2, "linear": done, "wsd": done, "none": 0}[self.decay]
+        ratio = self.final / self.peak if self.final is not None and self.peak else _FINAL_LR_RATIO
+        return self.peak * (1 - (1 - ratio) * fallen)

@@ -10,27 +10,29 @@ from cyclopts import Group, Parameter
 from rankwise.errors import InputError
 from rankwise.schedules.actions import MAX_FORWARDS, MAX_STAGES
 
-_INPUT, _TRAINING, _LAYOUT, _OUTPUT, _CHECKS = (
+_INPUT, _TRAINING, _ADAPTER, _LAYOUT, _OUTPUT, _CHECKS = (
     Parameter(group=Group(title, sort_key=position))
-    for position, title in enumerate(("Model and data", "Training", "Layout", "Output", "Checks"))
+    for position, title in enumerate(("Model and data", "Training", "LoRA", "Layout", "Output", "Checks"))
 )
 _FILES = Parameter(consume_multiple=1, json_list=False)
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("steps", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
-    **dict.fromkeys(("batch", "tp"), (1, 1 << 24)),
+    **dict.fromkeys(("batch", "tp", "lora"), (1, 1 << 24)),
     "seq": (2, 1 << 24),
     "pp": (1, MAX_STAGES),
     "microbatches": (1, MAX_FORWARDS),
     "warmup": (0, 10**12),
+    "decay_steps": (1, 10**12),
     "seed": (0, (1 << 64) - 1),
-    **dict.fromkeys(("lr", "weight_decay", "clip"), (0, sys.float_info.max)),
+    **dict.fromkeys(("lr", "final_lr", "weight_decay", "clip"), (0, sys.float_info.max)),
+    **dict.fromkeys(("eps", "lora_alpha"), (1e-30, sys.float_info.max)),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     model: Annotated[str, _INPUT] = ""
-    """A transformers causal language model: a folder, or a name on huggingface.co. Required for a new run."""
+    """A transformers causal language model, or a LoRA adapter: a folder, or a name on huggingface.co. Required."""
     data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
     """One or more text, JSON Lines (.jsonl) or Parquet files. Required for a new run, except with --dry-run."""
     eval_data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
@@ -39,6 +41,8 @@ class Options:
     """The JSON field or Parquet column that holds each document."""
     random_weights: Annotated[bool, _INPUT] = False
     """Start from random weights, so that the model needs only a config and a tokenizer."""
+    config: Annotated[Path | None, _INPUT, Parameter(allow_config=False)] = None
+    """A TOML, YAML or JSON file of flags, by their names. Those on the command line win."""
 
     steps: Annotated[int | None, _TRAINING] = None
     """Optimizer steps. By default, one pass over the data."""
@@ -46,24 +50,45 @@ class Options:
     """Sequences a step, over all ranks. By default 8, or the next number that the layout divides."""
     seq: Annotated[int | None, _TRAINING] = None
     """Tokens a sequence. By default 128, or the model's context if that is shorter."""
-    lr: Annotated[float, _TRAINING] = 1e-4
-    """The peak learning rate."""
+    lr: Annotated[float | None, _TRAINING] = None
+    """The peak learning rate. By default 1e-4, or 5e-4 for an adapter."""
+    final_lr: Annotated[float | None, _TRAINING] = None
+    """The learning rate of the last step. By default a tenth of the peak."""
     warmup: Annotated[int | None, _TRAINING] = None
     """Steps of linear warm-up. By default a tenth of the steps, and at most 2000."""
-    decay: Annotated[Literal["cosine", "linear", "none"], _TRAINING] = "cosine"
-    """How the learning rate falls, to a tenth of its peak at the last step."""
+    decay: Annotated[Literal["cosine", "linear", "wsd", "none"], _TRAINING] = "cosine"
+    """How the learning rate falls to --final-lr. wsd (warm-up, stable, decay) holds the peak, then is linear."""
+    decay_steps: Annotated[int | None, _TRAINING] = None
+    """The rate falls over so many last steps. By default all after the warm-up, or under wsd a fifth of the run."""
     optimizer: Annotated[Literal["adamw", "sgd"], _TRAINING] = "adamw"
     """Fused AdamW, or plain SGD."""
+    betas: Annotated[tuple[float, float], _TRAINING] = (0.9, 0.999)
+    """AdamW's two, such as --betas 0.9 0.95."""
+    eps: Annotated[float, _TRAINING] = 1e-8
+    """AdamW's."""
     weight_decay: Annotated[float, _TRAINING] = 0.0
     """Applies to weight matrices and embeddings, and not to norms or biases."""
     decay_all: Annotated[bool, Parameter(parse=False)] = False
     """Not a flag. A run that release 0.1.0 began decays its norms and biases too."""
     clip: Annotated[float, _TRAINING] = 1.0
     """The largest global gradient norm, or 0 for no clipping."""
-    precision: Annotated[Literal["fp32", "bf16"], _TRAINING] = "fp32"
-    """bf16 keeps fp32 master weights and gradients."""
+    precision: Annotated[Literal["auto", "fp32", "bf16"], _TRAINING] = "auto"
+    """auto is bf16 where the hardware has it. bf16 keeps fp32 master weights and gradients."""
     seed: Annotated[int, _TRAINING] = 0
-    """Of the data order and dropout."""
+    """Of the data order, dropout and a new adapter."""
+    new_phase: Annotated[Path | None, _TRAINING] = None
+    """Start from the weights and optimizer state in this run's newest checkpoint, with new data and a new schedule."""
+
+    lora: Annotated[int | None, _ADAPTER] = None
+    """Freeze the model, and train a LoRA adapter of this rank."""
+    lora_alpha: Annotated[float | None, _ADAPTER] = None
+    """The adapter's output is scaled by alpha over the rank. By default twice the rank."""
+    lora_dropout: Annotated[float, _ADAPTER] = 0.0
+    """On the adapter's input."""
+    lora_targets: Annotated[list[str], _ADAPTER, _FILES] = field(default_factory=list)
+    """The layers to adapt, such as q_proj v_proj. By default every linear layer but the head."""
+    merge: Annotated[bool, _ADAPTER] = False
+    """Write a plain model to --out, with the adapter merged into it."""
 
     dp: Annotated[int | None, _LAYOUT] = None
     """Data-parallel ranks. By default a launcher's other ranks, or with no --tp or --pp enough to fill this host."""
@@ -94,6 +119,8 @@ class Options:
     """Write to --out, --log and --trace even if they are not empty. Replaces another run's model and checkpoints."""
     log: Annotated[Path | None, _OUTPUT] = None
     """A file for one JSON line a step."""
+    report: Annotated[list[Literal["tensorboard", "wandb"]], _OUTPUT, _FILES] = field(default_factory=list)
+    """Also send each step's numbers there. Each needs the extra of its name, as in rankwise[wandb]."""
     save_every: Annotated[int | None, _OUTPUT] = None
     """Save a checkpoint in --out after every so many steps, and after the last. SIGTERM saves one too."""
     resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
@@ -124,7 +151,10 @@ class Options:
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
         """A copy that takes from `defaults` the flags that were not given."""
         open_flags = {field.name for field in fields(self)} - self.given
-        options = replace(self, **{name: value for name, value in defaults.items() if name in open_flags})
+        return self.with_values({name: value for name, value in defaults.items() if name in open_flags})
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        options = replace(self, **values)
         object.__setattr__(options, "given", self.given)
         return options
 
@@ -134,6 +164,15 @@ class Options:
             if value is not None and not least <= value <= most:
                 limit = f" and at most {most:,}" if isinstance(most, int) else ""
                 raise InputError(f"{flag(name)} is {value}, and must be a finite number, at least {least}{limit}.")
+        for name, values in (("betas", self.betas), ("lora_dropout", [self.lora_dropout])):
+            if not all(0 <= value < 1 for value in values):
+                raise InputError(f"{flag(name)} is {' '.join(map(str, values))}, and must be at least 0 and below 1.")
+        for name in self.given & {"betas", "eps"} if self.optimizer == "sgd" else ():
+            raise InputError(f"{flag(name)} is AdamW's, and --optimizer is sgd. Leave one out.")
+        for name in self.given & {"final_lr", "decay_steps"} if self.decay == "none" else ():
+            raise InputError(f"{flag(name)} has no effect with --decay none. Leave one out.")
+        if self.new_phase and self.resume:
+            raise InputError("--new-phase and --resume both name a checkpoint. Give one, or a bare --resume.")
         if self.resume == [] and self.out is None:
             raise InputError("--resume needs a folder to resume from. Give one after it, or give --out.")
         if not self.model:

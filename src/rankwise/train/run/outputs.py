@@ -72,7 +72,7 @@ def _holds_another_run(out: Path, options: Options, save: Path | None, run: dict
             return False
         files = (path.resolve() for path in (options.log, options.trace) if path)
         own |= {path.relative_to(out.resolve()).parts[0] for path in files if out.resolve() in path.parents}
-        own |= {CHECKPOINTS, RUN_FILE}
+        own |= {CHECKPOINTS, RUN_FILE, *options.report}
     return any(entry.name not in own for entry in out.iterdir())
 
 

@@ -1,13 +1,14 @@
 """`--report`: each step's record, sent to TensorBoard or Weights & Biases."""
 
 import importlib
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rankwise.errors import InputError
 from rankwise.train.run.options import Options
 
+Send = Callable[[int, dict[str, float]], None]
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 
@@ -21,29 +22,47 @@ def require_installed(options: Options) -> None:
             raise InputError(f"--report {name} needs its package. Run: pip install 'rankwise[{name}]'") from None
 
 
-class Reporter:
-    """Rank 0's. Each service keeps its files in a folder of its own name in `out`."""
+@contextmanager
+def reporting(
+    options: Options, recipe: Mapping[str, Any], steps_done: int, is_first_rank: bool, failures: list[str]
+) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields the function that takes a step's record. A service that fails is dropped, and noted in `failures`."""
+    senders: dict[str, Send] = {}
 
-    def __init__(self, name: str, out: Path | None, settings: Mapping[str, Any], steps_done: int) -> None:
-        module = importlib.import_module(_MODULES[name])
-        self._is_wandb = name == "wandb"
-        if self._is_wandb:
-            self._run = module.init(dir=out, group=out and out.resolve().name, config=dict(settings))
-        else:
-            assert out
-            # Hides the steps that an earlier start took after its last checkpoint.
-            self._run = module.SummaryWriter(str(out / name), purge_step=steps_done + 1)
+    @contextmanager
+    def noting_failure(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each client has its own types
+            senders.pop(name, None)
+            failures.append(f"Could not write --report {name}: {error}.")
 
-    def write(self, record: Mapping[str, Any]) -> None:
-        values = {name: float(value) for name, value in record.items() if value is not None and name != "step"}
-        if self._is_wandb:
-            self._run.log(values, step=record["step"])
-        else:
-            for name, value in values.items():
-                self._run.add_scalar(name, value, record["step"])
+    def report(record: Mapping[str, Any]) -> None:
+        values = {key: float(value) for key, value in record.items() if value is not None and key != "step"}
+        for name, send in list(senders.items()):
+            with noting_failure(name):
+                send(record["step"], values)
 
-    def close(self) -> None:
-        if self._is_wandb:
-            self._run.finish()
-        else:
-            self._run.close()
+    with ExitStack() as stack:
+        for name in dict.fromkeys(options.report) if is_first_rank else ():
+            with noting_failure(name):
+                senders[name], close = _open(name, options, recipe, steps_done)
+                stack.callback(noting_failure(name)(close))
+        yield report
+
+
+def _open(name: str, options: Options, recipe: Mapping[str, Any], steps_done: int) -> tuple[Send, Callable[[], None]]:
+    """Each service keeps its files in a folder of its own name in --out."""
+    module, out = importlib.import_module(_MODULES[name]), options.out
+    if name == "wandb":
+        run = module.init(dir=out, group=out and out.resolve().name, config={"model": options.model, **recipe})
+        return lambda step, values: run.log(values, step=step), run.finish
+    assert out
+    # purge_step hides the steps that an earlier start took after its last checkpoint.
+    writer = module.SummaryWriter(str(out / name), purge_step=steps_done + 1)
+
+    def send(step: int, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            writer.add_scalar(key, value, step)
+
+    return send, writer.close

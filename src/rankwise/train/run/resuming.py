@@ -1,6 +1,6 @@
 """What a save says about the run that made it, and what a resumed run keeps of that."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,17 +9,20 @@ from rankwise.checkpoint.folder import latest_save, read_manifest, saves_in
 from rankwise.checkpoint.values import decode
 from rankwise.distributed.launch import Job
 from rankwise.errors import InputError
-from rankwise.hf.loading import ModelIdentity
+from rankwise.hf.loading import ModelIdentity, absolute_name
 from rankwise.schedules import KINDS
 from rankwise.train.run.options import Options, flag
 from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_stream
 
 # Every flag but these is saved, and kept by a resumed run that does not give it.
-_NOT_SAVED = ("overwrite", "verify", "dry_run")
+_NOT_SAVED = ("overwrite", "verify", "dry_run", "config", "new_phase")
 # How runs behaved before each of these was saved. Add a flag here if its default is something else.
-_BEFORE_IT_WAS_SAVED: dict[str, Any] = {"decay_all": True}
+_BEFORE_IT_WAS_SAVED: dict[str, Any] = {"decay_all": True, "lora": None}
 # With any of these changed, a checkpoint's place in the data or its optimizer state would mean something else.
-_MUST_MATCH = ("data", "seq", "seed", "optimizer")
+_STATE_FLAGS = ("optimizer", "lora", "lora_alpha", "lora_targets")
+_MUST_MATCH = ("data", "seq", "seed", *_STATE_FLAGS)
+# A new phase has its own length, schedule and files.
+_OF_ONE_PHASE = ("steps", "epochs", "warmup", "decay_steps", "final_lr", "resume", "log", "trace")
 _AXES = ("dp", "tp", "pp")
 
 
@@ -32,6 +35,11 @@ def save_to_resume(options: Options) -> Path | None:
     may_be_repeat = own and not options.overwrite and not continues_in_place(options, folder)
     if may_be_repeat and SavedRun.read(own[-1]).flags.get("resume") == [folder.absolute()]:
         return own[-1]
+    return newest_save(folder)
+
+
+def newest_save(folder: Path) -> Path:
+    """Of a run's --out, a folder of saves, or one save."""
     return latest_save(folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder)
 
 
@@ -40,9 +48,9 @@ def description_to_save(
 ) -> dict[str, Any]:
     """With the number of `sequences` done, this is a save's `extra`."""
     flags = {field.name: getattr(options, field.name) for field in fields(options) if field.name not in _NOT_SAVED}
-    flags["model"] = _absolute(options.model)
+    flags["model"] = absolute_name(options.model)
     if options.schedule not in ("auto", *KINDS):
-        flags["schedule"] = _absolute(options.schedule)
+        flags["schedule"] = absolute_name(options.schedule)
     flags["out"] = options.out and options.out.resolve()
     flags |= {name: None for name in ("log", "trace") if flags[name] and is_stream(flags[name])}
     return {
@@ -94,6 +102,16 @@ class SavedRun:
             dropped |= {"microbatches"}
         return options.with_defaults({name: value for name, value in self.flags.items() if name not in dropped})
 
+    def begin_phase(self, options: Options, job: Job | None) -> Options:
+        """As `complete`, for a --new-phase. It names this very save, since the folder may get a newer one."""
+        flags = {name: value for name, value in self.flags.items() if name not in _OF_ONE_PHASE}
+        return replace(self, flags=flags).complete(options, job).with_values({"new_phase": self.path})
+
+    def require_same_state(self, options: Options, model: ModelIdentity) -> None:
+        """That a new phase can take this run's weights and optimizer state."""
+        self.require_same_model(options, model)
+        self.changes({name: getattr(options, name) for name in _STATE_FLAGS})
+
     def last_step(self, options: Options, batch: int, sequences: int) -> int:
         """Of the resumed run, whose data has so many `sequences`. With another batch, one pass takes other steps."""
         assert options.steps is not None
@@ -125,18 +143,13 @@ class SavedRun:
         reasons = [f"whose {key} is {was}, not {now}" for key, was, now in self.model.config_differences(model)]
         # The run's own export has other weights, and so may its starting model by now. The save replaces them.
         own = (self.flags["model"], str(self.flags["out"]), str(self.path.resolve().parent.parent))
-        if model.weights != self.model.weights and _absolute(options.model) not in own:
+        if model.weights != self.model.weights and absolute_name(options.model) not in own:
             reasons.append("which has other weights")
         if reasons:
             raise InputError(
                 f"--model {options.model} is not the model of {self.path}. That run began with {self.flags['model']}, "
                 f"{reasons[0]}. Resume with that model, or start a new run in another --out."
             )
-
-
-def _absolute(name: str) -> str:
-    """`name` is a path, or else a name such as a hub model's."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
 
 
 def _decoded(value: Any) -> Any:

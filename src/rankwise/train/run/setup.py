@@ -15,7 +15,7 @@ from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
-from rankwise.hf.loading import ModelIdentity, build_model, open_model, open_processor, open_tokenizer
+from rankwise.hf.loading import ModelIdentity, open_processor, open_tokenizer
 from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
@@ -24,8 +24,10 @@ from rankwise.parallel.tensor.resolve import resolve_plan
 from rankwise.schedules import KINDS, Schedule
 from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
+from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_defaults
 from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
+from rankwise.train.run.reporting import require_installed
 from rankwise.train.run.resuming import SavedRun
 from rankwise.train.run.sizes import Sizes
 from rankwise.train.settings import Settings, complete_plan
@@ -64,18 +66,21 @@ class Setup:
     def recipe(self) -> dict[str, Any]:
         """What decides the trained weights, whatever the layout."""
         flags = ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "precision")
+        more = ("betas", "eps", "final_lr", "decay_steps", "lora", "lora_alpha", "lora_dropout", "lora_targets")
         return {
             "data": self.corpus.description,
             "seq": self.seq,
             "batch": self.sizes.batch,
             "steps": self.steps,
             "warmup": self.learning_rate.warmup,
-        } | {name: getattr(self.options, name) for name in flags}
+        } | {name: getattr(self.options, name) for name in flags + more}
 
 
 def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized: Callable[[int], None]) -> Setup:
     """`tokenized` is told of each part of the data as it is done, in tokens."""
     device, schedule = choose_device(options.device), read_schedule(options)
+    options = resolve_defaults(options, device)
+    require_installed(options)
     sizes = Sizes.of(options, job, device)
     check_size(options.pp, sizes.microbatches)
     is_local = job is None
@@ -83,16 +88,17 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         require_startable(sizes.layout.world_size)
     # The config alone is enough to refuse these, before weights are fetched or drawn.
     if options.tp > 1 or options.pp > 1 or options.random_weights:
-        meta_model = build_model(options.model)
+        meta_model = build_trained_model(options)
         _require_splittable(meta_model, options, sizes, schedule)
         if is_local and device == "cpu":
             _require_memory(meta_model, options, sizes)
-    model, weights = open_model(options.model, options.random_weights)
+    model, weights, identity = open_trained_model(options)
     if is_local and device == "cpu":
         _require_memory(model, options, sizes)
-    identity = ModelIdentity.of(model, weights)
     if saved:
         saved.require_same_model(options, identity)
+    elif options.new_phase:
+        SavedRun.read(options.new_phase).require_same_state(options, identity)
     seq = sequence_length(options, model)
     tokenizer = open_tokenizer(options.model)
 
