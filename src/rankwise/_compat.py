@@ -5,6 +5,7 @@ The layout of torch's C structs is in `backend/shm/kernels/torch_abi.py`.
 """
 
 import inspect
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from operator import attrgetter, methodcaller
@@ -168,6 +169,19 @@ default_store = dist.distributed_c10d._get_default_store
 object_collective_device = dist.distributed_c10d._get_object_coll_device
 set_group_timeout = dist.distributed_c10d._set_pg_timeout
 source_rank: Callable[[Any], int] = methodcaller("_source_rank")
+start_coalescing, end_coalescing = methodcaller("_start_coalescing"), methodcaller("_end_coalescing")
+
+
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def running_p2p_batch() -> tuple[object, list[Any]] | None:
+    """The frame and the operations of the `batch_isend_irecv` that is calling. torch tells no Python group of it."""
+    frame, code = inspect.currentframe(), inspect.unwrap(dist.batch_isend_irecv).__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return (frame, frame.f_locals["p2p_op_list"]) if frame else None
 
 
 def group_timeout(group: Any) -> timedelta | None:
