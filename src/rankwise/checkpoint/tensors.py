@@ -135,6 +135,13 @@ class SavedTensors:
     def read_weights(self, local: LocalShard) -> None:
         self._files.read(self._stored_names[unwrapped(local.name)], local.shard, local.tensor, local.start)
 
+    def first_name(self, name: str) -> str:
+        """Under which a tied tensor is stored."""
+        return unwrapped(self._stored_names[name].removeprefix("model/"))
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtype(self._stored_names[name])
+
     def whole(self, name: str) -> Tensor:
         return self._whole(self._stored_names[name])
 

@@ -17,6 +17,7 @@ from rankwise.out_of_memory import explaining_out_of_memory
 _COMMANDS = {
     "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
     "train": "Train a transformers causal language model on any mix of tp, dp and pp.",
+    "export": "Turn a checkpoint into a model folder.",
     "generate": "Generate text with a model split over ranks.",
     "check": "Prove a cluster's collectives sound, or name the rank or link at fault.",
     "bench": "Measure collectives, beside other backends if you like.",

@@ -65,9 +65,9 @@ class Adapter:
         """The adapter's keys, and those of base weights that a newly loaded base model would not have."""
         frozen = {name for name, _ in meta_model.named_parameters()} - set(self.keys)
         sources = self.base_names() or {str(stored.parts[0].file) for stored in files.tensors.values()}
-        self.base = FrozenBase(absolute_name(min(sources, default="")), frozen, self._open_base)
+        self.base = FrozenBase(absolute_name(min(sources, default="")), frozen, self.open_base)
 
-    def _open_base(self, name: str) -> TensorFiles:
+    def open_base(self, name: str) -> TensorFiles:
         return self.files if self.files.tensors else stored_weights(meta_copy(self.meta_model, {}), name)
 
     def further_keys(self, tensors: Mapping[str, Tensor]) -> list[str]:

@@ -1,6 +1,6 @@
 """Writes the folder that `save_pretrained` would, a file at a time, so that no rank holds the whole model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -112,9 +112,23 @@ def export(
     merge: bool = False,
 ) -> None:
     """Collective. All files are written aside and published at once, so `path` holds the old model or the new."""
-    dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
     require_finite(sharded_state)
-    model, weights = _compat.uncompiled(model), TrainedWeights(sharded_state)
+    weights = TrainedWeights(sharded_state.weights(), dist.get_world_size())
+    write_folder(_compat.uncompiled(model), adapter, weights, sharded_state.parameters, path, dtype, tokenizer, merge)
+
+
+def write_folder(
+    model: Any,
+    adapter: Adapter | None,
+    weights: TrainedWeights,
+    own_shards: Iterable[LocalShard],
+    path: Path,
+    dtype: Any,
+    tokenizer: Any,
+    merge: bool,
+) -> None:
+    """`export`, for weights from anywhere. `own_shards` are read only to recognise an adapter's base in `path`."""
+    dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
     if merge:
         weights = MergedWeights(adapter, weights)
         model, adapter = weights.model, None
@@ -123,7 +137,7 @@ def export(
         obsolete: tuple[str, ...]
         if adapter:
             _write_adapter(adapter, weights, dtype, draft)
-            obsolete = _ADAPTER_FILES + (() if _holds_base_model(path, adapter, sharded_state) else _MODEL_FILES)
+            obsolete = _ADAPTER_FILES + (() if _holds_base_model(path, adapter, own_shards) else _MODEL_FILES)
         else:
             _write_model(model, weights, dtype, draft)
             obsolete = _ADAPTER_FILES + _MODEL_FILES if is_transformers_model(model) else _WEIGHT_FILES
@@ -179,7 +193,7 @@ def _write_adapter(adapter: Adapter, weights: TrainedWeights, dtype: torch.dtype
     _write_once(draft, lambda: adapter.write({key: cast(key, it, dtype) for key, it in tensors.items()}, draft))
 
 
-def _holds_base_model(path: Path, adapter: Adapter, sharded_state: ShardedState) -> bool:
+def _holds_base_model(path: Path, adapter: Adapter, own_shards: Iterable[LocalShard]) -> bool:
     """Whether the model in `path` is the one that the adapter applies to, and so must stay."""
 
     def compare() -> bool:
@@ -194,7 +208,7 @@ def _holds_base_model(path: Path, adapter: Adapter, sharded_state: ShardedState)
             files.read(local.name, local.shard, stored := torch.empty_like(local.tensor), local.start)
             return torch.equal(stored, local.tensor)
 
-        frozen = (local for local in sharded_state.parameters if local.name not in adapter.keys)
+        frozen = (local for local in own_shards if local.name not in adapter.keys)
         return bool(files.tensors) and all(is_stored(local) for local in frozen if local.name in files.tensors)
 
     return all(on_all_ranks(compare))

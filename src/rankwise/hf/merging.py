@@ -32,7 +32,7 @@ class MergedWeights(TrainedWeights):
     def __init__(self, adapter: Adapter | None, trained: TrainedWeights) -> None:
         if adapter is None or not hasattr(adapter.meta_model, "merge_and_unload"):
             raise InputError("merge=True needs a model from get_peft_model() whose adapter PEFT can merge, as LoRA.")
-        self._adapter, self._trained = adapter, trained
+        self._adapter, self._trained, self.shares = adapter, trained, trained.shares
         self.model = merged_copy(adapter.meta_model, {})
         self._meta, self._unmerged = self.model.state_dict(), adapter.meta_model.state_dict()
         wrappers = [

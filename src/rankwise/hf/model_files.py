@@ -4,29 +4,37 @@ import copy
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rankwise import _compat
 from rankwise.checkpoint.folder import write_tensors
-from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.errors import TrainingError
 from rankwise.hf.dtypes import pretrained_dtypes
 from rankwise.hf.loading import INDEX_FILE, WEIGHTS_FILE, Towers
 from rankwise.hf.models import is_transformers_model
 from rankwise.hf.stored_keys import StoredKeys
 
-_FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one rank's share of the model, kept within these bounds
+_FILE_BYTES = (32 << 20, 2 << 30)  # a file holds one share of the model, kept within these bounds
+
+
+class WholeTensors(Protocol):
+    """`ShardedTensors`, or a save's."""
+
+    names: dict[str, str]
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, torch.dtype]
+
+    def gather(self, names: Iterable[str]) -> dict[str, Tensor]: ...
 
 
 class TrainedWeights:
-    """The trained tensors by `state_dict` key."""
+    """The trained tensors by `state_dict` key. They are written in about so many `shares`, one at a time."""
 
-    def __init__(self, sharded_state: ShardedState) -> None:
-        self._sharded: ShardedTensors = sharded_state.weights()
+    def __init__(self, tensors: WholeTensors, shares: int) -> None:
+        self._sharded, self.shares = tensors, shares
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
         self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._sharded.names.items()}
 
@@ -57,12 +65,12 @@ class ModelFiles:
         dtypes = pretrained_dtypes(whole, dtype, meta) if dtype else {}
         self._meta = {key: cast(key, tensor, dtypes.get(key)) for key, tensor in meta.items()}
         self._stored = StoredKeys(whole, self._meta) if is_transformers_model(whole) else None
-        self._files = self._pack(self._stored.groups if self._stored else [[key] for key in meta])
+        self._files = self._pack(self._stored.groups if self._stored else [[key] for key in meta], weights.shares)
         self._weight_map: dict[str, str] = {}
 
-    def _pack(self, groups: list[list[str]]) -> list[list[str]]:
+    def _pack(self, groups: list[list[str]], shares: int) -> list[list[str]]:
         sizes = [sum(self._meta[key].nbytes for key in group) for group in groups]
-        limit = min(max(sum(sizes) / dist.get_world_size(), _FILE_BYTES[0]), _FILE_BYTES[1])
+        limit = min(max(sum(sizes) / shares, _FILE_BYTES[0]), _FILE_BYTES[1])
         files, room = [], -1.0
         for group, size in zip(groups, sizes, strict=True):
             if size > room:
