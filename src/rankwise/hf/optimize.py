@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from rankwise.errors import InputError
+from rankwise.hf.attention import use_attention
 from rankwise.hf.experts import convert_experts
 from rankwise.hf.models import HF_LAYERS
 from rankwise.ops.layers import convert
@@ -21,4 +22,5 @@ def optimize(model: Model) -> Model:
         raise InputError(f"optimize takes a torch.nn.Module, not {type(model).__name__}.")
     convert(model, HF_LAYERS)
     convert_experts(model)
+    use_attention(model)
     return model
