@@ -21,6 +21,9 @@ from rankwise.ops.attention import Mask, attention, causal_mask
 from rankwise.ops.attention.blockwise import blockwise_attention
 from rankwise.ops.patch import Level
 
+AROUND = "_rankwise_around_attention"
+"""A layer's attribute that wraps its attention: `around(attend, own name, query, key, value, mask, **options)`."""
+
 _NAMES = {"sdpa": "rankwise_sdpa", "eager": "rankwise_eager"}
 _REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _VERDICTS = "_rankwise_attention_verdicts"
@@ -156,7 +159,14 @@ def _run_renamed(module: nn.Module, forward: Callable[..., Any], args: Any, kwar
         _compat.set_attention_name(module.config, own)
 
 
-def _attend(
+def _attend(own: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """Our entry in `AttentionInterface`."""
+    attend = partial(_attend_plain, own, module)
+    around = vars(module).get(AROUND)
+    return attend(*args, **kwargs) if around is None else around(attend, own, *args, **kwargs)
+
+
+def _attend_plain(
     own: str,
     module: nn.Module,
     query: Tensor,
@@ -166,13 +176,10 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Our entry in `AttentionInterface`."""
     function, mask = _own_function(own, module), attention_mask
     if torch.compiler.is_compiling():
         return function(module, query, key, value, mask, *args, **kwargs)
     is_lazy, is_long = isinstance(mask, LazyMask), query.shape[-2] >= _LEAST_TOKENS
-    if is_lazy and mask.rows is not None and mask.rows.gather is not None:
-        key, value = mask.rows.gather(key, value)
     if is_lazy:
         applies = mask.built is None and mask.shape[2:] == (query.shape[2], key.shape[2])
         applies = applies and (mask.rows is not None or is_long)

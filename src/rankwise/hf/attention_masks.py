@@ -1,7 +1,7 @@
 """Turns the masks that a transformers model asks for into key ranges. They become dense only if it reads them."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -13,26 +13,19 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise._compat import tree_map_only
-from rankwise.errors import UnsupportedError
 from rankwise.ops.attention import Mask, causal_mask, document_starts
-
-Gather = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packed_sequence_mask", "position_ids"}
 
 
 @dataclass(frozen=True)
 class Rows:
-    """What transformers cannot be told about the rows of one forward pass. Tensors describe whole rows."""
+    """What transformers cannot be told about the rows of one forward pass."""
 
     positions: Tensor
     """[rows or 1, length]. A position of 0 starts a document."""
     visible: Tensor | None = None
     """[rows, length], and False for padding."""
-    queries: Tensor | None = None
-    """Under context parallelism, the index in the row of each token that the model is given."""
-    gather: Gather | None = None
-    """With `queries`: from those tokens' keys and values, [rows, heads, tokens, width], to the row's, in order."""
 
 
 _ROWS: ContextVar[Rows | None] = ContextVar("rows", default=None)
@@ -88,11 +81,6 @@ def make_mask(own: str, /, **request: Any) -> Any:
     is_whole = is_whole and (padding is None or padding.shape == (request["batch_size"], length))
     terms = _terms(request["mask_function"]) if is_whole else {}
     if "unknown" in terms or "causal" not in terms:
-        if rows is not None and rows.gather is not None:
-            raise UnsupportedError(
-                "Context parallelism needs causal attention, with or without a window, and no cache. "
-                "This model asks for another mask. Use tp, dp or pp instead of cp."
-            )
         if rows is not None and is_whole:
             starts = document_starts(rows.positions, rows.visible).expand(request["batch_size"], -1)
             function = masking_utils.and_masks(
@@ -106,28 +94,26 @@ def make_mask(own: str, /, **request: Any) -> Any:
         return None
     if own == "eager" and rows is None and _has_blind_query(ranges):
         return build_own(**request)  # eager attention spreads such a query over all keys
-    shape = (request["batch_size"], 1, length, length if rows is None else rows.positions.shape[1])
+    shape = (request["batch_size"], 1, length, length)
     return LazyMask(ranges, rows, shape, torch.bool if own == "sdpa" else request["dtype"])
 
 
 def _ranges(terms: dict[str, Any], rows: Rows | None, visible: Tensor | None, index: Tensor) -> Mask:
-    starts, positions, queries = None, terms.get("position_ids"), index
+    starts, positions = None, terms.get("position_ids")
     if rows is not None:
         positions, visible = rows.positions, visible if rows.visible is None else rows.visible
         starts = document_starts(positions, rows.visible)
-    if rows is not None and rows.queries is not None:
-        queries, visible = rows.queries, rows.visible  # transformers saw only this rank's tokens
-    elif "packed_sequence_mask" in terms:
+    if "packed_sequence_mask" in terms:
         numbers = terms["packed_sequence_mask"]
         found = document_starts(numbers == numbers.roll(1, -1))
         starts = found if starts is None else torch.maximum(starts, found)
     if visible is not None and visible.is_cpu and visible.all():
         visible = None
     window = terms.get("sliding_window")
-    mask = causal_mask(queries, starts, window, visible)
+    mask = causal_mask(index, starts, window, visible)
     if "chunk_size" in terms:
-        offsets = index - terms["left_padding"][:, None] if positions is None else positions[:, queries]
-        return replace(mask, start=torch.maximum(mask.start, queries - offsets % terms["chunk_size"]))
+        offsets = index - terms["left_padding"][:, None] if positions is None else positions
+        return replace(mask, start=torch.maximum(mask.start, index - offsets % terms["chunk_size"]))
     return replace(mask, is_triangle=starts is None and visible is None and (window is None or window >= len(index)))
 
 
