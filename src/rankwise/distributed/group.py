@@ -76,6 +76,13 @@ class Group:
             dist.all_gather(list(stacked), tensor.contiguous(), self.process_group)
         return stacked
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank, in order, its number of `rows`. Returns the rows that they sent, in rank order."""
+        out = rows.new_empty((sum(received), *rows.shape[1:]))
+        with self.waiting():
+            dist.all_to_all_single(out, rows.contiguous(), received, sent, self.process_group)
+        return out
+
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a tensor of any dtype, device and strides with the first rank's."""
         if self.process_group is not None and self.size > 1 and tensor.numel():

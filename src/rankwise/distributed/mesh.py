@@ -54,8 +54,13 @@ class Mesh:
         """The groups that training uses, for a layout of its axes alone. The first use is collective."""
         members = {role: role_ranks(self.layout, role) for role in ROLE_AXES}
         groups = {role: self._own_group(ranks) if len(ranks[0]) > 1 else None for role, ranks in members.items()}
+        if groups["expert"] is not None:  # a group of its own, or tokens would queue behind gradient reductions
+            groups["expert"], _ = dist.new_subgroups_by_enumeration(members["expert"], timeout=self._timeout)
         groups["world"] = dist.group.WORLD
         return Roles(**{role: Group(group, self.device) for role, group in groups.items()})
+
+    def hosts_of(self, group: Group) -> list[str | int]:
+        return [self.hosts.of_rank[rank] for rank in group.world_ranks]
 
     def _own_group(self, groups: list[list[int]]) -> Any:
         key = tuple(map(tuple, groups))

@@ -7,14 +7,16 @@ from rankwise.distributed.group import Group
 from rankwise.errors import InputError
 from rankwise.layout import Layout
 
-AXES = ("tp", "dp", "pp")
+AXES = ("tp", "ep", "dp", "pp")
 
 ROLE_AXES = {
-    "data": ("dp",),
-    "tokens": ("dp",),
-    "gradient": ("dp",),
+    "data": ("ep", "dp"),
+    "tokens": ("ep", "dp"),
+    "gradient": ("ep", "dp"),
+    "expert_gradient": ("dp",),
     "same_batch": ("tp", "pp"),
     "tensor": ("tp",),
+    "expert": ("ep",),
     "pipeline": ("pp",),
 }
 
@@ -26,8 +28,10 @@ class Roles(NamedTuple):
         data: take different rows of the global batch.
         tokens: compute on different tokens, so token counts and losses add up over them.
         gradient: hold the same parameters. ZeRO shards over them, and by default they reduce every gradient.
+        expert_gradient: hold the same experts, and take the place of `gradient` for those.
         same_batch: must be given the same rows.
         tensor: hold the parts of one layer.
+        expert: hold different experts of one layer, and exchange tokens.
         pipeline: hold the stages of one model.
         world: all ranks.
     """
@@ -35,8 +39,10 @@ class Roles(NamedTuple):
     data: Group
     tokens: Group
     gradient: Group
+    expert_gradient: Group
     same_batch: Group
     tensor: Group
+    expert: Group
     pipeline: Group
     world: Group
 

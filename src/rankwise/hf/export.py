@@ -66,6 +66,7 @@ def refuse_partial_saves(
     """Unless the modules hold the whole trained weights, as under plain data parallelism."""
     causes = {
         f"tp={roles.tensor.size}": roles.tensor.size > 1,
+        f"ep={roles.expert.size}": roles.expert.size > 1,
         f"pp={roles.pipeline.size}": roles.pipeline.size > 1,
         "zero=3": zero == 3,
         'precision="bf16"': compute_dtype is not None,  # the modules hold rounded copies

@@ -30,6 +30,8 @@ class Level(IntEnum):
     """Computes what the class's forward does, faster."""
     ATTENTION = auto()
     """Has transformers call our attention operator."""
+    EP_DISPATCH = auto()
+    """Sends tokens to the ranks that hold their experts."""
     TP_PARAMETERS = auto()
     """Marks the parameters whose gradients tensor parallelism must reduce."""
     TP_COLLECTIVES = auto()

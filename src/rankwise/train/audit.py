@@ -32,13 +32,14 @@ def audit_model(model: nn.Module, local_shards: list[LocalShard], engine: ZeroEn
 
 def _audit(local_shards: list[LocalShard], holder_of: Callable[[str], tuple[int, ...]]) -> None:
     """`holder_of` gives, for a weight's name, the ranks whose shards join with ours to make one copy."""
-    own = [(local.name, span, holder_of(local.name)) for local in local_shards for span in local.shard.ranges]
+    held = [(_within_outer_cut(local), holder_of(local.name)) for local in local_shards]
+    own = [(local.name, span, holder) for local, holder in held for span in local.shard.ranges]
     replicated = _replicated_ranges(chain.from_iterable(gather_from_all(own)))
     mine = {}
-    for local in local_shards:
+    for local, holder in held:
         for span in replicated[local.name]:
             if any(start <= span[0] and span[1] <= stop for start, stop in local.shard.ranges):
-                mine[local.name, span, holder_of(local.name)] = _fingerprint_range(local, span)
+                mine[local.name, span, holder] = _fingerprint_range(local, span)
 
     copies: dict[tuple[str, Range], Counter[tuple[int, ...]]] = defaultdict(Counter)
     for fingerprints in gather_from_all(mine):
@@ -46,6 +47,14 @@ def _audit(local_shards: list[LocalShard], holder_of: Callable[[str], tuple[int,
             copies[name, span][holder] += value
     for (name, _), values in copies.items():
         _compare(name, {ranks: value % _MODULUS for ranks, value in values.items()})
+
+
+def _within_outer_cut(local: LocalShard) -> LocalShard:
+    """Each part of a weight that is cut twice is compared as a weight of its own."""
+    if (outer := local.shard.outer) is None:
+        return local
+    shard = replace(local.shard, shape=outer.local_shape, outer=None)
+    return replace(local, name=f"{local.name} (part {outer.ranges[0]} of dimension {outer.dim})", shard=shard)
 
 
 def _replicated_ranges(entries: Iterable[tuple[str, Range, tuple[int, ...]]]) -> Mapping[str, list[Range]]:

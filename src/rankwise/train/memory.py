@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.distributed.roles import axis_sizes
+from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.models import HF_LAYERS, block_count, embedding_shape, head_shape
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
 from rankwise.parallel.data import footprint
+from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.pipeline.tracing import ActivationMeter, tracing
 from rankwise.parallel.tensor import split_model
@@ -33,7 +35,7 @@ _ALLOCATOR_SLACK = 0.2
 
 @dataclass(frozen=True)
 class RankMemory:
-    """The bytes of one pipeline position, on its first tensor-parallel rank, which holds the most."""
+    """The bytes of one pipeline position, on its first tp and ep rank, which holds the most."""
 
     blocks: list[range]
     weights: int
@@ -61,14 +63,18 @@ def estimate(
 ) -> list[RankMemory]:
     """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Splits `model`."""
     settings.check()
-    tp, dp, pp = itemgetter("tp", "dp", "pp")(axis_sizes(layout))
+    tp, ep, expert_dp, pp = itemgetter("tp", "ep", "dp", "pp")(axis_sizes(layout))
+    dp = ep * expert_dp
     plan = complete_plan(model, None, tp, pp, settings.recompute)
+    experts = expert_layers(model, ep)
     split_model(model, plan, Group.dry_run(0, tp), HF_LAYERS)
     blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
 
     dtype = settings.compute_dtype or torch.float32
     rows = math.ceil(sequences / dp / settings.microbatches)
     block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
+    # After the activations are measured: under even routing, a rank's experts get as many tokens as it sends.
+    group_sizes = dict.fromkeys(split_experts(model, experts, Group.dry_run(0, ep), [0] * ep), expert_dp)
     vocabulary, width = head_shape(model)
     tokens = min(rows * length, _TOKENS_FOR_FULL_CHUNKS)
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
@@ -80,9 +86,21 @@ def estimate(
     for part in parts:
         held = [blocks[number] for stage in part.blocks for number in stage]
         weights, gradients = footprint(
-            model, part.parameters, held, dp, settings.zero, BUCKET_MB, settings.compute_dtype, shares_host, HF_LAYERS
+            model,
+            part.parameters,
+            held,
+            dp,
+            settings.zero,
+            BUCKET_MB,
+            settings.compute_dtype,
+            shares_host,
+            HF_LAYERS,
+            group_sizes,
         )
-        elements = sum(model.get_parameter(name).numel() for name in part.parameters) / (dp if settings.zero else 1)
+        elements = sum(
+            model.get_parameter(name).numel() / (group_sizes.get(name, dp) if settings.zero else 1)
+            for name in part.parameters
+        )
         kept = len(held) * part.live_microbatches * (boundary if settings.recompute else block)
         # A block's backward works on gradients the size of its activations, which recomputing also brings back.
         working = block * (1.5 if settings.recompute else 0.5) if held else 0

@@ -18,12 +18,14 @@ from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.dtypes import match_pretrained
+from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.export import refuse_partial_saves
 from rankwise.hf.models import HF_LAYERS, is_causal_language_model, unwrapped
 from rankwise.hf.optimize import optimize
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import OptimizerFactory, ZeroEngine, require_no_aliases
+from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import split_model
 from rankwise.plan import Plan
@@ -54,7 +56,7 @@ def parallelize(
     bucket_mb: float = BUCKET_MB,
     audit_every: int | None = None,
 ) -> Trainer:
-    """Split `model`, in place, over the mesh's tp, dp and pp axes. Every rank must call this.
+    """Split `model`, in place, over the mesh's tp, ep, dp and pp axes. Every rank must call this.
 
     Args:
         optimizer: makes the optimizer, or a list of them, from the parameters that this rank holds.
@@ -81,13 +83,16 @@ def parallelize(
     if not (model.training and unwrapped(model).training):  # as from_pretrained returns it
         model.train()
     user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
+    experts = expert_layers(model, roles.expert.size)
     files = open_weights(model, weights, roles.same_batch)
     adapter = Adapter(model, files) if has_adapter(model) else None
     plain = PlainModel(model)
 
-    # 2. Kernels, tensor parallelism, pipeline stages, then activation checkpointing around the blocks that are left.
+    # 2. Kernels, expert and tensor parallelism, pipeline stages, then checkpointing of the blocks that are left.
     optimize(model)
+    expert_shards = split_experts(model, experts, roles.expert, mesh.hosts_of(roles.expert))
     split = split_model(model, plan, tp, HF_LAYERS, checkable=True)
+    shards = split.shards | {name: shard.cut(split.shards[name]) for name, shard in expert_shards.items()}
     pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world)
     for block in pipeline.blocks if recompute else ():
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
@@ -99,6 +104,7 @@ def parallelize(
     engine = ZeroEngine(
         model,
         roles.gradient,
+        reduce_groups=dict.fromkeys(expert_shards, roles.expert_gradient),
         zero=zero,
         bucket_mb=bucket_mb,
         bucket_scopes=_bucket_scopes(pipeline),
@@ -106,7 +112,7 @@ def parallelize(
         compute_dtype=settings.compute_dtype,
         kinds=HF_LAYERS,
     )
-    sharded_state = ShardedState.of(model, metadata, split.shards, engine, pipeline, roles)
+    sharded_state = ShardedState.of(model, metadata, shards, engine, pipeline, roles)
     if files.tensors:
         with engine.editing():
             for local in sharded_state.parameters:

@@ -59,14 +59,15 @@ class ClassifiedParameter(NamedTuple):
 def plan_buckets(entries: Sequence[ClassifiedParameter], bucket_mb: float, shards: Sequence[int]) -> list[Bucket]:
     """Fill buckets from the last parameter to the first, and list them in the order that backward completes them.
 
-    `shards` says, for each reduction group, into how many equal parts its buckets must split.
+    `shards` says, for each reduction group, into how many equal parts its buckets must split. A subgroup's
+    parameter is alone in its bucket, so that all ranks number the buckets alike even if their parts differ in size.
     """
     filled: list[list[int]] = []
     filling: dict[BucketKind, tuple[list[int], float]] = {}
     for position, (_, parameter, kind) in reversed(list(enumerate(entries))):
         nbytes = parameter.numel() * kind.master_dtype.itemsize
         positions, room = filling.get(kind, ([], -1.0))
-        if nbytes > room:
+        if nbytes > room or kind.group:
             positions, room = [], bucket_mb * 2**20
             filled.append(positions)
         positions.append(position)

@@ -288,19 +288,28 @@ def footprint(
     compute_dtype: torch.dtype | None,
     shares_host: bool,
     kinds: LayerKinds,
+    group_sizes: Mapping[str, int],
 ) -> tuple[int, int]:
-    """From shapes alone, a rank's peak bytes of weights (with masters and gathers) and gradients (with staging)."""
+    """From shapes alone, a rank's peak bytes of weights (with masters and gathers) and gradients (with staging).
+
+    `group_sizes` has the size of each of the engine's `reduce_groups`.
+    """
     zero = zero if dp > 1 else 0
-    parts = dp if zero else 1
-    found = classify_parameters(model, [names], blocks if zero == 3 else (), compute_dtype, kinds)
-    buckets = plan_buckets(found, bucket_mb, [parts])
+    sizes = list(dict.fromkeys([dp, *group_sizes.values()]))
+    numbers = {name: sizes.index(size) for name, size in group_sizes.items()}
+    parts = [size if zero else 1 for size in sizes]
+    found = classify_parameters(model, [names], blocks if zero == 3 else (), compute_dtype, kinds, numbers)
+    buckets = plan_buckets(found, bucket_mb, parts)
+    own = {bucket: bucket.numel // parts[bucket.kind.group] for bucket in buckets}
     by_block: Counter[int | None] = Counter()
     for bucket in buckets:
         by_block[bucket.kind.block] += bucket.numel * bucket.kind.dtype.itemsize
-    weights = by_block.total() // (parts if zero == 3 else 1)
-    weights += sum(bucket.nbytes for bucket in buckets if bucket.kind.has_master) // parts
+    weights = sum(own[bucket] * bucket.kind.dtype.itemsize for bucket in buckets) if zero == 3 else by_block.total()
+    weights += sum(own[bucket] * bucket.kind.master_dtype.itemsize for bucket in buckets if bucket.kind.has_master)
     if zero == 3 and not shares_host:  # what lies outside the blocks, the running block and the next
         weights += by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))
     trained = [bucket for bucket in buckets if bucket.kind.trainable]
-    gradients = sum(bucket.nbytes for bucket in trained)
-    return weights, gradients if zero < 2 else gradients // parts + sum(staging_sizes(trained))
+    if zero < 2:
+        return weights, sum(bucket.nbytes for bucket in trained)
+    gradients = sum(own[bucket] * bucket.kind.master_dtype.itemsize for bucket in trained)
+    return weights, gradients + sum(staging_sizes([bucket for bucket in trained if parts[bucket.kind.group] > 1]))

@@ -80,8 +80,11 @@ def _require_plain(name: str, parameter: nn.Parameter) -> None:
 
 
 def require_same_model(facts: list[str], model: nn.Module, found: Sequence[ClassifiedParameter], group: Group) -> None:
+    """The parts of a parameter that subgroups hold may differ in shape."""
+    parts = {each.name for each in found if each.kind.group}
     tensors = [
-        f"{name} ({tensor.dtype} {list(tensor.shape)}, requires_grad={tensor.requires_grad}, meta={tensor.is_meta})"
+        f"{name} ({tensor.dtype} {'part' if name in parts else list(tensor.shape)}, "
+        f"requires_grad={tensor.requires_grad}, meta={tensor.is_meta})"
         for name, tensor in [(each.name, each.parameter) for each in found] + list(model.named_buffers())
     ]
     remedy = "Every rank must wrap the same model with the same settings."

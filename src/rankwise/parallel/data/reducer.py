@@ -28,10 +28,12 @@ class Reducer:
     ) -> None:
         self._group, self._lockstep = groups[0], lockstep
         buckets = [flat.bucket for flat in weights]
-        self._staging = StagingBuffers(buckets, self._group) if zero >= 2 else None
-        wholes = (
-            [None] * len(buckets) if zero >= 2 else allocate_buffers(buckets, groups, lambda b: b.kind.master_dtype)
-        )
+        self._staging = None
+        if zero < 2:
+            wholes = allocate_buffers(buckets, groups, lambda bucket: bucket.kind.master_dtype)
+        else:  # a bucket that no other rank reduces is written in place
+            wholes = [torch.empty_like(flat.master) if flat.group.size == 1 else None for flat in weights]
+            self._staging = StagingBuffers([flat.bucket for flat in weights if flat.group.size > 1], self._group)
         self.flats = [FlatGradients(flat, whole, average) for flat, whole in zip(weights, wholes, strict=True)]
         self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
         self.visible = VisibleGradients(self.gradients, sliced=zero > 0)
@@ -177,6 +179,6 @@ class Reducer:
     def _retire_oldest(self) -> None:
         flat = self._in_flight.popleft()
         flat.finish_reduction()
-        if self._staging:
+        if self._staging and not flat.keeps_whole:
             self._staging.release(flat.bucket)
             flat.whole = None

@@ -135,11 +135,7 @@ def _collectives(module: Any, style: str, region: layers.TPRegion, kinds: LayerK
 def _cut_parameters(model: nn.Module, resolved: ResolvedPlan, shards: dict[str, Shard]) -> None:
     for name, parameter in model.named_parameters():
         if name in resolved.cuts:
-            kept, parameter.grad = shards[name].take(parameter.data), None
-            # Through `.data`, so that ties survive. A change of dtype on the way makes autograd forget the old shape,
-            # which it otherwise keeps while any earlier output of the model is alive.
-            parameter.data = kept.new_empty(0, dtype=torch.complex64)
-            parameter.data = kept
+            shards[name].shrink(parameter)
 
 
 def _shrink_attributes(model: nn.Module, resolved: ResolvedPlan, group: Group, kinds: LayerKinds) -> None:

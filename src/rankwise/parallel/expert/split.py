@@ -1,0 +1,68 @@
+"""Places each layer's experts on the ranks, in place: cuts the stacked weights, and wraps the layer in the dispatch."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn
+
+from rankwise.distributed.group import Group
+from rankwise.ops import patch
+from rankwise.ops.patch import Level
+from rankwise.parallel.expert.dispatch import expert_parallel_forward, plan_hops
+from rankwise.shards import Shard
+
+
+class Cut(NamedTuple):
+    """Along `dim` a weight is `parts` equal parts, each of which runs over all the experts."""
+
+    dim: int = 0
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """`module(tokens, index, weights)` runs `count` experts.
+
+    Attributes:
+        cuts: the parameters that hold something for each expert, by their names in the model.
+        shrink: prepares the module to run so many experts, and to skip the slots whose index is that number.
+    """
+
+    module: nn.Module
+    count: int
+    cuts: Mapping[str, Cut]
+    shrink: Callable[[int], None]
+
+
+def split_experts(
+    model: nn.Module, layers: Sequence[ExpertLayer], group: Group, hosts: Sequence[Hashable]
+) -> dict[str, Shard]:
+    """Keep this rank's experts, with the first rank's values, and return the shard of each weight that was cut.
+
+    `hosts` names the host of each rank of `group`. Collective; a `Group.dry_run` gives just the shapes.
+    """
+    group.open_side_channel()
+    shards = {}
+    for layer in layers:
+        owners = [expert * group.size // layer.count for expert in range(layer.count)]
+        first = owners.index(group.rank)
+        held = range(first, first + owners.count(group.rank))
+        for name, cut in layer.cuts.items():
+            parameter = model.get_parameter(name)
+            if not parameter.is_meta:
+                group.broadcast(parameter.data)
+            shards[name] = _shard(tuple(parameter.shape), cut, layer.count, held)
+            shards[name].shrink(parameter)
+        layer.shrink(len(held))
+        hops = plan_hops(owners, hosts, group.rank)
+        patch.wrap(layer.module, Level.EP_DISPATCH, partial(expert_parallel_forward, group, hops, held))
+    return shards
+
+
+def _shard(shape: tuple[int, ...], cut: Cut, count: int, held: range) -> Shard:
+    width = shape[cut.dim] // (cut.parts * count)
+    starts = range(0, cut.parts * count, count)
+    ranges = tuple(((start + held.start) * width, (start + held.stop) * width) for start in starts)
+    return Shard(shape, cut.dim, ranges, ranges)
