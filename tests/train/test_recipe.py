@@ -1,0 +1,137 @@
+"""LoRA, the schedule's and the optimizer's flags, a new phase, --config and --report."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rankwise.cli.app import run
+from rankwise.train.run import model as run_model
+from tests.models import assert_same_weights
+from tests.train.command import logged, save_model, train, weights
+
+SMALL = (
+    "--batch 4 --seq 16 --packing stream" if "packing" in run_model.Options.__annotations__ else "--batch 4 --seq 16"
+)
+
+
+def with_adapter(path):
+    return peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("model"), path)
+
+
+def manifest(out):
+    return json.loads(max(Path(out).glob("checkpoints/save-*/manifest.json")).read_text())
+
+
+def test_lora_resumes_at_another_layout_merges_and_generates(folder, capfd):
+    flags = f"{SMALL} --lora 4 --optimizer sgd --lr 1 --decay none --warmup 0"
+    assert train(f"{flags} --steps 4 --out whole") == 0
+    assert train(f"{flags} --steps 2 --save-every 2 --out part") == 0
+    assert not [name for name in manifest("part")["tensors"] if name.endswith("weight") and "lora_" not in name]
+    assert train("--resume part --steps 4 --tp 2 --merge --out merged") == 0
+    wanted = with_adapter("whole").merge_and_unload()
+    assert_same_weights(weights("merged"), wanted.state_dict())
+    assert not torch.equal(
+        wanted.model.layers[0].mlp.up_proj.weight, weights("model")["model.layers.0.mlp.up_proj.weight"]
+    )
+
+    assert train(f"{SMALL} --model whole --steps 1 --lr 0 --out again") == 0
+    assert_same_weights(with_adapter("again").state_dict(), with_adapter("whole").state_dict(), 0)
+    replies = []
+    for name in ("whole", "merged", "model"):
+        capfd.readouterr()
+        assert run(["generate", "--model", name, "--prompt", "The", "--max-new-tokens", "12", "--device", "cpu"]) == 0
+        replies.append(capfd.readouterr().out)
+    assert replies[0] == replies[1] != replies[2]
+
+    for flags, message in [
+        ("--resume part --lora 8", "saved with --lora 4"),
+        ("--model whole --lora 8", "has --lora 4"),
+        ("--lora 4 --lora-targets query", "Choose from embed_tokens, q_proj"),
+        ("--merge", "needs an adapter"),
+    ]:
+        assert train(f"{SMALL} {flags}") == 2 and message in capfd.readouterr().err
+    save_model("model", seed=1)
+    assert train("--resume part --steps 4") == 1 and "refers to the base model" in capfd.readouterr().err
+
+
+def test_a_new_phase_keeps_the_optimizers_state_and_has_its_own_schedule(folder):
+    shutil.copy("held.txt", "second.txt")
+    assert train(f"{SMALL} --steps 3 --betas 0.8 0.9 --eps 1e-6 --save-every 3 --out first") == 0
+    schedule = "--steps 6 --lr 0.01 --warmup 2 --decay wsd --decay-steps 2 --final-lr 0"
+    assert train(f"--new-phase first --data second.txt {schedule} --log log --out second") == 0
+    assert [line["lr"] for line in logged(folder / "log")] == pytest.approx([0.005, 0.01, 0.01, 0.01, 0.005, 0])
+    saved = manifest("second")
+    assert saved["progress"]["steps"] == 6
+    assert {state["step"]["value"]["tensor"] for state in saved["optimizer_state"].values()} == {9}
+    options = saved["optimizer_settings"][0]["groups"][0]["options"]
+    assert (options["betas"], options["eps"]) == ({"tuple": [0.8, 0.9]}, 1e-6)
+    assert train(f"{SMALL} --new-phase first --steps 1 --lr 0 --out same") == 0
+    assert_same_weights(weights("same"), weights("first"), 0)
+
+
+def test_precision_auto_is_saved_as_what_it_came_to(folder, monkeypatch, capfd):
+    for has_bf16, flags in ((True, "--precision auto --steps 1"), (False, "--resume --steps 2")):
+        monkeypatch.setattr(run_model, "has_bf16", lambda _, answer=has_bf16: answer)
+        assert train(f"{SMALL} {flags} --save-every 1 --out run") == 0
+        assert ", bf16" in capfd.readouterr().out
+
+
+class Service:
+    """Stands in for wandb and for TensorBoard's writer. Rank 0 is another process, so calls are noted in a file."""
+
+    def __init__(self, failing=None):
+        self._failing = failing
+
+    def __getattr__(self, name):
+        def call(*args, **kwargs):
+            if name == self._failing:
+                raise RuntimeError("gone")
+            with open("calls", "a") as file:
+                print(json.dumps([name, args, kwargs], default=str), file=file)
+            return self
+
+        if name not in ("init", "log", "finish", "SummaryWriter", "add_scalar", "close"):
+            raise AttributeError(name)
+        return call
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'steps = 2\nfinal-lr = 0.001\nlr = 5\nbetas = [0.5, 0.6]\nreport = ["wandb", "tensorboard"]\n'),
+        (
+            "a.yaml",
+            "\ufeffsteps: 2\r\n\r\nfinal_lr: 1e-3\r\nlr: 5\r\nbetas: [0.5, 0.6]\r\nreport: [wandb, tensorboard]",
+        ),
+    ],
+)
+def test_flags_come_from_a_file_and_steps_are_reported(folder, monkeypatch, name, text):
+    monkeypatch.setitem(sys.modules, "wandb", Service())
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", Service())
+    Path(name).write_text(text, newline="")
+    assert train(f"{SMALL} --config {name} --lr 0.01 --out run --log log") == 0
+    lines = logged(folder / "log")
+    assert [line["lr"] for line in lines] == pytest.approx([0.01, 0.001])
+    calls = logged(folder / "calls")
+    assert calls[0][2]["config"]["betas"] == [0.5, 0.6] and calls[1][:2] == ["SummaryWriter", ["run/tensorboard"]]
+    sent = [(kwargs["step"], args[0]["loss"]) for name, args, kwargs in calls if name == "log"]
+    assert sent == [(line["step"], line["loss"]) for line in lines]
+    assert ["add_scalar", ["loss", lines[1]["loss"], 2], {}] in calls
+    assert [call[0] for call in calls[-2:]] == ["close", "finish"]
+
+
+def test_a_bad_config_or_report_is_named_and_a_failing_report_costs_no_model(folder, monkeypatch, capfd):
+    for text, message in [("stepz = 1", "stepz"), ("steps = ", "Cannot read"), ("[train]\nsteps = 1", "no sections")]:
+        Path("a.toml").write_text(text)
+        assert train("--config a.toml") == 2 and message in capfd.readouterr().err
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert train("--report wandb") == 2 and "rankwise[wandb]" in capfd.readouterr().err
+    monkeypatch.setitem(sys.modules, "wandb", Service(failing="log"))
+    assert train(f"{SMALL} --steps 2 --report wandb --out run") == 1
+    assert capfd.readouterr().err.count("gone") == 1 and weights("run")
