@@ -89,13 +89,13 @@ def measure(arguments):
     return seconds, peak
 
 
-def commands(model, data, folder, lora, tokens, chats, trl_loss):
+def commands(model, data, folder, lora, tokens, chats):
     """Each contender's arguments and output folder."""
     warmup, lr = tokens // (ROWS * SEQ) // 10, RATES[lora]
     for name, packed in (("TRL, grouped by length", False), ("TRL, packed", True)):
         out, batch = folder / f"trl-{packed}-{lora}", ROWS if packed else round(ROWS * SEQ * chats / tokens)
         run = dict(model=model, data=str(data), out=str(out), seq=SEQ, batch=batch, packed=packed, lora=lora)
-        run |= dict(lr=lr, warmup=warmup, bf16=has_bf16("cpu"), loss=trl_loss)
+        run |= dict(lr=lr, warmup=warmup, bf16=has_bf16("cpu"))
         yield name, ["-m", "benchmarks.trl_sft", json.dumps(run)], out
     out = folder / f"rankwise-{lora}"
     yield "rankwise", [*rankwise(model, data, lora), "--warmup", warmup, "--out", out], out
@@ -111,7 +111,6 @@ def main():
     parser.add_argument("--chats", type=int, default=256, help="how many to train on; each has about 160 tokens")
     parser.add_argument("--tiny", action="store_true", help="a model of two small random layers, to check the script")
     parser.add_argument("--only", choices=["whole", "lora"])
-    parser.add_argument("--trl-loss", default="nll", help="TRL's loss_type")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     tokenizer, generator = transformers.AutoTokenizer.from_pretrained(MODEL), random.Random(0)
@@ -136,12 +135,14 @@ def main():
                 continue
             # Untimed: it compiles our kernels, which a machine does once.
             measure([*rankwise(model, data, lora), "--steps", 1])
-            contenders = commands(model, data, folder, lora, tokens, len(chats), options.trl_loss)
+            contenders = commands(model, data, folder, lora, tokens, len(chats))
             rows = [(name, *measure(arguments), out) for name, arguments, out in contenders]
             best = min(seconds for _, seconds, _, _ in rows[:-1])
             for name, seconds, peak, out in rows:
                 loss = held_out_loss(model, out, held_out, tokenizer)
-                table.add_row(kind, name, f"{seconds:.1f}", f"{peak / 1e9:.2f}", f"{loss:.4f}", f"{best / seconds:.2f}x")
+                table.add_row(
+                    kind, name, f"{seconds:.1f}", f"{peak / 1e9:.2f}", f"{loss:.4f}", f"{best / seconds:.2f}x"
+                )
     precision = "bf16" if has_bf16("cpu") else "fp32"
     print(f"{len(chats)} chats, {tokens:,} tokens, {precision}; the held-out loss was {before:.4f} before training")
     Console(width=120).print(table)

@@ -20,7 +20,6 @@ config = SFTConfig(
     per_device_train_batch_size=run.batch,
     train_sampling_strategy="random" if run.packed else "group_by_length",
     assistant_only_loss=True,
-    loss_type=run.loss,
     learning_rate=run.lr,
     warmup_steps=run.warmup,
     lr_scheduler_type="cosine_with_min_lr",

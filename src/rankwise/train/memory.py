@@ -100,6 +100,7 @@ def estimate(
         elements = sum(
             model.get_parameter(name).numel() / (group_sizes.get(name, dp) if settings.zero else 1)
             for name in part.parameters
+            if model.get_parameter(name).requires_grad
         )
         kept = len(held) * part.live_microbatches * (boundary if settings.recompute else block)
         # A block's backward works on gradients the size of its activations, which recomputing also brings back.
@@ -114,13 +115,14 @@ def estimate(
 
 def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: int) -> int:
     """Bytes that all ranks together need at any layout, with `tokens` in their microbatches. Does not run the model."""
-    parameters = sum(weight.numel() for weight in model.parameters())
+    parameters = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = sum(weight.numel() for weight in model.parameters()) - parameters
     blocks = block_count(model)
     dtype = settings.compute_dtype or torch.float32
     hidden_states = tokens * embedding_shape(model)[1] * dtype.itemsize
     # A block keeps its input, and without recomputing at least its queries, keys and values too.
     activations = hidden_states * blocks * (1 if settings.recompute else 4)
-    return 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)
+    return dtype.itemsize * frozen + 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)
 
 
 def _bytes_per_sequence(
@@ -153,6 +155,8 @@ def _run_first_block(model: nn.Module, block: nn.Module, tensors: dict[str, Tens
     def measure(module: nn.Module, call: patch.Forward, /, *args: Any, **kwargs: Any) -> NoReturn:
         meter = ActivationMeter()
         with tracing(meter.observe):
+            for hidden in args[:1]:
+                hidden.requires_grad_()  # as in every later block, even where the embedding is frozen
             args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))  # so that saved inputs count
             output = call(*args, **kwargs)
         hidden = output if isinstance(output, Tensor) else output[0]
