@@ -7,12 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rankwise.cli.app import run
-from rankwise.data.batches import Sequences
+from rankwise.data.batches import Dataset, Sequences, Source
 from rankwise.data.corpus import open_corpus
 from tests.models import tiny_model, train_in_one_process
 from tests.train.texts import small_tokenizer
 
-SGD = "--optimizer sgd --lr 0.1 --decay none --batch 12 --seq 16"
+SGD = "--optimizer sgd --lr 0.1 --decay none --batch 12 --seq 16 --packing stream"
 
 
 def save_model(folder, family="llama", **overrides):
@@ -35,8 +35,9 @@ def logged(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def sequences(path):
-    return Sequences(open_corpus([path], "text", small_tokenizer(), lambda _: None), 16, rank=0, ranks=1)
+def sequences(path, rank=0, ranks=1):
+    corpus = open_corpus([path], "text", small_tokenizer(), lambda _: None)
+    return Sequences(Dataset((Source(corpus, range(corpus.tokens // 16)),), 16, is_packed=False), rank, ranks)
 
 
 def one_process(folder, steps, optimizer=None):

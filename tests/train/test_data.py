@@ -12,9 +12,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from rankwise import InputError
-from rankwise.data import documents, tokenizing
-from rankwise.data.batches import Sequences, permuted
+from rankwise.data import columnar, readers, tokenizing
+from rankwise.data.batches import permuted
 from rankwise.data.corpus import open_corpus
+from tests.train.command import sequences
 from tests.train.texts import TEXT, small_tokenizer
 
 DOCUMENTS = ["The first.\nOf two lines", "Zweite \u2028 größer", TEXT[:20_000]]
@@ -134,15 +135,15 @@ def test_rows_are_joined_by_end_of_text_in_every_format(tmp_path, kind):
         ("a.txt", "größer".encode("latin-1"), "not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
         ("a.txt.gz", gzip.compress(b"text")[:-9], "Cannot read"),
-        ("a.csv", b"text\nhello", "JSON Lines or Parquet"),
+        ("a.csv", b'text\n"a\nb"\nhello, you', "line 4: it has 2 cells"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: not JSON"),
         ("a.jsonl", b'{"content": "a"}', r"no field 'text', only \['content'\]"),
         ("a.jsonl", b'{"text": ["a"]}', "not text"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "one JSON object"),
+        ("a.json", b'[{"text": "a"},\n{"text": "a"}', "ends before its JSON array"),
+        ("a.json", b'[{"text": "a"},\n\n"b"]', "line 3: found 'b'"),
         ("a.parquet", b"version https://git-lfs", "as Parquet"),
         ("a.jsonl.00002", b'xt": "a"}', "line 1: not JSON"),
-        ("a.jsonl.zst", b"(", "Unpack it"),
+        ("a.jsonl.xz", b"(", "Unpack it"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a", "x": [' + b"[]," * (1 << 22) + b"[]]}", 1), "opening brackets"),
     ],
     ids=range(13),
@@ -162,8 +163,8 @@ def test_text_is_not_taken_for_json_lines(tmp_path, name):
 
 
 def test_a_small_file_that_expands_is_refused_before_any_tokenising(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_SMALL_FILE_CHARACTERS", 1 << 22)
-    monkeypatch.setattr(documents, "_PARQUET_BYTES", 1 << 21)
+    monkeypatch.setattr(readers, "MAX_SMALL_FILE_CHARACTERS", 1 << 22)
+    monkeypatch.setattr(columnar, "_UNPACKED_BYTES", 1 << 21)
     value = "ab c" * (1 << 18)
     repeated = pyarrow.DictionaryArray.from_arrays([0] * 4096, [value])
     write = partial(pyarrow.parquet.write_table, compression="zstd")
@@ -204,8 +205,7 @@ def test_the_shuffle_is_a_permutation(count):
 
 def test_order_depends_on_the_seed_and_epoch_but_not_on_ranks_or_batch(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT[:2000], encoding="utf-8")
-    corpus = corpus_of(tmp_path / "a.txt")
-    alone = Sequences(corpus, 16, rank=0, ranks=1)
+    alone = sequences(tmp_path / "a.txt")
     both_epochs = alone.shuffled(0, 2 * alone.count, seed=0)["input_ids"]
     in_file = torch.tensor(tokens_of(tmp_path / "a.txt")[: alone.count * 16]).view(-1, 16).tolist()
     first, second = (epoch.tolist() for epoch in both_epochs.chunk(2))
@@ -213,12 +213,12 @@ def test_order_depends_on_the_seed_and_epoch_but_not_on_ranks_or_batch(tmp_path)
     assert in_file != first != second
     assert alone.shuffled(0, alone.count, seed=1)["input_ids"].tolist() != first
     position = alone.count - 2
-    shares = [Sequences(corpus, 16, rank, 3).shuffled(position, 6, seed=0)["input_ids"] for rank in range(3)]
+    shares = [sequences(tmp_path / "a.txt", rank, 3).shuffled(position, 6, seed=0)["input_ids"] for rank in range(3)]
     assert torch.equal(torch.cat(shares), both_epochs[position : position + 6])
 
 
 def test_held_out_sequences_count_once(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT[:2000], encoding="utf-8")
-    shares = [Sequences(corpus_of(tmp_path / "a.txt"), 16, rank, 2) for rank in range(2)]
+    shares = [sequences(tmp_path / "a.txt", rank, 2) for rank in range(2)]
     batches = [batch for share in shares for batch in share.in_order(share.count * 2 - 2, most_batches=9)]
     assert sum(int((batch["labels"] != -100).sum()) for batch in batches) == shares[0].count * 16

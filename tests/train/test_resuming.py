@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rankwise.cli.app import run
+from rankwise.data.batches import Dataset, Source
 from rankwise.distributed.launch import Job
 from rankwise.train.run import loop
 from rankwise.train.run.options import Options
@@ -73,9 +74,14 @@ def test_saved_flags_give_way_where_they_no_longer_make_sense(folder):
     assert completed(Job("srun", 0, 3, 0, None, None), batch=6) == (None, 1, None, None, None, 0.5)
 
 
+def as_released(recipe):
+    kept = ("data", "seq", "batch", "steps", "warmup", "seed", "optimizer", "lr", "decay", "weight_decay", "clip")
+    return {"recipe": {name: recipe[name] for name in (*kept, "precision")}}
+
+
 def test_a_save_of_release_0_1_keeps_decaying_every_parameter(folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "description_to_save", lambda options, job, recipe, model: {"recipe": recipe})
+        patch.setattr(loop, "description_to_save", lambda options, job, recipe, model: as_released(recipe))
         patch.setattr(loop, "build_optimizer", lambda options, model, parameters: torch.optim.SGD(parameters))
         assert train(f"{SGD} --steps 1 --weight-decay 0.5 --save-every 1 --out out") == 0
     assert train("--steps 2 --save-every 1 --out out --resume") == 0
@@ -94,7 +100,7 @@ def test_another_batch_finishes_the_pass_over_the_data(folder, monkeypatch):
     data = sequences(folder / "data.txt")
     rows = [str(row) for row in data.shuffled(0, data.count, seed=0)["input_ids"].tolist()]
     assert data.count // 16 == 3
-    assert train("--seq 16 --batch 16 --save-every 2 --out out") == 0
+    assert train("--packing stream --seq 16 --batch 16 --save-every 2 --out out") == 0
     monkeypatch.setattr(Trainer, "step", step)
     assert train("--batch 4 --resume out/checkpoints/save-000001") == 0
     assert (folder / "seen").read_text().splitlines() == rows[32 : data.count // 4 * 4]
@@ -102,9 +108,10 @@ def test_another_batch_finishes_the_pass_over_the_data(folder, monkeypatch):
 
 @pytest.mark.parametrize(("step", "steps", "wanted"), [(2, 6, 4), (2, 100, 100), (2, 2, 4), (9, 9, 9)])
 def test_the_last_step_after_doubling_the_batch(folder, step, steps, wanted):
+    data = Dataset((Source(None, range(48)),), 16, is_packed=False)
     saved = SavedRun(folder, step, 8 * step, {"batch": 8}, {"steps": steps}, None, None)
-    assert saved.last_step(saved.complete(Options(batch=16), None), 16, sequences=48) == wanted
-    assert saved.last_step(saved.complete(Options(batch=16, steps=steps), None), 16, sequences=48) == steps
+    assert saved.last_step(saved.complete(Options(batch=16), None), 16, data) == wanted
+    assert saved.last_step(saved.complete(Options(batch=16, steps=steps), None), 16, data) == steps
 
 
 def test_another_model_of_the_same_shapes_is_refused(folder, capfd):

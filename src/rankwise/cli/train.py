@@ -45,6 +45,13 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
             show_dry_run(options, job)
         return 0
     check_data(options)
+    if options.preview:
+        with launch.importing():
+            from rankwise.cli.train_data import show_preview
+            from rankwise.cli.train_display import plain_console
+
+            show_preview(options, plain_console(shown=job is None or job.rank == 0))
+        return 0
     with ExitStack() as stack, explaining_out_of_memory(_LESS_MEMORY):
         if job is None:  # Under a launcher the outputs are on rank 0's host, and are checked once the ranks have met.
             _lock(options.out, stack)

@@ -10,17 +10,19 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
 from rankwise.backend.process_group import transport
+from rankwise.cli.train_data import data_settings
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.layout.text import ranks_text
 from rankwise.parallel.pipeline.profiling import Report
 from rankwise.tables import format_table
 from rankwise.train.memory import estimate
+from rankwise.train.run.data import sequence_length
 from rankwise.train.run.loop import Run, StepRecord
 from rankwise.train.run.model import build_trained_model, resolve_defaults
 from rankwise.train.run.optimizer import STATES_A_PARAMETER
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import CHECKPOINTS
-from rankwise.train.run.setup import read_schedule, sequence_length, settings_of
+from rankwise.train.run.setup import read_schedule, settings_of
 from rankwise.train.run.sizes import Sizes
 
 # Where there is no terminal for a bar, about this many steps get a line.
@@ -72,7 +74,7 @@ class Display:
         self._task = self._bar.add_task("", total=self._setup.steps, completed=run.trainer.steps)
         self._first: StepRecord | None = None
         self._last: StepRecord | None = None
-        self._seconds = self._waited = self._printed_at = self._drawn_at = 0.0
+        self._tokens = self._seconds = self._waited = self._printed_at = self._drawn_at = 0.0
         self._skipped = 0
 
     def settings(self) -> None:
@@ -91,8 +93,7 @@ class Display:
             merged = "; merged at the end" if options.merge else ""
             settings = f"rank {options.lora}, alpha {options.lora_alpha:g}, dropout {options.lora_dropout:g}"
             yield "lora", f"{settings}{f', on {layers}' if layers else ''}{merged}"
-        others = f" and {counted(len(options.data) - 1, 'more file')}" if options.data[1:] else ""
-        yield "data", f"{options.data[0]}{others}: {setup.corpus.tokens:,} tokens, seed {options.seed}"
+        yield from data_settings(options, setup.data)
         yield (
             "steps",
             f"{setup.steps:,} of {counted(sizes.batch, 'sequence')} of {setup.seq} tokens, {setup.epochs:.3g} epochs",
@@ -131,6 +132,7 @@ class Display:
     def step(self, record: StepRecord) -> None:
         self._first, self._last = self._first or record, record
         self._seconds += record.seconds
+        self._tokens += record.tokens_per_second * record.seconds
         self._waited += record.wait_seconds
         self._skipped += record.skipped
         text = f"loss {record.loss:.4f}  {record.tokens_per_second:,.0f} tokens/s  "
@@ -158,7 +160,7 @@ class Display:
     def summary(self, report: Report) -> None:
         assert self._first and self._last
         steps = self._last.step - self._first.step + 1
-        rate = steps * self._setup.sizes.batch * self._setup.seq / self._seconds
+        rate = self._tokens / self._seconds
         skipped = f", {self._skipped} of them skipped" if self._skipped else ""
         self._console.print(
             f"Trained {counted(steps, 'step')} in {self._seconds:.1f} s{skipped}: "
@@ -190,6 +192,7 @@ def show_dry_run(options: Options, job: Job | None) -> None:
     options = resolve_defaults(options, device)
     sizes, model = Sizes.of(options, job, device), build_trained_model(options)
     parameters, seq = sum(weight.numel() for weight in model.parameters()), sequence_length(options, model)
+    sizes = sizes.for_length(options, seq, device)
     memories = estimate(
         model,
         sizes.layout,

@@ -4,11 +4,14 @@ import fcntl
 import hashlib
 import json
 import os
+import random
 import shutil
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rankwise.data.documents import format_of, format_of_ending, read_documents
+from rankwise.data.examples import PADDING, TOKEN, TRAINED, Examples
+from rankwise.data.files import format_of_ending
+from rankwise.data.packing import Packer
+from rankwise.data.readers import format_of
+from rankwise.data.rows import Text, read_records
 from rankwise.data.tokenizing import Chunker, ChunkerVersion1, Encoder
 from rankwise.errors import InputError
 
@@ -34,6 +41,8 @@ class Corpus:
     largest_token: int
     digest: str
     """Of the tokens, so it is the same wherever the files lie."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Of `Examples`, with the `tokens` and `trained` tokens that are not held out. Empty for a stream of plain text."""
 
     @property
     def file(self) -> Path:
@@ -42,17 +51,17 @@ class Corpus:
     @property
     def description(self) -> str:
         """What a run's checkpoint records of its data."""
-        return f"({self.tokens:,} tokens, checksum {self.digest[:12]})"
+        return f"({self.counts.get('tokens', self.tokens):,} tokens, checksum {self.digest[:12]})"
 
 
 def open_corpus(
-    files: Sequence[Path], field: str, tokenizer: Any, progress: Callable[[int], None], resumes: str | None = None
+    files: Sequence[Path], text_field: str, tokenizer: Any, progress: Callable[[int], None], resumes: str | None = None
 ) -> Corpus:
-    """The files' tokens, from the cache if nothing has changed. `progress` is told how many each part adds.
+    """The files' text as one stream of tokens. `progress` is told how many each part adds, unless they are cached.
 
     `resumes` is the `description` that a saved run holds. If that run began on version 1's tokens, it keeps them.
     """
-    open_version = partial(_open_version, files, field, Encoder(tokenizer), progress)
+    open_version = partial(_open_version, files, text_field, Encoder(tokenizer), progress)
 
     def version_1_if_resumed() -> Corpus | None:
         with suppress(InputError):
@@ -70,11 +79,65 @@ def open_corpus(
 
 
 def _open_version(
-    files: Sequence[Path], field: str, encoder: Encoder, progress: Callable[[int], None], version: int
+    files: Sequence[Path], text_field: str, encoder: Encoder, progress: Callable[[int], None], version: int
 ) -> Corpus:
     find_format, chunker = (format_of_ending, ChunkerVersion1) if version == 1 else (format_of, Chunker)
+    documents = (each.parts for _, each in read_records(files, text_field, find_format) if isinstance(each, Text))
+    write = partial(_write, encoder.dtype, encoder.stream(documents, chunker), Counter(), progress)
+    return _open(files, version, [text_field, encoder.fingerprint], write)
+
+
+def open_examples(
+    files: Sequence[Path],
+    text_field: str | None,
+    examples: Examples,
+    length: int | None,
+    held_out: float,
+    progress: Callable[[int], None],
+) -> Corpus:
+    """The files' examples, packed into rows of `length` or else end to end. The last rows are the `held_rows`."""
+    counts: Counter[str] = Counter()
+
+    def parts() -> Iterator[np.ndarray]:
+        training, held = (Packer(length), Packer(length)) if length else (None, None)
+        with tempfile.TemporaryFile(dir=_cache_folder()) as spool:
+            chosen = zip(examples.of(read_records(files, text_field)), _held_out(held_out), strict=False)
+            for example, is_held in chosen:
+                if held and is_held:
+                    counts.update(held=1)
+                    spool.writelines(row.data for row in held.add(example))
+                else:
+                    counts.update(tokens=len(example), trained=int(np.count_nonzero(example >= TRAINED)))
+                    yield from training.add(example) if training else [example]
+            counts.update({"tokens": 0, **examples.counts})
+            if length and training and held:
+                yield from training.flush()
+                spool.writelines(row.data for row in held.flush())
+                spool.seek(0)
+                while row := spool.read(length * PADDING.itemsize):
+                    counts.update(held_rows=1)
+                    yield np.frombuffer(row, PADDING.dtype)
+
+    write = partial(_write, PADDING.dtype, parts(), counts, progress)
+    return _open(files, _FORMAT_VERSION, [text_field, length, held_out, *examples.settings], write)
+
+
+def _held_out(fraction: float) -> Iterator[bool]:
+    """One example at random from each 1 / `fraction`, beginning with the first, whatever the run's seed."""
+    generator, index, taken, due = random.Random(0), 0, 0, 0.0
+    while True:
+        if is_held := fraction > 0 and index >= int(due):
+            taken += 1
+            due = min((taken + generator.random()) / fraction, 1e18)
+        yield is_held
+        index += 1
+
+
+def _open(
+    files: Sequence[Path], version: int, settings: list[Any], write: Callable[[Path, list[list[int]]], Corpus]
+) -> Corpus:
     # The folder does not depend on the files' contents, so that an edited corpus replaces its earlier tokens.
-    identity = [version, [str(file.resolve()) for file in files], field, encoder.fingerprint]
+    identity = [version, [str(file.resolve()) for file in files], *settings]
     cache = _cache_folder()
     folder = cache / f"{_PREFIX}{xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())}"
     file_stats = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
@@ -86,8 +149,7 @@ def _open_version(
             if corpus := _cached(folder, file_stats):
                 return corpus
             _evict_unused(cache)
-            documents = (document for file in files for document in read_documents(file, field, find_format(file)))
-            return _write(folder, file_stats, encoder.dtype, encoder.stream(documents, chunker), progress)
+            return write(folder, file_stats)
     except OSError as error:
         raise InputError(
             f"Cannot keep tokens in {cache}: {error.strerror}. Set RANKWISE_TOKENS to a writable folder with room."
@@ -122,12 +184,14 @@ def _is_intact(corpus: Corpus) -> bool:
 
 
 def _write(
-    folder: Path,
-    file_stats: list[list[int]],
     dtype: np.dtype,
     parts: Iterator[np.ndarray],
+    counts: Counter[str],
     progress: Callable[[int], None],
+    folder: Path,
+    file_stats: list[list[int]],
 ) -> Corpus:
+    """`counts` is complete once `parts` is exhausted."""
     for stale in folder.glob("*.tokens"):
         stale.unlink()
     draft, digest, count, largest = folder / "unfinished.tokens", xxhash.xxh3_128(), 0, 0
@@ -136,11 +200,12 @@ def _write(
             for part in parts:
                 file.write(part.data)
                 digest.update(part.data)
-                count, largest = count + len(part), int(part.max(initial=largest))
+                count, largest = count + len(part), int((part & TOKEN).max(initial=largest, where=part != PADDING))
                 progress(len(part))
             file.flush()
             os.fsync(file.fileno())
         about: dict[str, Any] = dict(dtype=dtype.name, tokens=count, largest_token=largest, digest=digest.hexdigest())
+        about["counts"] = dict(counts)
         corpus = Corpus(folder, **about)
         draft.rename(corpus.file)
     finally:

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
 
-from rankwise.data.documents import Document
 from rankwise.errors import InputError
+
+T = TypeVar("T")
+# A document is its text in parts, so that one larger than memory can be read.
+Document = Iterable[str]
 
 MAX_UNCUT_CHARACTERS = 1 << 23
 _CHUNK_CHARACTERS = 1 << 14
@@ -144,8 +147,8 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
         begin, end = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self._prefix = [begin] if begin is not None and tokenizer.encode("a")[:1] == [begin] else []
-        self._separator = [] if end is None or [end] == self._prefix else [end]
+        self.prefix = [begin] if begin is not None and tokenizer.encode("a")[:1] == [begin] else []
+        self._separator = [] if end is None or [end] == self.prefix else [end]
         self.dtype = np.dtype(np.uint16 if len(tokenizer) <= 1 << 16 else np.uint32)
 
     @property
@@ -156,34 +159,44 @@ class Encoder:
             if self._backend is None
             else self._backend.to_str()
         )
-        return xxhash.xxh3_128_hexdigest(f"{self._prefix} {self._separator} {rules}".encode())
+        return xxhash.xxh3_128_hexdigest(f"{self.prefix} {self._separator} {rules}".encode())
 
     def stream(self, documents: Iterable[Document], chunker: type[Chunker] = Chunker) -> Iterator[np.ndarray]:
-        # Left unset, the tokenizers library warns in every rank that is forked afterwards.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-        split = chunker(self._tokenizer, self._encode).chunks
+        split = chunker(self._tokenizer, self.encode).chunks
         chunks = (chunk for document in documents for chunk in split(document))
-        running: deque[Future[np.ndarray]] = deque()
-        with ThreadPoolExecutor(2) as pool:  # Reading and packing overlap the tokenizer's own threads.
-            for number, batch in enumerate(_batched(chunks)):
-                running.append(pool.submit(self._encode_batch, batch, opens_stream=number == 0))
-                if len(running) > 2:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+        for number, tokens in enumerate(map_batches(self._encode_batch, chunks)):
+            yield tokens[0 if number else len(self._separator) :]
 
-    def _encode_batch(self, chunks: list[Chunk], opens_stream: bool) -> np.ndarray:
+    def _encode_batch(self, chunks: list[Chunk]) -> np.ndarray:
         tokens: list[int] = []
-        for chunk, ids in zip(chunks, self._encode([chunk.text for chunk in chunks]), strict=True):
-            tokens += self._separator + self._prefix + ids if chunk.first else ids[chunk.overlap :]
-        return np.array(tokens, self.dtype)[len(self._separator) if opens_stream else 0 :]
+        for chunk, ids in zip(chunks, self.encode([chunk.text for chunk in chunks]), strict=True):
+            tokens += self._separator + self.prefix + ids if chunk.first else ids[chunk.overlap :]
+        return np.array(tokens, self.dtype)
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
+    def encode_with_offsets(self, texts: list[str]) -> list[Any]:
+        return self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
             return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def _batched(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+def map_batches(encode: Callable[[list[Any]], T], items: Iterable[Any]) -> Iterator[T]:
+    """`encode` of each batch of items, which have a `text`. It runs ahead, so that reading overlaps the tokenizer."""
+    # Left unset, the tokenizers library warns in every rank that is forked afterwards.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+    running: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        for batch in _batched(items):
+            running.append(pool.submit(encode, batch))
+            if len(running) > 2:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _batched(chunks: Iterable[Any]) -> Iterator[list[Any]]:
     batch, characters = [], 0
     for chunk in chunks:
         batch.append(chunk)

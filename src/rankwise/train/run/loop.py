@@ -21,8 +21,9 @@ from rankwise.distributed.agreement import on_first_rank, require_same
 from rankwise.distributed.launch.resources import threads_per_rank
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
-from rankwise.hf.models import for_next_tokens
+from rankwise.hf.models import context_length, for_next_tokens
 from rankwise.train.parallelize import parallelize
+from rankwise.train.run.data import describe
 from rankwise.train.run.optimizer import build_optimizer, set_rates
 from rankwise.train.run.options import flag
 from rankwise.train.run.outputs import CHECKPOINTS, RUN_FILE, check_outputs, continues_in_place, run_file_content
@@ -73,9 +74,9 @@ class Run:
             weights=setup.weights,
             **asdict(settings_of(self._options, setup.sizes)),
         )
-        share = self.trainer.data_rank, self.trainer.data_size
-        self._training = Sequences(setup.corpus, setup.seq, *share)
-        self._held_out = Sequences(setup.held_out, setup.seq, *share) if setup.held_out else None
+        share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, context_length(setup.model)
+        self._training = Sequences(setup.data.training, *share)
+        self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
         self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
         if self._options.new_phase:
             self.trainer.load(self._options.new_phase)
@@ -92,7 +93,7 @@ class Run:
         own["new_phase"] = self._options.new_phase and self._options.new_phase.name
         own["out"] = self._options.out is not None
         own["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
-        own["eval_data"] = self.setup.held_out and self.setup.held_out.digest[:12]
+        own["eval_data"] = self.setup.data.held_out and describe(self.setup.data.held_out)
         require_same({flag(name): value for name, value in own.items()}, "Give every rank the same flags and files.")
 
     def _check_outputs(self) -> list[Path]:
@@ -153,9 +154,10 @@ class Run:
 
     def _require_not_diverged(self) -> None:
         """Finite weights can be so large that nothing computed from them is. A part of a known good batch tells."""
-        batch = self._batch_at(self._last_update_position)
-        rows = self.setup.sizes.microbatches
-        result = self.trainer.probe({key: value[:rows, :_PROBE_TOKENS] for key, value in batch.items()})
+        batch = self._training.shuffled(self._last_update_position, self.setup.sizes.batch, self._options.seed)
+        part = {key: value[: self.setup.sizes.microbatches, :_PROBE_TOKENS] for key, value in batch.items()}
+        # So few tokens of a chat may hold none that is trained.
+        result = self.trainer.probe(for_next_tokens(self.trainer.model, part | {"labels": part["input_ids"]}))
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             kept = f" The last checkpoint is {self._last_save}." if self._last_save else ""
             raise TrainingError(
@@ -198,7 +200,8 @@ class Run:
         result = self.trainer.step(self._batch_at(self._sequences_done))
         if not result.skipped:
             self._last_update_position = self._sequences_done
-        self._sequences_done += self.setup.sizes.batch
+        tokens = self._training.tokens(self._sequences_done, self.setup.sizes.batch, self._options.seed)
+        self._sequences_done = self.setup.data.training.position_after(self._sequences_done, self.setup.sizes.batch)
         totals = torch.tensor([result.wait_seconds, self._signalled], dtype=torch.float64)
         dist.all_reduce(totals)
         waited, signalled = totals.tolist()
@@ -213,7 +216,7 @@ class Run:
             tokens=result.tokens,
             epoch=self._sequences_done / self._training.count,
             seconds=seconds,
-            tokens_per_second=self.setup.sizes.batch * self.setup.seq / seconds,
+            tokens_per_second=tokens / seconds,
             wait_seconds=waited / self.mesh.size(),
             skipped=result.skipped,
             eval_loss=self.held_out_loss() if evaluates else None,

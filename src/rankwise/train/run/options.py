@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field, fields, replace
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -16,8 +17,10 @@ _INPUT, _TRAINING, _ADAPTER, _LAYOUT, _OUTPUT, _CHECKS = (
 )
 _FILES = Parameter(consume_multiple=1, json_list=False)
 _RANGES: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(("steps", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
+    **dict.fromkeys(("steps", "preview", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
     **dict.fromkeys(("batch", "tp", "lora"), (1, 1 << 24)),
+    "epochs": (0, 10**9),
+    "eval_fraction": (0, 1),
     "seq": (2, 1 << 24),
     "pp": (1, MAX_STAGES),
     "microbatches": (1, MAX_FORWARDS),
@@ -34,22 +37,36 @@ class Options:
     model: Annotated[str, _INPUT] = ""
     """A transformers causal language model, or a LoRA adapter: a folder, or a name on huggingface.co. Required."""
     data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
-    """One or more text, JSON Lines (.jsonl) or Parquet files. Required for a new run, except with --dry-run."""
+    """Chats, completions or text: files, folders, globs or hub datasets. Required for a new run, except a --dry-run."""
+    mix: Annotated[list[float], _INPUT, _FILES] = field(default_factory=list)
+    """A weight for each of --data, which sets its share of the sequences. By default each counts by its size."""
     eval_data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
     """Held-out files, whose loss is measured before the first step and after the last."""
-    text_field: Annotated[str, _INPUT] = "text"
-    """The JSON field or Parquet column that holds each document."""
+    eval_fraction: Annotated[float, _INPUT] = 0.0
+    """The part of --data to hold out instead, such as 0.05."""
+    text_field: Annotated[str | None, _INPUT] = None
+    """Train on this field of each row as plain text, such as body or meta.body. By default rows are recognised."""
+    chat_template: Annotated[str | None, _INPUT] = None
+    """A Jinja file, or a model whose template to use in place of this model's own. It is exported with the model."""
+    began: Annotated[str, Parameter(parse=False)] = field(default_factory=lambda: date.today().isoformat())
+    """Not a flag. The date that a chat template sees, which a resumed run keeps."""
+    packing: Annotated[Literal["fit", "stream"], _INPUT] = "fit"
+    """fit fills sequences with whole examples, and keeps those apart. stream joins them all and cuts anywhere."""
+    preview: Annotated[int | None, _INPUT] = None
+    """Show so many examples with their trained tokens marked, and stop. Loads no weights and starts no ranks."""
     random_weights: Annotated[bool, _INPUT] = False
     """Start from random weights, so that the model needs only a config and a tokenizer."""
     config: Annotated[Path | None, _INPUT, Parameter(allow_config=False)] = None
     """A TOML, YAML or JSON file of flags, by their names. Those on the command line win."""
 
     steps: Annotated[int | None, _TRAINING] = None
-    """Optimizer steps. By default, one pass over the data."""
+    """Optimizer steps, in place of --epochs."""
+    epochs: Annotated[float | None, _TRAINING] = None
+    """Passes over the data. By default 1."""
     batch: Annotated[int | None, _TRAINING] = None
     """Sequences a step, over all ranks. By default 8, or the next number that the layout divides."""
     seq: Annotated[int | None, _TRAINING] = None
-    """Tokens a sequence. By default 128, or the model's context if that is shorter."""
+    """Tokens a sequence. By default 2048, or the model's context if that is shorter."""
     lr: Annotated[float | None, _TRAINING] = None
     """The peak learning rate. By default 1e-4, or 5e-4 for an adapter."""
     final_lr: Annotated[float | None, _TRAINING] = None
@@ -99,7 +116,7 @@ class Options:
     zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None
     """Split over the dp ranks: 1 the optimizer, 2 gradients too, 3 weights too. By default 1, or 3 on local CPUs."""
     microbatches: Annotated[int | None, _LAYOUT] = None
-    """Parts that each dp rank's share of the batch is cut into. By default 1, or under --pp up to twice its size."""
+    """Parts that each dp rank's share of the batch is cut into. By default as --pp and long sequences need."""
     schedule: Annotated[str, _LAYOUT] = "auto"
     """The pipeline's: auto, a kind that `rankwise schedule` lists, or a .json file that it wrote."""
     recompute: Annotated[bool, _LAYOUT] = False
@@ -129,9 +146,9 @@ class Options:
     """A file for a Perfetto timeline of the last step."""
 
     eval_every: Annotated[int | None, _CHECKS] = None
-    """Also measure the loss of --eval-data after every so many steps."""
-    eval_batches: Annotated[int, _CHECKS] = 100
-    """The most batches of --eval-data to measure."""
+    """Also measure the held-out loss after every so many steps."""
+    eval_batches: Annotated[int | None, _CHECKS] = None
+    """The most batches of held-out data to measure. By default all."""
     verify: Annotated[bool, _CHECKS] = False
     """Before training, compare one step's gradients with those of one process."""
     audit_every: Annotated[int | None, _CHECKS] = None
@@ -178,10 +195,22 @@ class Options:
         if not self.model:
             raise InputError("--model is missing. Give a model's folder, or its name on huggingface.co.")
         if not (self.data or self.dry_run):
-            raise InputError("--data is missing. Give a text, JSON Lines or Parquet file.")
-        for name, needed in (("save_every", "out"), ("eval_every", "eval_data")):
-            if getattr(self, name) and not getattr(self, needed):
-                raise InputError(f"{flag(name)} needs {flag(needed)}. Give both, or neither.")
+            raise InputError("--data is missing. Give a file or folder of chats, completions or text.")
+        if self.save_every and not self.out:
+            raise InputError("--save-every needs --out. Give both, or neither.")
+        self._check_data()
+
+    def _check_data(self) -> None:
+        if self.eval_every and not (self.eval_data or self.eval_fraction):
+            raise InputError("--eval-every needs --eval-data or --eval-fraction. Give one, or leave it out.")
+        for first, second in (("steps", "epochs"), ("eval_data", "eval_fraction")):
+            if {first, second} <= self.given and getattr(self, first) and getattr(self, second):
+                raise InputError(f"{flag(first)} and {flag(second)} do the same job. Give only one.")
+        if self.epochs == 0:
+            raise InputError("--epochs is 0, and must be more.")
+        if self.mix and not (len(self.mix) == len(self.data) and all(1e-100 < each < 1e100 for each in self.mix)):
+            weights = " ".join(f"{each:g}" for each in self.mix)
+            raise InputError(f"--mix is {weights}. Give a positive weight for each of the {len(self.data)} in --data.")
 
 
 def flag(name: str) -> str:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from rankwise.data.files import local_files
 from rankwise.errors import InputError
 from rankwise.train.run.options import Options, flag
 
@@ -30,21 +31,19 @@ def continues_in_place(options: Options, save: Path | None) -> bool:
 
 def check_data(options: Options) -> None:
     for path in options.data + options.eval_data:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name its files, such as {path / '*.txt'}.")
-        if not path.exists():
-            raise InputError(f"The data file {path} does not exist.")
-        if not path.is_file():
-            raise InputError(f"{path} is not a regular file. Write the data to one first.")
+        local_files(path)
 
 
 def check_outputs(options: Options, save: Path | None, run: dict[str, Any] | None = None) -> None:
     """`save` is what the run resumes from, and `run` its own `RUN_FILE`, once that is known."""
     written = {name: path for name in ("out", *_OWN_PREFIXES) if (path := getattr(options, name))}
-    taken = {path.resolve(): name for name in ("data", "eval_data") for path in getattr(options, name)}
+    inputs = [(path, name) for name in ("data", "eval_data") for path in getattr(options, name)]
+    taken = {file.resolve(): name for path, name in inputs for file in (path, *local_files(path))}
     for name, path in written.items():
         if (other := taken.setdefault(path.resolve(), name)) != name:
             raise InputError(f"{flag(name)} and {flag(other)} are both {path}. Choose another path for {flag(name)}.")
+        if folders := [folder for folder in path.resolve().parents if taken.get(folder) in ("data", "eval_data")]:
+            raise InputError(f"{flag(name)} {path} is inside the data folder {folders[0]}. Choose a path outside it.")
         require_writable(name, path)
         is_taken = _holds_another_run(path, options, save, run) if name == "out" else _is_another_file(name, path)
         if is_taken and not options.overwrite:

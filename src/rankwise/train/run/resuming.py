@@ -7,6 +7,8 @@ from typing import Any, Self
 from rankwise._compat import tree_map_only
 from rankwise.checkpoint.folder import latest_save, read_manifest, saves_in
 from rankwise.checkpoint.values import decode
+from rankwise.data.batches import Dataset
+from rankwise.data.files import is_hub_name
 from rankwise.distributed.launch import Job
 from rankwise.errors import InputError
 from rankwise.hf.loading import ModelIdentity, absolute_name
@@ -15,14 +17,15 @@ from rankwise.train.run.options import Options, flag
 from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_stream
 
 # Every flag but these is saved, and kept by a resumed run that does not give it.
-_NOT_SAVED = ("overwrite", "verify", "dry_run", "config", "new_phase")
+_NOT_SAVED = ("overwrite", "verify", "dry_run", "preview", "config", "new_phase")
 # How runs behaved before each of these was saved. Add a flag here if its default is something else.
-_BEFORE_IT_WAS_SAVED: dict[str, Any] = {"decay_all": True, "lora": None}
+_BEFORE_IT_WAS_SAVED: dict[str, Any] = {"decay_all": True, "lora": None, "packing": "stream", "eval_batches": 100}
 # With any of these changed, a checkpoint's place in the data or its optimizer state would mean something else.
 _STATE_FLAGS = ("optimizer", "lora", "lora_alpha", "lora_targets")
-_MUST_MATCH = ("data", "seq", "seed", *_STATE_FLAGS)
+_MUST_MATCH = ("data", "packing", "mix", "eval_fraction", "seq", "seed", *_STATE_FLAGS)
 # A new phase has its own length, schedule and files.
 _OF_ONE_PHASE = ("steps", "epochs", "warmup", "decay_steps", "final_lr", "resume", "log", "trace")
+_HELD_OUT = {"eval_data", "eval_fraction"}
 _AXES = ("dp", "tp", "pp")
 
 
@@ -51,12 +54,15 @@ def description_to_save(
     flags["model"] = absolute_name(options.model)
     if options.schedule not in ("auto", *KINDS):
         flags["schedule"] = absolute_name(options.schedule)
+    if options.chat_template:
+        flags["chat_template"] = absolute_name(options.chat_template)
+    hub_names = set(filter(is_hub_name, options.data + options.eval_data))
     flags["out"] = options.out and options.out.resolve()
     flags |= {name: None for name in ("log", "trace") if flags[name] and is_stream(flags[name])}
     return {
         "recipe": recipe,
         # Links are not resolved, since a data file's own name gives its format.
-        "flags": tree_map_only(Path, lambda path: {"path": str(path.absolute())}, flags),
+        "flags": tree_map_only(Path, lambda path: {"path": str(path if path in hub_names else path.absolute())}, flags),
         "model": asdict(model),
         "launcher_ranks": job and job.world_size,
     }
@@ -94,6 +100,8 @@ class SavedRun:
         is_other_layout = any(getattr(options, axis) != self.flags.get(axis) for axis in options.given & {*_AXES})
         if is_other_layout or (job and job.world_size) != self.launcher_ranks:
             dropped |= {*_AXES, "schedule"}
+        if options.given & {"steps", "epochs"}:
+            dropped |= {"steps", "epochs"}
         if options.out is None:
             dropped |= {"save_every"}
         if options.out is None or options.out.resolve() != self.flags.get("out"):
@@ -104,7 +112,9 @@ class SavedRun:
 
     def begin_phase(self, options: Options, job: Job | None) -> Options:
         """As `complete`, for a --new-phase. It names this very save, since the folder may get a newer one."""
-        flags = {name: value for name, value in self.flags.items() if name not in _OF_ONE_PHASE}
+        dropped = {*_OF_ONE_PHASE, *(("mix", "text_field") if "data" in options.given else ())}
+        dropped |= _HELD_OUT if options.given & _HELD_OUT else set()
+        flags = {name: value for name, value in self.flags.items() if name not in dropped}
         return replace(self, flags=flags).complete(options, job).with_values({"new_phase": self.path})
 
     def require_same_state(self, options: Options, model: ModelIdentity) -> None:
@@ -112,16 +122,17 @@ class SavedRun:
         self.require_same_model(options, model)
         self.changes({name: getattr(options, name) for name in _STATE_FLAGS})
 
-    def last_step(self, options: Options, batch: int, sequences: int) -> int:
-        """Of the resumed run, whose data has so many `sequences`. With another batch, one pass takes other steps."""
-        assert options.steps is not None
+    def last_step(self, options: Options, batch: int, data: Dataset) -> int:
+        """Of the resumed run. With another batch, the same epochs take other steps."""
 
-        def end_of_pass(size: int) -> int:
-            return self.step + max(sequences - self.sequences, 0) // size
+        def end_of_epochs(size: int) -> int:
+            return self.step + data.steps_until(self.sequences, size, options.epochs or 1)
 
+        if options.steps is None:
+            return end_of_epochs(batch)
         is_recounted = "steps" not in options.given and batch != self.recipe["batch"]
-        if is_recounted and options.steps in (self.step, end_of_pass(self.recipe["batch"])):
-            return end_of_pass(batch)
+        if is_recounted and options.steps in (self.step, end_of_epochs(self.recipe["batch"])):
+            return end_of_epochs(batch)
         if self.step > options.steps:
             raise InputError(f"{self.path} is at step {self.step}, past --steps {options.steps}. Raise it.")
         return options.steps

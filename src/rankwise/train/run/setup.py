@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -10,13 +9,12 @@ from torch import nn
 
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import TensorFiles
-from rankwise.data.corpus import Corpus, open_corpus
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
-from rankwise.hf.loading import ModelIdentity, open_processor, open_tokenizer
-from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
+from rankwise.hf.loading import ModelIdentity, open_processor
+from rankwise.hf.models import HF_LAYERS
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.tensor.partition import SplitError
@@ -24,6 +22,7 @@ from rankwise.parallel.tensor.resolve import resolve_plan
 from rankwise.schedules import KINDS, Schedule
 from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
+from rankwise.train.run.data import DataOpener, RunData, describe, sequence_length, tokenizer_of
 from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_defaults
 from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
@@ -31,8 +30,6 @@ from rankwise.train.run.reporting import require_installed
 from rankwise.train.run.resuming import SavedRun
 from rankwise.train.run.sizes import Sizes
 from rankwise.train.settings import Settings, complete_plan
-
-_DEFAULT_SEQ = 128
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,7 @@ class Setup:
     weights: TensorFiles | None
     identity: ModelIdentity
     processor: Any
-    corpus: Corpus
-    held_out: Corpus | None
+    data: RunData
 
     @property
     def steps(self) -> int:
@@ -60,7 +56,8 @@ class Setup:
     def epochs(self) -> float:
         """Passes over the data at the last step."""
         step, sequences = (self.saved.step, self.saved.sequences) if self.saved else (0, 0)
-        return (sequences + (self.steps - step) * self.sizes.batch) / (self.corpus.tokens // self.seq)
+        data = self.data.training
+        return data.position_after(sequences, self.sizes.batch, self.steps - step) / data.count
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -68,8 +65,11 @@ class Setup:
         flags = ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "precision")
         more = ("betas", "eps", "final_lr", "decay_steps", "lora", "lora_alpha", "lora_dropout", "lora_targets")
         return {
-            "data": self.corpus.description,
+            "packing": self.options.packing,
             "seq": self.seq,
+            "mix": self.options.mix,
+            "eval_fraction": self.options.eval_fraction,
+            "data": describe(self.data.training),
             "batch": self.sizes.batch,
             "steps": self.steps,
             "warmup": self.learning_rate.warmup,
@@ -100,17 +100,16 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
     elif options.new_phase:
         SavedRun.read(options.new_phase).require_same_state(options, identity)
     seq = sequence_length(options, model)
-    tokenizer = open_tokenizer(options.model)
-
-    def corpus_of(files: list[Path], sequences: int, resumes: str | None = None) -> Corpus:
-        corpus = open_corpus(files, options.text_field, tokenizer, tokenized, resumes)
-        _require_fit(corpus, str(files[0]) + (" and the rest" if files[1:] else ""), sequences, seq, model)
-        return corpus
-
-    held_out = corpus_of(options.eval_data, sequences=1) if options.eval_data else None
-    corpus = corpus_of(options.data, sizes.batch, saved.recipe["data"] if saved else None)
-    count = corpus.tokens // seq
-    steps = saved.last_step(options, sizes.batch, count) if saved else options.steps or count // sizes.batch
+    sizes = sizes.for_length(options, seq, device)
+    tokenizer = tokenizer_of(options)
+    data = DataOpener(options, model, tokenizer, tokenized).open(sizes.batch, saved.recipe["data"] if saved else None)
+    if saved:
+        steps = saved.last_step(options, sizes.batch, data.training)
+    else:
+        steps = options.steps or max(data.training.steps_until(0, sizes.batch, options.epochs or 1), 1)
+    processor = open_processor(options.model, tokenizer)
+    if options.chat_template:
+        processor.files.pop("chat_template.json", None)  # A processor would prefer it to the tokenizer's.
     return Setup(
         options=options,
         job=job,
@@ -123,9 +122,8 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         model=model,
         weights=weights,
         identity=identity,
-        processor=open_processor(options.model, tokenizer),
-        corpus=corpus,
-        held_out=held_out,
+        processor=processor,
+        data=data,
     )
 
 
@@ -145,7 +143,9 @@ def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, s
 
 def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
     """Refuse what cannot fit in this host. Linux would grant the memory, and then kill some process."""
-    tokens = sizes.batch // sizes.microbatches * sequence_length(options, model)
+    seq = sequence_length(options, model)
+    sizes = sizes.for_length(options, seq, "cpu")
+    tokens = sizes.batch // sizes.microbatches * seq
     needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
     memory = available_memory() + sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
     if needed > memory and needed > memory + psutil.swap_memory().free:
@@ -166,27 +166,3 @@ def read_schedule(options: Options) -> str | Schedule:
     if options.schedule.lower().endswith(".json"):
         return Schedule.load(options.schedule)
     raise InputError(f"--schedule {options.schedule} is unknown. Use auto, {', '.join(KINDS)}, or a .json file.")
-
-
-def sequence_length(options: Options, model: Any) -> int:
-    context = context_length(model)
-    if context and options.seq and options.seq > context:
-        raise InputError(f"--seq {options.seq} is longer than {options.model}'s context. Use {context} or less.")
-    return options.seq or min(_DEFAULT_SEQ, context or _DEFAULT_SEQ)
-
-
-def _require_fit(corpus: Corpus, name: str, sequences: int, seq: int, model: Any) -> None:
-    if corpus.tokens == 0:
-        raise InputError(f"{name} is empty: it has no text.")
-    if corpus.tokens < sequences * seq:
-        needed = f"one step needs {sequences * seq:,}" if sequences > 1 else f"one sequence needs {seq:,}"
-        raise InputError(
-            f"{name} is too short: it has {corpus.tokens:,} tokens, and {needed}. "
-            f"Add text, or lower {'--batch or ' if sequences > 1 else ''}--seq."
-        )
-    vocabulary = embedding_shape(model)[0]
-    if corpus.largest_token >= vocabulary:
-        raise InputError(
-            f"The tokenizer turns {name} into ids up to {corpus.largest_token}, but the model has only {vocabulary} "
-            "embeddings. Use the model's own tokenizer, or save it after resize_token_embeddings()."
-        )

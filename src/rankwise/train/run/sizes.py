@@ -1,7 +1,7 @@
 """The numbers of a run that the flags leave open: ranks, ZeRO stage, batch and microbatches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,8 @@ from rankwise.train.run.options import Options
 
 _DEFAULT_BATCH = 8
 _MAX_RANKS_ASSUMED_LOCAL = 16
+_MAX_DEFAULT_MICROBATCHES = 1024
+_MICROBATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,15 @@ class Sizes:
         # Stage 1 adds no traffic. Stage 3 copies nothing where weights are shared, but reduces every microbatch.
         quickest = 0 if dp == 1 else 3 if shares_host and options.pp == 1 else 1
         return cls(layout, dp, quickest if options.zero is None else options.zero, batch, microbatches, shares_host)
+
+    def for_length(self, options: Options, seq: int, device: str) -> "Sizes":
+        """With as many more microbatches as long packed sequences need, unless --microbatches is given."""
+        if options.microbatches or options.packing != "fit":
+            return self
+        rows = self.batch // self.dp
+        most = max(min(_MICROBATCH_TOKENS[device.partition(":")[0]] // seq, rows // self.microbatches), 1)
+        count = rows // _largest_divisor(rows, at_most=most)
+        return replace(self, microbatches=count) if count <= _MAX_DEFAULT_MICROBATCHES else self
 
 
 def _layout(options: Options, job: Job | None, device: str) -> Layout:
