@@ -184,6 +184,16 @@ def running_p2p_batch() -> tuple[object, list[Any]] | None:
     return (frame, frame.f_locals["p2p_op_list"]) if frame else None
 
 
+def map_new_backends(choose: Callable[[str], str]) -> None:
+    """Pass the backend of every later process group through `choose`, however the group is made."""
+    create = dist.distributed_c10d._new_process_group_helper
+
+    def create_mapped(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+        return create(size, rank, ranks, choose(backend), *args, **kwargs)
+
+    vars(dist.distributed_c10d)["_new_process_group_helper"] = create_mapped
+
+
 def group_timeout(group: Any) -> timedelta | None:
     """None where no backend of the group has options."""
     options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
@@ -303,3 +313,7 @@ def set_attention_name(config: Any, name: str) -> None:
 
 def is_stateful(module: nn.Module) -> bool:
     return getattr(type(module), "_is_stateful", False)
+
+
+FROM_CONFIG = "_from_config"
+"""The class method behind every `AutoModel.from_config`."""

@@ -19,6 +19,7 @@ _COMMANDS = {
     "train": "Train a transformers causal language model on any mix of tp, dp and pp.",
     "export": "Turn a checkpoint into a model folder.",
     "generate": "Generate text with a model split over ranks.",
+    "run": "Run your own script on several ranks, over the rankwise backend.",
     "check": "Prove a cluster's collectives sound, or name the rank or link at fault.",
     "bench": "Measure collectives, beside other backends if you like.",
     "schedule": "Draw, compare and search pipeline schedules.",
@@ -34,6 +35,10 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
+    if arguments and arguments[0] == "run":
+        from rankwise.cli.run import with_delimiter
+
+        arguments = ["run", *with_delimiter(list(arguments[1:]))]
     try:
         with explaining_out_of_memory():
             status = _app(chosen=arguments[:1])(arguments)

@@ -37,24 +37,27 @@ def run(
     backend: str = "rankwise",
     device: str = "cpu",
     timeout: float | timedelta = DEFAULT_TIMEOUT,
+    is_script: bool = False,
 ) -> Result:
     """Call `fn(*args)` on every rank, inside a default process group whose collectives have `timeout`.
 
     Under a launcher this process is one of the ranks, `ranks` must be None or their number, and the result is this
     rank's. Otherwise `ranks` processes are started (None is one), the result is rank 0's, and the error that began
     a failure is raised here. On CUDA they are spawned, not forked, so `fn` and `args` must pickle.
+    With `is_script` they are always spawned, and end as Python programs do, with exit handlers and no result.
     """
     from rankwise.distributed.launch import supervisor, worker, world
 
     settings = world.GroupSettings.checked(backend, device, timeout)
     job = find_job()
     if job is None:
-        return supervisor.supervise(worker.Entrypoint(fn, *args), 1 if ranks is None else ranks, settings)
+        return supervisor.supervise(worker.Entrypoint(fn, *args), 1 if ranks is None else ranks, settings, is_script)
     if ranks not in (None, job.world_size):
         raise InputError(
             f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."
         )
     world.join(job, settings)
     result = fn(*args)
-    world.leave()
+    if not is_script:  # whose exit handlers may still communicate
+        world.leave()
     return result

@@ -33,12 +33,20 @@ class RankTraceback(Exception):
     """Carries a rank's traceback as the cause of its error in the launcher."""
 
 
+class RankExit(RankwiseError):
+    """A rank ended without a report. `status` is its exit status, or minus the signal that killed it."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def require_startable(ranks: int) -> None:
     if not 1 <= ranks <= _MAX_RANKS:
         raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {_MAX_RANKS}.")
 
 
-def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings) -> Any:
+def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings, is_script: bool) -> Any:
     require_startable(world_size)
     raise_open_file_limit()
     if shortage := open_file_shortage(_FILES_PER_RANK * world_size + _SPARE_FILES):
@@ -46,8 +54,8 @@ def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings) 
     threads = resources.threads_per_rank(world_size, resources.usable_cores())
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        spec = WorkerSpec(entrypoint, world_size, threads, settings, folder, (reader, writer))
-        ranks = _Workers()
+        spec = WorkerSpec(entrypoint, world_size, threads, settings, folder, (reader, writer), is_script)
+        ranks = _Workers(is_script)
         try:
             with _handling(ranks.forward):
                 ranks.start(spec)
@@ -59,7 +67,8 @@ def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings) 
 
 
 class _Workers:
-    def __init__(self) -> None:
+    def __init__(self, is_script: bool) -> None:
+        self._is_script = is_script
         self._processes: list[BaseProcess] = []
         self._pending: dict[int, Connection] = {}
         self._reports: dict[int, Any] = {}
@@ -69,7 +78,7 @@ class _Workers:
 
     def start(self, spec: WorkerSpec) -> None:
         # Forking saves each rank its imports, but CUDA and macOS's libraries do not survive it.
-        forks = spec.settings.device == "cpu" and sys.platform == "linux"
+        forks = spec.settings.device == "cpu" and sys.platform == "linux" and not self._is_script
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         if forks:
             resources.prepare_to_fork(kernels=spec.settings.backend == "rankwise" and spec.world_size > 1)
@@ -108,6 +117,8 @@ class _Workers:
         for rank in self._pending:
             self._processes[rank].terminate()
         self.wait()
+        for process in self._processes if self._is_script else ():  # one that failed still flushes its files
+            process.join(max(0, self._deadline - time.monotonic()))
 
     def _collect(self, rank: int) -> None:
         with self._pending.pop(rank) as connection:
@@ -119,15 +130,17 @@ class _Workers:
         if isinstance(report, RankFailure) and not self._terminating:
             self._start_grace()
 
-    def _death(self, rank: int) -> RankFailure:
+    def _death(self, rank: int) -> RankFailure | None:
         process = self._processes[rank]
         process.join(_GRACE_SECONDS)
+        if self._is_script and process.exitcode == 0:
+            return None
         status = process.exitcode or 0
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         hint = " The kernel does that when memory runs out." if status == -signal.SIGKILL else ""
         # A death is noticed late, so it sorts before the errors that it caused; last if our own SIGTERM caused it.
         when = float("inf" if self._terminating else "-inf")
-        return RankFailure(rank, when, RankwiseError(f"rank {rank} {how}.{hint}"))
+        return RankFailure(rank, when, RankExit(f"rank {rank} {how}.{hint}", status or 1))
 
     def _start_grace(self) -> None:
         self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)

@@ -41,6 +41,7 @@ class WorkerSpec:
     folder: str
     # Nothing is ever sent: the read end gets EOF once the launcher has exited, even by SIGKILL.
     launcher_pipe: tuple[Connection, Connection]
+    is_script: bool
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,18 @@ def run_worker(spec: WorkerSpec, rank: int, report: Connection) -> None:
         _install_signal_handlers()
         _prepare(spec, rank)
         result = spec.entrypoint()
+        if spec.is_script:
+            return
         _send(report, result if rank == 0 else None)
         # Peers may still be reading this rank's memory or sockets.
         watcher.join()
     except BaseException as error:
         _send(report, RankFailure(rank, time.monotonic(), _picklable(error), traceback.format_exc()))
+        sys.exit(1)
     finally:
-        os._exit(1)  # No teardown: it could wait for a peer that is gone.
+        if not spec.is_script:
+            os._exit(1)  # No teardown: it could wait for a peer that is gone.
+        os.dup(report.fileno())  # The launcher takes the end of the pipe for the end of the process.
 
 
 def _prepare(spec: WorkerSpec, rank: int) -> None:

@@ -1,0 +1,108 @@
+"""One rank of `rankwise run`: it gives a user's script the environment that torchrun would, and runs it."""
+
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from itertools import dropwhile
+
+import torch
+import torch.distributed as dist
+
+from rankwise.distributed.group import Group
+from rankwise.distributed.launch import find_job, resources
+from rankwise.distributed.launch.takeover import take_over_process_groups
+from rankwise.errors import RankwiseError
+
+
+class ScriptError(RankwiseError):
+    """How a script failed, as text: the launcher could not unpickle an error whose class the script defines."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _CollectiveScriptError(ScriptError, dist.DistError):
+    """Likely to be another rank's fault, so the launcher prefers that rank's error."""
+
+
+@dataclass(frozen=True)
+class Script:
+    command: tuple[str, ...]
+    is_module: bool
+    optimizes: bool
+
+    def run(self) -> None:
+        """Collective, inside the default group."""
+        rank = dist.get_rank()
+        _export_torchrun_variables()
+        take_over_process_groups()
+        multiprocessing.set_start_method(None, force=True)  # this rank was spawned, which is not the script's choice
+        if self.optimizes:
+            from rankwise.hf.on_load import optimize_on_load
+
+            optimize_on_load()
+        try:
+            self._run_as_main()
+        except SystemExit as error:
+            if isinstance(error.code, int) and error.code:
+                raise ScriptError(f"rank {rank} exited with status {error.code}.", error.code % 256 or 1) from None
+            if error.code:
+                raise ScriptError(f"rank {rank} exited: {error.code}") from None
+        except Exception as error:
+            kind = _CollectiveScriptError if isinstance(error, dist.DistError) else ScriptError
+            raise kind(f"rank {rank} failed.\n{_script_traceback(error)}") from None
+
+    def _run_as_main(self) -> None:
+        sys.argv, target = list(self.command), self.command[0]
+        if self.is_module:
+            sys.path[0] = os.getcwd()
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = os.path.dirname(os.path.realpath(target))
+            runpy.run_path(target, run_name="__main__")
+
+
+def _export_torchrun_variables() -> None:
+    """Frameworks read these to tell that the ranks exist already. Those that a launcher has set are kept."""
+    world = Group(dist.group.WORLD)
+    job = None if multiprocessing.parent_process() else find_job()  # our own ranks may inherit stale variables
+    hosts = world.all_gather_object(socket.gethostname())
+    host, unique_hosts = hosts[world.rank], list(dict.fromkeys(hosts))
+    torch.set_num_threads(resources.threads_per_rank(hosts.count(host), os.cpu_count() or 1))
+    variables = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "ROLE_RANK": world.rank,
+        "ROLE_WORLD_SIZE": world.size,
+        "ROLE_NAME": "default",
+        "LOCAL_RANK": hosts[: world.rank].count(host),
+        "LOCAL_WORLD_SIZE": hosts.count(host),
+        "GROUP_RANK": unique_hosts.index(host),
+        "GROUP_WORLD_SIZE": len(unique_hosts),
+        "MASTER_ADDR": (job and job.address) or "127.0.0.1",
+        "MASTER_PORT": (job and job.port) or world.broadcast_object(_free_port()),
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items() if not (job and name in os.environ)})
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    if not torch.accelerator.device_count():
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # Accelerate would run each rank as a job of its own
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _script_traceback(error: Exception) -> str:
+    """As Python would print it, without the frames that started the script."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = dropwhile(lambda frame: frame.filename in (__file__, "<frozen runpy>"), report.stack)
+    return "".join(report.format()).rstrip()
