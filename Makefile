@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Offline, from the source tree, in the Python at hand.
 HERE := PYTHONPATH=src:. HF_HUB_OFFLINE=1 $(PYTHON)
 
-.PHONY: demo lint test bench gpu-check
+.PHONY: demo lint test frameworks-check bench gpu-check
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/write_demo_data.py runs/demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.ready
 
 test: lint
 	$(BIN)/pytest -q
+
+frameworks-check: $(VENV)/.peers
+	$(BIN)/pytest -q -m frameworks tests/frameworks
 
 bench: $(VENV)/.peers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ONLY)
