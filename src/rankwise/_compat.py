@@ -5,7 +5,6 @@ The layout of torch's C structs is in `backend/shm/kernels/torch_abi.py`.
 """
 
 import inspect
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from operator import attrgetter, methodcaller

@@ -2,34 +2,48 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn, optim
 
 from rankwise.errors import InputError
 from rankwise.train.run.options import Options
 
-_KINDS = {"adamw": optim.AdamW, "sgd": optim.SGD}
-STATES_A_PARAMETER = {"adamw": 2, "sgd": 0}
+_KINDS = {"adamw": optim.AdamW, "sgd": optim.SGD, "muon": optim.AdamW}
+STATES_A_PARAMETER = {"adamw": 2, "sgd": 0, "muon": 2}
 _MAX_WARMUP_STEPS = 2000
 _FINAL_LR_RATIO = 0.1
 _WSD_DECAY_SHARE = 0.2
 
 
-def build_optimizer(options: Options, model: nn.Module, parameters: list[nn.Parameter]) -> optim.Optimizer:
-    """Weight decay applies to the first group."""
+def build_optimizer(options: Options, model: nn.Module, parameters: list[nn.Parameter]) -> list[optim.Optimizer]:
+    """Weight decay applies to every group but the second."""
     if options.decay_all:
-        return _KINDS[options.optimizer](parameters, fused=True)
+        return [_KINDS[options.optimizer](parameters, fused=True)]
     exempt = _norms_and_biases(model)
     decayed, others = ([each for each in parameters if (each in exempt) == side] for side in (False, True))
-    return _KINDS[options.optimizer]([{"params": decayed}, {"params": others}], fused=True)
+    hidden = _hidden_matrices(model) if options.optimizer == "muon" else set()
+    matrices, decayed = ([each for each in decayed if (each in hidden) == side] for side in (True, False))
+    elementwise = _KINDS[options.optimizer]([{"params": decayed}, {"params": others}], fused=True)
+    if options.optimizer != "muon":
+        return [elementwise]
+    # This scaling lets one rate serve both, and is the same for Conv1D's transposed weights.
+    return [elementwise, optim.Muon([{"params": matrices}], adjust_lr_fn="match_rms_adamw")]
 
 
 def set_rates(optimizer: optim.Optimizer, lr: float, options: Options) -> None:
     """Before every step, so that the flags win over what a checkpoint restored."""
     for number, group in enumerate(optimizer.param_groups):
-        group.update(lr=lr, weight_decay=options.weight_decay if number == 0 else 0.0)
+        group.update(lr=lr, weight_decay=options.weight_decay if number != 1 else 0.0)
         if "betas" in group:
             group.update(betas=options.betas, eps=options.eps)
+
+
+def _hidden_matrices(model: Any) -> set[nn.Parameter]:
+    """All but the embeddings and the head. Stacked experts are left out too: torch's Muon takes only matrices."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    outer = {each for module in filter(None, [*tables, model.get_output_embeddings()]) for each in module.parameters()}
+    return {each for each in model.parameters() if each.ndim == 2} - outer
 
 
 def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:

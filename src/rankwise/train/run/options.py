@@ -77,8 +77,8 @@ class Options:
     """How the learning rate falls to --final-lr. wsd (warm-up, stable, decay) holds the peak, then is linear."""
     decay_steps: Annotated[int | None, _TRAINING] = None
     """The rate falls over so many last steps. By default all after the warm-up, or under wsd a fifth of the run."""
-    optimizer: Annotated[Literal["adamw", "sgd"], _TRAINING] = "adamw"
-    """Fused AdamW, or plain SGD."""
+    optimizer: Annotated[Literal["adamw", "sgd", "muon"], _TRAINING] = "adamw"
+    """Fused AdamW; plain SGD; or Muon on the hidden matrices with AdamW on the rest, both at --lr."""
     betas: Annotated[tuple[float, float], _TRAINING] = (0.9, 0.999)
     """AdamW's two, such as --betas 0.9 0.95."""
     eps: Annotated[float, _TRAINING] = 1e-8
