@@ -16,17 +16,19 @@ _FINAL_LR_RATIO = 0.1
 _WSD_DECAY_SHARE = 0.2
 
 
-def build_optimizer(options: Options, model: nn.Module, parameters: list[nn.Parameter]) -> list[optim.Optimizer]:
+def build_optimizer(
+    options: Options, model: nn.Module, parameters: list[nn.Parameter]
+) -> optim.Optimizer | list[optim.Optimizer]:
     """Weight decay applies to every group but the second."""
     if options.decay_all:
-        return [_KINDS[options.optimizer](parameters, fused=True)]
+        return _KINDS[options.optimizer](parameters, fused=True)
     exempt = _norms_and_biases(model)
     decayed, others = ([each for each in parameters if (each in exempt) == side] for side in (False, True))
     hidden = _hidden_matrices(model) if options.optimizer == "muon" else set()
     matrices, decayed = ([each for each in decayed if (each in hidden) == side] for side in (True, False))
     elementwise = _KINDS[options.optimizer]([{"params": decayed}, {"params": others}], fused=True)
     if options.optimizer != "muon":
-        return [elementwise]
+        return elementwise
     # This scaling lets one rate serve both, and is the same for Conv1D's transposed weights.
     return [elementwise, optim.Muon([{"params": matrices}], adjust_lr_fn="match_rms_adamw")]
 

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.train.command import sequences, train, weights
+
+
+@pytest.mark.parametrize("layout", ["--dp 2 --zero 3", "--tp 2 --pp 2"])
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(folder, layout):
+    flags = "--optimizer muon --lr 0.01 --eps 1e-3 --weight-decay 0.5 --clip 0 --decay none --warmup 0"
+    assert train(f"{flags} --packing stream --precision fp32 --seq 16 --batch 12 --steps 2 {layout} --out out") == 0
+
+    model, data = AutoModelForCausalLM.from_pretrained("model"), sequences(folder / "data.txt")
+    named = dict(model.named_parameters())
+    hidden, norms = ([each for name, each in named.items() if word in name] for word in ("_proj", "norm"))
+    groups = [dict(params=[model.model.embed_tokens.weight], weight_decay=0.5), dict(params=norms, weight_decay=0)]
+    muon = torch.optim.Muon(hidden, lr=0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    optimizers = [muon, torch.optim.AdamW(groups, lr=0.01, eps=1e-3)]
+    for step in range(2):
+        model(**data.shuffled(12 * step, 12, seed=0)).loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    before, after = weights("model"), weights("out")
+    for name, wanted in named.items():  # Muon rounds to bf16
+        assert (after[name] - wanted).norm() < 0.03 * (wanted - before[name]).norm(), name
