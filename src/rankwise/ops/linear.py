@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankwise import _compat
-from rankwise._compat import DeviceContext
 from rankwise.errors import TrainingError
+from rankwise.ops.eligibility import is_eager
 from rankwise.ops.gradients import add_matmul, add_rows, route_gradient
-from rankwise.ops.matmul import matmul
+from rankwise.ops.matmul import matmul, matmul_into, widens_bf16
 from rankwise.ops.wgrad_store import active_store
 
 
@@ -27,10 +27,34 @@ def linear(
     dtype = weight.dtype
     if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    elif x.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        return functional.linear(x, weight.t() if transposed else weight, bias)  # for its error
+    return _linear(x, weight, bias, dtype, transposed, exact)
+
+
+def add_low_rank(out: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Add `scale * x @ down.T @ up.T` to the dense `out` in place, as LoRA does. The operands are `is_plain`."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else down.dtype
+    return _linear(_linear(x, down, None, dtype) * scale, up, None, dtype, into=out)
+
+
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    transposed: bool = False,
+    exact: bool = False,
+    into: Tensor | None = None,
+) -> Tensor:
+    """Computes in `dtype`, whatever those of `x` and `weight`."""
+    if x.dtype != dtype and (exact or not widens_bf16(x, weight if transposed else weight.t(), dtype)):
+        x = x.to(dtype)
     if torch.is_grad_enabled():
-        return _Linear.apply(x, weight, bias, dtype, transposed, exact)
-    return _affine(x, weight.to(dtype), bias, transposed, exact)
+        return _Linear.apply(into, x, weight, bias, dtype, transposed, exact)
+    return _affine(into, x, weight, bias, dtype, transposed, exact)
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -44,21 +68,14 @@ def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Te
 def is_plain(x: Tensor, weight: Tensor) -> bool:
     """Whether a layer may bypass torch's own operators, which compilers, transforms, modes and subclasses must see."""
     return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        is_eager()
         and type(x) is Tensor
         and type(weight) in (torch.nn.Parameter, Tensor)
         and x.layout == weight.layout == torch.strided
-        and not (x.is_nested or x.is_meta or weight.is_complex() or _compat.in_functorch_transform())
+        and not (x.is_nested or x.is_meta or weight.is_complex())
         and weight.dim() == 2
-        and not (_compat.in_forward_ad() or (_compat.function_mode_count() and _is_function_mode_active()))
         and functional.linear is _compat.stock_linear
     )
-
-
-def _is_function_mode_active() -> bool:
-    """Other than that of `torch.set_default_device`, which changes only factories, and those that only observe."""
-    modes = _compat.function_modes()
-    return any(type(mode) is not DeviceContext and not getattr(mode, "only_observes", False) for mode in modes)
 
 
 def _is_plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> bool:
@@ -67,9 +84,28 @@ def _is_plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed:
     )
 
 
-def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, exact: bool) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, result: torch.dtype) -> Tensor:
+    """In `dtype`, unless the matmul can skip the casts to it and the caller's cast to `result`."""
+    if not left.dtype == right.dtype == dtype == result and widens_bf16(left, right, dtype):
+        return matmul(left, right, bias, result)
+    return matmul(left.to(dtype), right.to(dtype), bias)
+
+
+def _affine(
+    into: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    transposed: bool,
+    exact: bool,
+) -> Tensor:
+    if into is not None:
+        matmul_into(into.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.t().to(dtype), add=True)
+        return into
     if not exact:
-        return matmul(x, weight if transposed else weight.t(), bias)
+        return _multiply(x, weight if transposed else weight.t(), bias, dtype, dtype)
+    weight = weight.to(dtype)
     if transposed:
         flat = functional.linear(x.reshape(-1, x.shape[-1]), weight.t(), bias)
         return flat.view(*x.shape[:-1], weight.shape[1])
@@ -79,16 +115,27 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, ex
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, transposed: bool, exact: bool
+        ctx: Any,
+        into: Tensor | None,  # first, where autograd requires a view that is changed in place to be
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        transposed: bool,
+        exact: bool,
     ) -> Tensor:
         # What is saved must not depend on the store: activation checkpointing repeats forward outside it.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.weight, ctx.store, ctx.x_shape = weight, active_store(), x.shape
-        ctx.transposed, ctx.exact = transposed, exact
+        ctx.transposed, ctx.exact, ctx.dtype, ctx.x_dtype = transposed, exact, dtype, x.dtype
+        ctx.weight_edge = 1 if into is None else 2
         ctx.x_by_columns = x.dim() == 2 and x.stride() == (1, x.shape[0])
         # Unless it can view the input as a matrix, torch adds the bias to the whole batch, and so sums it that way.
         ctx.sums_batch = exact and not (transposed or x.is_contiguous())
-        out = _affine(x, weight.to(dtype), bias, transposed, exact)
+        out = _affine(into, x, weight, bias, dtype, transposed, exact)
+        if into is not None:
+            ctx.mark_dirty(into)
+            return into
         return out.detach() if _compat.is_view(out) else out  # a view made in here could not be changed in place
 
     @staticmethod
@@ -96,19 +143,20 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows = grad.reshape(ctx.x_shape[:-1].numel(), grad.shape[-1])
         x_grad = weight_grad = bias_grad = None
-        if ctx.needs_input_grad[0]:
-            x_grad = _input_gradient(ctx, grad, rows, weight.to(grad.dtype))
-        if ctx.needs_input_grad[1]:
+        needs_into, needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+        if needs_x:
+            x_grad = _input_gradient(ctx, grad, rows, weight.t() if ctx.transposed else weight)
+        if needs_weight:
             weight_grad = _weight_gradient(ctx, rows, x.reshape(rows.shape[0], x.shape[-1]))
-        if ctx.needs_input_grad[2]:
+        if needs_bias:
             bias_grad = grad.sum_to_size(grad.shape[-1]) if ctx.sums_batch else rows.sum(0)
-        return x_grad, weight_grad, bias_grad, None, None, None
+        return grad if needs_into else None, x_grad, weight_grad, bias_grad, None, None, None
 
 
-def _input_gradient(ctx: Any, grad: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    matrix = weight.t() if ctx.transposed else weight
+def _input_gradient(ctx: Any, grad: Tensor, rows: Tensor, matrix: Tensor) -> Tensor:
     if not (ctx.exact or torch.is_grad_enabled()):
-        return matmul(grad, matrix)
+        return _multiply(grad, matrix, None, ctx.dtype, ctx.x_dtype)
+    matrix, rows = matrix.to(ctx.dtype), rows.to(ctx.dtype)
     return (matrix.t().mm(rows.t()).t() if ctx.x_by_columns else rows.mm(matrix)).view(ctx.x_shape)
 
 
@@ -124,8 +172,12 @@ def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
             )
         add_matmul(weight, left, right, exact)
 
-    multiply = torch.mm if exact or torch.is_grad_enabled() else matmul
-    return route_gradient(weight, ctx.store, write, partial(multiply, left, right), ctx.next_functions[1][0])
+    def compute() -> Tensor:
+        if exact or torch.is_grad_enabled():
+            return left.to(ctx.dtype).mm(right.to(ctx.dtype))
+        return _multiply(left, right, None, ctx.dtype, weight.dtype)
+
+    return route_gradient(weight, ctx.store, write, compute, ctx.next_functions[ctx.weight_edge][0])
 
 
 class _Embedding(torch.autograd.Function):

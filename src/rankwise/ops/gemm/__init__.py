@@ -1,21 +1,29 @@
-"""Our matmul kernels for one core, in Numba, as functions of tensors. `ops/matmul.py` chooses when to use them.
+"""Our matmul kernels, in Numba, as functions of tensors. `ops/matmul.py` chooses when to use them.
 
-The fp32 GEMM has its loops in `blocks.py` and its microkernel in `vectors.py`. `matvec.py` is for decoding.
+The GEMM has its loops in `blocks.py` and its microkernel in `vectors.py`. `matvec.py` is for decoding.
 """
 
+import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from itertools import product
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from rankwise.ops.jit import compile_kernel
+from rankwise.ops.threads import run_tasks, split_evenly
+
+_PACKING_COST = 16  # packing an operand takes as long as so many more rows or columns
 
 
 @cache
-def load_gemm() -> Callable[..., None]:
+def load_gemm() -> Any:
+    from rankwise.ops import simd
     from rankwise.ops.gemm.blocks import multiply
 
-    return compile_kernel(multiply)
+    return compile_kernel(multiply, for_c=True, uses=(simd,))
 
 
 @cache
@@ -37,16 +45,37 @@ def gemv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def gemm_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
-    """`out = start + left @ right`. `out` is dense, and so is `start`, which is `out` or one row.
+    """`out = start + left @ right`, each in fp32 or bf16. `out` is dense, and so is `start`, which is `out` or one row.
 
     `left` is a matrix or a dense batch of rows. No views are made here: each would cost as much as a small matmul.
     """
-    (depth, columns), (right_step, right_column) = right.shape, right.stride()
-    left_row, left_step = left.stride() if left.dim() == 2 else (depth, 1)
-    load_gemm()(
-        *(left.numel() // depth, columns, depth),
-        *(out.data_ptr(), 4 * columns),
-        *(0 if start is None else start.data_ptr(), 4 * columns if start is out else 0),
-        *(left.data_ptr(), 4 * left_row, 4 * left_step),
-        *(right.data_ptr(), 4 * right_step, 4 * right_column),
-    )
+    (depth, columns), out_size, left_size, right_size = right.shape, out.itemsize, left.itemsize, right.itemsize
+    rows, out_stride = left.numel() // depth, columns * out_size
+    left_row, left_step = (left_size * stride for stride in (left.stride() if left.dim() == 2 else (depth, 1)))
+    right_step, right_column = (right_size * stride for stride in right.stride())
+    base, base_size = (0, 0) if start is None else (start.data_ptr(), start.itemsize)
+    base_stride = out_stride if start is out else 0
+    tasks = [
+        (
+            *(height, width, depth),
+            *(out.data_ptr() + top * out_stride + first * out_size, out_size, out_stride),
+            *(base + top * base_stride + first * base_size, base_size, base_stride),
+            *(left.data_ptr() + top * left_row, left_size, left_row, left_step),
+            *(right.data_ptr() + first * right_column, right_size, right_step, right_column),
+        )
+        for (top, height), (first, width) in _parts(rows, columns, torch.get_num_threads())
+    ]
+    run_tasks(load_gemm(), tasks)
+
+
+@lru_cache(1024)
+def _parts(rows: int, columns: int, threads: int) -> list[tuple[tuple[int, int], ...]]:
+    """A rectangle of the result for each thread. The depth is never split, so the bits do not depend on the threads."""
+    grids = [
+        (split_evenly(rows, down, 8), split_evenly(columns, threads // down, 32)) for down in range(1, threads + 1)
+    ]
+
+    def cost(grid: tuple[list[tuple[int, int]], ...]) -> int:
+        return math.prod(max(length for _, length in spans) + _PACKING_COST for spans in grid)
+
+    return list(product(*min(grids, key=cost)))

@@ -1,19 +1,23 @@
 """A blocked GEMM that suits few tokens and large weights, where BLAS libraries wait for memory.
 
-Both operands are copied into panels, `WIDTH` floats wide. A block of `left` stays in the L2 cache and one panel of
-`right` in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the time of memory.
-Addresses and strides are in bytes.
+Both operands are copied into panels, `WIDTH` floats wide, which also widens bf16. A block of `left` stays in the L2
+cache and one panel of `right` in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the
+time of memory. Addresses and strides are in bytes, and each `size` is 4 for fp32 or 2 for bf16.
 """
 
-from rankwise.ops.gemm.vectors import LANES, ROWS, STEP, UNROLL, WIDTH, copy_step, multiply_tile, transpose_square
+from rankwise.ops.gemm.vectors import ROWS, STEP, UNROLL, WIDTH, copy_one, copy_steps, multiply_tile, transpose_square
 from rankwise.ops.intrinsics import floats_at, integers_at, jitable, on_stack
+from rankwise.ops.simd import LANES
 
 _DEPTH = 256  # of a panel
 _PANELS = 8  # in a block of `left`
-_TURNS = _DEPTH // UNROLL
+_HEIGHT = _PANELS * WIDTH
+_SPAN = 768  # a bf16 result is summed in fp32, so many columns at a time
+_SUMS_STRIDE = 4 * _SPAN + 64
+_SUMS_BYTES = _HEIGHT * _SUMS_STRIDE
 _PANEL_BYTES, _TILE_BYTES = _DEPTH * STEP, ROWS * STEP
 _BLOCK_BYTES = _PANELS * _PANEL_BYTES
-_LINES = _TURNS * _PANELS * WIDTH // ROWS  # that can be fetched during one panel
+_LINES = _DEPTH // UNROLL * _HEIGHT // ROWS  # that can be fetched during one panel
 _LIST_BYTES = 8 * _LINES
 
 
@@ -22,65 +26,82 @@ def multiply(
     columns: int,
     depth: int,
     out: int,
+    out_size: int,
     out_stride: int,
     start: int,
+    start_size: int,
     start_stride: int,
     left: int,
+    left_size: int,
     left_row: int,
     left_step: int,
     right: int,
+    right_size: int,
     right_step: int,
     right_column: int,
 ) -> None:
-    """`out = start + left @ right`. `start` may be `out`, one row with a stride of 0, or 0 for nothing."""
+    """`out = start + left @ right`, rounded once. `start` may be `out`, one row with a stride of 0, or 0 for none."""
     block, panel, edge, zeros = on_stack(_BLOCK_BYTES), on_stack(_PANEL_BYTES), on_stack(_TILE_BYTES), on_stack(STEP)
-    tile_lines, panel_lines = on_stack(_LIST_BYTES), on_stack(_LIST_BYTES)
+    tile_lines, panel_lines, scratch = on_stack(_LIST_BYTES), on_stack(_LIST_BYTES), on_stack(_SUMS_BYTES)
     for index in range(WIDTH):
         floats_at(zeros)[index] = 0
     panels_deep = -(-depth // _DEPTH)
     most = -(-depth // (panels_deep * 16)) * 16  # equal panels, of whole cache lines
-    _list_lines(tile_lines, ROWS, out_stride, WIDTH, out)
-    if right_column == 4:
-        _list_lines(panel_lines, min(depth, most), right_step, WIDTH, right)
+    has_scratch = out_size != 4 and depth > most
+    span, sums_stride = (_SPAN, _SUMS_STRIDE) if has_scratch else (columns, out_stride)
+    _list_lines(tile_lines, ROWS, out_stride, out_size * WIDTH, out)
+    if right_column == right_size:
+        _list_lines(panel_lines, min(depth, most), right_step, right_size * WIDTH, right)
     else:
-        _list_lines(panel_lines, WIDTH, right_column, min(depth, most), right)
+        _list_lines(panel_lines, WIDTH, right_column, right_size * min(depth, most), right)
 
-    for top in range(0, rows, _PANELS * WIDTH):
-        height = min(_PANELS * WIDTH, rows - top)
+    spans = -(-columns // span)
+    for part in range(-(-rows // _HEIGHT) * spans):
+        top, first = part // spans * _HEIGHT, part % spans * span
+        height, last = min(_HEIGHT, rows - top), min(first + span, columns)
+        sums = scratch - 4 * first if has_scratch else out + top * out_stride
         for front in range(0, depth, most):
             steps = min(most, depth - front)
             for row in range(0, height, WIDTH):
                 source = left + (top + row) * left_row + front * left_step
-                _pack(block + row // WIDTH * _PANEL_BYTES, source, steps, left_step, height - row, left_row)
-            for column in range(0, columns, WIDTH):
-                source = right + front * right_step + column * right_column
-                padded = _pack(panel, source, steps, right_step, columns - column, right_column)
-                is_last = column + WIDTH >= columns
-                next_panel = right + (front + steps) * right_step if is_last else source + WIDTH * right_column
+                _pack(block + row // WIDTH * _PANEL_BYTES, source, left_size, steps, left_step, height - row, left_row)
+            to, to_size, to_stride = sums, 4, sums_stride
+            if front + steps == depth:
+                to, to_size, to_stride = out + top * out_stride, out_size, out_stride
+            base, base_size, base_stride = sums, 4, sums_stride
+            if not front:
+                base, base_size, base_stride = start + top * start_stride, start_size, start_stride
+            for column in range(first, last, WIDTH):
+                source, width = right + front * right_step + column * right_column, min(last - column, WIDTH)
+                padded = _pack(panel, source, right_size, steps, right_step, width, right_column)
+                next_panel = source + WIDTH * right_column
+                if column + WIDTH >= last:
+                    next_panel = right + (front + steps) * right_step + first * right_column
                 lines = panel_lines
                 for row in range(0, height, ROWS):
-                    tile = out + (top + row) * out_stride + 4 * column
-                    next_tile = tile + ROWS * out_stride if row + ROWS < height else tile - row * out_stride + STEP
+                    tile = to + row * to_stride + to_size * column
+                    next_tile = out + (top + row + ROWS) * out_stride + out_size * column
+                    if row + ROWS >= height:
+                        next_tile = out + top * out_stride + out_size * (column + WIDTH)
                     factors = block + row // WIDTH * _PANEL_BYTES + 4 * (row % WIDTH)
-                    if front:
-                        base, stride = tile, out_stride
-                    elif start:
-                        base, stride = start + (top + row) * start_stride + 4 * column, start_stride
-                    else:
-                        base, stride = zeros, 0
+                    target, addend = (tile, to_size, to_stride), (zeros, 4, 0)
+                    if front or start:
+                        addend = base + row * base_stride + base_size * column, base_size, base_stride
+                    is_edge = row + ROWS > height or width % LANES != 0
+                    if is_edge:
+                        _copy(edge, 4, STEP, *addend, min(height - row, ROWS), width)
+                        target = addend = edge, 4, STEP
                     ahead = next_tile, tile_lines, next_panel, lines
-                    if row + ROWS <= height and column + WIDTH <= columns:
-                        multiply_tile(tile, out_stride, base, stride, factors, panel, padded, *ahead)
-                    else:
-                        multiply_tile(edge, STEP, zeros, 0, factors, panel, padded, *ahead)
-                        _add_edge(tile, out_stride, base, stride, edge, height - row, columns - column)
+                    multiply_tile(*(target + addend + (factors, panel, padded, -(-width // LANES)) + ahead))
+                    if is_edge:
+                        _copy(tile, to_size, to_stride, *target, min(height - row, ROWS), width)
                     lines += 8 * (padded // UNROLL)
 
 
 @jitable
-def _list_lines(offsets: int, runs: int, stride: int, floats: int, address: int) -> None:
-    """List the cache lines of so many runs of floats, and fill the list up with zeros."""
-    count, reach = 0, 4 * floats + (60 if (address | stride) % 64 else 0)
+def _list_lines(offsets: int, runs: int, stride: int, nbytes: int, address: int) -> None:
+    """List the cache lines of so many runs of bytes, and fill the list up with zeros."""
+    count, reach = 0, nbytes + (62 if (address | stride) % 64 or nbytes % 32 else 0)
     for run in range(runs):
         for offset in range(0, reach, 64):
             integers_at(offsets)[count] = run * stride + offset
@@ -90,31 +111,29 @@ def _list_lines(offsets: int, runs: int, stride: int, floats: int, address: int)
 
 
 @jitable
-def _pack(panel: int, source: int, steps: int, step_stride: int, width: int, width_stride: int) -> int:
-    """Copy up to `WIDTH` floats of each step into a panel. Return its depth, after padding with zeros."""
-    done = 0
-    if width >= WIDTH and width_stride == 4:
-        done = steps
-        for step in range(steps):
-            copy_step(panel + step * STEP, source + step * step_stride)
-    elif width >= WIDTH and step_stride == 4:
-        done = steps - steps % LANES
-        for index in range(0, WIDTH, LANES):
-            for step in range(0, done, LANES):
-                target = panel + step * STEP + 4 * index
-                transpose_square(target, source + index * width_stride + 4 * step, width_stride)
-    padded = steps + -steps % UNROLL
-    for step in range(done, padded):
-        for index in range(WIDTH):
-            floats_at(panel + step * STEP)[index] = 0
-        for index in range(min(width, WIDTH) if step < steps else 0):
-            floats_at(panel + step * STEP)[index] = floats_at(source + step * step_stride + index * width_stride)[0]
+def _pack(panel: int, source: int, size: int, steps: int, step_stride: int, width: int, width_stride: int) -> int:
+    """Copy up to `WIDTH` elements of each step into a panel. Return its depth, after padding with zeros."""
+    width, padded = min(width, WIDTH), steps + -steps % UNROLL
+    wide, deep = width - width % LANES, 0  # the part that is copied by vectors
+    for index in range(0 if wide < width else steps * WIDTH, padded * WIDTH):
+        floats_at(panel)[index] = 0
+    if width_stride == size:
+        deep = steps
+        copy_steps(panel, source, size, step_stride, steps, wide)
+    elif step_stride == size:
+        deep = steps - steps % LANES
+        for index in range(0, wide, LANES):
+            for step in range(0, deep, LANES):
+                square = source + index * width_stride + size * step
+                transpose_square(panel + step * STEP + 4 * index, square, size, width_stride)
+    for step in range(0 if wide < width else deep, steps):
+        for index in range(wide if step < deep else 0, width):
+            copy_one(panel + step * STEP + 4 * index, 4, source + step * step_stride + index * width_stride, size)
     return padded
 
 
 @jitable
-def _add_edge(out: int, out_stride: int, start: int, start_stride: int, edge: int, rows: int, columns: int) -> None:
-    for row in range(min(rows, ROWS)):
-        target, base = floats_at(out + row * out_stride), floats_at(start + row * start_stride)
-        for column in range(min(columns, WIDTH)):
-            target[column] = base[column] + floats_at(edge + row * STEP)[column]
+def _copy(to: int, to_size: int, to_stride: int, source: int, size: int, stride: int, rows: int, width: int) -> None:
+    for row in range(rows):
+        for column in range(width):
+            copy_one(to + row * to_stride + column * to_size, to_size, source + row * stride + column * size, size)
