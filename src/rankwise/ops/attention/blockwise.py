@@ -33,7 +33,7 @@ def blockwise_attention(
         key, value = key[:, :, span.start : span.stop], value[:, :, span.start : span.stop]
         if is_fused:
             return _fused(query, key, value, seen, scale, dropout)
-        return _unfused(query, key, value, seen, scale, softcap, sinks, dropout)
+        return unfused_attention(query, key, value, seen, scale, softcap, sinks, dropout)
 
     size, blocks = _CPU_BLOCK if query.is_cpu else _GPU_BLOCK, []
     for first, block in zip(range(0, max(length, 1), size), query.split(size, 2), strict=True):
@@ -66,7 +66,7 @@ def _fused(
     )
 
 
-def _unfused(
+def unfused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rankwise.ops.attention.job import QUERY_BLOCK
+
 
 @dataclass(frozen=True, eq=False)
 class Mask:
@@ -31,6 +33,12 @@ class Mask:
     def bounds(self) -> tuple[list[int], list[int]]:
         """Each query's range over all rows. Cached, since reading it waits for a GPU."""
         return self.start.amin(0).tolist(), self.stop.amax(0).tolist()
+
+    @cached_property
+    def table(self) -> Tensor:
+        """The ranges as the CPU kernels read them: [rows, 2, whole blocks of queries]."""
+        ranges = torch.stack(torch.broadcast_tensors(self.start, self.stop), 1).clamp(0, 2**31 - 1).int()
+        return torch.nn.functional.pad(ranges, (0, -ranges.shape[2] % QUERY_BLOCK)).contiguous()
 
 
 def document_starts(positions: Tensor, visible: Tensor | None = None) -> Tensor:

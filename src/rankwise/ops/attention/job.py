@@ -1,0 +1,39 @@
+"""What Python and the kernels agree on: block sizes, the processor's variant, and the record that describes a call."""
+
+from typing import NamedTuple
+
+QUERY_BLOCK = KEY_BLOCK = 64
+ROW_GAP = 64  # bytes after each packed row, so that a column does not fall into a few cache sets
+
+TENSORS = ("query", "key", "value", "out", "out_grad", "query_grad", "key_grad", "value_grad")
+"""Each takes five integers of the record: its address; its strides in bytes by row, head and token; its item size."""
+INTEGERS = (
+    *("rows", "heads", "key_heads", "queries", "keys", "width", "value_width"),
+    *("parts", "ranges", "ranges_stride", "visible", "visible_stride", "sinks", "statistics"),
+    *("scale", "softcap", "keep_scale", "drop_below", "seed", "next_unit"),
+)
+"""These follow the tensors. `scale`, `softcap` and `keep_scale` are the bits of a float."""
+
+
+class Variant(NamedTuple):
+    lanes: int
+    """Floats in a vector."""
+    is_paired: bool = False
+    """Whether operands stay in bf16, two to a 32-bit word, for a dot product instruction."""
+    is_emulated: bool = False
+    """Whether two FMAs stand in for that instruction, so that any processor can test the variant."""
+
+    @property
+    def strip(self) -> int:
+        """Queries in a register tile. Head widths are multiples of this."""
+        return 2 * self.lanes
+
+
+def padded(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def scratch_bytes(keys: int, width: int, value_width: int) -> int:
+    """The most that one thread needs, in either direction."""
+    row = 4 * max(width, value_width) + ROW_GAP
+    return padded(keys, KEY_BLOCK) * (5 * row + 4) + QUERY_BLOCK * (8 * row + 16 * KEY_BLOCK + 64)
