@@ -14,7 +14,9 @@ from rankwise.distributed import rng
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf import balancing
+from rankwise.hf.attention_masks import describing
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
+from rankwise.module_state import evaluating
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import TokenLoss
@@ -23,6 +25,7 @@ from rankwise.train import model_call, weighting
 from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
 from rankwise.train.metrics import MetricSums
 from rankwise.train.model_call import Batch, ModelCall, own_loss
+from rankwise.train.packing import Packing
 from rankwise.train.settings import Settings
 from rankwise.train.weighting import CountPredictor, Divisor, LossScales, Observed
 
@@ -54,6 +57,8 @@ class Objective:
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
         self._default = Divisor.TARGETS if plan.loss is None else Divisor.LABELLED_ROWS
         self._predictor = CountPredictor(self._default)
+        takes_packed_rows = plan.loss is None and is_causal_language_model(model)
+        self._packing = Packing(model, mesh.device, self._dtype is not None) if takes_packed_rows else None
 
     def run(
         self,
@@ -68,7 +73,7 @@ class Objective:
         `execute` runs a second time if the weights were predicted wrongly. Where they cannot be predicted,
         `forward_only` runs first, with the same random numbers. `restore_buffers` undoes a pass that is discarded.
         """
-        parts, sizes, given = self._prepare(batch)
+        parts, sizes, given = self._prepare(batch, forward_only)
         size = Divisor.TARGETS if self.plan.loss is None else Divisor.ROWS
         total = (sizes[:, size] if self.plan.count is None else given).sum()
 
@@ -117,27 +122,42 @@ class Objective:
     def _new_pass(self, sizes: Tensor, counts: Tensor, fixed: bool) -> _Pass:
         return _Pass(LossScales(sizes, counts, fixed, self.plan.loss is not None))
 
-    def _prepare(self, batch: Batch) -> tuple[list[Microbatch], Tensor, Tensor]:
+    def _prepare(self, batch: Batch, forward_only: Execute) -> tuple[list[Microbatch], Tensor, Tensor]:
         """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""
         rows = model_call.count_rows(batch)
         batch = model_call.to_device(batch, self._device, self._dtype)
         if self.plan.loss is None and self._is_causal:
             batch = self._with_token_labels(batch)
-        table = torch.zeros((self._parts, len(Divisor) + 1), dtype=torch.float64, device=self._device)
+        table = torch.zeros((self._parts, len(Divisor) + 2), dtype=torch.float64, device=self._device)
         parts: list[Microbatch] = []
         first_row = self._roles.data.rank * self._count
         for row, (part, held) in enumerate(model_call.cut(batch, rows, self._count), first_row):
-            table[row, :-1] = weighting.sizes_of(part, held, self._is_causal, self._device)
+            layout = None
+            if self._packing is not None and self._packing.needs_proof(part):
+                table[row, -2] = 1
+            elif self._packing is not None:
+                part, layout = self._packing.prepare(part)
+            table[row, :-2] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
                 table[row, -1] = self._given_count(self.plan.count(part))
-            parts.append({"batch": part, "row": row, "is_filler": not held})
+            parts.append({"batch": part, "row": row, "is_filler": not held, "layout": layout})
         self._roles.tokens.all_reduce(table)
+        if self._packing is not None and table[:, -2].any():
+            self._packing.prove(partial(self._global_loss, forward_only))
+            return self._prepare(batch, forward_only)
         if self.plan.count is not None:
             given = table[:, -1].tolist()
             if not all(count >= 0 for count in given):
                 raise InputError("Plan.count must return one number, 0 or more, for each microbatch.")
             parts = [part | {"is_empty": given[part["row"]] == 0} for part in parts]
-        return parts, table[:, :-1], table[:, -1:]
+        return parts, table[:, :-2], table[:, -1:]
+
+    def _global_loss(self, forward_only: Execute, batch: Batch) -> float:
+        restore_rng = rng.snapshot(self._device)
+        with evaluating(self._model), torch.compiler.set_stance("force_eager"):
+            loss, _ = self.run(batch, forward_only, forward_only, lambda: None)
+        restore_rng()
+        return self._roles.world.all_reduce(loss.detach().double().view(1)).item()
 
     def _given_count(self, count: Any) -> Tensor:
         """NaN for what is no count, so that every rank refuses it."""
@@ -163,6 +183,7 @@ class Objective:
         tracer = LossTracer(rows, batch.get("num_items_in_batch"))
         state.loads[row] = []
         with ExitStack() as stack:
+            stack.enter_context(describing(microbatch.get("layout")))
             for module in self._balancing:
                 stack.enter_context(balancing.listening(module, partial(self._balance, state, row, tracer)))
             with self._token_loss.deferring_head() if plan.loss is None else nullcontext():

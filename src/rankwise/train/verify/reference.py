@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rankwise import _compat
+from rankwise.hf.balancing import balancing_coefficients
 from rankwise.hf.models import can_generate, is_causal_language_model, is_transformers_model, pad_token
 from rankwise.plan import Plan
 
@@ -21,6 +22,7 @@ _PER_TOKEN = frozenset(
     """input_ids inputs_embeds attention_mask token_type_ids position_ids labels shift_labels decoder_input_ids
     decoder_attention_mask""".split()  # noqa: SIM905
 )
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Reference:
 
     def weighted(self, batches: Sequence[Batch]) -> Iterator[tuple[float, Batch]]:
         """Each batch that counts, with its weight in the mean over all."""
+        batches = [each for batch in batches for each in self._documents_alone(batch)]
         counts = [self._count(batch) for batch in batches] if len(batches) > 1 else [1]
         return ((count / sum(counts), batch) for count, batch in zip(counts, batches, strict=True) if count)
 
@@ -60,6 +63,34 @@ class Reference:
             logits = leading if logits is None else logits
             loss = F.cross_entropy(logits.flatten(0, -2), _next_tokens(batch).flatten().long())
         return loss if auxiliary is None else loss + auxiliary, output
+
+    def _documents_alone(self, batch: Batch) -> Sequence[Batch]:
+        """A packed batch as one batch for each document; or one row for each, if a balancing loss spans them all."""
+        positions, mask = batch.get("position_ids"), batch.get("attention_mask")
+        if self.plan.loss is not None or not is_causal_language_model(self.model) or not isinstance(positions, Tensor):
+            return [batch]
+        if positions.dim() != 2:
+            return [batch]
+        has_mask = isinstance(mask, Tensor) and mask.shape == positions.shape
+        visible = mask if isinstance(mask, Tensor) and has_mask else torch.ones_like(positions)
+        starts = [(row, at + 1) for row, at in ((positions == 0) & (visible != 0))[:, 1:].nonzero().tolist()]
+        if not starts:
+            return [batch]
+        batch = {key: value.clone() if key.endswith("labels") else value for key, value in batch.items()}
+        for row, at in starts:
+            for key in batch.keys() & {"labels", "shift_labels"}:
+                batch[key][row, at - (key == "shift_labels")] = _IGNORED
+        tokens = {key: value for key, value in batch.items() if key in _PER_TOKEN and isinstance(value, Tensor)}
+        others = {key: value for key, value in batch.items() if key not in tokens and key not in _PACKING}
+        if (mask is not None and not has_mask) or any(isinstance(value, Tensor) for value in others.values()):
+            return [batch]  # such as images, which cannot be dealt out
+        documents = [
+            {key: value[row, None, slice(*span)] for key, value in (tokens | {"attention_mask": visible}).items()}
+            for row in range(len(positions))
+            for span in pairwise([0, *(at for owner, at in starts if owner == row), positions.shape[1]])
+        ]
+        documents = [each | others for each in documents]
+        return self.whole(documents) if balancing_coefficients(self.model) else documents
 
     def _call(self, batch: Batch) -> Any:
         if is_transformers_model(self.model) and self.plan.loss is None:
