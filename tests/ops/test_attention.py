@@ -117,7 +117,7 @@ def test_backward_drops_what_forward_dropped(dtypes):
 
 def test_huge_scores_are_exact_and_nan_spreads(dtypes):
     query, key, value = (torch.randn(1, 1, 70, 8, generator=torch.Generator().manual_seed(n)) for n in range(3))
-    query, key, value = (each.to(dtypes[0]) for each in (query * 1e4, key, value))
+    query, key, value = (each.to(dtypes[0]) for each in (query * 1e6, key, value))
     best = (query.double() @ key.double().mT).argmax(-1).flatten()
     torch.testing.assert_close(attention(query, key, value)[0, :, 0], value[0, 0, best])
     key[0, 0, 3, 0] = torch.nan

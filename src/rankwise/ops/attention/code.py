@@ -106,7 +106,10 @@ class Code:
 
     def range(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
         """A loop in the kernel: the body of the Python loop is emitted once."""
-        with cgutils.for_range_slice(self.builder, *(self.value(each).ir for each in (start, stop, step))) as (index, _):
+        with cgutils.for_range_slice(self.builder, *(self.value(each).ir for each in (start, stop, step))) as (
+            index,
+            _,
+        ):
             yield Value(self.builder, index)
 
     def when(self, condition: Value) -> Any:

@@ -132,7 +132,9 @@ def _differentiable_grads(call: _Call, inputs: tuple[Any, ...], grad: Tensor) ->
         seen = call.mask and call.mask.dense(slice(None), range(key.shape[2]))
         out = unfused_attention(query, key, value, seen, call.scale, call.softcap, sinks, 0.0).transpose(1, 2)
     is_wanted = [each is not None and each.requires_grad for each in inputs]
-    found = iter(torch.autograd.grad(out, list(compress(inputs, is_wanted)), grad, create_graph=torch.is_grad_enabled()))
+    found = iter(
+        torch.autograd.grad(out, list(compress(inputs, is_wanted)), grad, create_graph=torch.is_grad_enabled())
+    )
     return [next(found) if each else None for each in is_wanted]
 
 
@@ -167,12 +169,22 @@ def _run(call: _Call, tensors: list[Tensor], sinks: Tensor | None, statistics: T
     keep_scale = 1 / (1 - call.dropout) if call.dropout < 1 else 0.0
     floats = struct.unpack("3i", struct.pack("3f", call.scale, abs(call.softcap or 0.0), keep_scale))
     values = {
-        **{"rows": rows, "heads": heads, "key_heads": key_heads, "queries": length, "keys": keys},
-        **{"width": width, "value_width": value_width, "parts": parts, "statistics": statistics.data_ptr()},
+        "rows": rows,
+        "heads": heads,
+        "key_heads": key_heads,
+        "queries": length,
+        "keys": keys,
+        "width": width,
+        "value_width": value_width,
+        "parts": parts,
+        "statistics": statistics.data_ptr(),
         **dict(zip(("ranges", "ranges_stride"), _by_row(ranges), strict=True)),
         **dict(zip(("visible", "visible_stride"), _by_row(visible), strict=True)),
         **dict(zip(("scale", "softcap", "keep_scale"), floats, strict=True)),
-        **{"sinks": _by_row(sinks)[0], "drop_below": int(call.dropout * (2**31 - 1)), "seed": call.seed, "next_unit": 0},
+        "sinks": _by_row(sinks)[0],
+        "drop_below": int(call.dropout * (2**31 - 1)),
+        "seed": call.seed,
+        "next_unit": 0,
     }
     record = array("q")
     for tensor in tensors:

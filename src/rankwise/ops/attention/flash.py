@@ -77,7 +77,8 @@ class _Pass:
         self.job = job = SimpleNamespace(**tensors, **dict(zip(INTEGERS, fields, strict=True)))
         self._counter = record + 8 * (5 * len(TENSORS) + INTEGERS.index("next_unit"))
         self.scale, self.softcap, self.keep_scale = (
-            code.splat(bits.cast("trunc", I32).cast("bitcast", F32)) for bits in (job.scale, job.softcap, job.keep_scale)
+            code.splat(bits.cast("trunc", I32).cast("bitcast", F32))
+            for bits in (job.scale, job.softcap, job.keep_scale)
         )
         self.strip, self.tile, self.per_word = code.variant.strip, tiles.tile_rows(code), tiles.per_word(code)
         self.line, self.vectors = 4 * self.strip, (0, 4 * code.lanes)  # the bytes of a strip; its vectors' offsets
@@ -173,7 +174,9 @@ class _Pass:
     def statistics(self, block: _Block, index: int) -> Value:
         """Where a block has its maxima (0), the inverses of its sums (1), and `sum(out * out_grad)` (2)."""
         job = self.job
-        return job.statistics + (((block.row * job.heads + block.head) * 3 + index) * self.all_queries + block.first) * 4
+        return (
+            job.statistics + (((block.row * job.heads + block.head) * 3 + index) * self.all_queries + block.first) * 4
+        )
 
     def multiply_keys(self, out: Value, rows: Value, strips: Value, width: Value, strip: Value, *span: Value) -> None:
         """`out[key - low] = rows[key] @ strip`."""
@@ -215,7 +218,9 @@ class _Pass:
     def dropout_factor(self, key: Value, at: Value) -> Value:
         """A function of the seed and the place alone, so backward finds the same."""
         draw = scramble(self.code.load(self.hashes + at, self.code.words) ^ self.code.splat(key * 0x9E3779B9)) >> 1
-        return self.code.value(0.0, self.code.floats).where(draw < self.code.splat(self.job.drop_below), self.keep_scale)
+        return self.code.value(0.0, self.code.floats).where(
+            draw < self.code.splat(self.job.drop_below), self.keep_scale
+        )
 
 
 class _Forward(_Pass):
@@ -313,7 +318,9 @@ class _Backward(_Pass):
                         self._clear_outside(strip, base, low.min(end), high.max(low), end)
                         with code.when(low < high):
                             self.multiply_keys(self.scores, self.keys, self.queries, job.width, strip, low, high)
-                            self.multiply_keys(self.weight_grads, self.values, out_grads, job.value_width, strip, low, high)
+                            self.multiply_keys(
+                                self.weight_grads, self.values, out_grads, job.value_width, strip, low, high
+                            )
                             self._softmax_grad(block, strip, base, low, high)
                             self.sum_over_keys(query_grads, keys, job.width, strip, low, high)
                     self._sum_over_queries(value_grads, self.weights, grads, job.value_width, base, end)
@@ -364,7 +371,9 @@ class _Backward(_Pass):
             for key in code.range(low, high, self.per_word):
                 grads = []
                 for each in (key + step for step in range(self.per_word)):
-                    weights, products = zip(*(element(each, offset, has_options) for offset in self.vectors), strict=True)
+                    weights, products = zip(
+                        *(element(each, offset, has_options) for offset in self.vectors), strict=True
+                    )
                     for table, pair in (self.weights, weights), (self.product_grads, products):
                         tiles.store_words(code, table + self._place(each - base, strip), self.vectors[1], *pair)
                     grads.append(products)
@@ -388,7 +397,9 @@ class _Backward(_Pass):
                 for column in code.range(0, width * 4, self.line):
                     left = table + self._place(key - base, first), QUERY_BLOCK * 4 // self.per_word, 4
                     right = rows + first // self.per_word * stride + column, stride
-                    multiply_tile(code, (out + key * stride + column, stride), left, right, (last - first) // self.per_word)
+                    multiply_tile(
+                        code, (out + key * stride + column, stride), left, right, (last - first) // self.per_word
+                    )
 
 
 def _round_up(size: Value, multiple: int) -> Value:
