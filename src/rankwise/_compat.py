@@ -133,6 +133,34 @@ def module_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
         yield from hooks.values()
 
 
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its forward. Global hooks count too."""
+    has_own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(has_own or nn.modules.module._has_any_global_hook() or compiled_call(module))
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """Global hooks count too."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [
+        hook for hooks in (_global_optimizer_pre_hooks, *own, _global_optimizer_post_hooks) for hook in hooks.values()
+    ]
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything but a learning-rate scheduler has replaced `step` on this optimizer."""
+    step = vars(optimizer).get("step")
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return step is not None and not is_schedulers
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns if it steps before `optimizer.step` was called."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     """Global hooks count too."""
     return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())

@@ -1,8 +1,8 @@
 """Cross-entropy over a vocabulary that may be split, fused with the head's matmul where there is one.
 
 Logits exist a chunk of tokens at a time, and are made only once. They are read for two numbers a token, which are all
-that crosses between ranks, and then turned into their own gradient in place. Both passes work through blocks that stay
-in cache, so no fp32 copy is ever whole.
+that crosses between ranks, and then turned into their own gradient in place. Both passes are kernels, or else work
+through blocks that stay in cache, so no fp32 copy is ever whole.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,8 +14,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rankwise.ops import rowwise
 from rankwise.ops.gradients import add_matmul, route_gradient
 from rankwise.ops.matmul import matmul
+from rankwise.ops.rowwise import Kernel
 from rankwise.ops.wgrad_store import WeightGradStore, active_store
 
 IGNORED = -100
@@ -109,23 +111,40 @@ class _Chunk:
         targets = spec.targets[span, None].long()
         self._counted = targets != IGNORED
         self._columns, self._held = spec.vocabulary.locate(targets.where(self._counted, 0))
+        is_untouched = all(step is Tensor.float for step in self._steps)
+        self._is_fused = is_untouched and rowwise.applies(self._raw) and self._raw.is_contiguous()
+        normalisers, chosen = self._fused_statistics() if self._is_fused else self._statistics()
+        gathered = group.all_gather_stacked(torch.stack([normalisers, chosen.where(self._held, 0)]))
+        normaliser = gathered[:, 0].logsumexp(0)
+        self._local_mass = (gathered[group.rank, 0] - normaliser).exp()
+        self.loss = (normaliser - gathered[:, 1].sum(0)).where(self._counted, 0).sum()
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        """Each token's logsumexp, and its target's logit."""
         normalisers, chosen = [], []
         for raw, columns in _blocks(self._raw, self._columns):
             block = self._adjusted(raw)
             # This is logsumexp, which torch computes in several slower passes.
             normalisers.append(block.amax(1, keepdim=True) - block.log_softmax(1).amax(1, keepdim=True))
             chosen.append(block.gather(1, columns))
-        gathered = group.all_gather_stacked(
-            torch.stack([torch.cat(normalisers), torch.cat(chosen).where(self._held, 0)])
-        )
-        normaliser = gathered[:, 0].logsumexp(0)
-        self._local_mass = (gathered[group.rank, 0] - normaliser).exp()
-        self.loss = (normaliser - gathered[:, 1].sum(0)).where(self._counted, 0).sum()
+        return torch.cat(normalisers), torch.cat(chosen)
+
+    def _fused_statistics(self) -> tuple[Tensor, Tensor]:
+        self._chosen = self._raw.gather(1, self._columns).float()
+        self._maxima, self._sums = torch.empty_like(self._chosen), torch.empty_like(self._chosen)
+        rowwise.run(Kernel.SOFTMAX_STATISTICS, len(self._raw), self._raw.shape[1], self._maxima, self._sums, self._raw)
+        return self._maxima + self._sums.log(), self._chosen
 
     def into_gradient(self, upstream: Tensor) -> Tensor:
         """Softmax less one-hot, scaled and carried back through the steps. May overwrite the chunk's logits."""
         out = self._raw if self._owns_logits else torch.empty_like(self._raw)
         scale = upstream.to(self._local_mass.dtype) * self._counted
+        if self._is_fused:
+            scales = scale * self._local_mass / self._sums
+            rowwise.run(Kernel.SCALED_EXP, len(out), out.shape[1], out, self._raw, self._maxima, scales)
+            # The target's entry cancels when it is likely, so it is not rounded before the subtraction.
+            at_target = (self._chosen - self._maxima).exp() * scales - scale * self._held
+            return out.scatter_(1, self._columns, at_target.to(out.dtype))
         per_token = (scale * self._local_mass, self._columns, -scale * self._held)
         for raw, out_block, softmax_scale, columns, target_term in _blocks(self._raw, out, *per_token):
             with torch.set_grad_enabled(bool(self._steps)):

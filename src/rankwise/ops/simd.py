@@ -78,9 +78,7 @@ class Code:
             with cgutils.for_range_slice(self.builder, start, stop, I64(code.lanes)) as (index, _):
                 yield code, index
 
-    def reduce(
-        self, count: ir.Value, term: Callable[["Code", ir.Value], "Vector"], is_maximum: bool = False
-    ) -> "Vector":
+    def reduce(self, count: ir.Value, term: Callable[..., "Vector"], is_maximum: bool = False) -> "Vector":
         """The sum or maximum of `term(code, index)` over `count` elements, in a fixed order, as one lane."""
         builder, single = self.builder, Code(self.builder, 1)
         combine, identity = (Vector.maximum, -math.inf) if is_maximum else (Vector.__add__, 0.0)
@@ -132,6 +130,9 @@ class Vector:
         builder = self.code.builder
         other, if_true, if_false = (self.code.splat(each).value for each in (other, if_true, if_false))
         return Vector(self.code, builder.select(builder.fcmp_ordered(comparison, self.value, other), if_true, if_false))
+
+    def square(self) -> "Vector":
+        return self * self
 
     def maximum(self, other: Any) -> "Vector":
         return self.select("<", other, other, self)

@@ -36,7 +36,12 @@ def norm_kernel(module: Any) -> Forward | None:
 
 
 def _forward(eps_name: str, offset: float, dtypes: Dtypes, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and not kwargs and isinstance(x := args[0], Tensor) and isinstance(weight := module.weight, Tensor):
+    if (
+        len(args) == 1
+        and not kwargs
+        and isinstance(x := args[0], Tensor)
+        and isinstance(weight := module.weight, Tensor)
+    ):
         if rowwise.applies(x, weight) and weight.shape == x.shape[-1:]:
             return rms_norm(x, weight, getattr(module, eps_name), offset, dtypes[x.dtype, weight.dtype])
     return type(module).forward(module, *args, **kwargs)

@@ -128,7 +128,10 @@ def rotary(
                 first, second = builder.add(head, low), builder.add(head, high)
                 a, b = x.load(code, row, first), x.load(code, row, second)
                 sin_low, sin_high = sin.load(code, position, low), sin.load(code, position, high)
-                to_first, to_second = flag.select(">", 0, sin_high, 0 - sin_low), flag.select(">", 0, 0 - sin_low, sin_high)
+                to_first, to_second = (
+                    flag.select(">", 0, sin_high, 0 - sin_low),
+                    flag.select(">", 0, 0 - sin_low, sin_high),
+                )
                 out.store(a * cos.load(code, position, low) + b * to_first, row, first)
                 out.store(b * cos.load(code, position, high) + a * to_second, row, second)
 

@@ -143,7 +143,9 @@ class PendingLogits(_Pending):
             if (result := step(sample)) is sample:
                 return self
             if result.device == self.device and result.is_floating_point():
-                return self._derive(step, replace(self.description, steps=(*self.description.steps, step)), result)
+                is_widening = name in ("float", "to") and result.dtype == torch.float32
+                steps = (*self.description.steps, Tensor.float if is_widening else step)  # the loss's kernel knows it
+                return self._derive(step, replace(self.description, steps=steps), result)
         return None
 
     def _derive(self, step: Transform, description: Logits, like: Tensor) -> Tensor:
