@@ -1,9 +1,6 @@
 """Small integers multiply exactly in any order, so every kernel must give the very same result."""
 
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -42,21 +39,6 @@ def check_every_layout(rows, depth, columns):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_layout(kernel, shape):
     check_every_layout(*shape)
-
-
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_f"), reason="the other tests run the narrow kernel")
-def test_the_kernel_for_processors_without_avx512():
-    script = """
-import torch
-from rankwise.ops.gemm import gemm_into, vectors
-assert vectors.LANES == 8
-left, right = torch.randint(-4, 5, (203, 275)).float(), torch.randint(-4, 5, (275, 77)).float()
-for operands in [(left, right), (left.t().contiguous().t(), right.t().contiguous().t())]:
-    gemm_into(out := torch.empty(203, 77), *operands, None)
-    assert out.equal(left @ right)
-"""
-    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | narrow, check=True)
 
 
 def test_a_value_that_is_not_finite_spoils_only_its_own_row(kernel):

@@ -38,7 +38,7 @@ class Code:
             kind = self.floats if size == 4 else ir.VectorType(_I16, self.lanes)
             value = builder.load(pointer(builder, self.at(address, index, size), kind), align=size)
             if size == 2:
-                value = builder.bitcast(builder.shl(builder.zext(value, self.integers), self._ints(16)), self.floats)
+                value = builder.bitcast(builder.shl(builder.zext(value, self.integers), self.ints(16)), self.floats)
             builder.store(value, result)
         return Vector(self, builder.load(result))
 
@@ -46,7 +46,7 @@ class Code:
         for size in self.each_itemsize(itemsize):
             value = vector.value
             if size == 2:
-                value = self.builder.trunc(self._bfloat16_bits(value), ir.VectorType(_I16, self.lanes))
+                value = self.builder.trunc(self.bfloat16_bits(value), ir.VectorType(_I16, self.lanes))
             self.builder.store(value, pointer(self.builder, self.at(address, index, size), value.type), align=size)
 
     def broadcast(self, address: ir.Value, index: Integer = 0) -> "Vector":
@@ -91,15 +91,15 @@ class Code:
             result = combine(result, single.splat(builder.extract_element(wide, I32(lane))))
         return result
 
-    def _ints(self, value: int) -> ir.Value:
+    def ints(self, value: int) -> ir.Value:
         return self.integers([value] * self.lanes)
 
-    def _bfloat16_bits(self, value: ir.Value) -> ir.Value:
+    def bfloat16_bits(self, value: ir.Value) -> ir.Value:
         """Rounded to the nearest even, as torch does."""
         builder, bits = self.builder, self.builder.bitcast(value, self.integers)
-        half = builder.add(builder.and_(builder.lshr(bits, self._ints(16)), self._ints(1)), self._ints(0x7FFF))
-        rounded = builder.lshr(builder.add(bits, half), self._ints(16))
-        return builder.select(builder.fcmp_unordered("uno", value, value), self._ints(0x7FC0), rounded)
+        half = builder.add(builder.and_(builder.lshr(bits, self.ints(16)), self.ints(1)), self.ints(0x7FFF))
+        rounded = builder.lshr(builder.add(bits, half), self.ints(16))
+        return builder.select(builder.fcmp_unordered("uno", value, value), self.ints(0x7FC0), rounded)
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Vector:
 
     def rounded_to_bfloat16(self) -> "Vector":
         code = self.code
-        bits = code.builder.shl(code._bfloat16_bits(self.value), code._ints(16))
+        bits = code.builder.shl(code.bfloat16_bits(self.value), code.ints(16))
         return Vector(code, code.builder.bitcast(bits, code.floats))
 
     def exp(self) -> "Vector":
@@ -151,8 +151,8 @@ class Vector:
         series = code.splat(1 / math.factorial(7))
         for order in reversed(range(7)):
             series = series.multiply_add(rest, 1 / math.factorial(order))
-        exponent = builder.add(builder.bitcast(shifted.value, code.integers), code._ints(127))
-        scale = Vector(code, builder.bitcast(builder.shl(exponent, code._ints(23)), code.floats))
+        exponent = builder.add(builder.bitcast(shifted.value, code.integers), code.ints(127))
+        scale = Vector(code, builder.bitcast(builder.shl(exponent, code.ints(23)), code.floats))
         return self.select("<", -60, 0, series * scale)
 
 
