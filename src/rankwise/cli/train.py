@@ -1,9 +1,11 @@
 """`rankwise train`"""
 
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,12 +15,13 @@ from rankwise.distributed import launch
 from rankwise.errors import RankwiseError
 from rankwise.out_of_memory import explaining_out_of_memory
 from rankwise.train.run.options import Options
-from rankwise.train.run.outputs import StepLog, check_data, check_outputs, locked, require_writable
+from rankwise.train.run.outputs import StepLog, check_data, check_outputs, is_stream, locked, require_writable
 from rankwise.train.run.reporting import reporting
 
 if TYPE_CHECKING:
     from rankwise.cli.train_display import Display
     from rankwise.train.run.loop import Run
+    from rankwise.train.run.restarts import Attempt
     from rankwise.train.run.resuming import SavedRun
     from rankwise.train.run.setup import Setup
 
@@ -62,10 +65,28 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
 
             with tokenizing(shown=job is None or job.rank == 0) as tokenized:
                 setup = prepare(options, job, saved, tokenized)
-        ranks = setup.sizes.layout.world_size
-        return launch.run(
-            _on_rank, setup, ranks=ranks, backend=options.backend, device=setup.device, timeout=options.timeout
-        )
+        return _run_to_the_end(setup)
+
+
+def _run_to_the_end(setup: "Setup") -> int:
+    from rankwise.train.run.restarts import Attempt, run_with_restarts
+    from rankwise.train.run.saving import remove_automatic_saves
+
+    options, job = setup.options, setup.job
+    start = partial(
+        launch.run,
+        _on_rank,
+        ranks=setup.sizes.layout.world_size,
+        backend=options.backend,
+        device=setup.device,
+        timeout=options.timeout,
+        restartable=True,
+    )
+    status = start(setup, Attempt()) if job else run_with_restarts(setup, start, partial(print, file=sys.stderr))
+    # Here and not on a rank, whose death now would mean starting from the beginning.
+    if status == 0 and options.out and (job is None or job.rank == 0):
+        remove_automatic_saves(options.out)
+    return status
 
 
 def _saved_run(options: Options) -> "SavedRun | None":
@@ -91,7 +112,7 @@ def _lock(out: Path | None, stack: ExitStack) -> None:
         stack.enter_context(locked(out))
 
 
-def _on_rank(setup: "Setup") -> int:
+def _on_rank(setup: "Setup", attempt: "Attempt") -> int:
     from rankwise.cli.train_display import Display
     from rankwise.distributed.agreement import on_first_rank
     from rankwise.train.run.loop import Run
@@ -99,14 +120,16 @@ def _on_rank(setup: "Setup") -> int:
     with ExitStack() as stack, explaining_out_of_memory(_LESS_MEMORY):
         if setup.job:
             on_first_rank(lambda: _lock(setup.options.out, stack))
-        run = Run(setup)
+        run = Run(setup, attempt)
         return _run_and_report(run, Display(run))
 
 
 def _run_and_report(run: "Run", display: "Display") -> int:
     options = run.setup.options
-    display.settings()
-    if options.verify:
+    if not run.attempt.is_restart:
+        display.settings()
+    # Verifying is the step that schedule auto measures, so a restart from the beginning repeats it.
+    if options.verify and not (run.attempt.is_restart and run.trainer.steps):
         display.verified(run.verify())
     if run.trainer.steps == 0:
         display.held_out(0, run.held_out_loss())
@@ -141,7 +164,7 @@ def _train(run: "Run", display: "Display", unwritten: list[str]) -> None:
         for record in steps:
             display.step(record)
             report(asdict(record))
-            if log:
+            if log and not (record.step <= run.attempt.furthest and options.log and is_stream(options.log)):
                 failures = len(unwritten)
                 with _noting_failure(f"--log {options.log} from step {record.step} on", unwritten):
                     log.write(asdict(record))

@@ -76,6 +76,7 @@ class Display:
         self._last: StepRecord | None = None
         self._tokens = self._seconds = self._waited = self._printed_at = self._drawn_at = 0.0
         self._skipped = 0
+        self._straggler: int | None = None
 
     def settings(self) -> None:
         self._console.print(f"{self._run.mesh}\n")
@@ -105,7 +106,8 @@ class Display:
             stages = run.trainer.pipeline.stages
             held = (layers_text(stage.blocks for stage in stages if stage.rank == rank) for rank in range(options.pp))
             yield "pipeline", f"schedule {options.schedule}; layers by pp rank: {' | '.join(held)}"
-        saves = f", with a checkpoint every {counted(options.save_every, 'step')}" if options.save_every else ""
+        every = counted(options.save_every, "step") if options.save_every else "15 minutes"
+        saves = f", with a checkpoint every {every}"
         yield "output", f"{options.out}{saves}" if options.out else "none: without --out, the trained model is not kept"
         if setup.saved:
             yield "resumed", "; ".join([f"after step {run.trainer.steps}", *run.changes])
@@ -147,6 +149,14 @@ class Display:
             self._console.print(f"step {record.step}/{self._setup.steps}  {text}")
         if record.skipped:
             self._console.print(f"step {record.step} was skipped on all ranks: its gradient is not finite")
+        if (slow := self._run.stragglers.straggler) and slow.rank != self._straggler:
+            self._console.print(
+                f"Straggler: rank {slow.rank} on host {slow.host} makes the others wait for {slow.share:.0%} of each "
+                "step. Look for other load on that host, or a slow core or GPU."
+            )
+        self._straggler = record.straggler
+        while self._run.saves.failures:
+            self._console.print(f"An automatic save failed, and the run goes on. {self._run.saves.failures.pop()}")
         self.held_out(record.step, record.eval_loss)
 
     def held_out(self, step: int, loss: float | None) -> None:

@@ -38,6 +38,7 @@ def run(
     device: str = "cpu",
     timeout: float | timedelta = DEFAULT_TIMEOUT,
     is_script: bool = False,
+    restartable: bool = False,
 ) -> Result:
     """Call `fn(*args)` on every rank, inside a default process group whose collectives have `timeout`.
 
@@ -45,13 +46,15 @@ def run(
     rank's. Otherwise `ranks` processes are started (None is one), the result is rank 0's, and the error that began
     a failure is raised here. On CUDA they are spawned, not forked, so `fn` and `args` must pickle.
     With `is_script` they are always spawned, and end as Python programs do, with exit handlers and no result.
+    With `restartable`, a rank that dies or stalls ends the others at once, and raises `RankLost`.
     """
     from rankwise.distributed.launch import supervisor, worker, world
 
     settings = world.GroupSettings.checked(backend, device, timeout)
     job = find_job()
     if job is None:
-        return supervisor.supervise(worker.Entrypoint(fn, *args), 1 if ranks is None else ranks, settings, is_script)
+        entrypoint = worker.Entrypoint(fn, *args)
+        return supervisor.supervise(entrypoint, 1 if ranks is None else ranks, settings, is_script, restartable)
     if ranks not in (None, job.world_size):
         raise InputError(
             f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."

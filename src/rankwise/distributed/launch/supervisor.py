@@ -16,6 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rankwise.backend.errors import StalledRankError
 from rankwise.distributed.launch import resources
 from rankwise.distributed.launch.worker import FORWARDED_SIGNALS, Entrypoint, RankFailure, WorkerSpec, run_worker
 from rankwise.distributed.launch.world import GroupSettings
@@ -41,12 +42,22 @@ class RankExit(RankwiseError):
         self.status = status
 
 
+class RankLost(RankwiseError):
+    """Those `ranks` died or stalled, and nobody had asked the run to end."""
+
+    def __init__(self, message: str, ranks: list[int]) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+
+
 def require_startable(ranks: int) -> None:
     if not 1 <= ranks <= _MAX_RANKS:
         raise InputError(f"Cannot start {ranks} ranks on one host. Use from 1 to {_MAX_RANKS}.")
 
 
-def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings, is_script: bool) -> Any:
+def supervise(
+    entrypoint: Entrypoint, world_size: int, settings: GroupSettings, is_script: bool, restartable: bool
+) -> Any:
     require_startable(world_size)
     raise_open_file_limit()
     if shortage := open_file_shortage(_FILES_PER_RANK * world_size + _SPARE_FILES):
@@ -55,7 +66,7 @@ def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings, 
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
         spec = WorkerSpec(entrypoint, world_size, threads, settings, folder, (reader, writer), is_script)
-        ranks = _Workers(is_script)
+        ranks = _Workers(is_script, restartable)
         try:
             with _handling(ranks.forward):
                 ranks.start(spec)
@@ -67,8 +78,9 @@ def supervise(entrypoint: Entrypoint, world_size: int, settings: GroupSettings, 
 
 
 class _Workers:
-    def __init__(self, is_script: bool) -> None:
-        self._is_script = is_script
+    def __init__(self, is_script: bool, restartable: bool) -> None:
+        self._is_script, self._restartable = is_script, restartable
+        self._lost: RankLost | None = None
         self._processes: list[BaseProcess] = []
         self._pending: dict[int, Connection] = {}
         self._reports: dict[int, Any] = {}
@@ -95,6 +107,7 @@ class _Workers:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def forward(self, number: int, _frame: object) -> None:
+        self._restartable, self._lost = False, None
         for process in self._processes:
             if process.pid is not None and process.is_alive():
                 os.kill(process.pid, number)
@@ -112,6 +125,8 @@ class _Workers:
 
     def terminate(self) -> None:
         """Ask the ranks that are still at work to end. They may catch this, to write a report."""
+        if self._lost:
+            return
         self._terminating = True
         self._deadline = time.monotonic() + (_GRACE_SECONDS if self._interrupted else _TERMINATE_SECONDS)
         for rank in self._pending:
@@ -129,6 +144,11 @@ class _Workers:
         self._reports[rank] = report
         if isinstance(report, RankFailure) and not self._terminating:
             self._start_grace()
+            if self._restartable and isinstance(error := report.error, RankExit | StalledRankError) and not self._lost:
+                self._lost = RankLost(str(error), error.ranks if isinstance(error, StalledRankError) else [rank])
+                self._deadline = 0
+            # A rank that is lost after another's Python error is lost because of it.
+            self._restartable &= isinstance(report.error, RankExit | dist.DistError)
 
     def _death(self, rank: int) -> RankFailure | None:
         process = self._processes[rank]
@@ -160,6 +180,8 @@ class _Workers:
             return self._reports[0]
         if self._interrupted:
             raise KeyboardInterrupt
+        if self._lost:
+            raise self._lost
         cause = min(failures, key=_likeliest_cause_first)
         raise cause.error from RankTraceback(f"on rank {cause.rank}\n{cause.traceback.rstrip()}")
 

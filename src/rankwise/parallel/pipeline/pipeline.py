@@ -43,6 +43,7 @@ class Pipeline:
         stage_parameters: the names of the parameters of each stage held here.
         modules: the modules held here, and whether this rank owns each one's buffers and extra state.
         ties: for each parameter that several ranks hold, those ranks. The caller sums their gradients.
+        choice_to_repeat: a `choice` for `auto` to make again once it has measured its step, whatever that shows.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Pipeline:
         self._set_partition(self._peers.broadcast_object(partition) if group.size > 1 else partition)
         self._tuner = self._partition.tuner if microbatches > 1 else None
         self._is_tuned = False
+        self.choice_to_repeat: dict[str, Any] | None = None
         self._timer = ActionTimer(group.device)
         self._live: dict[Any, list[set[Slot]]] = {}
 
@@ -120,6 +122,7 @@ class Pipeline:
         if tuner and profiler:
             costs = profiler.agreed_costs(self._timer.intervals(), self._group.size, self._peers)
             self._set_tuned(tuner.best(costs, self.schedule), costs)
+            self.restore(self.choice_to_repeat)
         return loss
 
     @torch.inference_mode(False)  # it would hide the changes that blocks make in place

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import socket
 import time
 import warnings
 from collections.abc import Generator, Iterator
@@ -15,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.checkpoint.folder import remove_save, saves_in, writing
+from rankwise.checkpoint.folder import writing
 from rankwise.data.batches import Sequences
 from rankwise.distributed.agreement import on_first_rank, require_same
-from rankwise.distributed.launch.resources import threads_per_rank
+from rankwise.distributed.launch.resources import threads_per_rank, usable_cores
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.hf.models import context_length, for_next_tokens
@@ -26,9 +27,13 @@ from rankwise.train.parallelize import parallelize
 from rankwise.train.run.data import describe
 from rankwise.train.run.optimizer import build_optimizer, set_rates
 from rankwise.train.run.options import flag
-from rankwise.train.run.outputs import CHECKPOINTS, RUN_FILE, check_outputs, continues_in_place, run_file_content
+from rankwise.train.run.outputs import RUN_FILE, check_outputs, continues_in_place, run_file_content
+from rankwise.train.run.restarts import Attempt
 from rankwise.train.run.resuming import description_to_save, save_to_resume
+from rankwise.train.run.saving import Saves, saves_to_replace
 from rankwise.train.run.setup import Setup, settings_of
+from rankwise.train.run.stragglers import Load, StragglerDetector
+from rankwise.train.trainer import StepResult
 
 _PROBE_TOKENS = 64
 
@@ -48,13 +53,15 @@ class StepRecord:
     wait_seconds: float
     skipped: bool
     eval_loss: float | None
+    straggler: int | None
+    straggler_host: str | None
 
 
 class Run:
     """Every method is collective. The caller holds the lock on --out."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self._options = setup, setup.options
+    def __init__(self, setup: Setup, attempt: Attempt) -> None:
+        self.setup, self._options, self.attempt = setup, setup.options, attempt
         self.mesh = init(setup.sizes.layout, device=setup.device)
         # mpirun, unlike torchrun, leaves each rank a thread for every core.
         neighbours = self.mesh.hosts.ranks[self.mesh.hosts.of_rank[self.mesh.rank()]]
@@ -62,8 +69,10 @@ class Run:
         self._require_same_recipe()
         self.changes = setup.saved.changes(setup.recipe) if setup.saved else []
         """The flags that differ from those of the run that was resumed."""
-        self._last_save = setup.saved.path if setup.saved else None
-        self._saves_to_replace = on_first_rank(self._check_outputs)
+        resumed = setup.saved.path if setup.saved else None
+        replaced = (
+            attempt.saves_to_replace if attempt.is_restart else on_first_rank(lambda: self._check_outputs(resumed))
+        )
         self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
         torch.manual_seed(self._options.seed)
         self.trainer = parallelize(
@@ -78,7 +87,7 @@ class Run:
         self._training = Sequences(setup.data.training, *share)
         self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
         self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
-        if self._options.new_phase:
+        if self._options.new_phase and not setup.saved:
             self.trainer.load(self._options.new_phase)
             self.trainer.steps = 0
         self._last_update_position = max(self._sequences_done - setup.sizes.batch, 0)
@@ -86,6 +95,23 @@ class Run:
         self._signalled = False
         self.stopped = False
         """Whether SIGTERM, on any rank, ended the run before its last step."""
+        self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.save_seconds)
+        self._is_save_overdue = self._is_save_written = False
+        self.stragglers = StragglerDetector(self._idle_load(len(neighbours)))
+        self.trainer.pipeline.choice_to_repeat = attempt.progress and attempt.progress.schedule
+        self._note_progress()
+
+    def _idle_load(self, neighbours: int) -> Load:
+        elements = sum(weight.numel() for group in self.trainer.optimizer.param_groups for weight in group["params"])
+        has_own_core = self.setup.device == "cpu" and neighbours <= usable_cores()
+        return Load(self.mesh.roles.pipeline.rank, elements, socket.gethostname(), has_own_core)
+
+    def _note_progress(self) -> None:
+        progress, pipeline = self.attempt.progress, self.trainer.pipeline
+        if progress and self.mesh.rank() == 0:
+            progress.steps = self.trainer.steps
+            if pipeline.choice_to_repeat is None and (choice := pipeline.choice()):
+                progress.schedule = pipeline.choice_to_repeat = choice
 
     def _require_same_recipe(self) -> None:
         pauses = ("save_every", "eval_every", "eval_batches", "verify", "export_dtype", "merge")
@@ -96,14 +122,13 @@ class Run:
         own["eval_data"] = self.setup.data.held_out and describe(self.setup.data.held_out)
         require_same({flag(name): value for name, value in own.items()}, "Give every rank the same flags and files.")
 
-    def _check_outputs(self) -> list[Path]:
+    def _check_outputs(self, resumed: Path | None) -> tuple[Path, ...]:
         """Returns another run's saves in --out, of which only --overwrite allows any."""
         options = self._options
-        if save_to_resume(options) != self._last_save:
+        if save_to_resume(options) != resumed:
             raise InputError("Another run saved a newer checkpoint while this one started. Repeat the command.")
-        check_outputs(options, self._last_save, self._summary())
-        is_new = not continues_in_place(options, self._last_save)
-        return saves_in(options.out / CHECKPOINTS) if options.out and is_new else []
+        check_outputs(options, resumed, self._summary())
+        return saves_to_replace(options, continues_in_place(options, resumed))
 
     def _summary(self) -> dict[str, Any]:
         return self.setup.recipe | {"model": self.setup.identity.weights}
@@ -116,13 +141,19 @@ class Run:
         """Train, up to `finish`. A step is yielded before it is saved, so that a log is never behind a checkpoint."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ was skipped")  # The record says so, once for all ranks.
-            while not self._is_over():
-                self._last_step = self._step()
-                yield self._last_step
-                is_due = self._is_due(self._options.save_every) and not (self._is_over() or self._last_step.skipped)
-                if is_due and self._options.out:
-                    self._require_not_diverged()
-                    self._save(self._options.out)
+            try:
+                while not self._is_over():
+                    self._last_step = self._step()
+                    yield self._last_step
+                    self._note_progress()
+                    if self._is_save_written and not self._is_over():
+                        self.saves.wait()
+                    is_due = self._is_due(self._options.save_every) or self._is_save_overdue
+                    if is_due and self._options.out and not (self._is_over() or self._last_step.skipped):
+                        self.saves.begin(self._extra())
+            except (Exception, GeneratorExit):
+                self.saves.close()
+                raise
 
     def _is_over(self) -> bool:
         return self.stopped or self.trainer.steps >= self.setup.steps
@@ -130,45 +161,60 @@ class Run:
     def finish(self) -> None:
         """Write the last checkpoint and, unless the run was stopped, the model."""
         out = self._options.out
-        self._require_not_diverged()
+        failure = None
+        try:
+            self.saves.wait()
+        except CheckpointError as error:
+            failure = error
+        self._require_not_diverged(self.trainer.steps)
         is_skipped = self._last_step is not None and self._last_step.skipped
         if out and (self.stopped or is_skipped):
-            self._save(out)
+            self.saves.save(self._extra())
         if self.stopped:
             return
         if is_skipped:
             raise TrainingError(
                 f"The run ended on a skipped step, {self.trainer.steps}, whose gradient is not finite. "
                 "Lower --lr, or check the data."
-                + (f" The weights are saved in {self._last_save}: add --resume to export them anyway." if out else "")
+                + (f" The weights are saved in {self.saves.last}: add --resume to export them anyway." if out else "")
             )
         if out is None:
             return
         try:
             if self._options.save_every and self._last_step:
-                self._save(out)
+                self.saves.save(self._extra())
+            if failure:
+                raise failure
         except CheckpointError as error:
             self._export(out)  # It is a third of a checkpoint's size, and may still fit.
             raise CheckpointError(f"{error} The trained model was written to {out}.") from None
         self._export(out)
 
-    def _require_not_diverged(self) -> None:
+    def _require_not_diverged(self, step: int) -> None:
         """Finite weights can be so large that nothing computed from them is. A part of a known good batch tells."""
         batch = self._training.shuffled(self._last_update_position, self.setup.sizes.batch, self._options.seed)
         part = {key: value[: self.setup.sizes.microbatches, :_PROBE_TOKENS] for key, value in batch.items()}
         # So few tokens of a chat may hold none that is trained.
         result = self.trainer.probe(for_next_tokens(self.trainer.model, part | {"labels": part["input_ids"]}))
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
-            kept = f" The last checkpoint is {self._last_save}." if self._last_save else ""
+            kept = f" The last checkpoint is {self.saves.last}." if self.saves.last else ""
             raise TrainingError(
-                f"The run has diverged: after step {self.trainer.steps} the loss or its gradient is not finite, "
+                f"The run has diverged: after step {step} the loss or its gradient is not finite, "
                 f"so these weights were not written.{kept} Lower --lr, or check the model and the data."
             )
 
-    def _save(self, out: Path) -> None:
-        self.trainer.save(out / CHECKPOINTS, self._description | {"sequences": self._sequences_done})
-        self._last_save = on_first_rank(lambda: saves_in(out / CHECKPOINTS)[-1])
-        self._remove_replaced_saves()
+    def _release_save(self, step: int, result: StepResult) -> None:
+        """The step after a save shows whether its weights are sound. If it was skipped, they are here to probe."""
+        try:
+            if result.skipped or not math.isfinite(result.loss):
+                self._require_not_diverged(step)
+        except TrainingError:
+            self.saves.release(commit=False)
+            raise
+        self.saves.release(commit=True)
+
+    def _extra(self) -> dict[str, Any]:
+        return self._description | {"sequences": self._sequences_done}
 
     def _export(self, out: Path) -> None:
         def write_run_file() -> None:
@@ -179,32 +225,27 @@ class Run:
         self.trainer.export(
             out, dtype=self._options.export_dtype, tokenizer=self.setup.processor, merge=self._options.merge
         )
-        self._remove_replaced_saves()
-
-    def _remove_replaced_saves(self) -> None:
-        """Once this run has written something. Left in place, they are what a later --resume would continue."""
-
-        def remove() -> None:
-            for save in filter(Path.exists, self._saves_to_replace):
-                with writing(save):
-                    remove_save(save)
-
-        if self._saves_to_replace:
-            on_first_rank(remove)
-            self._saves_to_replace = []
+        self.saves.remove_replaced()
 
     def _step(self) -> StepRecord:
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.thread_time()
         lr = self.setup.learning_rate.at(self.trainer.steps + 1)
         set_rates(self.trainer.optimizer, lr, self._options)
         result = self.trainer.step(self._batch_at(self._sequences_done))
+        own_seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
+        if self.saves.held_step is not None:
+            self._release_save(self.saves.held_step, result)
         if not result.skipped:
             self._last_update_position = self._sequences_done
         tokens = self._training.tokens(self._sequences_done, self.setup.sizes.batch, self._options.seed)
         self._sequences_done = self.setup.data.training.position_after(self._sequences_done, self.setup.sizes.batch)
-        totals = torch.tensor([result.wait_seconds, self._signalled], dtype=torch.float64)
+        states = self._signalled, self.saves.is_writing, self.saves.is_overdue
+        totals = torch.tensor([result.wait_seconds, own_seconds, *states], dtype=torch.float64)
         dist.all_reduce(totals)
-        waited, signalled = totals.tolist()
+        waited, all_seconds, signalled, writing_ranks, overdue = totals.tolist()
+        self._is_save_overdue, self._is_save_written = overdue > 0, writing_ranks == 0
+        self.stragglers.record(all_seconds / self.mesh.size(), own_seconds - result.wait_seconds, cpu_seconds)
+        straggler = self.stragglers.straggler
         self.stopped = signalled > 0 and self.trainer.steps < self.setup.steps
         seconds = time.perf_counter() - start
         evaluates = not self.stopped and self._is_due(self._options.eval_every or self.setup.steps)
@@ -220,6 +261,8 @@ class Run:
             wait_seconds=waited / self.mesh.size(),
             skipped=result.skipped,
             eval_loss=self.held_out_loss() if evaluates else None,
+            straggler=straggler.rank if straggler else None,
+            straggler_host=straggler.host if straggler else None,
         )
 
     def _batch_at(self, position: int) -> dict[str, torch.Tensor]:

@@ -18,6 +18,8 @@ _INPUT, _TRAINING, _ADAPTER, _LAYOUT, _OUTPUT, _CHECKS = (
 _FILES = Parameter(consume_multiple=1, json_list=False)
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("steps", "preview", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
+    "keep_saves": (1, 10**12),
+    "max_restarts": (0, 10**12),
     **dict.fromkeys(("batch", "tp", "lora"), (1, 1 << 24)),
     "epochs": (0, 10**9),
     "eval_fraction": (0, 1),
@@ -127,6 +129,8 @@ class Options:
     """The torch.distributed backend: rankwise, gloo or nccl."""
     timeout: Annotated[float, _LAYOUT] = 1800
     """Seconds to wait for a stalled rank."""
+    max_restarts: Annotated[int, _LAYOUT] = 3
+    """How often to go on from the newest checkpoint after a rank is killed or stalls. A launcher has its own flag."""
 
     out: Annotated[Path | None, _OUTPUT] = None
     """A new or empty folder for the trained model, its tokenizer and the checkpoints."""
@@ -139,7 +143,9 @@ class Options:
     report: Annotated[list[Literal["tensorboard", "wandb"]], _OUTPUT, _FILES] = field(default_factory=list)
     """Also send each step's numbers there. Each needs the extra of its name, as in rankwise[wandb]."""
     save_every: Annotated[int | None, _OUTPUT] = None
-    """Save a checkpoint in --out after every so many steps, and after the last. SIGTERM saves one too."""
+    """Save a checkpoint in --out after every so many steps, and the last. By default a temporary one every 15 min."""
+    keep_saves: Annotated[int, _OUTPUT] = 2
+    """How many of the newest checkpoints stay."""
     resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
     """Continue from the newest checkpoint in --out, if any, or in the folder given. Flags left out are as saved."""
     trace: Annotated[Path | None, _OUTPUT] = None

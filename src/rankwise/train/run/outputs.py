@@ -153,7 +153,8 @@ class StepLog:
             self._file.truncate(self._bytes_kept)
             self._bytes_kept = None
         # JSON has no NaN.
-        fields = {key: value if math.isfinite(value) else None for key, value in record.items() if value is not None}
+        fields = {key: value for key, value in record.items() if value is not None}
+        fields |= {key: None for key, value in fields.items() if isinstance(value, float) and not math.isfinite(value)}
         self._file.write(f"{json.dumps(fields)}\n".encode())
 
     def close(self) -> None:

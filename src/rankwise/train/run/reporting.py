@@ -38,7 +38,9 @@ def reporting(
             failures.append(f"Could not write --report {name}: {error}.")
 
     def report(record: Mapping[str, Any]) -> None:
-        values = {key: float(value) for key, value in record.items() if value is not None and key != "step"}
+        values = {
+            key: float(value) for key, value in record.items() if isinstance(value, int | float) and key != "step"
+        }
         for name, send in list(senders.items()):
             with noting_failure(name):
                 send(record["step"], values)

@@ -1,0 +1,127 @@
+"""A run's saves in --out: the one being written, the automatic ones, and those of a run that it replaces."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rankwise.checkpoint.background import PendingSave
+from rankwise.checkpoint.folder import clear_unfinished, read_manifest, remove_save, saves_in, writing
+from rankwise.checkpoint.values import decode
+from rankwise.distributed.agreement import on_first_rank
+from rankwise.errors import CheckpointError
+from rankwise.train.run.options import Options
+from rankwise.train.run.outputs import CHECKPOINTS
+from rankwise.train.trainer import Trainer
+
+AUTOMATIC_SECONDS = 15 * 60
+_FAILURE_WAIT_SECONDS = 2
+
+
+def saves_to_replace(options: Options, continues_in_place: bool) -> tuple[Path, ...]:
+    """Another run's saves in --out, of which only --overwrite allows any."""
+    return tuple(saves_in(options.out / CHECKPOINTS)) if options.out and not continues_in_place else ()
+
+
+def remove_automatic_saves(out: Path) -> None:
+    """Once the model is exported. What a killed save left goes too."""
+    folder = out / CHECKPOINTS
+    with writing(folder):
+        clear_unfinished(folder)
+        for save in saves_in(folder):
+            with suppress(CheckpointError):  # A damaged save may be one that the user asked for.
+                extra = decode(read_manifest(save)["progress"]["extra"])
+                if isinstance(extra, dict) and extra.get("automatic"):
+                    remove_save(save)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+class Saves:
+    """Methods are collective, and properties are not. `seconds` is the time between automatic saves."""
+
+    def __init__(
+        self, options: Options, trainer: Trainer, last: Path | None, to_replace: tuple[Path, ...], seconds: float
+    ) -> None:
+        self._options, self._trainer, self._to_replace, self._seconds = options, trainer, to_replace, seconds
+        self._folder = (options.out or Path()) / CHECKPOINTS
+        self._pending: PendingSave | None = None
+        self._begun_at = time.monotonic()
+        self.last = last
+        """The newest save that is known to be committed."""
+        self.held_step: int | None = None
+        """The step of a save that waits for `release`."""
+        self.failures: list[str] = []
+        """Why automatic saves failed. Nobody asked for those, so they do not end the run."""
+
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending.done
+
+    @property
+    def is_overdue(self) -> bool:
+        is_automatic = self._options.out is not None and self._options.save_every is None
+        return is_automatic and self._pending is None and time.monotonic() - self._begun_at >= self._seconds
+
+    def begin(self, extra: dict[str, Any]) -> None:
+        """Save in the background. It is committed only after `release`."""
+        self.wait()
+        self._begun_at = time.monotonic()
+        extra = extra | {"automatic": self._options.save_every is None}
+        try:
+            self._pending = self._trainer.save_in_background(self._folder, extra, self._options.keep_saves, hold=True)
+            self.held_step = self._trainer.steps
+        except CheckpointError as error:
+            self._fail(error)
+
+    def release(self, commit: bool) -> None:
+        assert self._pending
+        self._pending.allow(commit)
+        self.held_step = None
+        if not commit:
+            pending, self._pending = self._pending, None
+            with suppress(CheckpointError):
+                pending.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        try:
+            pending.wait()
+        except CheckpointError as error:
+            self._fail(error)
+        else:
+            self._committed()
+
+    def save(self, extra: dict[str, Any]) -> None:
+        """Returns once it is committed."""
+        self.wait()
+        self._trainer.save(self._folder, extra, self._options.keep_saves)
+        self._committed()
+
+    def close(self) -> None:
+        """After an error on any rank, so not collective. The save under way is still worth having."""
+        if self._pending:
+            self._pending.close(_FAILURE_WAIT_SECONDS)
+
+    def remove_replaced(self) -> None:
+        """Once this run has written something. Left in place, they are what a later --resume would continue."""
+
+        def remove() -> None:
+            for save in filter(Path.exists, self._to_replace):
+                with writing(save):
+                    remove_save(save)
+
+        if self._to_replace:
+            on_first_rank(remove)
+            self._to_replace = ()
+
+    def _committed(self) -> None:
+        self.last = on_first_rank(lambda: saves_in(self._folder)[-1])
+        self.remove_replaced()
+
+    def _fail(self, error: CheckpointError) -> None:
+        if self._options.save_every:
+            raise error
+        self.failures.append(str(error))
