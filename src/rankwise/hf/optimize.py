@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from rankwise.errors import InputError
+from rankwise.hf.adapters import alias_targeted_parameters
 from rankwise.hf.attention import use_attention
 from rankwise.hf.experts import convert_experts
 from rankwise.hf.models import HF_LAYERS
@@ -23,4 +24,5 @@ def optimize(model: Model) -> Model:
     convert(model, HF_LAYERS)
     convert_experts(model)
     use_attention(model)
+    alias_targeted_parameters(model)
     return model
