@@ -144,6 +144,8 @@ class _Trace(_compat.TorchDispatchMode):
         kwargs, name, call = kwargs or {}, tokenwise.name_of(operator), self._current
         if name in ("mm", "addmm", "bmm"):
             result = args[-1].new_zeros((*args[-2].shape[:-1], args[-1].shape[-1]))
+        elif _compat.is_mutating(operator) and isinstance(args[0], Tensor) and 0 in args[0].stride():
+            result = args[0]  # a weight, whose elements all share one address here
         else:
             result = operator(*args, **kwargs)
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)
