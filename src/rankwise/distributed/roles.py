@@ -7,16 +7,17 @@ from rankwise.distributed.group import Group
 from rankwise.errors import InputError
 from rankwise.layout import Layout
 
-AXES = ("tp", "ep", "dp", "pp")
+AXES = ("tp", "cp", "ep", "dp", "pp")
 
 ROLE_AXES = {
     "data": ("ep", "dp"),
     "tokens": ("ep", "dp"),
-    "gradient": ("ep", "dp"),
-    "expert_gradient": ("dp",),
-    "same_batch": ("tp", "pp"),
+    "gradient": ("cp", "ep", "dp"),
+    "expert_gradient": ("cp", "dp"),
+    "same_batch": ("tp", "cp", "pp"),
     "tensor": ("tp",),
     "expert": ("ep",),
+    "context": ("cp",),
     "pipeline": ("pp",),
 }
 
@@ -26,12 +27,13 @@ class Roles(NamedTuple):
 
     Attributes:
         data: take different rows of the global batch.
-        tokens: compute on different tokens, so token counts and losses add up over them.
+        tokens: hold different tokens, so token counts and losses add up over them.
         gradient: hold the same parameters. ZeRO shards over them, and by default they reduce every gradient.
         expert_gradient: hold the same experts, and take the place of `gradient` for those.
         same_batch: must be given the same rows.
         tensor: hold the parts of one layer.
         expert: hold different experts of one layer, and exchange tokens.
+        context: compute on different parts of the same rows. Each has the whole loss, and counts 1 / cp of it.
         pipeline: hold the stages of one model.
         world: all ranks.
     """
@@ -43,8 +45,14 @@ class Roles(NamedTuple):
     same_batch: Group
     tensor: Group
     expert: Group
+    context: Group
     pipeline: Group
     world: Group
+
+    @property
+    def is_first_of_output(self) -> bool:
+        """Whether this is the first of the tp and cp peers, which all get the same output from the model."""
+        return self.tensor.rank == self.context.rank == 0
 
     @property
     def wait_seconds(self) -> float:

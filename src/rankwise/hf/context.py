@@ -26,11 +26,15 @@ def split_context(model: nn.Module, blocks: str | None, group: Group) -> Context
     """For a whole model that takes token ids. `blocks` is `Plan.blocks`."""
     core, kind = unwrapped(model), type(model).__name__
     if blocks is None:
-        raise UnsupportedError(f"cp={group.size} found no list of blocks in {kind}. Name it with plan=Plan(blocks=...).")
+        raise UnsupportedError(
+            f"cp={group.size} found no list of blocks in {kind}. Name it with plan=Plan(blocks=...)."
+        )
     if is_transformers_model(core) and core.config.is_encoder_decoder:
         raise UnsupportedError(f"cp={group.size} cannot split {kind}, an encoder-decoder. Use tp or dp instead.")
     family = _Transformers()
-    return ContextParallel(model, trace_model(core, list(model.get_submodule(blocks).children()), family), group, family)
+    return ContextParallel(
+        model, trace_model(core, list(model.get_submodule(blocks).children()), family), group, family
+    )
 
 
 class _Transformers:

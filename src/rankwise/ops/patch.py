@@ -40,6 +40,8 @@ class Level(IntEnum):
     """Bypasses the two levels below while a plan is checked."""
     RECOMPUTE = auto()
     """Activation checkpointing, which must repeat the collectives below it."""
+    CONTEXT = auto()
+    """Cuts or gathers a module's tokens. It is outside RECOMPUTE, which then keeps only this rank's."""
     OTHER_STAGE = auto()
     """Refuses to run a block that another pipeline rank holds."""
     ZERO = auto()

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.distributed.roles import axis_sizes
+from rankwise.hf.context import split_context
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.models import HF_LAYERS, block_count, embedding_shape, head_shape
+from rankwise.hf.optimize import optimize
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
@@ -63,20 +65,22 @@ def estimate(
 ) -> list[RankMemory]:
     """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Splits `model`."""
     settings.check()
-    tp, ep, expert_dp, pp = itemgetter("tp", "ep", "dp", "pp")(axis_sizes(layout))
-    dp = ep * expert_dp
+    tp, cp, ep, dp, pp = itemgetter("tp", "cp", "ep", "dp", "pp")(axis_sizes(layout))
     plan = complete_plan(model, None, tp, pp, settings.recompute)
     experts = expert_layers(model, ep)
+    # An upper bound: if any module needs whole rows, all count as if they did.
+    is_split = cp > 1 and not split_context(optimize(model), plan.blocks, Group.dry_run(0, cp)).gathered
     split_model(model, plan, Group.dry_run(0, tp), HF_LAYERS)
     blocks = list(model.get_submodule(plan.blocks)) if plan.blocks is not None else []
 
     dtype = settings.compute_dtype or torch.float32
-    rows = math.ceil(sequences / dp / settings.microbatches)
+    rows = math.ceil(sequences / (ep * dp) / settings.microbatches) / (cp if is_split else 1)
     block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
     # After the activations are measured: under even routing, a rank's experts get as many tokens as it sends.
-    group_sizes = dict.fromkeys(split_experts(model, experts, Group.dry_run(0, ep), [0] * ep), expert_dp)
+    group_sizes = dict.fromkeys(split_experts(model, experts, Group.dry_run(0, ep), [0] * ep), cp * dp)
+    replicas = cp * ep * dp
     vocabulary, width = head_shape(model)
-    tokens = min(rows * length, _TOKENS_FOR_FULL_CHUNKS)
+    tokens = min(math.ceil(rows * length), _TOKENS_FOR_FULL_CHUNKS)
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
@@ -89,7 +93,7 @@ def estimate(
             model,
             part.parameters,
             held,
-            dp,
+            replicas,
             settings.zero,
             BUCKET_MB,
             settings.compute_dtype,
@@ -98,7 +102,7 @@ def estimate(
             group_sizes,
         )
         elements = sum(
-            model.get_parameter(name).numel() / (group_sizes.get(name, dp) if settings.zero else 1)
+            model.get_parameter(name).numel() / (group_sizes.get(name, replicas) if settings.zero else 1)
             for name in part.parameters
             if model.get_parameter(name).requires_grad
         )

@@ -193,8 +193,9 @@ class Objective:
             state.metrics.observe(row, output, batch)
         if plan.loss is not None and microbatch.get("is_empty"):
             _stop_gradients(output)
+        peers = self._roles.context.size
         if plan.loss is None and (loss is None or not self._call.takes_labels):
-            return self._next_token_loss(output, batch, state.weights.of_targets(row))
+            return self._next_token_loss(output, batch, state.weights.of_targets(row) / peers)
         if not isinstance(loss, Tensor) or loss.shape.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise InputError(f"The loss must be a tensor with one element, not {found}. Return its mean.")
@@ -202,7 +203,7 @@ class Objective:
         weights = state.weights.of(row, terms)
         if plan.loss is None and plan.auxiliary_loss and (auxiliary := plan.auxiliary_loss(output)) is not None:
             terms, weights = [*terms, Term(TermKind.UNKNOWN, auxiliary)], [*weights, state.weights.of_targets(row)]
-        return weighted_sum(terms, weights)
+        return weighted_sum(terms, weights if peers == 1 else [weight / peers for weight in weights])
 
     def _next_token_loss(self, output: Any, batch: Batch, weight: Tensor) -> Tensor:
         """For a model that returns only logits."""
@@ -235,7 +236,7 @@ class Objective:
         # All ranks judge rank 0's sizes, so that they decide alike even if peers were given different batches.
         is_first = self._roles.world.rank == 0
         tables = [
-            weights.observed * (self._roles.tensor.rank == 0),
+            weights.observed * self._roles.is_first_of_output,
             weights.sizes * is_first,
             weights.counts * is_first,
         ]

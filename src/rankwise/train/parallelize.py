@@ -17,6 +17,7 @@ from rankwise.distributed.agreement import on_all_ranks, require_same
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
+from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.export import refuse_partial_saves
@@ -56,11 +57,11 @@ def parallelize(
     bucket_mb: float = BUCKET_MB,
     audit_every: int | None = None,
 ) -> Trainer:
-    """Split `model`, in place, over the mesh's tp, ep, dp and pp axes. Every rank must call this.
+    """Split `model`, in place, over the mesh's tp, cp, ep, dp and pp axes. Every rank must call this.
 
     Args:
         optimizer: makes the optimizer, or a list of them, from the parameters that this rank holds.
-        zero: the ZeRO stage over dp, 0 to 3.
+        zero: the ZeRO stage over the cp, ep and dp ranks, 0 to 3.
         schedule: the pipeline's, by name or as a `Schedule`.
         microbatches: into how many parts each step's batch is cut. At pp=1 this is gradient accumulation.
         clip: the largest global gradient norm.
@@ -88,10 +89,13 @@ def parallelize(
     adapter = Adapter(model, files) if has_adapter(model) else None
     plain = PlainModel(model)
 
-    # 2. Kernels, expert and tensor parallelism, pipeline stages, then checkpointing of the blocks that are left.
+    # 2. Kernels; context, expert and tensor parallelism; pipeline stages; then checkpointing of the blocks left.
     optimize(model)
+    context = split_context(model, plan.blocks, roles.context) if roles.context.size > 1 else None
     expert_shards = split_experts(model, experts, roles.expert, mesh.hosts_of(roles.expert))
     split = split_model(model, plan, tp, HF_LAYERS, checkable=True)
+    if context:
+        split.token_loss.cross_entropy = context.cross_entropy
     shards = split.shards | {name: shard.cut(split.shards[name]) for name, shard in expert_shards.items()}
     pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world)
     for block in pipeline.blocks if recompute else ():
@@ -132,6 +136,7 @@ def parallelize(
     trainer = Trainer(
         model, mesh, settings, pipeline, local_optimizer, objective, split, engine, sharded_state, adapter, verifier
     )
+    trainer.context = context
     trainer.scheduler = scheduler(local_optimizer) if scheduler else None
     if isinstance(trainer.scheduler, ReduceLROnPlateau):
         raise InputError(

@@ -6,7 +6,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from rankwise.distributed.rng import RNGTracker
 from rankwise.hf.adapters import Adapter
 from rankwise.hf.export import export
 from rankwise.module_state import evaluating, preserved, read_extra_state, snapshot
+from rankwise.parallel.context import ContextParallel
 from rankwise.parallel.data import SkipCounter, ZeroEngine, clip_gradients, sum_of_squares
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
@@ -74,6 +75,7 @@ class Trainer:
     _sharded_state: ShardedState
     _adapter: Adapter | None
     _verifier: Verifier
+    context: ContextParallel | None = None
     scheduler: LRScheduler | None = None
     steps: int = 0
 
@@ -116,7 +118,7 @@ class Trainer:
     def _compute_gradients(self, batch: Batch) -> StepResult:
         """Run all microbatches, and leave the global batch's gradient on this rank's shards."""
         restore_buffers, forward = snapshot(self._stateful), partial(self._forward, seeded=True)
-        with self._rng.active(), self._direct_calls.suspended():
+        with self._rng.active(), self._running():
             loss, tokens = self._objective.run(batch, self._forward_backward, forward, restore_buffers)
         with self._roles.pipeline.waiting():
             self._ties.sum_gradients()
@@ -125,6 +127,12 @@ class Trainer:
             return result
         restore_buffers()  # running statistics would otherwise stay NaN
         return replace(result, skipped=True)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Surrounds the trainer's own calls of the model."""
+        with self._direct_calls.suspended(), self.context.splitting() if self.context else nullcontext():
+            yield
 
     def _forward_backward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss) -> Tensor:
         self._engine.zero_grad()
@@ -165,10 +173,10 @@ class Trainer:
         """
         self._broadcast_buffers()
         sums = MetricSums(metrics) if metrics else None
-        with evaluating(self.model), self._direct_calls.suspended():
+        with evaluating(self.model), self._running():
             loss, tokens = self._objective.run(batch, self._forward, self._forward, snapshot(self._stateful), sums)
         result = self._reduce_totals(batch, loss, tokens, [])
-        has_output = self._roles.tensor.rank == 0 and self.pipeline.stages[-1].rank == self._roles.pipeline.rank
+        has_output = self._roles.is_first_of_output and self.pipeline.stages[-1].rank == self._roles.pipeline.rank
         return replace(result, metrics=sums.totals(has_output)) if sums else result
 
     def probe(self, batch: Batch) -> StepResult:

@@ -33,7 +33,7 @@ class _Head:
         self._was_called = False
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
+    def deferred(self, loss: Callable[..., Tensor]) -> Iterator[None]:
         module = self._module
         # A forward that was replaced since must run. Backward hooks need the real output, as it leaves the module.
         if patch.is_overridden(module) or _compat.has_backward_hooks(module):
@@ -43,7 +43,7 @@ class _Head:
         fusable = self._weight_stays and is_linear and Level.TP_PARAMETERS not in patch.levels(module)
         local = patch.forward_below(module, Level.TP_COLLECTIVES)
         self._was_called = False
-        with patch.wrapped(module, Level.FUSED_LOSS, partial(self._pending_forward, local, fusable)):
+        with patch.wrapped(module, Level.FUSED_LOSS, partial(self._pending_forward, local, fusable, loss)):
             yield
         if self.vocabulary.group.size > 1 and not self._was_called:
             raise UnsupportedError(
@@ -51,7 +51,9 @@ class _Head:
                 "Call the head, or leave it and any embedding tied to it out of Plan.tp."
             )
 
-    def _pending_forward(self, local: Forward, fusable: bool, _inner: Forward, input: Tensor) -> Tensor:
+    def _pending_forward(
+        self, local: Forward, fusable: bool, loss: Callable[..., Tensor], _inner: Forward, input: Tensor
+    ) -> Tensor:
         self._was_called, group = True, self.vocabulary.group
         hidden = copy_to_tp_region(input, group) if group.size > 1 else input
         # A placeholder can be neither traced nor recomputed, and a checkpoint would do the second.
@@ -62,7 +64,7 @@ class _Head:
         if fusable and is_plain(hidden, self._module.weight):
             trained = tuple(weight for weight in self._module.parameters() if weight.requires_grad)
             hidden = hidden.clone()  # the model may change it in place before the matmul runs
-            call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast)
+            call = HeadCall(hidden, trained, torch.is_grad_enabled(), autocast, loss)
             weight, bias = self._module.weight, self._module.bias
             dtype = autocast if autocast and weight.dtype != torch.float64 else weight.dtype
             description = Logits(hidden.to(dtype), self.vocabulary, weight, None if bias is None else bias.to(dtype))
@@ -70,7 +72,7 @@ class _Head:
             def finish(source: Tensor) -> Tensor:
                 return self._gathered(local(source))
         else:
-            call = HeadCall(local(hidden), (), torch.is_grad_enabled(), autocast)
+            call = HeadCall(local(hidden), (), torch.is_grad_enabled(), autocast, loss)
             description = Logits(call.source, self.vocabulary)
             # A copy, because the model may change its logits in place after taking their loss.
             finish = self._gathered if group.size > 1 else torch.clone  # type: ignore[assignment]
@@ -103,10 +105,12 @@ class TokenLoss:
     def __init__(self, model: nn.Module, plan: Plan, vocabulary_group: Group, kinds: LayerKinds) -> None:
         self._head = _find_head(model, plan, vocabulary_group, kinds)
         self._auxiliary_loss = plan.auxiliary_loss
+        self.cross_entropy: Callable[..., Tensor] = cross_entropy
+        """Context parallelism replaces it with one that divides the tokens among ranks."""
 
     def deferring_head(self) -> AbstractContextManager[None]:
         """Meanwhile the head returns `PendingLogits`, so that a cross-entropy of them is fused with it."""
-        return self._head.deferred() if self._head else nullcontext()
+        return self._head.deferred(self.cross_entropy) if self._head else nullcontext()
 
     def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
         with self.deferring_head():
@@ -126,7 +130,7 @@ class TokenLoss:
             )
         description, mean = self._describe(logits), self._auxiliary(output)
         extra = torch.zeros((), device=targets.device) if mean is None else mean.float() * (targets != IGNORED).sum()
-        return cross_entropy(description, targets, extra, scale)
+        return self.cross_entropy(description, targets, extra, scale)
 
     def _describe(self, logits: Tensor) -> Logits:
         if isinstance(logits, PendingLogits):

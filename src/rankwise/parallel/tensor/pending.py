@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise._compat import tree_map_only
-from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
+from rankwise.ops.cross_entropy import IGNORED, Logits
 from rankwise.parallel.tensor.mappings import Transform
 
 _ELEMENTWISE = frozenset({"mul", "rmul", "div", "truediv", "tanh", "float", "to", "contiguous"})
@@ -34,6 +34,7 @@ class HeadCall:
     parameters: tuple[Tensor, ...]
     grad_enabled: bool
     autocast: torch.dtype | None
+    cross_entropy: Callable[..., Tensor]
 
     @contextmanager
     def modes(self) -> Iterator[None]:
@@ -167,12 +168,12 @@ class PendingLogits(_Pending):
         count = (target != IGNORED).sum() if reduction == "mean" else zero + 1
 
         def scaled(scale: Tensor) -> Tensor:
-            return cross_entropy(description, target, zero, scale / count.clamp(min=1))
+            return call.cross_entropy(description, target, zero, scale / count.clamp(min=1))
 
         @cache
         @call.modes()
         def value() -> Tensor:
-            total = cross_entropy(description, target, zero, 1.0, may_defer=False)
+            total = call.cross_entropy(description, target, zero, 1.0, may_defer=False)
             return (total / count.clamp(min=1)).where(count > 0, torch.nan)
 
         loss = PendingLoss.create(zero, (), call, lambda source: step(before(source)), lambda: value().clone())
