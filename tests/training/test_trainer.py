@@ -218,7 +218,7 @@ def refusals():
     refused("microbatches=0", microbatches=dist.get_rank())
     refused("zero is 0 on rank 0 and 1 on rank 1", zero=dist.get_rank())
     refused("model.layers.1", model=partial(tiny_model, layers=1 + dist.get_rank()))
-    refused("tp, dp and pp", layout=dict(data=2))
+    refused("dp and pp alone", layout=dict(data=2))
     refused("meta device", model=lambda: tiny_model().to("meta"))
     refused("LBFGS.*zero=0", layout=dict(tp=2), optimizer=torch.optim.LBFGS)
     refused("function of the parameters", optimizer=SGD(regressor().parameters()))
