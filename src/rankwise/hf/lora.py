@@ -16,6 +16,7 @@ from torch import nn
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
+from rankwise.hf.dtypes import pretrained_dtypes
 from rankwise.hf.loading import ADAPTER_FILE, absolute_name, base_of, find_file, open_model
 from rankwise.hf.merging import merged_copy
 from rankwise.hf.models import embedding_shape
@@ -111,6 +112,16 @@ def load_adapter(model: Any, weights: TensorFiles | None, name: str | Path) -> O
     if wrong := [*unfilled, *result.unexpected_keys]:
         raise InputError(f"The adapter {name} does not fit its base model, first at {wrong[0]}. Use a whole adapter.")
     return model, weights
+
+
+def stored_in_bf16(model: nn.Module, weights: TensorFiles) -> list[nn.Parameter]:
+    """The parameters that lose nothing in bf16. Frozen and cast to it, they need no fp32 master."""
+    dtypes = pretrained_dtypes(model, torch.bfloat16, dict(model.named_parameters()))
+    return [
+        model.get_parameter(name)
+        for name, dtype in dtypes.items()
+        if dtype == torch.bfloat16 and all(part.mapped().dtype == dtype for part in weights.tensors[name].parts)
+    ]
 
 
 def open_for_inference(name: str | Path) -> Opened:

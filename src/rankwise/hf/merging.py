@@ -3,10 +3,8 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rankwise import _compat
@@ -14,7 +12,6 @@ from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, meta_copy
 from rankwise.hf.model_files import TrainedWeights
 from rankwise.hf.models import PEFT_PREFIX, base_model
-from rankwise.shards import Shard
 
 
 def merged_copy(model: Any, values: Mapping[str, Tensor]) -> Any:
@@ -34,7 +31,7 @@ class MergedWeights(TrainedWeights):
             raise InputError("merge=True needs a model from get_peft_model() whose adapter PEFT can merge, as LoRA.")
         self._adapter, self._trained, self.shares = adapter, trained, trained.shares
         self.model = merged_copy(adapter.meta_model, {})
-        self._meta, self._unmerged = self.model.state_dict(), adapter.meta_model.state_dict()
+        self._meta = self.model.state_dict()
         wrappers = [
             f"{path}."
             for path, module in adapter.meta_model.named_modules()
@@ -60,16 +57,11 @@ class MergedWeights(TrainedWeights):
         gathered = self._trained.gather(dict.fromkeys(source for each in sources.values() for source in each))
         if not gathered:
             return {}
-        values = {key: self._unrounded(key, gathered.pop(key)) for key in list(gathered)}
+        values = {key: _widened(gathered.pop(key)) for key in list(gathered)}
         merged = merged_copy(self._adapter.meta_model, values).state_dict()
         return {key: merged[key] for key in sources}
 
-    def _unrounded(self, key: str, held: Tensor) -> Tensor:
-        """Under bf16 a frozen weight has no fp32 master, but its file still has every digit."""
-        name, dtype = self._trained.names[key], self._unmerged[key].dtype
-        if held.dtype != dtype and name in self._adapter.files.tensors:
-            with suppress(OSError):  # The files may be gone by now.
-                self._adapter.files.read(name, Shard.whole(held.shape), stored := torch.empty_like(held, dtype=dtype))
-                if torch.equal(stored.to(held.dtype), held):
-                    return stored
-        return held.to(dtype)
+
+def _widened(tensor: Tensor) -> Tensor:
+    """So that the sum is rounded once, to the export's dtype."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor

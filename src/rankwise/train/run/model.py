@@ -55,10 +55,15 @@ def open_trained_model(options: Options) -> tuple[nn.Module, TensorFiles | None,
     base = base_of(options.model)
     model, weights = open_model(base or options.model, options.random_weights)
     identity = ModelIdentity.of(model, weights)
+    if not options.lora:
+        return model, weights, identity
+    narrow = lora.stored_in_bf16(model, weights) if weights and options.precision == "bf16" else []
     if base:
-        return *lora.load_adapter(model, weights, options.model), identity
-    if options.lora:
-        return *lora.attach(model, weights, _adapter_config(options, model), options.seed), identity
+        model, weights = lora.load_adapter(model, weights, options.model)
+    else:
+        model, weights = lora.attach(model, weights, _adapter_config(options, model), options.seed)
+    for weight in (weight for weight in narrow if not weight.requires_grad and weight.is_meta):
+        weight.data = weight.data.bfloat16()
     return model, weights, identity
 
 
