@@ -7,11 +7,15 @@ HERE := PYTHONPATH=src:. HF_HUB_OFFLINE=1 $(PYTHON)
 
 .PHONY: demo lint test frameworks-check bench gpu-check
 
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_QUESTION := --chat --prompt "What is rankwise?" --max-new-tokens 32
+
 demo: $(VENV)/.ready
-	$(BIN)/python examples/write_demo_data.py runs/demo
-	$(BIN)/rankwise train --model distilbert/distilgpt2 --data runs/demo/train.txt --dp 2 --batch 4 --seq 128 \
-		--steps 30 --lr 1e-4 --eval-data runs/demo/held-out.txt --eval-batches 4 \
-		--out runs/demo/model --log runs/demo/steps.jsonl --overwrite
+	$(BIN)/python examples/write_demo_data.py runs/demo/chats.jsonl
+	$(BIN)/rankwise generate --model $(DEMO_MODEL) $(DEMO_QUESTION)
+	$(BIN)/rankwise train --model $(DEMO_MODEL) --data runs/demo/chats.jsonl --lora 16 --epochs 4 --batch 2 --seq 128 \
+		--lr 1e-3 --out runs/demo/tuned --overwrite
+	$(BIN)/rankwise generate --model runs/demo/tuned $(DEMO_QUESTION)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -32,6 +32,7 @@ PARTS = {
         "dry_run",
         "scaling",
     ],
+    "chat": ["chat"],
     "chart": ["chart"],
 }
 

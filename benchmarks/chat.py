@@ -2,7 +2,7 @@
 
 Both use every core, the same schedule, about the same tokens a step, and bf16 only where the processor has it. TRL runs
 both grouped by length and packed, and the speed-up is over the quicker. Neither has its data cached. Memory is the
-highest sum of PSS over a command's processes. The held-out loss is measured here, by plain transformers, on the replies.
+highest sum of PSS over a command's processes. The held-out loss is plain transformers', on the replies.
 """
 
 import argparse
