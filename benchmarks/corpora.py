@@ -2,6 +2,7 @@
 
 import json
 import sysconfig
+from itertools import cycle
 from pathlib import Path
 
 
@@ -25,4 +26,16 @@ def write_corpus(path, megabytes):
                 file.writelines(json.dumps({"text": part}) + "\n" for part in text.split("\n\n") if part)
             else:
                 file.write(text)
+    return path
+
+
+def write_chats(path, megabytes):
+    """Conversations of uneven length, whose turns are the paragraphs."""
+    with path.open("w", encoding="utf-8") as file:
+        for text in documents(megabytes):
+            parts = [part for part in text.split("\n\n") if part]
+            while parts:
+                count = 2 + 2 * (len(parts[0]) % 3)
+                turns, parts = zip(cycle(("user", "assistant")), parts[:count]), parts[count:]
+                file.write(json.dumps({"messages": [{"role": role, "content": each} for role, each in turns]}) + "\n")
     return path

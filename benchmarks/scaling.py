@@ -22,13 +22,17 @@ from rich.console import Console
 from rich.table import Table
 from tokenizers import ByteLevelBPETokenizer
 
-from benchmarks.corpora import documents, write_corpus
+from benchmarks.corpora import documents, write_chats, write_corpus
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.cli import app, train_display  # noqa: F401  (what `train` imports)
 from rankwise.distributed import launch
 
 VOCABULARY = 1024
 STEPS = 2000
+CHAT_TEMPLATE = (
+    "{% for each in messages %}{{ each.role }}: {{ each.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 def save_model(folder, width, layers):
@@ -38,12 +42,13 @@ def save_model(folder, width, layers):
     )  # fmt: skip
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     engine = ByteLevelBPETokenizer()
-    engine.train_from_iterator(documents(0.1), VOCABULARY, show_progress=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=engine._tokenizer).save_pretrained(folder)
+    engine.train_from_iterator(documents(0.1), VOCABULARY, special_tokens=["<end>"], show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=engine._tokenizer, chat_template=CHAT_TEMPLATE)
+    tokenizer.save_pretrained(folder)
 
 
-def train(flags, *, model="small", data="small.txt", steps=1):
-    words = f"train --model {model} --data {data} --steps {steps} --batch 2 --seq 16 --device cpu --log log {flags}"
+def train(flags, *, model="small", data="small.txt", steps=1, seq=16):
+    words = f"train --model {model} --data {data} --steps {steps} --batch 2 --seq {seq} --device cpu --log log {flags}"
     with open(os.devnull, "w") as sys.stdout:
         sys.exit(app.run(words.split()))
 
@@ -83,6 +88,9 @@ def pairs_of_jobs(flags):
     keep = f"{flags} --save-every 2 --out out --overwrite"
     return {
         "corpus: 4, 40 MB": [partial(train, flags, data=write_corpus(Path(f"{n}.txt"), n)) for n in (4, 40)],
+        "corpus of chats: 4, 40 MB": [
+            partial(train, flags, seq=512, data=write_chats(Path(f"{n}.jsonl"), n)) for n in (4, 40)
+        ],
         "parameters: 9, 85 M": [partial(train, keep, model=f"{n}-layers", steps=2) for n in (1, 10)],
         "groups: 4, 40": [partial(launch.run, use_groups, count, ranks=2) for count in (4, 40)],
         f"steps: {STEPS // 10}, {STEPS}": [partial(train, flags, steps=steps) for steps in (STEPS // 10, STEPS)],

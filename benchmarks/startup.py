@@ -26,7 +26,7 @@ BATCH, SEQ = 2, 64
 
 
 def ours(model, data):
-    flags = f"--dp 2 --batch {BATCH} --seq {SEQ} --steps 1 --device cpu --log /dev/stdout"
+    flags = f"--dp 2 --batch {BATCH} --seq {SEQ} --packing stream --steps 1 --device cpu --log /dev/stdout"
     return ["-m", "rankwise", "train", "--model", model, "--data", data, *flags.split()]
 
 

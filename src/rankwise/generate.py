@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.data.chat import ChatTemplate
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
-from rankwise.hf.generation import default_to_eos_padding, generate_tokens, text_streamer
+from rankwise.hf.generation import also_stop_at, default_to_eos_padding, generate_tokens, text_streamer
 from rankwise.hf.loading import base_of, build_model, open_tokenizer
 from rankwise.hf.lora import open_for_inference
 from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
@@ -67,6 +68,8 @@ class Generation:
             _require_fit(meta_model, ids)
         model, weights = open_for_inference(name)
         _require_fit(model, ids)
+        if request.chat:
+            also_stop_at(model, tokenizer, ChatTemplate(tokenizer).stop_token)
         return cls(model, weights, tokenizer, ids, request)
 
     @explaining_out_of_memory()

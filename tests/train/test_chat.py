@@ -65,6 +65,13 @@ def test_turns_of_the_prompt_and_those_of_weight_0_are_not_trained():
     assert tokenizer.decode([each for each in labels if each >= 0]) == "two<|im_end|>"
 
 
+def test_a_template_may_take_arguments_only_as_a_string():
+    tokenizer = chat_tokenizer("gpt-oss")
+    wanted = found(tokenizer, Chat(TOOL_CHATS[0], {}))
+    tokenizer.chat_template = tokenizer.chat_template.replace("f.arguments | tojson", "'' + f.arguments")
+    assert found(tokenizer, Chat(TOOL_CHATS[0], {})) == wanted
+
+
 def test_a_template_sees_the_day_that_the_run_began():
     tokenizer = chat_tokenizer()
     tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tokenizer.chat_template

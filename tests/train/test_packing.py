@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rankwise.data import packing
 from rankwise.data.batches import Dataset, Sequences, Source
@@ -122,6 +122,7 @@ def test_training_equals_that_on_each_example_alone(folder, chats, layout):
     assert lines[-1]["eval_loss"] == pytest.approx(loss_of_each_alone(model)[0].item(), 1e-5)
     assert_same_weights(weights("out"), model.state_dict())
     assert AutoTokenizer.from_pretrained("out").chat_template == template("gemma3")
+    assert chat_tokenizer().convert_tokens_to_ids("</turn>") in GenerationConfig.from_pretrained("out").eos_token_id
 
 
 def test_a_mixed_run_resumes_exactly_and_can_take_more_epochs(folder, chats, capfd):

@@ -5,11 +5,12 @@ content begins to agree with the real one again. Only the template's own text fo
 token that ends the turn is in that. So nothing that a message says or quotes can move a span.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rankwise.data.rows import Chat, Message, encodable
@@ -20,12 +21,12 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, today: date) -> None:
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
         """`today` is the date that the template sees, so that a run resumed on a later day has the same tokens."""
         self._tokenizer = tokenizer
         given = tokenizer.chat_template or {}
         self.sources = {
-            name: _TODAY.sub(lambda call: repr(today.strftime(call[2])), source)
+            name: _TODAY.sub(lambda call: repr((today or date.today()).strftime(call[2])), source)
             for name, source in ({"default": given} if isinstance(given, str) else given).items()
         }
 
@@ -34,7 +35,11 @@ class ChatTemplate:
         text, last = self._render(chat), len(chat.messages) - 1
         if chat.messages[last]["role"] != "assistant":
             return text, ""
-        if self._stop and text.rstrip().endswith(self._stop) and self._stop not in chat.messages[last]["content"]:
+        if (
+            self.stop_token
+            and text.rstrip().endswith(self.stop_token)
+            and self.stop_token not in chat.messages[last]["content"]
+        ):
             return text, ""
         end = self._content_end(chat, text, last)
         if end is None or any(token.special for token in self._added_in(text[end:])):
@@ -59,12 +64,13 @@ class ChatTemplate:
         source = self.sources.get("tool_use" if "tools" in chat.variables else "default", self.sources.get("default"))
         if source is None:
             raise InputError("this is a conversation, and the model has no chat template. Give one: --chat-template.")
+        apply = partial(self._tokenizer.apply_chat_template, chat_template=source, tokenize=False)
         try:
-            return encodable(
-                self._tokenizer.apply_chat_template(
-                    chat.messages, chat_template=source, tokenize=False, add_generation_prompt=prompt, **chat.variables
-                )
-            )
+            try:
+                return encodable(apply(chat.messages, add_generation_prompt=prompt, **chat.variables))
+            except TypeError:  # DeepSeek's template takes a call's arguments only as a string.
+                messages = [_with_arguments(message, _as_string) for message in chat.messages]
+                return encodable(apply(messages, add_generation_prompt=prompt, **chat.variables))
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the chat template cannot render this conversation: {error}") from None
 
@@ -85,10 +91,10 @@ class ChatTemplate:
 
     def _ending(self, chat: Chat, text: str, turn: int, end: int) -> str:
         """The template's text from `end`, where the turn's content stops, through what ends the turn."""
-        if self._stop and text.startswith(self._stop, end):
-            return self._stop
+        if self.stop_token and text.startswith(self.stop_token, end):
+            return self.stop_token
         between = self._between(chat, text, turn, end)
-        if (ending := self._through_stop(between, self._stop)) or turn == len(chat.messages) - 1:
+        if (ending := self._through_stop(between, self.stop_token)) or turn == len(chat.messages) - 1:
             return ending or between
         # With no special token, it is what the turn ends with when it is the last, or else the next role's marker.
         shorter = chat._replace(messages=chat.messages[: turn + 1])
@@ -114,7 +120,7 @@ class ChatTemplate:
         return self._tokenizer.added_tokens_decoder
 
     @cached_property
-    def _stop(self) -> str | None:
+    def stop_token(self) -> str | None:
         """The token that ends a plain reply in the middle of a conversation."""
         chat = Chat([{"role": role, "content": "a"} for role in ("user", "assistant", "user")], {})
         try:
@@ -157,11 +163,18 @@ def _marked(message: Message) -> Message:
             return value.rstrip() + _SENTINEL + value[len(value.rstrip()) :]
         return value | {_SENTINEL: _SENTINEL} if isinstance(value, dict) else _SENTINEL
 
-    if "tool_calls" not in message:
-        return {"content": mark(message["content"])}
-    calls = [
-        call | {"function": call["function"] | {"arguments": mark(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
     # Some templates refuse a call that has content as well as reasoning.
-    return {"content": message["content"] and mark(message["content"]), "tool_calls": calls}
+    keeps_content = "tool_calls" in message and not message["content"]
+    return _with_arguments(message, mark) | ({} if keeps_content else {"content": mark(message["content"])})
+
+
+def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _as_string(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -31,6 +31,14 @@ def default_to_eos_padding(model: Any, tokenizer: Any) -> None:
         model.generation_config.pad_token_id = tokenizer.eos_token_id
 
 
+def also_stop_at(model: Any, tokenizer: Any, token: str | None) -> None:
+    """A base model's settings do not know the token that ends a turn of the chat template that it was given."""
+    known = model.generation_config.eos_token_id
+    known = known if isinstance(known, list) else [] if known is None else [known]
+    if token and (added := tokenizer.convert_tokens_to_ids(token)) not in known:
+        model.generation_config.eos_token_id = [*known, added]
+
+
 def text_streamer(tokenizer: Any, skip_prompt: bool) -> Any:
     """Prints tokens to standard output as they are generated."""
     from transformers import TextStreamer

@@ -9,10 +9,12 @@ from torch import nn
 
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import TensorFiles
+from rankwise.data.chat import ChatTemplate
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
+from rankwise.hf.generation import also_stop_at
 from rankwise.hf.loading import ModelIdentity, open_processor
 from rankwise.hf.models import HF_LAYERS
 from rankwise.limits import available_memory
@@ -109,6 +111,7 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         steps = options.steps or max(data.training.steps_until(0, sizes.batch, options.epochs or 1), 1)
     processor = open_processor(options.model, tokenizer)
     if options.chat_template:
+        also_stop_at(model, tokenizer, ChatTemplate(tokenizer).stop_token)
         processor.files.pop("chat_template.json", None)  # A processor would prefer it to the tokenizer's.
     return Setup(
         options=options,
