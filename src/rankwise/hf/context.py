@@ -88,8 +88,7 @@ def _around(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Any,
-    /,
+    attention_mask: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
@@ -99,7 +98,7 @@ def _around(
             mask = _rows_of(mask, queries, (len(query), 1, len(queries), key.shape[2]), own == "sdpa" and is_causal)
         return plain(query, key, value, mask, *args, **kwargs)
 
-    return around(layer, attend, query, key, value, mask)
+    return around(layer, attend, query, key, value, attention_mask)
 
 
 def _rows_of(mask: Any, queries: Tensor, shape: tuple[int, ...], is_causal: bool) -> Tensor | None:

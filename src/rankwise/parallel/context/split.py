@@ -137,8 +137,8 @@ class ContextParallel:
             return attend(query, key, value, mask)
         if not query.shape[2] == key.shape[2] == zigzag.local_length:
             raise UnsupportedError(
-                f"{self._names[layer]} has keys from outside the row, as from a cache or prefix tuning, which cp cannot "
-                "split. Use tp, dp or pp instead."
+                f"{self._names[layer]} has keys from outside the row, as from a cache or prefix tuning, which cp "
+                "cannot split. Use tp, dp or pp instead."
             )
         self._attended += 1
         with zigzag.gathered((key, value), dim=2) as (keys, values):

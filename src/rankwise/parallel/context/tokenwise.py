@@ -21,9 +21,9 @@ _RESHAPES = frozenset({"view", "unsafe_view", "reshape", "reshape_alias"})
 # Each of these mixes tokens only if a result loses the token dimension, or an operand has two.
 _KEEPS_TOKENS = frozenset(
     """alias detach clone copy to_copy t transpose permute squeeze unsqueeze expand stack view_as_real view_as_complex
-    fill zero bernoulli uniform normal native_dropout masked_fill where log_sigmoid_forward prelu_kernel embedding
+    fill zero bernoulli uniform normal exponential native_dropout masked_fill where log_sigmoid_forward prelu_kernel
     mm bmm addmm baddbmm mv native_layer_norm native_group_norm fused_rms_norm floor_divide hardtanh leaky_relu
-    hardswish complex polar""".split()  # noqa: SIM905
+    embedding hardswish complex polar""".split()  # noqa: SIM905
 )
 
 

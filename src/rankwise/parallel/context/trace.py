@@ -7,7 +7,7 @@ a convolution that starts as the identity is found as surely as any other.
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -200,14 +200,15 @@ class _Trace(_compat.TorchDispatchMode):
         call, length = self._current, self._length
         has_tokens = all(tokenwise.token_dims(each, length) == [2] for each in (query, key, value))
         fits = has_tokens and query.shape[2] == key.shape[2] == length and call.module is layer
-        if not (fits and (mask is None or (isinstance(mask, Tensor) and mask.shape[2:] == (length, length)))):
-            self._mixers |= {call.module} if call.region else set()
-            return attend(query, key, value, mask)
-        call.attends = True
-        for tensor in (key, value):
-            self._read(tensor, call)
-        key, value = (each.new_zeros((*each.shape[:2], _KEYS, each.shape[3])) for each in (key, value))
-        return attend(query, key, value, query.new_zeros((len(query), 1, length, _KEYS)))
+        if fits and (mask is None or (isinstance(mask, Tensor) and mask.shape[2:] == (length, length))):
+            call.attends = True
+            for tensor in (key, value):
+                self._read(tensor, call)
+            keys, values = (each.new_zeros((*each.shape[:2], _KEYS, each.shape[3])) for each in (key, value))
+            with suppress(RuntimeError):  # another argument, such as a bias, has an entry for each key
+                return attend(query, keys, values, query.new_zeros((len(query), 1, length, _KEYS)))
+        self._mixers |= {call.module} if call.region else set()
+        return attend(query, key, value, mask)
 
     # Modules.
 

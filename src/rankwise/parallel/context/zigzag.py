@@ -13,7 +13,7 @@ from rankwise.distributed.group import Group
 
 
 class Zigzag:
-    """`rows` rows of `length` tokens, each cut into 2 * size equal chunks, of which rank r holds the r-th from each end.
+    """`rows` rows of `length` tokens, each cut into 2 * size equal chunks. Rank r holds the r-th from each end.
 
     That gives all ranks the same causal work. Copies of the last token fill the last chunks, and `gather` drops them.
     """
