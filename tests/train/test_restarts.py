@@ -116,7 +116,7 @@ def test_automatic_saves_are_used_and_then_removed(folder, capfd, monkeypatch):
     before_step(monkeypatch, act)
     monkeypatch.setattr(restarts, "AUTOMATIC_SECONDS", 0)
     monkeypatch.setattr(saves, "write_tensors", write)
-    assert train(f"{SGD} --steps 20 --out out") == 0
+    assert train(f"{SGD} --steps 20 --warmup 0 --out out") == 0
     said = capfd.readouterr()
     assert "Restarting from the save of step" in said.err and "An automatic save failed" in said.out
     assert not (folder / "out/checkpoints").exists()
