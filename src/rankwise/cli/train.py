@@ -45,7 +45,7 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
         with launch.importing():
             from rankwise.cli.train_display import show_dry_run
 
-            show_dry_run(options, job)
+            show_dry_run(options, job, saved)
         return 0
     check_data(options)
     if options.preview:
@@ -116,10 +116,12 @@ def _on_rank(setup: "Setup", attempt: "Attempt") -> int:
     from rankwise.cli.train_display import Display
     from rankwise.distributed.agreement import on_first_rank
     from rankwise.train.run.loop import Run
+    from rankwise.train.run.setup import fit_under_launcher
 
     with ExitStack() as stack, explaining_out_of_memory(_LESS_MEMORY):
         if setup.job:
             on_first_rank(lambda: _lock(setup.options.out, stack))
+            setup = fit_under_launcher(setup)
         run = Run(setup, attempt)
         return _run_and_report(run, Display(run))
 

@@ -12,17 +12,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rankwise.backend.process_group import transport
 from rankwise.cli.train_data import data_settings
 from rankwise.distributed.launch import Job, choose_device
+from rankwise.errors import InputError
 from rankwise.layout.text import ranks_text
 from rankwise.parallel.pipeline.profiling import Report
 from rankwise.tables import format_table
-from rankwise.train.memory import estimate
 from rankwise.train.run.data import sequence_length
+from rankwise.train.run.fitting import estimate_run, flags_text, with_choice
 from rankwise.train.run.loop import Run, StepRecord
 from rankwise.train.run.model import build_trained_model, resolve_defaults
-from rankwise.train.run.optimizer import STATES_A_PARAMETER
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import CHECKPOINTS
-from rankwise.train.run.setup import read_schedule, settings_of
+from rankwise.train.run.resuming import SavedRun
+from rankwise.train.run.setup import fit_locally, read_schedule
 from rankwise.train.run.sizes import Sizes
 
 # Where there is no terminal for a bar, about this many steps get a line.
@@ -102,6 +103,8 @@ class Display:
         yield "optimizer", self._optimizer()
         recompute = ", recompute" if options.recompute else ""
         yield "memory", f"zero {sizes.zero}, {counted(sizes.microbatches, 'microbatch', 'es')}{recompute}"
+        if setup.fitted:
+            yield "fitted", f"chose {flags_text(setup.fitted)}, to fit in memory"
         if options.pp > 1:
             stages = run.trainer.pipeline.stages
             held = (layers_text(stage.blocks for stage in stages if stage.rank == rank) for rank in range(options.pp))
@@ -197,22 +200,24 @@ class Display:
             self._console.print(f"The {kind} and its tokenizer are in {out}.")
 
 
-def show_dry_run(options: Options, job: Job | None) -> None:
+def show_dry_run(options: Options, job: Job | None, saved: SavedRun | None) -> None:
     device = options.device or choose_device()  # GPUs may be planned for where there are none.
     options = resolve_defaults(options, device)
     sizes, model = Sizes.of(options, job, device), build_trained_model(options)
     parameters, seq = sum(weight.numel() for weight in model.parameters()), sequence_length(options, model)
     sizes = sizes.for_length(options, seq, device)
-    memories = estimate(
-        model,
-        sizes.layout,
-        settings_of(options, sizes),
-        sequences=sizes.batch,
-        length=seq,
-        schedule=read_schedule(options),
-        optimizer_states=STATES_A_PARAMETER[options.optimizer],
-        shares_host=sizes.shares_host,
-    )
+    note = None
+    if job is None and (
+        sizes.shares_host or (device == "cuda" and sizes.layout.world_size <= torch.cuda.device_count())
+    ):
+        try:
+            choice = fit_locally(options, sizes, saved, device, model)
+        except InputError as error:  # It may be a plan for another machine.
+            note = f"It would not start on this machine. {error}"
+        else:
+            options, sizes = with_choice(options, sizes, choice)
+            note = f"Chose {flags_text(choice)}, to fit in this machine's memory." if choice else None
+    memories = estimate_run(options, sizes, read_schedule(options))
     rows = [["ranks", "layers", *_PARTS]]
     width = options.tp * sizes.dp
     for position, memory in enumerate(memories):
@@ -228,3 +233,5 @@ def show_dry_run(options: Options, job: Job | None) -> None:
     heading, *lines = format_table(rows, "<<" + ">" * len(_PARTS))
     console.print(heading, style="bold")
     console.print("─" * len(heading), *lines, sep="\n")
+    if note:
+        console.print(f"\n{note}")

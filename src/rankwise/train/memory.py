@@ -129,6 +129,16 @@ def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: i
     return dtype.itemsize * frozen + 4 * parameters * (1 + optimizer_states) + max(4 * parameters, activations)
 
 
+def upper_bound(model: Any, sequences: int, length: int) -> int:
+    """Well above what one rank of the usual models needs for that many `sequences`. Does not run the model."""
+    weights = sum(weight.numel() * (28 if weight.requires_grad else 8) for weight in model.parameters())
+    matrices = (weight.shape for weight in model.parameters() if weight.dim() > 1)
+    # A few copies of each layer's input and output, and attention scores in case they are kept.
+    a_token = 16 * sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in matrices)
+    a_token += block_count(model) * length * embedding_shape(model)[1] // 2
+    return weights + sequences * length * a_token + _WORKSPACE_BYTES
+
+
 def _bytes_per_sequence(
     model: nn.Module, blocks: list[nn.Module], length: int, dtype: torch.dtype
 ) -> tuple[float, float]:

@@ -31,7 +31,8 @@ from rankwise.train.run.outputs import RUN_FILE, check_outputs, continues_in_pla
 from rankwise.train.run.restarts import Attempt
 from rankwise.train.run.resuming import description_to_save, save_to_resume
 from rankwise.train.run.saving import Saves, saves_to_replace
-from rankwise.train.run.setup import Setup, settings_of
+from rankwise.train.run.setup import Setup
+from rankwise.train.run.sizes import settings_of
 from rankwise.train.run.stragglers import Load, StragglerDetector
 from rankwise.train.trainer import StepResult
 

@@ -79,10 +79,12 @@ class SavedRun:
     flags: dict[str, Any]
     model: ModelIdentity | None
     launcher_ranks: int | None
+    layout: str = ""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        progress = read_manifest(path)["progress"]
+        manifest = read_manifest(path)
+        progress = manifest["progress"]
         extra = decode(progress["extra"])
         if not (isinstance(extra, dict) and {"sequences", "recipe"} <= extra.keys()):
             raise InputError(f"{path} was not saved by `rankwise train`. Export it, and give that as --model.")
@@ -90,8 +92,9 @@ class SavedRun:
         # The recipe has the numbers that defaults came to, and for the data only a checksum.
         flags |= {name: value for name, value in extra["recipe"].items() if name != "data"}
         model = ModelIdentity(**extra["model"]) if "model" in extra else None
+        ranks = extra.get("launcher_ranks")
         return cls(
-            path, progress["steps"], extra["sequences"], extra["recipe"], flags, model, extra.get("launcher_ranks")
+            path, progress["steps"], extra["sequences"], extra["recipe"], flags, model, ranks, manifest["layout"]
         )
 
     def complete(self, options: Options, job: Job | None) -> Options:

@@ -1,7 +1,8 @@
 """All that can be opened and checked once, before there are ranks."""
 
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -10,6 +11,7 @@ from torch import nn
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.data.chat import ChatTemplate
+from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
@@ -25,13 +27,14 @@ from rankwise.schedules import KINDS, Schedule
 from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
 from rankwise.train.run.data import DataOpener, RunData, describe, sequence_length, tokenizer_of
+from rankwise.train.run.fitting import Budget, Choice, fit, with_choice
 from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_defaults
 from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
 from rankwise.train.run.reporting import require_installed
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.sizes import Sizes
-from rankwise.train.settings import Settings, complete_plan
+from rankwise.train.run.sizes import Sizes, settings_of
+from rankwise.train.settings import complete_plan
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Setup:
     identity: ModelIdentity
     processor: Any
     data: RunData
+    fitted: Choice
+    """The flags that were chosen so that the run fits in memory."""
 
     @property
     def steps(self) -> int:
@@ -88,21 +93,27 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
     is_local = job is None
     if is_local:
         require_startable(sizes.layout.world_size)
+    fitted = None
+
+    def fit_once(model: nn.Module) -> None:
+        nonlocal options, sizes, fitted
+        if fitted is None:
+            sizes = sizes.for_length(options, sequence_length(options, model), device)
+            fitted = fit_locally(options, sizes, saved, device, model) if is_local else {}
+            options, sizes = with_choice(options, sizes, fitted)
+
     # The config alone is enough to refuse these, before weights are fetched or drawn.
     if options.tp > 1 or options.pp > 1 or options.random_weights:
         meta_model = build_trained_model(options)
         _require_splittable(meta_model, options, sizes, schedule)
-        if is_local and device == "cpu":
-            _require_memory(meta_model, options, sizes)
+        fit_once(meta_model)
     model, weights, identity = open_trained_model(options)
-    if is_local and device == "cpu":
-        _require_memory(model, options, sizes)
+    fit_once(model)
     if saved:
         saved.require_same_model(options, identity)
     elif options.new_phase:
         SavedRun.read(options.new_phase).require_same_state(options, identity)
     seq = sequence_length(options, model)
-    sizes = sizes.for_length(options, seq, device)
     tokenizer = tokenizer_of(options)
     data = DataOpener(options, model, tokenizer, tokenized).open(sizes.batch, saved.recipe["data"] if saved else None)
     if saved:
@@ -127,7 +138,41 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         identity=identity,
         processor=processor,
         data=data,
+        fitted=fitted or {},
     )
+
+
+def fit_locally(options: Options, sizes: Sizes, saved: SavedRun | None, device: str, model: nn.Module) -> Choice:
+    """For ranks that we start. `model` is only measured."""
+    choice = {}
+    if _may_refit(saved, sizes):
+        budget = Budget.of_this_host(device, sizes.layout.world_size, has_all_ranks=True)
+        if options.random_weights and device == "cpu":  # This process will hold them too.
+            budget = replace(budget, nbytes=max(budget.nbytes - sum(each.nbytes for each in model.parameters()), 0))
+        choice = fit(options, sizes, read_schedule(options), device, budget, model)
+    if device == "cpu":
+        _require_memory(model, *with_choice(options, sizes, choice))
+    return choice
+
+
+def fit_under_launcher(setup: Setup) -> Setup:
+    """Collective, since hosts may differ, and all must make one choice."""
+
+    def choose() -> Choice:
+        if not _may_refit(setup.saved, setup.sizes):
+            return {}
+        return fit(setup.options, setup.sizes, setup.schedule, setup.device, budget, setup.model)
+
+    neighbours = gather_from_all(socket.gethostname()).count(socket.gethostname())
+    budget = min(gather_from_all(Budget.of_this_host(setup.device, neighbours, has_all_ranks=False)))
+    choice = on_first_rank(choose)
+    options, sizes = with_choice(setup.options, setup.sizes, choice)
+    return replace(setup, options=options, sizes=sizes, fitted=choice)
+
+
+def _may_refit(saved: SavedRun | None, sizes: Sizes) -> bool:
+    """A run that goes on as it was saved keeps its choice, and so its bits, whatever is free now."""
+    return saved is None or (saved.layout, saved.recipe["batch"]) != (sizes.layout.spec(), sizes.batch)
 
 
 def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
@@ -145,9 +190,8 @@ def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, s
 
 
 def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
-    """Refuse what cannot fit in this host. Linux would grant the memory, and then kill some process."""
+    """Refuse what cannot fit here. For runs that `fit` leaves alone, which Linux would start and then kill."""
     seq = sequence_length(options, model)
-    sizes = sizes.for_length(options, seq, "cpu")
     tokens = sizes.batch // sizes.microbatches * seq
     needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
     memory = available_memory() + sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
@@ -156,11 +200,6 @@ def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
             f"This run needs at least {needed / 1e9:,.1f} GB of memory, and {memory / 1e9:,.1f} GB are available. "
             "Try more --microbatches, --recompute, a shorter --seq or a smaller model. --dry-run shows what each needs."
         )
-
-
-def settings_of(options: Options, sizes: Sizes) -> Settings:
-    clip = options.clip or None
-    return Settings(sizes.zero, sizes.microbatches, clip, options.precision, options.recompute, options.audit_every)
 
 
 def read_schedule(options: Options) -> str | Schedule:

@@ -10,10 +10,11 @@ from rankwise.distributed.launch.resources import usable_cores
 from rankwise.errors import InputError
 from rankwise.layout import Layout
 from rankwise.train.run.options import Options
+from rankwise.train.settings import Settings
 
 _DEFAULT_BATCH = 8
 _MAX_RANKS_ASSUMED_LOCAL = 16
-_MAX_DEFAULT_MICROBATCHES = 1024
+MAX_DEFAULT_MICROBATCHES = 1024
 _MICROBATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 
 
@@ -57,7 +58,12 @@ class Sizes:
         rows = self.batch // self.dp
         most = max(min(_MICROBATCH_TOKENS[device.partition(":")[0]] // seq, rows // self.microbatches), 1)
         count = rows // _largest_divisor(rows, at_most=most)
-        return replace(self, microbatches=count) if count <= _MAX_DEFAULT_MICROBATCHES else self
+        return replace(self, microbatches=count) if count <= MAX_DEFAULT_MICROBATCHES else self
+
+
+def settings_of(options: Options, sizes: Sizes) -> Settings:
+    clip = options.clip or None
+    return Settings(sizes.zero, sizes.microbatches, clip, options.precision, options.recompute, options.audit_every)
 
 
 def _layout(options: Options, job: Job | None, device: str) -> Layout:
