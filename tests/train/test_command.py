@@ -214,7 +214,7 @@ def test_dry_run_needs_neither_weights_nor_data(folder, capsys):
         ("--dry-run --batch 1000000000000", "at most 16,777,216"),
         ("--pp 12 --out new/out", "Use pp of 4 or less"),
         ("--dp 100000", "Cannot start 100000 ranks"),
-        ("--batch 16000000 --seq 64", "needs at least"),
+        ("--batch 16000000 --seq 64 --microbatches 1", "needs at least"),
         ("--log held.txt", "not empty"),
         ("--log data.txt --overwrite", "--log and --data"),
     ],
