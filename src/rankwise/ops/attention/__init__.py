@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from rankwise import _compat
 from rankwise.errors import InputError
 from rankwise.ops.attention.blockwise import blockwise_attention
 from rankwise.ops.attention.cpu import choose_variant, flash_attention
 from rankwise.ops.attention.mask import Mask, causal_mask, document_starts
+from rankwise.ops.eligibility import is_eager, is_readable
 
 __all__ = ["Mask", "attention", "causal_mask", "document_starts"]
 
@@ -41,22 +41,13 @@ def attention(
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         query, key, value = (each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value))
     arguments = query, key, value, mask, scale, softcap or None, sinks, dropout
-    others = [each for each in (sinks, *((mask.start, mask.stop, mask.visible) if mask else ())) if each is not None]
-    if query.dtype == key.dtype == value.dtype and _may_bypass_torch(query, key, value, *others):
+    operands = [each for each in (query, key, value, sinks) if each is not None]
+    is_valid = query.dtype == key.dtype == value.dtype and all(each.numel() for each in operands)
+    if is_valid and is_eager() and is_readable(*operands) and (mask is None or mask.is_cpu):
         torch_can_fuse = not (softcap or dropout) and sinks is None and key.shape[3] == value.shape[3]
         if variant := choose_variant(query.dtype, torch_can_fuse):
             return flash_attention(variant, *arguments)
     return blockwise_attention(*arguments)
-
-
-def _may_bypass_torch(*tensors: Tensor) -> bool:
-    """The kernels read raw memory, which compilers, transforms, dispatch modes and subclasses would not see."""
-    return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or _compat.dispatch_mode_count())
-        and not (_compat.in_functorch_transform() or _compat.in_forward_ad())
-        and all(type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu and each.numel() for each in tensors)
-        and not any(each.is_neg() for each in tensors)
-    )
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, sinks: Tensor | None) -> None:

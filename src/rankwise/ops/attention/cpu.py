@@ -16,6 +16,7 @@ from rankwise.errors import UnsupportedError
 from rankwise.ops.attention.blockwise import unfused_attention
 from rankwise.ops.attention.job import INTEGERS, QUERY_BLOCK, TENSORS, Variant, padded, scratch_bytes
 from rankwise.ops.attention.mask import Mask
+from rankwise.ops.eligibility import has_avx2, loads
 from rankwise.ops.jit import compile_kernel
 from rankwise.ops.threads import has_threads, run_tasks
 
@@ -31,34 +32,26 @@ class _Call(NamedTuple):
 
 def choose_variant(dtype: torch.dtype, torch_can_fuse: bool) -> Variant | None:
     """None where torch's own kernels should run."""
-    features = _features()
-    if dtype not in (torch.float32, torch.bfloat16) or not {"+avx2", "+fma"} <= features:
-        return None
     is_half = dtype == torch.bfloat16
-    if is_half and torch_can_fuse and torch.cpu.get_capabilities().get("amx_bf16"):
+    if not (has_avx2() and loads(_features)) or (is_half and torch_can_fuse and _has_amx()):
         return None
-    variant = Variant(16, is_half and "+avx512bf16" in features) if "+avx512f" in features else Variant(8)
-    return variant if _loads(variant) else None
+    return Variant(16, is_half and "+avx512bf16" in _features()) if "+avx512f" in _features() else Variant(8)
 
 
 @cache
-def _features() -> frozenset[str]:
+def _features() -> list[str]:
     """Those that Numba compiles for."""
-    try:
-        from numba.core.registry import cpu_target
+    from numba import config
+    from numba.core.registry import cpu_target
 
-        return frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
-    except Exception:  # Numba is broken, which the backend survives too
-        return frozenset()
+    if vars(config)["DISABLE_JIT"]:
+        raise UnsupportedError("Numba is switched off.")
+    return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 @cache
-def _loads(variant: Variant) -> bool:
-    try:
-        load_kernel(variant, False)
-    except Exception:  # Numba is switched off
-        return False
-    return True
+def _has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 @cache

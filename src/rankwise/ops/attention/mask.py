@@ -23,6 +23,10 @@ class Mask:
     is_triangle: bool = False
     """Set where query `i` is known to see keys 0 to `i`, which torch's kernels need no mask for."""
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.start.is_cpu and self.stop.is_cpu and (self.visible is None or self.visible.is_cpu)
+
     def dense(self, queries: slice, keys: range) -> Tensor:
         """A block of the boolean mask, as [rows, 1, queries, keys]."""
         index = torch.arange(keys.start, keys.stop, device=self.start.device)
