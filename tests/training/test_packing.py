@@ -1,0 +1,113 @@
+"""A packed row trains as its documents would alone."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rankwise as rw
+from benchmarks.tiny_configs import tiny_model as tiny_architecture
+from rankwise.hf import attention as registration
+from tests.models import VOCABULARY, assert_same_weights, share, tiny_model
+
+LENGTHS = [[5, 1, 9, 3], [18], [2, 13], [7, 7]]
+WIDTH = 18
+
+
+def mixes_neighbours():
+    """Leaks from one document into the next, and its structure does not show it."""
+    model = tiny_model(layers=2)
+    model.model.layers[1].mlp.register_forward_hook(lambda _m, _a, out: out + 0.1 * F.pad(out, (0, 0, 1, 0))[:, :-1])
+    return model
+
+
+MODELS = {
+    "llama": partial(tiny_model, layers=2),
+    "gpt2": partial(tiny_model, "gpt2", layers=2),
+    "window": partial(tiny_model, "gemma2", layers=2, sliding_window=4, attn_implementation="eager"),
+    "convolution": partial(tiny_architecture, "lfm2"),
+    "own attention": partial(tiny_architecture, "gptj"),
+    "hidden leak": mixes_neighbours,
+}
+
+
+def documents():
+    generator = torch.Generator().manual_seed(0)
+    return [[torch.randint(3, VOCABULARY, (size,), generator=generator) for size in row] for row in LENGTHS]
+
+
+def packed(has_mask):
+    def joined(each, fill):
+        rows = [torch.cat([each(ids) for ids in row]) for row in documents()]
+        return torch.stack([F.pad(row, (0, WIDTH - len(row)), value=fill) for row in rows])
+
+    batch = {"input_ids": joined(torch.clone, 0), "labels": joined(torch.clone, -100)}
+    batch["position_ids"] = joined(lambda ids: torch.arange(len(ids)), 0)
+    return batch | ({"attention_mask": joined(torch.ones_like, 0)} if has_mask else {})
+
+
+def train_alone(model, steps):
+    every = [ids for row in documents() for ids in row]
+    optimizer, tokens, losses = torch.optim.SGD(model.parameters(), lr=0.1), sum(len(ids) - 1 for ids in every), []
+    for _ in range(steps):
+        logits = [model(ids[None], use_cache=False).logits[0, :-1] for ids in every]
+        loss = F.cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in every]))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(pytest.approx((loss.item(), tokens), abs=1e-5))
+    return losses, model.state_dict()
+
+
+def train_packed(name, layout, settings):
+    mesh, model, shapes = rw.init(rw.Layout(**{"dp": 1} | layout), device="cpu"), MODELS[name](), set()
+    trainer = rw.parallelize(model, mesh, partial(torch.optim.SGD, lr=0.1), **settings)
+    shares = [share(packed(has_mask), trainer.data_rank, trainer.data_size) for has_mask in (False, True)]
+    assert trainer.verify(shares[1]) < 1e-4
+    model.register_forward_pre_hook(lambda _m, _a, kwargs: shapes.add(kwargs["input_ids"].shape), with_kwargs=True)
+    results = [trainer.step(each) for each in shares]
+    return [(result.loss, result.tokens) for result in results], trainer.full_state_dict(), shapes
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "settings", "stays_packed"),
+    [
+        ("llama", {"dp": 4}, {"zero": 3}, True),  # one rank's row holds a single document
+        ("window", {"tp": 2, "pp": 2}, {"microbatches": 2, "recompute": True}, True),
+        ("gpt2", {}, {}, True),
+        ("own attention", {}, {}, None),
+        ("convolution", {"dp": 2}, {"microbatches": 2}, False),
+        ("hidden leak", {"pp": 2}, {"microbatches": 2}, False),
+    ],
+)
+def test_each_document_gets_its_own_loss(ranks, name, layout, settings, stays_packed):
+    world = torch.tensor([1, *layout.values()]).prod().item()
+    (results, weights, shapes), *_ = ranks.run(world, train_packed, name, layout, settings)
+    wanted, wanted_weights = train_alone(MODELS[name](), 2)
+    assert results == wanted
+    assert_same_weights(weights, wanted_weights)
+    rows = 4 // layout.get("dp", 1) // settings.get("microbatches", 1)
+    assert stays_packed is None or (shapes == {(rows, WIDTH)}) == stays_packed
+
+
+def verify_with_a_wrong_kernel():
+    trainer = rw.parallelize(tiny_model(layers=1), rw.init(rw.Layout(dp=1), device="cpu"), torch.optim.SGD)
+    operator = registration.attention
+    with pytest.MonkeyPatch.context() as patched, pytest.raises(rw.TrainingError, match="does not match one process"):
+        patched.setattr(registration, "attention", lambda *args, **kwargs: 1.1 * operator(*args, **kwargs))
+        trainer.verify(packed(True))
+
+
+def test_the_reference_of_verify_does_not_run_our_attention(ranks):
+    ranks.run(1, verify_with_a_wrong_kernel)
+
+
+def balance():
+    model = tiny_architecture("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    trainer = rw.parallelize(model, rw.init(rw.Layout(dp=2), device="cpu"), torch.optim.SGD)
+    return trainer.verify(share(packed(True), trainer.data_rank, 2))
+
+
+def test_the_balancing_loss_spans_all_documents(ranks):
+    assert max(ranks.run(2, balance)) < 1e-4
