@@ -332,9 +332,6 @@ def collected_outputs() -> dict[str, Any] | None:
     return _active_collector.get()
 
 
-ATTENTION_NAME = "_attn_implementation"
-
-
 def attention_name(config: Any) -> Any:
     return getattr(config, "_attn_implementation_internal", None)
 

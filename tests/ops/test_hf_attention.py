@@ -78,6 +78,10 @@ def test_what_we_do_not_compute_falls_back(inputs, calls):
     assert not calls
 
 
+def test_code_that_branches_on_the_name_sees_its_own():
+    assert_equals_its_own(tiny_architecture("deepseek_v32"))
+
+
 def test_another_attention_function_is_kept(calls, monkeypatch):
     stock = modeling_llama.eager_attention_forward
     monkeypatch.setattr(

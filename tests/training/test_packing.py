@@ -26,8 +26,8 @@ MODELS = {
     "llama": partial(tiny_model, layers=2),
     "gpt2": partial(tiny_model, "gpt2", layers=2),
     "window": partial(tiny_model, "gemma2", layers=2, sliding_window=4, attn_implementation="eager"),
-    "convolution": partial(tiny_architecture, "lfm2"),
-    "own attention": partial(tiny_architecture, "gptj"),
+    "convolution": partial(tiny_architecture, "lfm2", layer_types=["conv", "full_attention"] * 2),
+    "own attention": partial(tiny_architecture, "gpt_neo"),
     "hidden leak": mixes_neighbours,
 }
 
@@ -101,6 +101,16 @@ def verify_with_a_wrong_kernel():
 
 def test_the_reference_of_verify_does_not_run_our_attention(ranks):
     ranks.run(1, verify_with_a_wrong_kernel)
+
+
+def step_with_no_causality():
+    trainer = rw.parallelize(tiny_architecture("cpmant"), rw.init(rw.Layout(dp=1), device="cpu"), torch.optim.SGD)
+    with pytest.raises(rw.UnsupportedError, match="cannot take packed rows"):
+        trainer.step(packed(False))
+
+
+def test_a_model_that_reads_its_padding_is_refused(ranks):
+    ranks.run(1, step_with_no_causality)
 
 
 def balance():

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from rankwise.ops.patch import Level
 AROUND = "_rankwise_around_attention"
 """A layer's attribute that wraps its attention: `around(attend, own name, query, key, value, mask, **options)`."""
 
-_NAMES = {"sdpa": "rankwise_sdpa", "eager": "rankwise_eager"}
 _REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _VERDICTS = "_rankwise_attention_verdicts"
 # Keywords that pass through a model to its attention function, where sdpa and eager attention do not read them.
@@ -35,22 +34,42 @@ _UNUSED = frozenset(
 _LEAST_TOKENS = 32  # for fewer, torch's own call is the quickest
 
 
-def use_attention(model: nn.Module) -> bool:
-    """Patch every transformers model within `model` that allows it. Returns whether any attention layer was."""
+class _Name(str):
+    """Finds our entries in transformers' registries, yet equals the model's own name for code that branches on it."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in (str(self), self.removeprefix("rankwise_"))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+_NAMES = {own: _Name(f"rankwise_{own}") for own in ("sdpa", "eager")}
+
+
+def use_attention(model: nn.Module) -> None:
+    """Patch every transformers model within `model` that allows it."""
     by_config: dict[int, list[nn.Module]] = {}
     for module in model.modules():
-        if _compat.attention_name(vars(module).get("config")) in _NAMES:
-            by_config.setdefault(id(module.config), []).append(module)
+        if _compat.attention_name(_config_of(module)) in _NAMES:
+            by_config.setdefault(id(_config_of(module)), []).append(module)
     for modules in by_config.values():
-        own = _compat.attention_name(modules[0].config)
+        own = _compat.attention_name(_config_of(modules[0]))
         layers = [module for module in modules if _calls_registry(type(module))]
-        if layers and all(map(patch.is_stock, layers)) and all(_ignores_name(type(each), own) for each in modules):
-            _register()
+        if layers and all(patch.is_stock(layer) and _own_function(own, layer) for layer in layers):
             for module in modules:
                 if module in layers or _makes_masks(type(module)):
                     run = _run_layer if module in layers else _run_model
                     patch.wrap(module, Level.ATTENTION, partial(run, module))
-    return bool(attention_layers(model))
+
+
+def _config_of(module: nn.Module) -> Any:
+    """A multimodal model makes its text model's masks."""
+    config = vars(module).get("config")
+    return config if config is None or _calls_registry(type(module)) else getattr(config, "text_config", config)
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:
@@ -76,20 +95,25 @@ def _register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     for own, name in _NAMES.items():
-        AttentionInterface.register(name, partial(_attend, own))
-        AttentionMaskInterface.register(name, partial(make_mask, own))
+        AttentionInterface.register(str(name), partial(_attend, own))
+        AttentionMaskInterface.register(str(name), partial(make_mask, own))
 
 
-# What a class's code does with the name of the attention implementation.
+# What a class's code refers to.
 
 
 @cache
 def _methods(kind: type) -> list[FunctionType]:
-    """Those that run in a forward pass, without the base classes' that only manage the name."""
-    bases = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "transformers.modeling_utils"))]
-    found = [each for base in bases for name, each in vars(base).items() if name != "__init__"]
+    """Those that may run in a forward pass."""
+    skipped = ("torch.", "transformers.modeling_utils", "transformers.generation")
+    bases = [base for base in kind.__mro__ if not base.__module__.startswith(skipped)]
+    found = [each for base in bases for name, each in vars(base).items() if "generat" not in name]
     unwrapped = [inspect.unwrap(each) for each in found if isinstance(each, FunctionType)]
     return [each for each in unwrapped if isinstance(each, FunctionType)]
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @cache
@@ -99,28 +123,16 @@ def _calls_registry(kind: type) -> bool:
 
 @cache
 def _makes_masks(kind: type) -> bool:
-    names = (name for method in _methods(kind) if method.__name__ == "forward" for name in method.__code__.co_names)
+    names = (name for method in _methods(kind) for name in _names(method.__code__))
     return any(name.startswith("create_") and "mask" in name for name in names)
 
 
-@cache
-def _ignores_name(kind: type, own: str) -> bool:
-    """Whether the class would do the same under another name, and we can find the function that it would call."""
-    for code in (method.__code__ for method in _methods(kind)):
-        constants = [each for value in code.co_consts for each in (value if isinstance(value, tuple) else [value])]
-        if _compat.ATTENTION_NAME in code.co_names and own in constants:
-            return False
-        if own == "eager" and _REGISTRY in code.co_names and _EAGER not in code.co_names:
-            return False
-    return True
-
-
-def _own_function(own: str, module: nn.Module) -> Callable[..., Any]:
+def _own_function(own: str, layer: nn.Module) -> Any:
+    """What the layer would call under its own name, or None if that cannot be told."""
+    caller = next(each for each in _methods(type(layer)) if _REGISTRY in each.__code__.co_names)
     if own == "sdpa":
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-        return ALL_ATTENTION_FUNCTIONS[own]
-    return next(each.__globals__[_EAGER] for each in _methods(type(module)) if _EAGER in each.__code__.co_names)
+        return caller.__globals__.get(_REGISTRY, {}).get(own)
+    return caller.__globals__.get(_EAGER) if _EAGER in caller.__code__.co_names else None
 
 
 # The patches. Compiled code keeps the model's own attention, unless the rows need ours.
@@ -148,15 +160,16 @@ def _run_layer(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
 
 def _run_renamed(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    own = _compat.attention_name(module.config)
-    if own not in _NAMES or not _ignores_name(type(module), own):
+    config = _config_of(module)
+    own = _compat.attention_name(config)
+    if own not in _NAMES:  # it is ours already, or the user has chosen another
         return forward(*args, **kwargs)
-    _register()  # a model may have been unpickled
-    _compat.set_attention_name(module.config, _NAMES[own])
+    _register()
+    _compat.set_attention_name(config, _NAMES[own])
     try:
         return forward(*args, **kwargs)
     finally:
-        _compat.set_attention_name(module.config, own)
+        _compat.set_attention_name(config, own)
 
 
 def _attend(own: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.errors import UnsupportedError
 from rankwise.hf.attention import keeps_documents_apart
 from rankwise.hf.attention_masks import Rows
 from rankwise.hf.balancing import balancing_coefficients
@@ -16,7 +17,8 @@ from rankwise.ops.cross_entropy import IGNORED
 Batch = dict[str, Any]
 
 _PROBE_TOKENS = 4  # a document's first tokens are those that a leak changes most
-_TOLERANCE, _HALF_TOLERANCE = 2e-6, 2e-4
+# Relative, in fp32 and in 16 bits. The packed passes have one shape, so they round alike.
+_PACKED_TOLERANCES, _PADDED_TOLERANCES = (2e-6, 2e-4), (1e-3, 5e-2)
 _PACKING_KEYS = ("cu_seq", "max_length_", "max_seqlen", "seq_idx")  # prefixes of a flattening collator's keys
 
 
@@ -33,24 +35,33 @@ class Packing:
         return _first_tokens(batch) is not None and keeps_documents_apart(self._model) not in self._verdicts
 
     def prove(self, global_loss: Callable[[Batch], float]) -> None:
-        """Collective. A document must have one loss at the start of a row and after another document."""
+        """Collective. A document must have one loss at the start of a row and after another, or else when padded."""
         is_ours = keeps_documents_apart(self._model)
-        self._verdicts[is_ours] = not carries_state(self._model)
-        if not self._verdicts[is_ours]:
-            return
-        index = torch.arange(2 * _PROBE_TOKENS, device=self._device)[None]
+        is_half = self._is_half or torch.is_autocast_enabled(self._device.type)
+        index = torch.arange(3 * _PROBE_TOKENS, device=self._device)[None]
         ids = (3 + 5 * index) % vocabulary_size(self._model)
-        batch = {"input_ids": ids, "labels": ids.masked_fill(index >= _PROBE_TOKENS, IGNORED)}
-        swapped = {key: value.roll(_PROBE_TOKENS, 1) for key, value in batch.items()}
+        positions = index.where(index < _PROBE_TOKENS, index - _PROBE_TOKENS)
+        row = {"input_ids": ids, "labels": ids.masked_fill(index >= _PROBE_TOKENS, IGNORED), "position_ids": positions}
+
+        def agree(first: Batch, second: Batch, tolerance: float) -> bool:
+            losses = [global_loss(for_next_tokens(self._model, batch)) for batch in (first, second)]
+            return not abs(losses[0] - losses[1]) > tolerance * abs(losses[0])
+
+        self._verdicts[is_ours] = True  # for the proof's own passes
         try:
-            first, second = (
-                global_loss(for_next_tokens(self._model, each | {"position_ids": index % _PROBE_TOKENS}))
-                for each in (batch, swapped)
-            )
+            swapped = {key: value.roll(-_PROBE_TOKENS, 1) for key, value in row.items()}
+            stays_packed = not carries_state(self._model) and agree(row, swapped, _PACKED_TOLERANCES[is_half])
+            if not (stays_packed or balancing_coefficients(self._model)):  # some balancing losses count padding
+                alone = {key: value[:, :_PROBE_TOKENS] for key, value in row.items()}
+                padded = row | {"position_ids": index, "attention_mask": (index < _PROBE_TOKENS).long()}
+                if not agree(alone, padded, _PADDED_TOLERANCES[is_half]):
+                    raise UnsupportedError(
+                        f"{type(self._model).__name__} cannot take packed rows: a document's loss depends on what "
+                        "follows it, even padding. Give it one document a row, with no position of 0 after the first."
+                    )
         finally:
             del self._verdicts[is_ours]
-        is_half = self._is_half or torch.is_autocast_enabled(self._device.type)
-        self._verdicts[is_ours] = abs(first - second) <= abs(first) * (_HALF_TOLERANCE if is_half else _TOLERANCE)
+        self._verdicts[is_ours] = stays_packed
 
     def prepare(self, batch: Batch) -> tuple[Batch, Rows | None]:
         """The microbatch as the model takes it, and what our attention must be told."""
