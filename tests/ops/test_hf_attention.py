@@ -18,7 +18,7 @@ IDS = torch.randint(3, VOCABULARY, (2, 40), generator=torch.Generator().manual_s
 INDEX = torch.arange(40)
 INPUTS = {
     "plain": {},
-    "padded": {"attention_mask": (INDEX < torch.tensor([[40], [37]])) & (INDEX != 5)},
+    "padded": {"attention_mask": (torch.tensor([[40], [37]]) > INDEX) & (INDEX != 5)},
     "packed": {"position_ids": torch.stack([INDEX % 17, INDEX % 31])},
 }
 
