@@ -135,7 +135,7 @@ def test_rows_are_joined_by_end_of_text_in_every_format(tmp_path, kind):
         ("a.txt", "größer".encode("latin-1"), "not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
         ("a.txt.gz", gzip.compress(b"text")[:-9], "Cannot read"),
-        ("a.csv", b'text\n"a\nb"\nhello, you', "line 4: it has 2 cells"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,hello, you', "line 4: it has 3 cells"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: not JSON"),
         ("a.jsonl", b'{"content": "a"}', r"no field 'text', only \['content'\]"),
         ("a.jsonl", b'{"text": ["a"]}', "not text"),

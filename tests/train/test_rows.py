@@ -64,6 +64,11 @@ def test_rows_are_recognised_by_their_fields(tmp_path):
     assert shown(jsonl(tmp_path / "a.jsonl", [{"a": [{"b": "T"}]}]), "a.0.b")[0] == ["<s>«T</s>»"]
 
 
+def test_a_csv_of_one_column_needs_no_quotes_and_a_header_may_have_capitals(tmp_path):
+    (tmp_path / "a.csv").write_text('Text \na, b;\tc\n"d"\n')
+    assert shown(tmp_path / "a.csv")[0] == ["<s>«a, b;\tc</s>»", "<s>«d</s>»"]
+
+
 def test_long_texts_are_split_and_other_examples_are_cut_and_counted(tmp_path):
     rows = [{"text": "1234567"}, {"text": "123"}, {"text": ""}, {"messages": turns("a")}]
     rows += [{"prompt": "1", "completion": "2345"}, {"prompt": "1234", "completion": "5"}]

@@ -28,6 +28,7 @@ _ROW_COST = 64  # in characters, so that empty rows count too
 _PART_CHARACTERS = 1 << 16
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _JSON_RULE = 'Each row must be one JSON object, such as {"text": "..."}, on a line of its own or in one array.'
+_UNIT_SEPARATOR = "\x1f"
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -59,7 +60,7 @@ def read_rows(path: Path, kind: str, fields: Collection[str]) -> Iterator[Row]:
             f"{path} is named as an archive or a workbook. Unpack it, or save it as CSV: only gzip and zstd are read "
             "as they are."
         )
-    rows = partial(_json, path) if kind == "json" else partial(_csv, path)
+    rows = partial(_json, path) if kind == "json" else partial(_csv, path, fields)
     if kind in ("parquet", "arrow"):
         rows = partial(_table, path, kind, fields)
     _refuse_expansion(path, (row and [row[field] for field in row if field in fields] for _, row in rows()))
@@ -193,7 +194,7 @@ def _as_object(place: str, row: Any) -> dict[str, Any]:
     return row
 
 
-def _csv(path: Path) -> Iterator[Row]:
+def _csv(path: Path, fields: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = (line for _, line in _lines(path))
     start, names, number = [], None, 1
@@ -201,21 +202,22 @@ def _csv(path: Path) -> Iterator[Row]:
         start.append(line)
         if line.strip() or len(start) > _PART_CHARACTERS:
             break
-    default = "\t" if ".tsv" in path.name.lower() else ","
-    reader = csv.reader(chain(start, lines), delimiter=max(default + ",;\t", key="".join(start).count), strict=True)
+    # A header with none of these has one column, whose cells need no quotes.
+    delimiter = max(_UNIT_SEPARATOR + ",;\t", key="".join(start).count)
+    reader = csv.reader(chain(start, lines), delimiter=delimiter, strict=True)
     try:
         for cells in reader:
             place, number = f"{path}, line {number}", reader.line_num + 1
             if not any(map(str.strip, cells)):
                 yield place, None
             elif names is None:
-                names = [name.strip() for name in cells]
+                names = [name if name in fields else name.lower() for name in map(str.strip, cells)]
             elif len(cells) == len(names):
                 yield place, dict(zip(names, cells, strict=True))
             else:
                 raise InputError(
                     f"{place}: it has {len(cells)} cells, and the header {reprlib.repr(names)} has {len(names)}. "
-                    f"Put the column names on the first line, and quote cells that hold {reader.dialect.delimiter!r}."
+                    f"Put the column names on the first line, and quote cells that hold a separator."
                 )
     except csv.Error as error:
         raise InputError(f"{path}, line {number}: not CSV ({error}). Quote the cell, and double its quotes.") from None

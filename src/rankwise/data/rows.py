@@ -166,7 +166,7 @@ def _messages(row: dict[str, Any], key: str, role_of_string: str | None = None) 
 def _message(given: Message) -> Message:
     message = {key: value for key, value in given.items() if value is not None and key not in ("from", "value")}
     speaker, content = given.get("role") or given.get("from"), message.get("content", given.get("value"))
-    if (role := _ROLES.get(str(speaker).lower())) is None:
+    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
         raise InputError(f"a message's role is {reprlib.repr(speaker)}. Use system, user, assistant or tool.")
     if speaker == "function_call":
         calls = _decoded(content)
