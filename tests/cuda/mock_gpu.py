@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ import torch.distributed as dist
 from torch.futures import Future
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from rankwise.backend.errors import CollectiveError
 from rankwise.backend.process_group import ProcessGroupRankwise
 from rankwise.backend.shm.files import SharedFile
+from tests.cuda.mock_nccl import MockNccl
 
 
 class Event:
@@ -97,37 +98,23 @@ class _Late(TorchDispatchMode):
         return result
 
 
-class MockNccl:
-    """Queues each call on the current stream. Like NCCL, it hangs until aborted if ranks differ or one dies."""
+class LateNccl(MockNccl):
+    """On a stream of its own. It hangs until aborted if ranks differ or one dies."""
 
     def __init__(self, gpu, group):
-        self._gpu, self._group, self._aborted = gpu, group, False
+        super().__init__(group)
+        self._gpu, self._stream = gpu, gpu.new_stream()
 
-    def __getattr__(self, name):
-        assert hasattr(dist.ProcessGroupGloo, name), f"torch's backends have no {name}"
+    def queue(self, job):
+        self._stream.wait_event(self._gpu.current_stream().record_event())
+        self._stream.enqueue(job)
+        finished = self._stream.record_event()
+        return SimpleNamespace(
+            wait=lambda: self._gpu.current_stream().wait_event(finished), is_completed=finished.query
+        )
 
-        def run(*args):
-            try:
-                getattr(self._group, name)(*args).wait()
-            except CollectiveError:
-                self._gpu.stall_until(lambda: self._aborted)
-
-        def queue(*args):
-            self._gpu.current_stream().enqueue(lambda: run(*args))
-            return self
-
-        return queue
-
-    def wait(self):
-        pass
-
-    def abort(self):
-        self._aborted = True
-        self._group.abort()
-        self._group.shutdown()
-
-    def shutdown(self):
-        self._group.shutdown()
+    def stall(self):
+        self._gpu.stall_until(lambda: self.aborted)
 
 
 class MockGpu:
@@ -179,7 +166,8 @@ class MockGpu:
     def new_nccl(self, store, rank, ranks, seconds):
         self.nccl_groups += 1
         with _disable_current_modes():
-            return MockNccl(self, ProcessGroupRankwise(store, rank, ranks, timedelta(seconds=seconds)))
+            self.nccl = LateNccl(self, ProcessGroupRankwise(store, rank, ranks, timedelta(seconds=seconds)))
+        return self.nccl
 
     def execute(self, func, args, kwargs):
         return func(*args, **kwargs)

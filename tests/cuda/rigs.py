@@ -29,6 +29,11 @@ def on_paths(*paths):
     return pytest.mark.parametrize(("kind", "path"), cases)
 
 
+def needs_real_streams(kind="gpu"):
+    if kind == "gpu" and "SIMULATED_GPUS" in os.environ:
+        pytest.skip("the simulated device runs every kernel at once")
+
+
 def world_for(kind, path):
     """Real NCCL adds in an order of its own, which matters from 3 ranks up."""
     if kind == "mock" or NCCL not in path:
@@ -142,13 +147,13 @@ def pass_off_as_cuda(group, is_on_gpu):
         return start(call, output, input, *rest)
 
     def send_either(tensor, peer, tag):
-        return (chooser.cuda(tensor).p2p.send if is_on_gpu(tensor) else send)(tensor, peer, tag)
+        return (chooser.cuda(tensor).send if is_on_gpu(tensor) else send)(tensor, peer, tag)
 
     def recv_either(tensor, peer, tag):
-        return (chooser.cuda(tensor).p2p.recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
+        return (chooser.cuda(tensor).recv if is_on_gpu(tensor) else recv)(tensor, peer, tag)
 
     group._fast_path = lambda *_: False
     group._try_send = group._try_recv = lambda *_: None
     chooser.start, chooser.send, chooser.recv = start_either, send_either, recv_either
     for name in ("collective", "send", "recv"):
-        setattr(chooser.host, name, _at_once(getattr(chooser.host, name)))
+        setattr(chooser.cpu_transport, name, _at_once(getattr(chooser.cpu_transport, name)))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from tests.backend.oracle import COLLECTIVES, REDUCTIONS, Case, all_gather_flat, combined, reduce_scatter_flat, values
-from tests.cuda.rigs import COPY_ENGINE, IPC, NCCL, PATHS, on_paths, open_rig, world_for
+from tests.cuda.rigs import COPY_ENGINE, IPC, NCCL, PATHS, mock_rig, needs_real_streams, on_paths, open_rig, world_for
 
 ARITHMETIC = [
     (torch.bfloat16, "SUM"),
@@ -84,6 +84,45 @@ def test_in_place_strided_uneven_and_nan(ranks, kind, path):
     ranks.run(world_for(kind, path), awkward_tensors, kind, path)
 
 
+def extremes():
+    with mock_rig(NCCL) as rig:
+        group, rank, size = rig.group, dist.get_rank(), dist.get_world_size()
+        everyone = values(0, (size, size, 4), torch.float32)
+        everyone[1, :, 2], everyone[0, :, 3] = torch.nan, torch.inf
+        for op, wanted in ((dist.ReduceOp.MIN, everyone.amin(0)), (dist.ReduceOp.MAX, everyone.amax(0))):
+            everywhere, at_root, part = map(rig.place, (everyone[rank], everyone[rank], everyone[rank, 0]))
+            reduce_scatter_flat(part, everywhere, op, group=group)
+            dist.all_reduce(everywhere, op, group)
+            dist.reduce(at_root, 2, op, group)
+            got = [rig.read(each) for each in (everywhere, part, at_root)]
+            expected = [wanted, wanted[rank], wanted if rank == 2 else everyone[rank]]
+            torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+        return set(rig.gpu.nccl.launches)
+
+
+def test_float_min_and_max_keep_nans_without_an_all_to_all(ranks):
+    assert ranks.run(3, extremes)[0] == {"allreduce", "reduce", "_reduce_scatter_base"}
+
+
+def without_the_host():
+    with mock_rig(NCCL) as rig:
+        rank, size, tensor = dist.get_rank(), dist.get_world_size(), rig.place(torch.ones(3))
+        dist.all_reduce(tensor, group=rig.group)
+        # Rank 0's host makes all its calls before the others make any, and each round of comparison ends elsewhere.
+        for turn in range(size):
+            for index in range(5 if turn == rank else 0):
+                dist.all_reduce(tensor, group=rig.group)
+                if index == rank:
+                    rig.group.routes.headers.compare_some()
+            dist.barrier()
+        dist.barrier(rig.group)
+        assert rig.read(tensor).eq(size**6).all() and not rig.group.routes.headers.entries
+
+
+def test_a_blocking_nccl_call_waits_for_no_other_host(ranks):
+    ranks.run(3, without_the_host)
+
+
 def many_in_flight(kind, path):
     """Later calls use what earlier ones give, with no wait in between."""
     with open_rig(kind, path) as rig:
@@ -101,7 +140,7 @@ def many_in_flight(kind, path):
         assert rig.read(last.get_future().wait()[0]).eq(size**3).all()
 
 
-@on_paths(IPC, COPY_ENGINE)
+@on_paths(IPC, NCCL, COPY_ENGINE)
 def test_asynchronous_calls_keep_their_order(ranks, kind, path):
     ranks.run(world_for(kind, path), many_in_flight, kind, path)
 
@@ -130,6 +169,7 @@ def host_runs_ahead(kind, path):
 
 @on_paths(IPC, NCCL)
 def test_waiting_orders_streams_and_does_not_block_the_host(ranks, kind, path):
+    needs_real_streams(kind)
     ranks.run(world_for(kind, path), host_runs_ahead, kind, path)
 
 
@@ -176,3 +216,29 @@ def messages(kind, path):
 @on_paths(*PATHS)
 def test_sends_and_receives(ranks, kind, path):
     ranks.run(world_for(kind, path), messages, kind, path)
+
+
+def batches(kind, path):
+    """Each rank exchanges messages with both neighbours. One is strided, one empty, and one has a tag."""
+    with open_rig(kind, path) as rig:
+        group, rank, size = rig.group, dist.get_rank(), dist.get_world_size()
+        for step in (1, -1, 1):  # the first batch comes before any collective
+            target, source, lengths = (rank + step) % size, (rank - step) % size, (2500, 0, 7)
+            got = [rig.place(torch.zeros(length, 2, dtype=torch.int64))[:, 1] for length in lengths]
+            sent = [rig.place(torch.arange(length) + rank) for length in lengths]
+            operations = [
+                dist.P2POp(start, tensor, peer, group, tag=int(len(tensor) == 7))
+                for start, tensors, peer in ((dist.isend, sent, target), (dist.irecv, got, source))
+                for tensor in tensors
+            ]
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
+            assert all(torch.equal(rig.read(each), torch.arange(len(each)) + source) for each in got)
+            Case("all_reduce").check(group, rig.place)
+        if kind == "mock" and path == NCCL:
+            assert (rig.gpu.nccl_groups, rig.gpu.nccl.launches["batch"]) == (1, 2)
+
+
+@on_paths(IPC, NCCL)
+def test_crossed_batches_use_the_groups_one_communicator(ranks, kind, path):
+    ranks.run(world_for(kind, path), batches, kind, path)

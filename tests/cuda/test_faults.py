@@ -13,6 +13,7 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise.backend.cuda import ipc
 from rankwise.backend.errors import warn_once
+from rankwise.backend.process_group import check_cuda_calls
 from tests.backend.oracle import Case
 from tests.backend.test_faults import die_after, failure_of
 from tests.cuda.mock_gpu import Event, MockGpu
@@ -160,7 +161,7 @@ def mismatches(kind, path):
         Case("all_reduce").check(rig.group, rig.place)
         dist.barrier()
         work = dist.all_reduce(rig.place(torch.ones(4 + (rank == last))), group=rig.group, async_op=True)
-        error = failure_of(work.wait)
+        error = failure_of(lambda: (work.wait(), check_cuda_calls()))
         assert isinstance(error, rw.MismatchError) and f"rank {last}: all_reduce(count=5" in str(error)
         assert rig.read(rig.place(torch.ones(1))).item() == 1  # the caller's stream goes on
     with open_rig(kind, path) as rig:
@@ -176,6 +177,54 @@ def test_mismatches_are_named(ranks, kind, path):
     ranks.run(world_for(kind, path), mismatches, kind, path)
 
 
+def late_mismatches():
+    rank, errors = dist.get_rank(), []
+
+    def uneven_all_to_all(rig):
+        parts = [[rig.place(torch.ones(1 + (rank == 2 and wrong))) for _ in range(3)] for wrong in (False, True)]
+        dist.all_to_all(*parts, rig.group)
+
+    def swapped(rig):
+        for count in (1, 2, 3, 4) if rank else (1, 3, 2, 4):
+            dist.all_reduce(rig.place(torch.ones(count)), group=rig.group)
+
+    def on_cpu(rig):
+        if rank == 1:
+            dist.barrier(rig.group)
+        dist.all_reduce(rig.place(torch.ones(1)), group=rig.group)
+
+    def message(rig, count=1, batched=True):
+        tensor = rig.place(torch.ones(count if rank else 1))
+        if rank == 0 or (rank == 1 and batched):
+            dist.batch_isend_irecv([dist.P2POp(dist.irecv if rank else dist.isend, tensor, 1 - rank, rig.group)])
+        elif rank == 1:
+            dist.recv(tensor, 0, rig.group)
+
+    def run(fault, rig):
+        fault(rig)
+        for _ in range(2000):  # with no further call, only the group's own threads can find it
+            rig.group.routes.cpu_transport.watchdog.check()
+            time.sleep(0.01)
+
+    for fault in (uneven_all_to_all, swapped, on_cpu, partial(message, count=2), partial(message, batched=False)):
+        with mock_rig(NCCL) as rig:
+            Case("all_reduce").check(rig.group, rig.place)
+            dist.barrier(rig.group)
+            errors.append(failure_of(run, fault, rig))
+            assert isinstance(failure_of(check_cuda_calls), rw.MismatchError)
+            dist.barrier()
+    return [(type(error), error.ranks, str(error)) for error in errors]
+
+
+def test_mismatches_behind_nccl_are_named_with_no_further_call(ranks):
+    first, *others = ranks.run(3, late_mismatches)
+    kinds, culprits, texts = zip(*first, strict=True)
+    assert others == [first, first] and set(kinds) == {rw.MismatchError}
+    assert list(map(list, culprits)) == [[2], [0], [1], [0, 1], [0, 1]]
+    wanted = ["sends 2 elements", "rank 0: all_reduce(count=3", "rank 1: barrier()", "recv(count=2", "only rank 0"]
+    assert all(part in text for part, text in zip(wanted, texts, strict=True)), texts
+
+
 def dies_after_its_header():
     with mock.patch.object(logging.getLogger("rankwise"), "error") as logged, mock_rig(NCCL) as rig:
         Case("all_reduce").check(rig.group, rig.place)
@@ -183,9 +232,11 @@ def dies_after_its_header():
         if dist.get_rank() == 1:
             with rig.busy():
                 dist.all_reduce(tensor, group=rig.group)
+                dist.barrier(rig.group)
                 die_after(0.1)
                 time.sleep(60)
         dist.all_reduce(tensor, group=rig.group)
+        dist.barrier(rig.group)  # which compares the headers
         rig.read(tensor)  # the host is now waiting for its GPU, and making no call that could notice
         return logged.call_args.args[0], str(failure_of(dist.all_reduce, tensor, group=rig.group))
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise.backend.gloo import COLLECTIVE_TAG, Connections
 from rankwise.backend.internode import hierarchical
 from tests.backend import oracle
 from tests.backend.oracle import COLLECTIVES, REDUCTIONS, Case, combined
@@ -20,8 +21,10 @@ def host_by_host(placement):
 
     def combine(op, terms):
         dtype = terms[0].dtype
-        if op == "AVG" and dtype not in (torch.float32, torch.bfloat16):
+        if op == "AVG" and not dtype.is_floating_point:
             return combined(op, terms)
+        if dtype == torch.float16:
+            return combine(op, [term.float() for term in terms]).half()
         step = "SUM" if op == "AVG" else op
         by_host = [[term for term, its in zip(terms, placement, strict=True) if its == host] for host in set(placement)]
         partials = [combined(step, each) for each in by_host]
@@ -40,7 +43,7 @@ def every_collective(placement, group=None):
     size = len(placement)
     assert rw.transport(group) == "shared memory + gloo"
     small_pieces = mock.patch.multiple(
-        hierarchical, _TERMS_BYTES=4096, _SMALLEST_TERM_BYTES=0, _SCATTERED_BROADCAST_BYTES=99
+        hierarchical, _TERMS_BYTES=4096, _SMALLEST_TERM_BYTES=0, _SCATTERED_BROADCAST_BYTES=99, _SMALL_BYTES=300
     )
     with host_by_host(placement), small_pieces:
         for seed, (collective, length) in enumerate(product(COLLECTIVES, (0, 1, 1031))):
@@ -67,6 +70,10 @@ def three_uneven_hosts(placement):
     largest = torch.full((3,), 60000.0, dtype=torch.float16)
     dist.all_reduce(largest, dist.ReduceOp.AVG, group)
     assert largest.eq(60000).all()
+    for length in (3, 100_000):  # two ranks of one host have each sign, so both hosts' sums are beyond fp16
+        cancelling = torch.full((length,), (60000, -60000, 60000, 0, -60000, 0)[rank], dtype=torch.float16)
+        dist.all_reduce(cancelling, group=group)
+        assert not cancelling.any()
 
     parts = [torch.arange(100 * (peer % 3)) + peer for peer in range(size)]
     got = [torch.empty_like(part) for part in parts]
@@ -79,6 +86,20 @@ def three_uneven_hosts(placement):
 def test_three_uneven_hosts_with_interleaved_ranks(ranks):
     placement = (0, 1, 0, 2, 1, 0)
     ranks.run(len(placement), three_uneven_hosts, placement)
+
+
+def messages_sent(placement):
+    group, counts = group_across(placement), []
+    for collective in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"):
+        with mock.patch.object(Connections, "send", autospec=True, side_effect=Connections.send) as send:
+            Case(collective, (5,), torch.int32, root=3).check(group)
+        counts.append(sum(call.args[3] == COLLECTIVE_TAG for call in send.call_args_list))
+    return max(counts)
+
+
+def test_headers_and_small_messages_take_log_rounds(ranks):
+    placement = (0, 1, 2, 3, 4, 5, 6, 6)
+    assert ranks.run(8, messages_sent, placement) == [3 + 3] * 7 + [0]
 
 
 def subgroups():

@@ -1,15 +1,20 @@
 """The header that a rank publishes with each collective, and the message for headers that do not fit together."""
 
 from collections.abc import Sequence
+from random import Random
 from typing import NamedTuple
 
 from torch import Tensor
 
 from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, make_call, split_by_peer
 from rankwise.backend.errors import MismatchError
+from rankwise.backend.opcodes import Pattern, patterns
 from rankwise.errors import name_ranks, outvoted
 
+Sizes = int | tuple[int, ...]  # the bytes of one tensor, or of each in a list
+
 _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
+_PATTERNS = [patterns(kind) for kind in Kind]
 
 
 class Header(NamedTuple):
@@ -30,10 +35,54 @@ class Header(NamedTuple):
         return f"{call.kind.name.lower()}({', '.join(facts)})"
 
 
+def brief_header(call: Call, output: Parts, input: Parts) -> Header:
+    """Without the bytes for each rank."""
+    return Header(call.opcode, sum(part.nbytes for part in as_list(output if call.kind == Kind.SCATTER else input)))
+
+
 def make_header(call: Call, output: Parts, input: Parts, rank: int, size: int) -> Header:
-    counted = as_list(output if call.kind == Kind.SCATTER else input)
     receives, sends = ([part.nbytes for part in side] for side in split_by_peer(call, output, input, rank, size))
-    return Header(call.opcode, sum(part.nbytes for part in counted), receives, sends)
+    return brief_header(call, output, input)._replace(receives=receives, sends=sends)
+
+
+def sizes_of(parts: Parts) -> Sizes:
+    return tuple(part.nbytes for part in parts) if isinstance(parts, list) else parts.nbytes
+
+
+def to_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+class Checksum:
+    """The ranks' checksums sum to 0, modulo 2**64, if all make one call and every send fits its receive.
+
+    Each transfer has the value `sender's weight * receiver's weight * hash(opcode, bytes)`, which its sender adds and
+    its receiver subtracts. The weights factor out, so a flat tensor costs the same for any number of ranks.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size, draw = rank, size, Random(0).getrandbits
+        self._senders, self._receivers = ([draw(64) | 1 for _ in range(size)] for _ in range(2))
+        self._all_senders, self._all_receivers = sum(self._senders), sum(self._receivers)
+
+    def __call__(self, call: Call, output: Sizes, input: Sizes) -> int:
+        receiving, sending = _PATTERNS[call.kind]
+        sent = self._over_peers(call, input, sending, self._receivers, self._all_receivers)
+        due = self._over_peers(call, output, receiving, self._senders, self._all_senders)
+        return self._senders[self._rank] * sent - self._receivers[self._rank] * due
+
+    def _over_peers(self, call: Call, sizes: Sizes, pattern: int, weights: list[int], total: int) -> int:
+        opcode = call.opcode
+        if isinstance(sizes, tuple):
+            padded = sizes or (0,) * self._size
+            return sum(weight * hash((opcode, each)) for weight, each in zip(weights, padded, strict=True))
+        if pattern == Pattern.ROOT:
+            return weights[call.root] * hash((opcode, sizes)) + (total - weights[call.root]) * hash((opcode, 0))
+        if pattern == Pattern.SPLIT:
+            sizes //= self._size
+        elif pattern == Pattern.WHOLE_IF_ROOT and self._rank != call.root:
+            sizes = 0
+        return total * hash((opcode, sizes))
 
 
 def mismatched_collective(headers: Sequence[Header], ranks: Sequence[int]) -> MismatchError:

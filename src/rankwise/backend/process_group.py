@@ -39,6 +39,13 @@ def transport(group: dist.ProcessGroup | None = None) -> str:
     return group.routes.name if isinstance(group, ProcessGroupRankwise) else str(dist.get_backend(group))
 
 
+def check_cuda_calls() -> None:
+    """Raise unless this rank's CUDA calls so far, on all groups, match their peers'. NCCL's are compared late."""
+    ours = [group for group in _compat.process_groups() if isinstance(group, ProcessGroupRankwise)]
+    for check in [check for group in ours for check in group.routes.start_checks()]:
+        check.wait()
+
+
 class ProcessGroupRankwise(dist.ProcessGroup):
     """Calls increment the version counters of the same outputs as Gloo's, so that autograd sees those writes.
 
@@ -60,7 +67,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         self._set_default_backend(self.BackendType.GLOO)
         self.oversubscribed = getattr(self.routes.cpu_transport, "oversubscribed", False)
         self._fast_path, self._try_send, self._try_recv = make_fast_paths(
-            self.routes.cpu_transport, self.routes.sequencer
+            self.routes.cpu_transport, self.routes.sequencer, self.routes.headers.entries
         )
         self._finished = Work([])
         self._close = weakref.finalize(self, _close, self.routes)

@@ -12,6 +12,7 @@ from torch import Tensor
 from rankwise.backend.calls import Call, Kind, Parts, Place, as_list, is_packed, pack, run_packed
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
+from rankwise.backend.cuda.header_log import HeaderLog
 from rankwise.backend.cuda.route import CudaRoute
 from rankwise.backend.errors import warn_once
 from rankwise.backend.gloo import connect_gloo
@@ -49,6 +50,7 @@ class Routes:
             self.cpu_transport, self.cpu_transport.collective, rendezvous.store, rank, ranks, leaders
         )
         self._strided = partial(run_packed, self.cpu_transport.collective, rank)
+        self.headers = HeaderLog(self.cpu_transport, self.sequencer, rank, len(ranks))
         self._cuda: CudaRoute | None = None
         self._making_cuda = threading.Lock()
         self._finished = Work([])
@@ -67,6 +69,8 @@ class Routes:
             return self.cuda(*as_list(output), *as_list(input)).start(call, output, input, asynchronous, result)
         else:
             job = self._sparse if call.place == Place.SPARSE else self._strided
+        if self.headers.entries:
+            self.headers.compare_all()
         if asynchronous:
             return self.sequencer.submit(job, call, output, input, result)
         self.sequencer.run(job, call, output, input)
@@ -74,18 +78,20 @@ class Routes:
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> dist.Work:
         if not tensor.is_cpu:
-            return self.cuda(tensor).p2p.send(tensor, peer, tag)
+            return self.cuda(tensor).send(tensor, peer, tag)
         return self.cpu_transport.send(pack(tensor), peer, tag)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> dist.Work:
         if not tensor.is_cpu:
-            return self.cuda(tensor).p2p.recv(tensor, peer, tag)
+            return self.cuda(tensor).recv(tensor, peer, tag)
         packed = pack(tensor)
         return self.cpu_transport.recv(packed, peer, tag, None if packed is tensor else tensor)
 
     def cuda(self, *tensors: Tensor) -> CudaRoute:
-        with self._making_cuda:
-            self._cuda = self._cuda or CudaRoute(Device(tensors[0].device), self._bootstrap, self.sequencer)
+        if not self._cuda:
+            with self._making_cuda:
+                device = Device(tensors[0].device)
+                self._cuda = self._cuda or CudaRoute(device, self._bootstrap, self.sequencer, self.headers)
         for tensor in tensors:
             if tensor.device != self._cuda.device.place:
                 raise InputError(
@@ -99,11 +105,19 @@ class Routes:
             )
         return self._cuda
 
+    def start_checks(self) -> list[Work]:
+        """Works that end once the CUDA calls so far are known to match the peers', or raise if they do not."""
+        if not self._cuda:
+            return []
+        self._cuda.tracker.raise_fault()
+        return [] if self.cpu_transport.watchdog.failure else [self.headers.compare_all(), *self._cuda.p2p.checks]
+
     def close(self, abort: bool) -> None:
         if os.getpid() != self._process:  # in a forked child, this would close the parent's group
             return
         if abort:
             self.cpu_transport.abort()
+        self.headers.compare_all()
         self.sequencer.close()
         if self._cuda:  # complete what has been started, while the host's transport is still open
             self._cuda.p2p.flush()

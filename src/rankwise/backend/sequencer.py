@@ -2,6 +2,13 @@
 
 Asynchronous ones queue for a background thread. A caller that waits for one runs it itself if it has not started,
 which saves two thread switches.
+
+A future's callback may call collectives, as DDP's PowerSGD hook does. Their order must not depend on whether the work
+had finished when the callback was attached:
+
+- They run at once, ahead of the queue. That is the caller's order if the callback was attached before any later call.
+- Where it may be attached after a later call, the work is finished first, so that it runs in the caller. DDP's hooks
+  attach theirs at once, so calls in a backward pass do not wait for this.
 """
 
 import threading
@@ -12,7 +19,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from torch import Tensor
+from torch.futures import Future
 
+from rankwise import _compat
 from rankwise.backend.calls import Call, Parts
 from rankwise.backend.errors import StalledRankError
 from rankwise.backend.work import Work
@@ -32,8 +41,7 @@ class Sequencer:
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._asleep = True
         self._thread: threading.Thread | None = None
-        # A future's callback may call collectives (DDP's PowerSGD hook does). Those run at once, ahead of the queue:
-        # that is the one order that does not depend on timing.
+        self._has_future: _QueuedWork | None = None
         self._in_callbacks: int | None = None
 
     def run(self, job: Job, call: Call, output: Parts, input: Parts) -> None:
@@ -47,6 +55,9 @@ class Sequencer:
         if self._in_callbacks == threading.get_ident():
             self._run_queued(work)
             return work
+        if earlier := self._has_future:
+            earlier.block(None)
+            self._has_future = None
         self.queue.append(work)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="rankwise-collectives", daemon=True)
@@ -55,6 +66,14 @@ class Sequencer:
             self._asleep = False
             self._wake.put(True)
         return work
+
+    def prepare_future(self, work: "_QueuedWork") -> None:
+        if self._in_callbacks == threading.get_ident():
+            return
+        if list(self.queue)[-1:] not in ([], [work]):  # a later call is queued
+            work.block(None)
+        elif work.running.locked() and _compat.current_graph_task_id() == -1:
+            self._has_future = work
 
     def run_until(self, work: Work) -> None:
         """Run the queue as far as `work`, unless another thread is doing so."""
@@ -107,6 +126,8 @@ class Sequencer:
             work.finish(error)
         finally:
             self._in_callbacks = outer
+            if self._has_future is work:
+                self._has_future = None
             work.running.release()
         if error and not isinstance(error, Exception):
             raise error
@@ -122,6 +143,10 @@ class _QueuedWork(Work):
         self.sequencer, self.job, self.arguments = sequencer, job, arguments
         self.running = threading.Lock()
         self.running.acquire()
+
+    def get_future(self) -> Future:
+        self.sequencer.prepare_future(self)
+        return super().get_future()
 
     def block(self, seconds: float | None) -> None:
         if seconds is None:

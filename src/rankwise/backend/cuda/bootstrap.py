@@ -71,7 +71,6 @@ class Bootstrap:
         return replace(
             self,
             collective=collective,
-            store=dist.PrefixStore(f"{sender}-to-{receiver}", self.store),
             rank=own,
             ranks=[self.ranks[rank] for rank in pair],
             hosts=[self.hosts[rank] for rank in pair],

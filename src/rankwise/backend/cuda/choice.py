@@ -21,6 +21,7 @@ class TransportChoice(NamedTuple):
 
 
 def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: bool = False) -> TransportChoice:
+    """`copies_only` is for a pair's messages, which run on threads of their own and so never use NCCL."""
     if bootstrap.size == 1:
         return TransportChoice(single := SingleRank(), single)
     reports = bootstrap.gather([device.identity, device.has_nccl, os.environ.get("RANKWISE_COPY_ENGINE") == "1"])
@@ -28,6 +29,7 @@ def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: b
     nccl_works = all(has_nccl) and len(set(identities)) == bootstrap.size  # it refuses two ranks on one GPU
     one_host = len(set(bootstrap.hosts)) == 1 or len(set(identities)) == 1
 
+    fallback: type[Nccl | ThroughHost] = Nccl if nccl_works and not copies_only else ThroughHost
     ipc = tried = None
     try:
         if one_host and (all(wants_copy_engine) or not nccl_works):
@@ -43,10 +45,10 @@ def choose(device: Device, bootstrap: Bootstrap, slot_bytes: int, copies_only: b
             )
     except IpcUnavailable as reason:
         if bootstrap.rank == 0:
-            fallback = Nccl.name if nccl_works else ThroughHost.name
-            warn_once(f"rankwise is moving CUDA tensors through {fallback}, since CUDA IPC cannot be used. {reason}")
+            way = fallback.name
+            warn_once(f"rankwise is moving CUDA tensors through {way}, since CUDA IPC cannot be used. {reason}")
 
     if ipc and (copies_only or not nccl_works):
         return TransportChoice(ipc, ipc)
-    usual = Nccl(device, bootstrap) if nccl_works else ThroughHost(device, bootstrap)
+    usual = fallback(device, bootstrap)
     return TransportChoice(usual, ipc or usual, tried)

@@ -1,10 +1,12 @@
-"""Sends and receives of CUDA tensors. A message is a broadcast between two ranks, with a stream for each direction.
+"""Sends and receives of CUDA tensors. Each has an envelope on the host, which matches tags and sources.
 
-An envelope goes ahead on the host, which matches tags and sources. The receiver then asks for the message by number.
-So both ends queue a direction's transfers in one order, only once both are ready, and crossed sends need no batching.
+A message that is not in a batch for NCCL is a broadcast between two ranks, over CUDA IPC or host memory. The receiver
+asks for it by number. So both ends queue a direction's transfers in one order, only once both are ready, and sends may
+cross.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -18,12 +20,15 @@ from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.choice import TransportChoice, choose
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.cuda.stream_work import StreamOp, StreamTracker, StreamWork
+from rankwise.backend.cuda.transports import Transfer
+from rankwise.backend.errors import MismatchError
 from rankwise.backend.headers import Header, message_header, mismatched_message
-from rankwise.backend.work import ThreadPool, ThreadWork
+from rankwise.backend.work import ThreadPool, ThreadWork, Work
 from rankwise.errors import InputError
 
 SLOT_BYTES = 4 << 20
 _ENVELOPE = torch.uint64  # a dtype that a CPU message received by mistake is unlikely to have
+_BATCHED = 1 << 62  # in place of a message's number
 
 
 class _Direction:
@@ -49,15 +54,15 @@ class CudaP2P:
         self._directions: dict[tuple[int, int], _Direction] = {}
         self._lock = threading.Lock()
         self._numbers = count()
+        self.checks: list[Work] = []  # of the envelopes of NCCL's messages
         self._threads = ThreadPool("rankwise-cuda-messages")
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> StreamWork:
-        direction, number = self._direction(self._bootstrap.rank, self._other(peer)), next(self._numbers)
-        header, op, launched = message_header(tensor), self._tracker.begin(tensor), ThreadWork([])
+        direction, number = self._direction(self._bootstrap.rank, self.require_other(peer)), next(self._numbers)
+        op, launched = self._tracker.begin(tensor), ThreadWork([])
         direction.pending[number] = tensor, op, launched
         try:
-            envelope = torch.tensor([header.opcode, header.nbytes, number], dtype=_ENVELOPE, device="cpu")
-            self._host.send(envelope, peer, tag)
+            self._send_envelope(tensor, peer, tag, number)
         except BaseException:
             del direction.pending[number]
             raise
@@ -65,19 +70,13 @@ class CudaP2P:
         return StreamWork(op, launched, [tensor])
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> StreamWork:
-        ranks, rank = self._bootstrap.ranks, self._bootstrap.rank
-        envelope = torch.empty(3, dtype=_ENVELOPE, device="cpu")
-        wanted, op, launched = message_header(tensor), self._tracker.begin(tensor), ThreadWork([])
-        arrival = self._host.recv(envelope, None if peer is None else self._other(peer), tag)
+        op, launched = self._tracker.begin(tensor), ThreadWork([])
+        read_envelope = self._expect_envelope(tensor, None if peer is None else self.require_other(peer), tag, False)
 
         @self._tracker.reporting_errors("recv")
         def receive() -> None:
-            arrival.wait()
-            source = launched.source = _compat.source_rank(arrival)
-            opcode, nbytes, number = envelope.tolist()
-            if (sent := Header(opcode, nbytes)) != wanted:
-                raise mismatched_message(tag, ranks[source], sent, ranks[rank], wanted)
-            direction = self._direction(source, rank)
+            launched.source, number = read_envelope()
+            direction = self._direction(launched.source, self._bootstrap.rank)
             with direction.lock:
                 direction.bootstrap.max(number)
                 direction.launch(tensor, op)
@@ -85,9 +84,22 @@ class CudaP2P:
         self._threads.run(partial(launched.run, receive))
         return StreamWork(op, launched, [tensor])
 
+    def check_later(self, transfers: list[Transfer]) -> None:
+        """Compare a batch's envelopes while NCCL moves its data. A mismatch fails the group."""
+        self.checks = [check for check in self.checks if not check.done]
+        for is_send, tensor, peer in transfers:
+            if is_send:
+                self._send_envelope(tensor, peer, 0, _BATCHED)
+            else:
+                read = self._tracker.reporting_errors("recv")(self._expect_envelope(tensor, peer, 0, True))
+                self.checks.append(check := ThreadWork([]))
+                self._threads.run(partial(check.run, read))
+
     def flush(self) -> None:
-        """Launch the sends that nobody waited for."""
+        """Launch the sends that nobody waited for, and finish the checks."""
         with suppress(Exception):
+            for check in self.checks:
+                check.wait()
             for direction in list(self._directions.values()):
                 for _, _, launched in list(direction.pending.values()):
                     launched.wait()
@@ -95,6 +107,34 @@ class CudaP2P:
     def close(self) -> None:
         self._threads.close()
         self._directions.clear()
+
+    def _send_envelope(self, tensor: Tensor, peer: int, tag: int, number: int) -> None:
+        header = message_header(tensor)
+        self._host.send(torch.tensor([header.opcode, header.nbytes, number], dtype=_ENVELOPE, device="cpu"), peer, tag)
+
+    def _expect_envelope(
+        self, tensor: Tensor, peer: int | None, tag: int, batched: bool
+    ) -> Callable[[], tuple[int, int]]:
+        """Returns a function that waits for it, checks it, and gives its source and its number."""
+        envelope, wanted = torch.empty(3, dtype=_ENVELOPE, device="cpu"), message_header(tensor)
+        arrival = self._host.recv(envelope, peer, tag)
+
+        def read() -> tuple[int, int]:
+            arrival.wait()
+            source, (opcode, nbytes, number) = _compat.source_rank(arrival), envelope.tolist()
+            sender, receiver = self._bootstrap.ranks[source], self._bootstrap.ranks[self._bootstrap.rank]
+            if (sent := Header(opcode, nbytes)) != wanted:
+                raise mismatched_message(tag, sender, sent, receiver, wanted)
+            if batched != (number == _BATCHED):
+                raise MismatchError(
+                    f"Mismatched message from rank {sender} to rank {receiver}: only rank "
+                    f"{receiver if batched else sender} gave it to NCCL. Use batch_isend_irecv on both ranks or on "
+                    "neither, and on the same side of the group's first CUDA collective.",
+                    [sender, receiver],
+                )
+            return source, number
+
+        return read
 
     def _serve(self, direction: _Direction) -> None:
         """Launch one pending send: whichever the receiver asks for next, or any once the group has failed."""
@@ -115,7 +155,7 @@ class CudaP2P:
                 self._directions[sender, receiver] = _Direction(self._device, bootstrap, self._tracker)
             return self._directions[sender, receiver]
 
-    def _other(self, peer: int) -> int:
+    def require_other(self, peer: int) -> int:
         if peer == self._bootstrap.rank:
             raise InputError(f"rank {self._bootstrap.ranks[peer]} cannot send itself a CUDA tensor. Copy it instead.")
         return peer

@@ -1,9 +1,11 @@
-"""Work on a side stream: its order with the caller's streams, how long its tensors live, and a peer's death in it."""
+"""Work on the GPU: its order with the caller's streams, how long its tensors live, and a peer's death in it."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +13,9 @@ from torch.cuda import Event, Stream
 from torch.futures import Future
 
 from rankwise.backend.cuda.device import Device
+from rankwise.backend.cuda.header_log import HeaderLog
 from rankwise.backend.cuda.transports import CudaTransport
-from rankwise.backend.errors import log
+from rankwise.backend.errors import CollectiveError, log
 from rankwise.backend.watchdog import Monitor, Watchdog
 from rankwise.backend.work import Work
 from rankwise.clock import poll
@@ -82,14 +85,42 @@ class StreamWork(Work):
     _source_rank = source_rank
 
 
-class StreamTracker:
-    """A group's unfinished GPU work. A peer may die after it has sent its header, while this host waits for its GPU."""
+class NcclWork(Work):
+    """A call that went straight to NCCL, which orders its own stream and keeps the tensors alive."""
 
-    def __init__(self, device: Device, watchdog: Watchdog) -> None:
+    def __init__(self, work: Any, tracker: "StreamTracker", side_stream: Stream, tensors: list[Tensor]) -> None:
+        super().__init__(tensors)
+        self._work, self._tracker, self._side_stream = work, tracker, side_stream
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._tracker.join(self._work)
+        return True
+
+    def get_future(self) -> Future:
+        with self._tracker.device.on(self._side_stream):
+            self._tracker.raise_fault()
+            self._work.wait()
+            return self._tracker.device.future(self.tensors)
+
+    def is_completed(self) -> bool:
+        return self.exception() is not None or self._work.is_completed()
+
+    def exception(self) -> BaseException | None:
+        return self._tracker.fault
+
+
+class StreamTracker:
+    """A group's unfinished GPU work. Its thread finds faults while the host is waiting for the GPU, and aborts it."""
+
+    def __init__(self, device: Device, watchdog: Watchdog, headers: HeaderLog) -> None:
         self.transports: set[CudaTransport] = set()
-        self._device, self._watchdog = device, watchdog
+        self.device, self._watchdog, self._headers = device, watchdog, headers
+        # NCCL finishes its calls in order, so the latest stands for all. Its work holds the output, and so gives way
+        # to an event once it has been waited for.
+        self.unjoined: Any = None
+        self._joined: Event | None = None
         self._ops: list[StreamOp] = []
-        self._suspects: list[StreamOp] = []
+        self._suspects: list[object] = []
         self._lock = threading.Lock()
         self._monitor = Monitor(
             watchdog, "rankwise-cuda-watchdog", _MONITOR_SECONDS, self._check, self._abort_if_failed
@@ -97,14 +128,30 @@ class StreamTracker:
 
     def begin(self, held: object) -> StreamOp:
         self._watchdog.check()
-        op = StreamOp(self._device, held)
+        op = StreamOp(self.device, held)
         with self._lock:
-            for earlier in self._launched():
-                if not earlier.has_finished():
-                    break
+            launched = (earlier for earlier in self._ops if earlier.finished is not None)
+            for earlier in list(takewhile(StreamOp.has_finished, launched)):
                 self._ops.remove(earlier)
             self._ops.append(op)
         return op
+
+    def join(self, work: Any) -> None:
+        """Make the current stream wait for NCCL's `work`."""
+        self.raise_fault()
+        work.wait()
+        if work is self.unjoined:
+            self._joined, self.unjoined = self.device.current_stream().record_event(), None
+
+    @property
+    def fault(self) -> CollectiveError | None:
+        """The group's failure, unless this rank merely aborted or destroyed it."""
+        failure = self._watchdog.failure
+        return failure if failure and failure.ranks else None
+
+    def raise_fault(self) -> None:
+        if fault := self.fault:
+            raise fault.copy()
 
     @contextmanager
     def reporting_errors(self, during: str) -> Iterator[None]:
@@ -124,14 +171,17 @@ class StreamTracker:
         while self.transports:
             self.transports.pop().close()
 
-    def _launched(self) -> list[StreamOp]:
-        return [op for op in list(self._ops) if op.finished is not None]
-
-    def _running(self) -> list[StreamOp]:
-        return [op for op in self._launched() if not op.has_finished()]
+    def _running(self) -> list[object]:
+        running: list[object] = [op for op in list(self._ops) if op.finished is not None and not op.has_finished()]
+        if (work := self.unjoined) is not None and not work.is_completed():
+            running.append(work)
+        if (event := self._joined) is not None and not event.query():
+            running.append(event)
+        return running
 
     def _check(self) -> None:
         """Work that is unfinished at two checks after a death will never finish."""
+        self._headers.compare_some()
         killed = self._watchdog.find_killed()
         stuck = self._running() if killed else []  # asking CUDA at any other time could spoil a graph capture
         if any(op in self._suspects for op in stuck):
@@ -141,10 +191,12 @@ class StreamTracker:
     def _abort_if_failed(self) -> None:
         if not (failure := self._watchdog.failure):
             return
-        if (stuck := self._running()) and failure.ranks:  # no rank is at fault where this one aborted the group
+        stuck = self._running()
+        if self.fault and (stuck or self._headers.entries):
             log.error(f"rankwise has given up work on the GPU, whose results are not valid. {failure}")
         for op in stuck:
-            op.error = failure.copy()
+            if isinstance(op, StreamOp):
+                op.error = failure.copy()
         self._abort()
 
     def _abort(self) -> None:

@@ -1,7 +1,7 @@
 """What a transport of CUDA tensors provides, and those that use a plain copy, host memory and NCCL."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise._compat import c10d
-from rankwise.backend.calls import Call, Kind, Parts, Reduction, as_list, make_call, map_parts
+from rankwise.backend.calls import Call, Kind, Parts, Reduction, as_list, make_call, map_parts, pack, unpack
 from rankwise.backend.cuda.bootstrap import Bootstrap
 from rankwise.backend.cuda.device import Device
 from rankwise.backend.primitives import as_bytes, copy_unless_in_place, reduce_in_order, run_as_primitives, untracked
@@ -20,9 +20,16 @@ _NATIVE = {
     Reduction.SUM: _FLOATS + _INTEGERS,
     Reduction.PRODUCT: _FLOATS + _INTEGERS,
     Reduction.AVG: _FLOATS,
-    Reduction.MIN: _INTEGERS,
-    Reduction.MAX: _INTEGERS,
+    Reduction.MIN: _FLOATS + _INTEGERS,
+    Reduction.MAX: _FLOATS + _INTEGERS,
 }
+_DROP_NAN = (Reduction.MIN, Reduction.MAX)
+
+
+class Transfer(NamedTuple):
+    is_send: bool
+    tensor: Tensor
+    peer: int
 
 
 class CudaTransport:
@@ -75,7 +82,7 @@ def _copy(targets: Parts, sources: Parts) -> None:
 
 
 class Nccl(CudaTransport):
-    """For ranks that each have a GPU. What NCCL lacks or gets wrong (MIN and MAX drop a NaN) is reduced here.
+    """For ranks that each have a GPU. It has one communicator. What NCCL lacks is reduced here.
 
     Which NCCL call is made depends only on what the headers cover, never on a rank's choice of list or tensor.
     """
@@ -87,21 +94,75 @@ class Nccl(CudaTransport):
         self._rank, self._size = bootstrap.rank, bootstrap.size
         store = dist.PrefixStore("nccl", bootstrap.store)
         self._backend = device.new_nccl(store, bootstrap.rank, bootstrap.ranks, bootstrap.host.watchdog.timeout)
+        self._options: dict[int, Any] = {}  # by opcode
         first = torch.zeros(1, device=device.place)  # the first call makes the communicator, and waits for every rank
         self.collective(make_call(Kind.ALL_REDUCE, first.dtype), first, first)
 
+    def launch(self, call: Call, output: Parts, input: Parts) -> Any:
+        """NCCL's work, if one of its calls on these contiguous tensors is all that it takes. Otherwise None."""
+        return None if _loses_nan(call) else self._launch(call, output, input)
+
     def collective(self, call: Call, output: Parts, input: Parts) -> None:
-        native = call.dtype in _NATIVE.get(call.op, ())
-        if not isinstance(output, Tensor) or not output.numel():
+        if not _loses_nan(call):
+            self._run(call, output, input)
+            return
+        # A second reduction, of a byte for each element, finds where any rank had a NaN.
+        sent = map_parts(lambda part: part.isnan().view(torch.uint8), input)
+        found = sent if input is output else map_parts(partial(torch.empty_like, dtype=torch.uint8), output)
+        self._run(call, output, input)
+        self._run(make_call(call.kind, torch.uint8, Reduction.MAX, call.root), found, sent)
+        if call.kind != Kind.REDUCE or call.root == self._rank:
+            assert isinstance(output, Tensor) and isinstance(found, Tensor)
+            output.data.masked_fill_(found.view(torch.bool), torch.nan)
+
+    def exchange(self, transfers: list[Transfer]) -> None:
+        """Sends and receives as one NCCL group call, so that they may cross."""
+        packed = [(each, pack(each.tensor)) for each in transfers if each.tensor.numel()]
+        if not packed:
+            return
+        _compat.start_coalescing(self._backend)
+        for each, tensor in packed:
+            (self._backend.send if each.is_send else self._backend.recv)([as_bytes(tensor)], each.peer, 0)
+        _compat.end_coalescing(self._backend).wait()
+        for each, tensor in packed:
+            if not each.is_send:
+                unpack(each.tensor, tensor)
+
+    def _run(self, call: Call, output: Parts, input: Parts) -> None:
+        if (work := self._launch(call, output, input)) is None:
             run_as_primitives(self, call, output, input, self._rank, self._size)
-        elif call.kind == Kind.ALL_REDUCE and native:
-            self._backend.allreduce([output.data], _reducing(c10d.AllreduceOptions(), call.op)).wait()
-        elif call.kind == Kind.REDUCE and native:
-            self._backend.reduce([output.data], _rooted(_reducing(c10d.ReduceOptions(), call.op), call.root)).wait()
-        elif call.kind == Kind.BROADCAST:
-            self._backend.broadcast([as_bytes(output)], _rooted(c10d.BroadcastOptions(), call.root)).wait()
         else:
-            run_as_primitives(self, call, output, input, self._rank, self._size)
+            work.wait()
+
+    def _launch(self, call: Call, output: Parts, input: Parts) -> Any:
+        if isinstance(output, list) or isinstance(input, list) or not output.numel():
+            return None
+        kind, backend = call.kind, self._backend
+        if kind == Kind.ALL_GATHER and self._is_apart_or_in_place(output, input):
+            return _compat.all_gather_base(backend, as_bytes(output), as_bytes(input))
+        if kind == Kind.BROADCAST:
+            return backend.broadcast([as_bytes(output)], self._options_for(call, c10d.BroadcastOptions))
+        if call.dtype not in _NATIVE.get(call.op, ()):
+            return None
+        if kind == Kind.ALL_REDUCE:
+            return backend.allreduce([output.data], self._options_for(call, c10d.AllreduceOptions))
+        if kind == Kind.REDUCE_SCATTER and self._is_apart_or_in_place(input, output):
+            options = self._options_for(call, c10d.ReduceScatterOptions)
+            return _compat.reduce_scatter_base(backend, output.data.view(-1), input.data.view(-1), options)
+        if kind == Kind.REDUCE:
+            return backend.reduce([output.data], self._options_for(call, c10d.ReduceOptions))
+        return None
+
+    def _is_apart_or_in_place(self, whole: Tensor, part: Tensor) -> bool:
+        offset, nbytes = part.data_ptr() - whole.data_ptr(), part.nbytes
+        return offset == self._rank * nbytes or not -nbytes < offset < self._size * nbytes
+
+    def _options_for(self, call: Call, make: type) -> Any:
+        if (options := self._options.get(call.opcode)) is None:
+            options = self._options[call.opcode] = _reducing(make(), call.op) if call.reduces else make()
+            if call.kind in (Kind.REDUCE, Kind.BROADCAST):
+                options.rootRank = call.root
+        return options
 
     def reduce_scatter_v(self, op: Reduction, output: Tensor, sends: list[Tensor]) -> None:
         if not any(map(len, sends)):
@@ -145,9 +206,8 @@ def _reducing(options: Any, op: Reduction) -> Any:
     return options
 
 
-def _rooted(options: Any, root: int) -> Any:
-    options.rootRank = root
-    return options
+def _loses_nan(call: Call) -> bool:
+    return call.op in _DROP_NAN and call.dtype.is_floating_point
 
 
 def _are_equally_long(parts: list[Tensor]) -> bool:

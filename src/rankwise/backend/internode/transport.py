@@ -1,16 +1,14 @@
 """The transport for ranks on several hosts. Where shared memory cannot be had, every rank is a host of its own."""
 
 import math
-import struct
-from hashlib import blake2b
 
 import torch
 
 from rankwise._compat import disable_dispatch_modes
-from rankwise.backend.calls import Call, Parts, Reduction
+from rankwise.backend.calls import Call, Kind, Parts, Reduction
 from rankwise.backend.errors import CollectiveError, reentered
 from rankwise.backend.gloo import Connections, Gloo
-from rankwise.backend.headers import Header, make_header, mismatched_collective
+from rankwise.backend.headers import Checksum, Header, brief_header, make_header, mismatched_collective, sizes_of
 from rankwise.backend.internode.heartbeat import Heartbeat
 from rankwise.backend.internode.hierarchical import Hierarchical
 from rankwise.backend.internode.p2p import Network
@@ -19,9 +17,6 @@ from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.shm.connect import Topology
 from rankwise.backend.watchdog import Monitor, Watchdog
 
-# In other dtypes one host's sum may overflow though the average does not, so each rank sends its own term.
-_AVERAGED_BY_HOST = (torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128)
-_HASHED = struct.Struct("4q")
 _MONITOR_SECONDS = 0.05
 _CLOSING_SECONDS = 0.5
 
@@ -40,6 +35,7 @@ class InternodeTransport:
         self._network = Network(connections, watchdog)
         self._by_host = Hierarchical(self._network, local, topology.hosts)
         self._by_rank = Hierarchical(self._network, local, [[rank] for rank in range(self._size)])
+        self._checksum = Checksum(self._rank, self._size)
         self.send, self.recv = self._network.send, self._network.recv
 
         def disconnect() -> None:
@@ -51,16 +47,22 @@ class InternodeTransport:
 
     def collective(self, call: Call, output: Parts, input: Parts, moves_data: bool = True) -> None:
         self.watchdog.check()
-        header, status = make_header(call, output, input, self._rank, self._size), self.watchdog.status
+        header, status = brief_header(call, output, input), self.watchdog.status
         if status.busy:
             self.watchdog.fail(reentered(self._ranks[self._rank]))
         status.busy, status.last_call, status.calls = True, header, status.calls + 1
-        algorithm = self._by_rank if call.op == Reduction.AVG and call.dtype not in _AVERAGED_BY_HOST else self._by_host
+        # One host's sum of integers may overflow though the average does not, so each rank sends its own term.
+        by_rank = call.op == Reduction.AVG and not (call.dtype.is_floating_point or call.dtype.is_complex)
+        algorithm = self._by_rank if by_rank else self._by_host
         try:
             with disable_dispatch_modes():  # the caller's FLOP counters and checkpoint policies must not see this work
-                if self._by_host.all_reduce_int(self._checksum(header)):
-                    self.watchdog.fail(self._mismatch(header))
-                if moves_data:
+                if self._by_host.all_reduce_int(self._checksum(call, sizes_of(output), sizes_of(input))):
+                    self.watchdog.fail(self._mismatch(make_header(call, output, input, self._rank, self._size)))
+                if moves_data and call.kind == Kind.ALL_REDUCE and algorithm.is_small(header.nbytes):
+                    assert isinstance(output, torch.Tensor)
+                    with torch.inference_mode():  # the only mode in which every kind of tensor may be written
+                        algorithm.all_reduce_small(call.op, output.data.view(-1))
+                elif moves_data:
                     run_as_primitives(algorithm, call, output, input, self._rank, self._size)
         except BaseException as error:
             self.watchdog.give_up(error, call.kind.name.lower())
@@ -85,19 +87,9 @@ class InternodeTransport:
             self._local.close()
             self._local.watchdog.status.outer_call = None  # a reference cycle would keep Gloo's sockets open
 
-    def _checksum(self, header: Header) -> int:
-        """The ranks' checksums sum to 0 if all make one call, and every send fits its receive."""
-        sent = sum(_hash(header.opcode, self._rank, peer, nbytes) for peer, nbytes in enumerate(header.sends))
-        due = sum(_hash(header.opcode, peer, self._rank, nbytes) for peer, nbytes in enumerate(header.receives))
-        return sent - due
-
     def _mismatch(self, own: Header) -> CollectiveError:
         size, row = self._size, torch.tensor([own.opcode, own.nbytes, *own.receives, *own.sends], device="cpu")
         rows = row.new_empty(size, len(row))
         self._by_host.all_gather_v([as_bytes(each) for each in rows], as_bytes(row))
         headers = [Header(each[0], each[1], each[2 : 2 + size], each[2 + size :]) for each in rows.tolist()]
         return mismatched_collective(headers, self._ranks)
-
-
-def _hash(*facts: int) -> int:
-    return int.from_bytes(blake2b(_HASHED.pack(*facts), digest_size=5).digest())

@@ -11,7 +11,7 @@ accept only:
 - for a message, no earlier send to that peer, or no other receive, still pending.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
 
@@ -29,8 +29,10 @@ FastPath = Callable[[int, Any, Parts, Parts], bool]  # (kind, options, output, i
 P2PFastPath = Callable[[torch.Tensor, int, int], Work | None]  # (tensor, peer, tag) -> its work, if it was made
 
 
-def make_fast_paths(transport: Transport, sequencer: Sequencer) -> tuple[FastPath, P2PFastPath, P2PFastPath]:
-    """For collectives, for sends and for receives."""
+def make_fast_paths(
+    transport: Transport, sequencer: Sequencer, unchecked: Sized
+) -> tuple[FastPath, P2PFastPath, P2PFastPath]:
+    """For collectives, for sends and for receives. `unchecked` holds CUDA calls whose headers must come first."""
     if not isinstance(transport, SharedMemoryTransport) or not (abi := _abi_address()):
         return lambda *_: False, lambda *_: None, lambda *_: None
     kernel, channel = load_kernels().fast_collective, transport.channel_address
@@ -39,7 +41,7 @@ def make_fast_paths(transport: Transport, sequencer: Sequencer) -> tuple[FastPat
 
     def run(kind: int, options: Any, output: Parts, input: Parts) -> bool:
         try:
-            if not acquire(False) or queue or watchdog.failure:
+            if not acquire(False) or queue or unchecked or watchdog.failure:
                 return False
             status = kernel(abi, channel, kind, id(options), id(output), id(input))
             return not status or (status != DECLINED and transport.handle_status(status))
