@@ -6,7 +6,7 @@
     python -m benchmarks.architectures --redo WRONG FAILS
     python -m benchmarks.architectures --table                  # the table in docs/models.md
 
-tp=N, pp=N and dp=N take a training step, generate=N decodes at tp=N from a saved folder, and export=N reads and
+tp=N, ep=N, pp=N and dp=N take a training step, generate=N decodes at tp=N from a saved folder, and export=N reads and
 exports a saved folder at dp=N. Exits 1 if any architecture is silently wrong, or fails where it should be refused.
 """
 
@@ -22,7 +22,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
@@ -79,8 +78,7 @@ class Training:
     def compare(self, axis):
         mesh, sgd = rw.init(rw.Layout(**{axis: -1})), partial(torch.optim.SGD, lr=1)
         trainer = parallelize(self.model, mesh, sgd, microbatches=2, precision=self.precision)
-        rank, size = (dist.get_rank(), dist.get_world_size()) if axis == "dp" else (0, 1)
-        share = {key: value.tensor_split(size)[rank] for key, value in BATCH.items()}
+        share = {key: value.tensor_split(trainer.data_size)[trainer.data_rank] for key, value in BATCH.items()}
         loss = trainer.step(for_next_tokens(self.model, share)).loss
         weights = trainer.full_state_dict()
         trainer.audit()

@@ -27,7 +27,7 @@ from rich.table import Table
 
 from benchmarks.contenders import all_contenders
 from benchmarks.teams import SAME_MATMUL, Team
-from benchmarks.workloads import LLAMAS, Workload
+from benchmarks.workloads import LLAMAS, MIXTURES, Workload
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.ops.gemm import load_gemm
 
@@ -83,7 +83,9 @@ def parse_arguments():
     known = list(all_contenders())
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("contenders", nargs="*", default=DEFAULT_CONTENDERS, help=", ".join(known))
-    parser.add_argument("--model", nargs="+", default=["llama-42m"], help=f"{', '.join(LLAMAS)}, or a hub name")
+    parser.add_argument(
+        "--model", nargs="+", default=["llama-42m"], help=f"{', '.join(LLAMAS | MIXTURES)}, or a hub name"
+    )
     parser.add_argument("--batch", nargs="+", type=int, default=[2], help="sequences over all ranks; default: 2")
     for name, default in dict(seq=64, microbatches=4, ranks=2, steps=5, warmup=2).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")

@@ -14,6 +14,11 @@ LLAMAS = {
     "llama-deep": dict(hidden_size=320, intermediate_size=864, num_hidden_layers=20, num_attention_heads=10),
     "llama-tiny": dict(hidden_size=64, intermediate_size=128, num_hidden_layers=4, num_attention_heads=4),
 }
+_MIXTURE = dict(hidden_size=384, num_hidden_layers=4, num_attention_heads=6, num_key_value_heads=2, vocab_size=8192)
+MIXTURES = {
+    "qwen3-moe-24": ("qwen3_moe", dict(num_experts=24, num_experts_per_tok=4, moe_intermediate_size=256, head_dim=64)),
+    "olmoe-64": ("olmoe", dict(num_experts=64, num_experts_per_tok=8, intermediate_size=128, eos_token_id=2)),
+}
 _VOCABULARIES = {"llama-42m": 8192, "llama-deep": 5000, "llama-tiny": 512}
 
 
@@ -36,7 +41,9 @@ class Workload:
     def matmul_flops(self):
         """Of one step's linear layers: a product forward and two backward. Attention's are left out."""
         layers = [each for each in self.new_model().modules() if HF_LAYERS.output_dim(each) is not None]
-        return 6 * self.batch * self.seq * sum(layer.weight.numel() for layer in layers)
+        stacked = [weight for name, weight in self.new_model().named_parameters() if ".experts." in name]
+        active = sum(weight[0].numel() * self.config().num_experts_per_tok for weight in stacked if weight.dim() == 3)
+        return 6 * self.batch * self.seq * (sum(layer.weight.numel() for layer in layers) + active)
 
     def batches(self):
         """Global batches, the same for every contender."""
@@ -50,6 +57,9 @@ class Workload:
 def _config(name):
     if name in LLAMAS:
         return transformers.LlamaConfig(vocab_size=_VOCABULARIES[name], use_cache=False, **LLAMAS[name])
+    if name in MIXTURES:
+        kind, sizes = MIXTURES[name]
+        return transformers.AutoConfig.for_model(kind, use_cache=False, **_MIXTURE, **sizes)
     return transformers.AutoConfig.from_pretrained(name, use_cache=False)
 
 

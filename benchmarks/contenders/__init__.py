@@ -40,7 +40,7 @@ def parallelized(axes, ranks=None, **options):
         mesh = rw.init(rw.Layout(**axes))
         settings = {"microbatches": workload.microbatches if "pp" in axes else 1, **options}
         trainer = rw.parallelize(workload.new_model(), mesh, ADAMW, **settings)
-        place = (mesh.rank("dp"), mesh.size("dp")) if "dp" in axes else (0, 1)
+        place = trainer.data_rank, trainer.data_size
         return lambda batch: trainer.step(share(batch, *place)).loss
 
     return Contender(prepare, ours=True, ranks=ranks, imports=("rankwise.train.parallelize",))

@@ -10,34 +10,35 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 from benchmarks.contenders import Contender, parallelized
-from benchmarks.workloads import ADAMW
+from benchmarks.workloads import ADAMW, share
 from rankwise.generate import Request, generate_ids, load_slice
 from rankwise.hf.loading import open_model
 
 PROMPT_LENGTH = 8
 
 
-def _load(workload, folder, split):
-    options = {"distributed_config": DistributedConfig(tp_size=workload.ranks)} if split else {}
+def _load(workload, folder, split, axes=("tp_size",)):
+    options = {"distributed_config": DistributedConfig(**dict.fromkeys(axes, workload.ranks))} if split else {}
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 
-def transformers_training(workload):
+def transformers_training(workload, axes=("tp_size",)):
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         folders = [folder]
         workload.new_model().save_pretrained(folder)  # only rank 0 writes
         dist.broadcast_object_list(folders)
-        model = _load(workload, folders[0], split=True).train()
+        model = _load(workload, folders[0], split=True, axes=axes).train()
         dist.barrier()
-    # The fused optimizer cannot take distributed and plain tensors in one group.
-    kinds = {type(weight) for weight in model.parameters()}
-    optimizer = ADAMW(
-        [{"params": [w for w in model.parameters() if type(w) is kind]} for kind in sorted(kinds, key=str)]
-    )
+    # The fused optimizer cannot take plain tensors and those of different meshes in one group.
+    by_mesh = {}
+    for weight in model.parameters():
+        by_mesh.setdefault(getattr(weight, "device_mesh", None), []).append(weight)
+    optimizer = ADAMW([{"params": weights} for weights in by_mesh.values()])
+    place = (dist.get_rank(), workload.ranks) if "fsdp_size" in axes else (0, 1)
 
     def step(batch):
-        loss = model(**batch).loss
+        loss = model(**share(batch, *place)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

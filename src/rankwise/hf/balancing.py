@@ -7,7 +7,7 @@ f has no gradient, so once the whole batch's is known, each microbatch adds its 
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 _NAME = "load_balancing_loss_func"
+_WEIGHT, _SWITCH = "aux_loss_coef", "output_router_logits"
+_USUAL_WEIGHT = 0.01  # the Switch Transformer's
 _ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
 
 Listener = Callable[[Tensor, Tensor, Tensor], None]
@@ -23,9 +25,49 @@ Listener = Callable[[Tensor, Tensor, Tensor], None]
 
 def balancing_coefficients(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where the model and its configs keep a non-zero weight for that loss: each attribute table, with the key."""
+    return [(table, key) for table, key in _attributes(model, _WEIGHT) if table[key]]
+
+
+def _attributes(model: nn.Module, suffix: str) -> list[tuple[dict[str, Any], str]]:
     holders = [holder for module in model.modules() for holder in (module, vars(module).get("config"))]
-    tables = [getattr(holder, "__dict__", {}) for holder in holders]
-    return [(table, key) for table in tables for key in table if key.endswith("aux_loss_coef") and table[key]]
+    tables = {id(holder): getattr(holder, "__dict__", {}) for holder in holders}.values()
+    return [(table, key) for table in tables for key in table if key.endswith(suffix)]
+
+
+def default_balancing_weight(model: nn.Module) -> float | None:
+    """The config's weight, or else the usual one. None for a model that has no such loss, or no experts."""
+    has_experts = any("Experts" in type(module).__name__ for module in model.modules())
+    if not (has_experts and find_balancing(model) and _attributes(model, _WEIGHT) and _attributes(model, _SWITCH)):
+        return None
+    return next((float(table[key]) for table, key in balancing_coefficients(model)), _USUAL_WEIGHT)
+
+
+class BalancingWeight:
+    """Sets the weight of that loss in a model and its configs. 0 turns the loss off, and None changes nothing."""
+
+    def __init__(self, model: nn.Module, weight: float | None) -> None:
+        self._weights, switches = ([] if weight is None else _attributes(model, name) for name in (_WEIGHT, _SWITCH))
+        self._originals = [(table, key, table[key]) for table, key in (*self._weights, *switches)]
+        for table, key in self._weights:
+            table[key] = weight
+        for table, key in switches:
+            table[key] = bool(weight)
+
+    def zeroed(self) -> AbstractContextManager[None]:
+        """The routers' logits are still returned, since a pipeline has traced that path."""
+        return _assigned([(table, key, 0.0) for table, key in self._weights])
+
+    def undone(self) -> AbstractContextManager[None]:
+        return _assigned(self._originals)
+
+
+@contextmanager
+def _assigned(values: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for table, key, value in values:
+            stack.callback(table.__setitem__, key, table[key])
+            table[key] = value
+        yield
 
 
 def find_balancing(model: nn.Module) -> list[ModuleType]:

@@ -1,0 +1,56 @@
+"""`rankwise train` on a mixture of experts: --ep, the balancing loss's weight, and the busiest expert's load."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rankwise import Layout
+from rankwise.train.memory import estimate
+from rankwise.train.settings import Settings
+from tests.experts.mixtures import mixture
+from tests.train.command import SGD, logged, sequences, train
+from tests.train.texts import small_tokenizer
+
+
+@pytest.fixture
+def folder(folder):
+    mixture("mixtral", vocab_size=300, router_aux_loss_coef=0.02).save_pretrained("model")
+    small_tokenizer().save_pretrained("model")
+    return folder
+
+
+def test_weighted_balancing_loss_and_load_match_one_process(folder):
+    flags = "--ep 2 --microbatches 2 --recompute --router-aux-loss-coef 0.5 --verify --steps 1 --log log --out out"
+    assert train(f"{SGD} {flags}") == 0
+    model = AutoModelForCausalLM.from_pretrained("model", output_router_logits=True, router_aux_loss_coef=0.5)
+    output = model(**sequences(folder / "data.txt").shuffled(0, 12, seed=0))
+    counts = torch.stack([logits.topk(2).indices.flatten().bincount(minlength=5) for logits in output.router_logits])
+    (line,) = logged(folder / "log")
+    assert line["loss"] == pytest.approx(output.loss.item(), 1e-5)
+    assert line["expert_load"] == pytest.approx(counts.max().item() / counts.double().mean().item())
+    config = json.loads((folder / "out/config.json").read_text())
+    assert (config["output_router_logits"], config["router_aux_loss_coef"]) == (False, 0.02)
+
+
+def test_random_weights_turn_the_loss_on_but_not_for_held_out_data(folder):
+    def first_line(flags):
+        assert (
+            train(f"--lr 0 --seq 16 --random-weights --steps 1 --eval-data held.txt --log log --overwrite {flags}") == 0
+        )
+        return logged(folder / "log")[0]
+
+    on, off = first_line(""), first_line("--router-aux-loss-coef 0")
+    assert 0.02 * 2 <= on["loss"] - off["loss"] <= 0.02 * 5  # the loss is 2 when routing is even, and at most 5
+    assert on["eval_loss"] == off["eval_loss"]
+
+
+def test_dry_run_divides_the_experts(folder):
+    def optimizer_bytes(ep):
+        with torch.device("meta"):
+            model = mixture("mixtral", experts=4)
+        return estimate(model, Layout(ep=ep), Settings(), sequences=4, length=8)[0].optimizer
+
+    assert optimizer_bytes(1) - optimizer_bytes(2) == 8 * 2 * (2 * 3 * 16 * 32)  # two experts of each of two layers
+    assert train("--ep 2 --dp 2 --dry-run") == 0
