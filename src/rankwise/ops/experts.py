@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rankwise.ops.gradients import add_grouped_matmul, route_gradient
 from rankwise.ops.linear import is_plain
-from rankwise.ops.matmul import matmul
+from rankwise.ops.matmul import matmul, matmul_into
 from rankwise.ops.wgrad_store import active_store
 
 
@@ -104,11 +104,12 @@ def _multiply(x: Tensor, matrices: Tensor, counts: Sequence[int], bias: Tensor |
     if by_torch:
         biases = [None] * len(parts) if bias is None else bias.unbind()
         return torch.cat(list(map(functional.linear, parts, matrices.mT.unbind(), biases)))
-    out, start = x.new_empty(len(x), matrices.shape[2]), 0
-    for group, count in enumerate(counts):
-        if count:
-            out[start : start + count] = matmul(parts[group], matrices[group], None if bias is None else bias[group])
-            start += count
+    out = x.new_empty(len(x), matrices.shape[2])
+    for group, target in enumerate(out.split(list(counts))):
+        if counts[group] and bias is None:
+            matmul_into(target, parts[group], matrices[group], add=False)
+        elif counts[group] and bias is not None:
+            target.copy_(matmul(parts[group], matrices[group], bias[group]))
     return out
 
 
@@ -142,5 +143,8 @@ def _stacked_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tens
         return torch.stack(list(map(torch.mm, lefts, rights)))
     out = rights[0].new_empty(len(rights), len(lefts[0]), rights[0].shape[1])
     for matrix, left, right in zip(out, lefts, rights, strict=True):
-        matrix.copy_(matmul(left, right)) if len(right) else matrix.zero_()
+        if len(right):
+            matmul_into(matrix, left, right, add=False)
+        else:
+            matrix.zero_()
     return out
