@@ -299,6 +299,13 @@ def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
 
 
+def has_default_expert_gate(experts: Any) -> bool:
+    """Whether the gate is `act_fn(gate) * up`, on the two halves of the features."""
+    from transformers.integrations import moe
+
+    return type(experts)._apply_gate is moe._default_apply_gate
+
+
 def apply_post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Tensor:
     return experts._apply_post_expert_norm(rows, expert_ids)
 

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 import rankwise as rw
 from rankwise.distributed.group import Group
-from rankwise.layout.node import Hosts
 from tests.experts.mixtures import mixture
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 
@@ -77,7 +76,7 @@ def choosing_first_two(experts):
 def train_on_hosts(hosts, experts):
     """Also the rows of hidden states that the first layer sends to each rank, in each hop of one forward."""
     mesh = rw.init(rw.Layout(ep=len(hosts)), device="cpu")
-    mesh.hosts = Hosts(hosts)
+    mesh.hosts_of = lambda group: hosts
     trainer = rw.parallelize(choosing_first_two(experts), mesh, SGD, clip=CLIP)
     with mock.patch.object(Group, "all_to_all", autospec=True, side_effect=Group.all_to_all) as spy:
         trainer.evaluate(share(BATCHES[0], trainer.data_rank, trainer.data_size))

@@ -79,7 +79,7 @@ def test_optimized_experts_match_their_own_loop(family):
     fast = rw.optimize(copy.deepcopy(plain))
     assert patch.Level.KERNEL in patch.levels(fast.model.layers[0].mlp.experts)
     for model in (plain, fast):
-        model(**batches()[0]).loss.backward()
+        model(**batches(size=40, length=16)[0]).loss.backward()  # enough tokens for the fused gate
     torch.testing.assert_close(*([weight.grad for weight in model.parameters()] for model in (fast, plain)))
 
 

@@ -53,7 +53,7 @@ class Rendezvous:
         # A store outlives its groups and torchrun's restarts, and torch reuses group names, even for other ranks.
         self._persistent = dist.PrefixStore(f"{len(ranks)}-{zlib.crc32(repr(self.ranks).encode())}", store)
         self._generation = 0
-        self._machine = _machine()
+        self._machine = machine_id()
         self._status = _SetupStatus(rank, self.ranks)
         self.watchdog = Watchdog(self._status, timeout.total_seconds())
         self._use = self._persistent.add(f"uses/{rank}", 1)
@@ -138,7 +138,7 @@ class Rendezvous:
                 self._status.processes[rank] = process
 
 
-def _machine() -> str | None:
+def machine_id() -> str | None:
     """A name shared by just the processes that know each other by the same ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise import _compat
+from rankwise.backend.rendezvous import machine_id
 from rankwise.distributed.agreement import gather_from_all, require_same
 from rankwise.distributed.group import Group
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, choose_device, find_job, world
@@ -59,8 +60,9 @@ class Mesh:
         groups["world"] = dist.group.WORLD
         return Roles(**{role: Group(group, self.device) for role, group in groups.items()})
 
-    def hosts_of(self, group: Group) -> list[str | int]:
-        return [self.hosts.of_rank[rank] for rank in group.world_ranks]
+    def hosts_of(self, group: Group) -> list[str]:
+        """Collective: a name for each member's host. Unlike `hosts`, it tells apart containers with one host name."""
+        return group.all_gather_object(machine_id() or socket.gethostname())
 
     def _own_group(self, groups: list[list[int]]) -> Any:
         key = tuple(map(tuple, groups))

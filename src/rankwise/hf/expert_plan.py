@@ -7,7 +7,7 @@ from torch import nn
 
 from rankwise import _compat
 from rankwise.errors import UnsupportedError
-from rankwise.hf.experts import grouped_forward, has_experts_interface, is_stock_experts
+from rankwise.hf.experts import grouped_kernel, has_experts_interface, is_stock_experts
 from rankwise.hf.models import HF_LAYERS
 from rankwise.ops import patch
 from rankwise.parallel.expert import Cut, ExpertLayer
@@ -56,7 +56,7 @@ def _layer(model: nn.Module, path: str, module: Any, ep: int) -> ExpertLayer:
 
 def _shrink(module: Any, adapters: list[Any], count: int) -> None:
     module.num_experts = count
-    patch.set_kernel(module, grouped_forward)
+    patch.set_kernel(module, grouped_kernel(module))
     for adapter in adapters:
         adapter.num_experts = count
         if count == 1:  # PEFT then takes the weight for a linear layer's
