@@ -101,6 +101,8 @@ class Display:
             f"{setup.steps:,} of {counted(sizes.batch, 'sequence')} of {setup.seq} tokens, {setup.epochs:.3g} epochs",
         )
         yield "optimizer", self._optimizer()
+        if options.router_aux_loss_coef:
+            yield "balancing", f"the routers' loss, with weight {options.router_aux_loss_coef:g}"
         recompute = ", recompute" if options.recompute else ""
         yield "memory", f"zero {sizes.zero}, {counted(sizes.microbatches, 'microbatch', 'es')}{recompute}"
         if setup.fitted:
@@ -142,6 +144,7 @@ class Display:
         self._skipped += record.skipped
         text = f"loss {record.loss:.4f}  {record.tokens_per_second:,.0f} tokens/s  "
         text += f"waiting {record.wait_seconds / record.seconds:.0%}"
+        text += f"  busiest expert {record.expert_load:.2f}x" if record.expert_load else ""
         now = time.monotonic()
         if self._has_bar:
             redraw = now - self._drawn_at > 0.1

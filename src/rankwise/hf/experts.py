@@ -74,12 +74,8 @@ def _grouped_forward(
         weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
         return grouped_linear(rows.to(weight.dtype), weight, permutation.counts, bias, module.is_transposed)
 
-    rows = permutation.permute(hidden_states)
-    if module.has_gate:
-        rows = gate(module, project(rows, "gate_up_proj"))
-    else:
-        rows = module.act_fn(project(rows, "up_proj"))
-    rows = project(rows, "down_proj")
+    rows = project(permutation.permute(hidden_states), "gate_up_proj" if module.has_gate else "up_proj")
+    rows = project(gate(module, rows) if module.has_gate else module.act_fn(rows), "down_proj")
     if getattr(module, "has_post_expert_norm", False):
         rows = _compat.apply_post_expert_norm(module, rows, top_k_index.reshape(-1)[permutation.slots])
     return permutation.unpermute(rows, top_k_weights).to(hidden_states.dtype)

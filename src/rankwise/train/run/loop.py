@@ -22,6 +22,8 @@ from rankwise.distributed.agreement import on_first_rank, require_same
 from rankwise.distributed.launch.resources import threads_per_rank, usable_cores
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
+from rankwise.hf.balancing import BalancingWeight
+from rankwise.hf.expert_load import ExpertLoad
 from rankwise.hf.models import context_length, for_next_tokens
 from rankwise.train.parallelize import parallelize
 from rankwise.train.run.data import describe
@@ -54,6 +56,8 @@ class StepRecord:
     wait_seconds: float
     skipped: bool
     eval_loss: float | None
+    expert_load: float | None
+    """The tokens of a mixture's busiest expert, over the mean of its layer."""
     straggler: int | None
     straggler_host: str | None
 
@@ -76,6 +80,8 @@ class Run:
         )
         self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
         torch.manual_seed(self._options.seed)
+        self._balancing = BalancingWeight(setup.model, self._options.router_aux_loss_coef)
+        self._expert_load = ExpertLoad(setup.model, self.mesh.device)
         self.trainer = parallelize(
             setup.model,
             self.mesh,
@@ -223,16 +229,18 @@ class Run:
                 (out / RUN_FILE).write_bytes(run_file_content(self._summary()))
 
         on_first_rank(write_run_file)
-        self.trainer.export(
-            out, dtype=self._options.export_dtype, tokenizer=self.setup.processor, merge=self._options.merge
-        )
+        with self._balancing.undone():
+            self.trainer.export(
+                out, dtype=self._options.export_dtype, tokenizer=self.setup.processor, merge=self._options.merge
+            )
         self.saves.remove_replaced()
 
     def _step(self) -> StepRecord:
         start, cpu_start = time.perf_counter(), time.thread_time()
         lr = self.setup.learning_rate.at(self.trainer.steps + 1)
         set_rates(self.trainer.optimizer, lr, self._options)
-        result = self.trainer.step(self._batch_at(self._sequences_done))
+        with self._expert_load.counting():
+            result = self.trainer.step(self._batch_at(self._sequences_done))
         own_seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
         if self.saves.held_step is not None:
             self._release_save(self.saves.held_step, result)
@@ -261,6 +269,7 @@ class Run:
             tokens_per_second=tokens / seconds,
             wait_seconds=waited / self.mesh.size(),
             skipped=result.skipped,
+            expert_load=self._expert_load.busiest(self.mesh.roles.world),
             eval_loss=self.held_out_loss() if evaluates else None,
             straggler=straggler.rank if straggler else None,
             straggler_host=straggler.host if straggler else None,
@@ -277,7 +286,8 @@ class Run:
         if self._held_out is None:
             return None
         batches = self._held_out.in_order(self.setup.sizes.batch, self._options.eval_batches)
-        results = [self.trainer.evaluate(for_next_tokens(self.trainer.model, batch)) for batch in batches]
+        with self._balancing.zeroed():
+            results = [self.trainer.evaluate(for_next_tokens(self.trainer.model, batch)) for batch in batches]
         return sum(result.loss * result.tokens for result in results) / sum(result.tokens for result in results)
 
     @contextmanager

@@ -8,6 +8,7 @@ from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.launch.resources import has_bf16
 from rankwise.errors import InputError
 from rankwise.hf import lora
+from rankwise.hf.balancing import default_balancing_weight
 from rankwise.hf.loading import ModelIdentity, base_of, build_model, open_model
 from rankwise.train.run.options import Options, flag
 
@@ -32,6 +33,16 @@ def resolve_defaults(options: Options, device: str) -> Options:
     if options.precision == "auto":
         found["precision"] = "bf16" if has_bf16(device) else "fp32"
     return options.with_values(found)
+
+
+def resolve_balancing(options: Options, model: nn.Module, is_new: bool) -> Options:
+    """An untrained router collapses onto a few experts without the balancing loss, so random weights turn it on."""
+    default = default_balancing_weight(model)
+    if options.router_aux_loss_coef and default is None:
+        raise InputError(f"--model {options.model} has no router balancing loss. Leave out --router-aux-loss-coef.")
+    if options.router_aux_loss_coef is None and options.random_weights and is_new:
+        return options.with_values({"router_aux_loss_coef": default})
+    return options
 
 
 def _stored_settings(options: Options) -> dict[str, Any]:

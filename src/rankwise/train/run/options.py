@@ -20,7 +20,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("steps", "preview", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
     "keep_saves": (1, 10**12),
     "max_restarts": (0, 10**12),
-    **dict.fromkeys(("batch", "tp", "lora"), (1, 1 << 24)),
+    **dict.fromkeys(("batch", "tp", "ep", "lora"), (1, 1 << 24)),
     "epochs": (0, 10**9),
     "eval_fraction": (0, 1),
     "seq": (2, 1 << 24),
@@ -29,7 +29,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "warmup": (0, 10**12),
     "decay_steps": (1, 10**12),
     "seed": (0, (1 << 64) - 1),
-    **dict.fromkeys(("lr", "final_lr", "weight_decay", "clip"), (0, sys.float_info.max)),
+    **dict.fromkeys(("lr", "final_lr", "weight_decay", "clip", "router_aux_loss_coef"), (0, sys.float_info.max)),
     **dict.fromkeys(("eps", "lora_alpha"), (1e-30, sys.float_info.max)),
 }
 
@@ -91,6 +91,8 @@ class Options:
     """Not a flag. A run that release 0.1.0 began decays its norms and biases too."""
     clip: Annotated[float, _TRAINING] = 1.0
     """The largest global gradient norm, or 0 for no clipping."""
+    router_aux_loss_coef: Annotated[float | None, _TRAINING] = None
+    """The weight of a mixture's balancing loss, or 0 for none. On with --random-weights, or else as configured."""
     precision: Annotated[Literal["auto", "fp32", "bf16"], _TRAINING] = "auto"
     """auto is bf16 where the hardware has it. bf16 keeps fp32 master weights and gradients."""
     seed: Annotated[int, _TRAINING] = 0
@@ -113,6 +115,8 @@ class Options:
     """Data-parallel ranks. By default a launcher's other ranks, or with no --tp or --pp enough to fill this host."""
     tp: Annotated[int, _LAYOUT] = 1
     """Tensor-parallel ranks."""
+    ep: Annotated[int, _LAYOUT] = 1
+    """Expert-parallel ranks. Each holds some of a mixture's experts, and takes its own rows as a dp rank does."""
     pp: Annotated[int, _LAYOUT] = 1
     """Pipeline ranks."""
     zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None

@@ -16,6 +16,7 @@ from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
+from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.generation import also_stop_at
 from rankwise.hf.loading import ModelIdentity, open_processor
 from rankwise.hf.models import HF_LAYERS
@@ -28,7 +29,7 @@ from rankwise.schedules.actions import check_size
 from rankwise.train.memory import lower_bound
 from rankwise.train.run.data import DataOpener, RunData, describe, sequence_length, tokenizer_of
 from rankwise.train.run.fitting import Budget, Choice, fit, with_choice
-from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_defaults
+from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_balancing, resolve_defaults
 from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
 from rankwise.train.run.reporting import require_installed
@@ -69,7 +70,7 @@ class Setup:
     @property
     def recipe(self) -> dict[str, Any]:
         """What decides the trained weights, whatever the layout."""
-        flags = ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "precision")
+        flags = ("seed", "optimizer", "lr", "decay", "weight_decay", "clip", "router_aux_loss_coef", "precision")
         more = ("betas", "eps", "final_lr", "decay_steps", "lora", "lora_alpha", "lora_dropout", "lora_targets")
         return {
             "packing": self.options.packing,
@@ -103,11 +104,12 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
             options, sizes = with_choice(options, sizes, fitted)
 
     # The config alone is enough to refuse these, before weights are fetched or drawn.
-    if options.tp > 1 or options.pp > 1 or options.random_weights:
+    if options.tp > 1 or options.ep > 1 or options.pp > 1 or options.random_weights:
         meta_model = build_trained_model(options)
         _require_splittable(meta_model, options, sizes, schedule)
         fit_once(meta_model)
     model, weights, identity = open_trained_model(options)
+    options = resolve_balancing(options, model, is_new=not (saved or options.new_phase))
     fit_once(model)
     if saved:
         saved.require_same_model(options, identity)
@@ -176,6 +178,7 @@ def _may_refit(saved: SavedRun | None, sizes: Sizes) -> bool:
 
 
 def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
+    expert_layers(meta_model, options.ep)
     if options.tp > 1:
         try:
             plan = complete_plan(meta_model, None, options.tp, options.pp, options.recompute)

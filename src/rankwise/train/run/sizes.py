@@ -22,6 +22,7 @@ _MICROBATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 class Sizes:
     layout: Layout
     dp: int
+    """The ranks that take different rows: those of the dp and ep axes."""
     zero: int
     batch: int
     microbatches: int
@@ -38,7 +39,8 @@ class Sizes:
         required = options.microbatches if "microbatches" in options.given else None
         unit = dp * (required or 1)
         if batch % unit:
-            divisor = f"dp={dp}" + (f" times --microbatches {required}" if required else "")
+            divisor = f"dp={dp // options.ep} times --ep {options.ep}" if options.ep > 1 else f"dp={dp}"
+            divisor += f" times --microbatches {required}" if required else ""
             raise InputError(
                 f"--batch {batch} does not divide by {divisor}. It counts sequences over all ranks: "
                 f"use a multiple of {unit}, such as {_next_multiple(batch, unit)}."
@@ -70,8 +72,8 @@ def _layout(options: Options, job: Job | None, device: str) -> Layout:
     """Tensor-parallel ranks talk most and pipeline ranks least, so they are closest and furthest."""
     dp = options.dp
     if dp is None:
-        dp = -1 if job else 1 if options.tp * options.pp > 1 else _ranks_that_fill_host(options, device)
-    layout = _without_ones({"tp": options.tp, "dp": dp, "pp": options.pp})
+        dp = -1 if job else 1 if options.ep * options.tp * options.pp > 1 else _ranks_that_fill_host(options, device)
+    layout = _without_ones({"tp": options.tp, "ep": options.ep, "dp": dp, "pp": options.pp})
     if job is None and not layout.resolved:
         raise InputError("--dp -1 takes the number of ranks from a launcher, and there is none. Give --dp a number.")
     return _without_ones(layout.resolve(job.world_size).to_dict()) if job else layout
