@@ -8,7 +8,9 @@ import rankwise.hf.tensor_plan
 import rankwise.train.parallelize  # noqa: F401
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.ops.gemm import load_gemm
+from rankwise.ops.rowwise import load_rowwise
 
 with suppress(OSError):  # on this machine the backend falls back to Gloo
     load_kernels()
     load_gemm()
+    load_rowwise()

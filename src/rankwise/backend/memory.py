@@ -1,8 +1,10 @@
 """Tensors in memory that all the ranks of a host have mapped. Works on a group of any backend."""
 
+import mmap
+import os
 import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from typing import Any
 
@@ -60,6 +62,36 @@ def empty_shared(
     start = PAGE + share * dist.get_rank(group)
     region = _map_on_all_ranks(PAGE + share * len(sizes), range(start, start + share), group)
     return None if region is None else _view(region, PAGE, like)
+
+
+def empty_pages(numel: int, dtype: torch.dtype) -> Tensor:
+    """A flat CPU tensor in a mapping of its own, so that `deduplicate` can replace its pages."""
+    return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
+
+
+def deduplicate(pages: Tensor, group: dist.ProcessGroup | None) -> None:
+    """Collective. Each rank shares the `empty_pages` of its host's first rank, if it can and their bits are equal.
+
+    They are shared copy-on-write. So the tensor behaves as private memory does, and a write costs only its pages.
+    """
+    data = pages.view(torch.uint8)
+    with ExitStack() as cleanup:
+        own = source = None
+        with suppress(OSError):
+            own = cleanup.enter_context(SharedFile.create())
+        handles = _gather(own and own.handle, group)
+        with suppress(OSError):
+            source = next(filter(None, map(SharedFile.open, filter(None, handles))), None)
+            if source is not None:
+                cleanup.enter_context(source)
+            if own is not None and source is not None and source.handle[1] == own.handle[1]:
+                with open(own.descriptor, "wb", closefd=False) as file:
+                    file.write(data.numpy().data)
+        _gather(None, group)  # a barrier, after which no file changes
+        if source is not None and os.fstat(source.descriptor).st_size == len(data):
+            theirs = torch.from_file(source.handle[0], size=len(data), dtype=torch.uint8, device="cpu")
+            if torch.equal(theirs.view(torch.int64), data.view(torch.int64)):
+                source.map_private_at(data.data_ptr(), len(data))
 
 
 def _map_on_all_ranks(nbytes: int, own: range, group: dist.ProcessGroup | None) -> torch.UntypedStorage | None:

@@ -8,6 +8,7 @@ from rankwise.errors import InputError
 from rankwise.hf.adapters import alias_targeted_parameters
 from rankwise.hf.attention import use_attention
 from rankwise.hf.experts import convert_experts
+from rankwise.hf.fusion import fuse
 from rankwise.hf.models import HF_LAYERS
 from rankwise.ops.layers import convert
 
@@ -23,6 +24,7 @@ def optimize(model: Model) -> Model:
         raise InputError(f"optimize takes a torch.nn.Module, not {type(model).__name__}.")
     convert(model, HF_LAYERS)
     convert_experts(model)
+    fuse(model)
     use_attention(model)
     alias_targeted_parameters(model)
     return model

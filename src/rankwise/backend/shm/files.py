@@ -64,6 +64,11 @@ class SharedFile:
             os.posix_fallocate(self.descriptor, own.start, len(own))
         return storage
 
+    def map_private_at(self, address: int, nbytes: int) -> None:
+        """Replace the pages at `address` with the file's, copy-on-write."""
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+        _checked("mmap", address, nbytes, access, flags, self.descriptor, 0)
+
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
         if descriptor >= 0:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankwise import _compat
 from rankwise.hf.fusion.probes import Dtypes, agrees, result_dtypes, samples, stand_in
@@ -35,13 +35,8 @@ def norm_kernel(module: Any) -> Forward | None:
     return None
 
 
-def _forward(eps_name: str, offset: float, dtypes: Dtypes, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if (
-        len(args) == 1
-        and not kwargs
-        and isinstance(x := args[0], Tensor)
-        and isinstance(weight := module.weight, Tensor)
-    ):
-        if rowwise.applies(x, weight) and weight.shape == x.shape[-1:]:
-            return rms_norm(x, weight, getattr(module, eps_name), offset, dtypes[x.dtype, weight.dtype])
+def _forward(eps_name: str, offset: float, dtypes: Dtypes, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    x, weight = args[0] if len(args) == 1 and not kwargs else None, module.weight
+    if isinstance(x, Tensor) and rowwise.applies(x, weight) and weight.shape == x.shape[-1:]:
+        return rms_norm(x, weight, getattr(module, eps_name), offset, dtypes[x.dtype, weight.dtype])
     return type(module).forward(module, *args, **kwargs)

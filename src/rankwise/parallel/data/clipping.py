@@ -39,9 +39,14 @@ def _row_norms(tensor: Tensor) -> list[Tensor]:
     return [torch.linalg.vector_norm(rows, dim=1, dtype=dtype) for rows in parts]
 
 
+def clip_scale(norm: Any, max_norm: float) -> Any:
+    """What brings `norm`, a number or a tensor, to `max_norm`."""
+    return max_norm / (norm + 1e-6)
+
+
 def clip_gradients(gradients: list[Tensor], norm: Tensor | float, max_norm: float) -> bool:
     """Scale `gradients` in place so that their global `norm` is at most `max_norm`. False if they were not written."""
-    scale = max_norm / (norm + 1e-6)
+    scale = clip_scale(norm, max_norm)
     if isinstance(scale, Tensor) and not scale.is_cpu:  # reading it would cost more than a needless multiplication
         scale = scale.clamp(max=1.0)
     elif scale >= 1:

@@ -15,10 +15,11 @@ from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.ops.layers import TORCH_LAYERS, LayerKinds, convert
 from rankwise.ops.wgrad_store import refuse_pending
-from rankwise.parallel.data import optimizers
+from rankwise.parallel.data import fused_adamw, optimizers
 from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.autograd import install_global_hooks, reducer_of
 from rankwise.parallel.data.buckets import Buckets, plan_buckets
+from rankwise.parallel.data.clipping import clip_gradients, clip_scale
 from rankwise.parallel.data.gatherer import Gatherer
 from rankwise.parallel.data.gradients import staging_sizes
 from rankwise.parallel.data.interception import intercept
@@ -26,10 +27,12 @@ from rankwise.parallel.data.lockstep import Lockstep
 from rankwise.parallel.data.parameters import check_settings, classify_parameters, require_same_model
 from rankwise.parallel.data.reducer import Reducer
 from rankwise.parallel.data.state_dicts import FullStateDict
-from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights
+from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights, is_deduplicated
 from rankwise.shards import Shard
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
+
+_LEAST_FUSED_ELEMENTS = 1 << 20  # a smaller model's update takes no time, so no kernel is compiled for it
 
 
 class ZeroEngine:
@@ -161,24 +164,30 @@ class ZeroEngine:
 
     def absorb_edits(self, frozen_too: bool = False) -> None:
         """Collective: copy what a user wrote to the model's parameters into the slices."""
+        self._absorb_edits(self._flats if frozen_too else self._trained)
+
+    def _absorb_edits(self, flats: Sequence[FlatWeights]) -> None:
         self.reshard()
         if moved := [pair for flat in self._flats for pair in flat.moved()]:  # by `parameter.data = value`
             require_no_aliases(self._model)
             values = [parameter.data.clone() for parameter, _ in moved]  # one may alias another's bucket view
             for (parameter, stored), value in zip(moved, values, strict=True):
                 parameter.data = stored.copy_(value)
-        for flat in self._flats if frozen_too else self._trained:
+        for flat in flats:
             flat.absorb_edits()
 
-    def _publish(self, flats: Sequence[FlatWeights]) -> None:
+    def _publish(self, flats: Sequence[FlatWeights], rounded: Collection[FlatWeights] = ()) -> None:
         """After an update: cast the masters to the compute dtype, and at zero=1 and 2 all-gather the slices."""
         works = []
         for flat in flats:
-            flat.round_master()
+            if flat not in rounded:
+                flat.round_master()
             if self.zero in (1, 2) and flat.whole is not None:
                 works.append((flat.group, flat.group.all_gather(flat.whole, flat.own)))
         for group, work in works:
             group.wait(work)
+        for flat in flats:
+            flat.deduplicate()
 
     @contextmanager
     def _whole_shapes(self) -> Iterator[None]:
@@ -197,6 +206,15 @@ class ZeroEngine:
         with torch.no_grad():
             yield
             self._publish(self._flats)
+
+    @torch.no_grad()
+    def fill(self, write: Callable[[Slice], None]) -> None:
+        """Collective: as `editing`, but a bucket at a time, so that frozen weights are never whole on every rank."""
+        self.reshard()
+        for flat in self._flats:
+            for info in flat.infos:
+                write(info.slice)
+            self._publish([flat])
 
     def optimizer(
         self, factory: OptimizerFactory, world: Group | None = None, shards: Mapping[str, Shard] | None = None
@@ -224,7 +242,26 @@ class ZeroEngine:
         self._extend_zero_grad(optimizer)
         return optimizer
 
+    def clip_and_step(self, optimizer: Optimizer, norm: float, max_norm: float) -> None:
+        """Collective: clip gradients whose global norm is `norm`, and step. Plain AdamW on a CPU takes one pass."""
+        is_large = sum(bucket.numel for bucket in self.buckets) >= _LEAST_FUSED_ELEMENTS
+        updated = fused_adamw.fusable_tensors(optimizer, (self._before_step, self._after_step)) if is_large else set()
+        if not updated:
+            clip_gradients([each.tensor.grad for each in self.slices if each.tensor.grad is not None], norm, max_norm)
+            optimizer.step()
+            return
+        bf16 = [flat for flat in self._trained if flat.own.dtype == torch.bfloat16]
+        fused = [flat for flat in bf16 if all(info.slice.tensor in updated for info in flat.infos)]
+        self._prepare_step(optimizer, [flat for flat in self._trained if flat not in fused])
+        rounded = {info.slice.tensor: flat.own[info.in_own] for flat in fused for info in flat.infos}
+        fused_adamw.step(optimizer, min(clip_scale(norm, max_norm), 1.0), rounded)
+        self._after_step(optimizer, rounded=fused)
+
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._prepare_step(optimizer, self._trained)
+        return optimizers.wrap_closure(args, kwargs, partial(self._run_closure, optimizer))
+
+    def _prepare_step(self, optimizer: Optimizer, edited: Sequence[FlatWeights]) -> None:
         if any(reducer_of(gradient.info.parameter) is not self.reducer for gradient in self.reducer.gradients):
             raise UnsupportedError(
                 "The model has been wrapped again since this optimizer was built, so its gradients go elsewhere. "
@@ -236,9 +273,8 @@ class ZeroEngine:
                 "overflow. Use bf16, which needs no loss scaling, or zero=0."
             )
         refuse_pending(self._parameters.values())
-        self.absorb_edits()
+        self._absorb_edits(edited)
         self.finalize_gradients()
-        return optimizers.wrap_closure(args, kwargs, partial(self._run_closure, optimizer))
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         if not optimizers.is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
@@ -251,8 +287,8 @@ class ZeroEngine:
             self.group.all_reduce(loss)
         return loss
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._publish(self._trained)
+    def _after_step(self, optimizer: Optimizer, *_: Any, rounded: Collection[FlatWeights] = ()) -> None:
+        self._publish(self._trained, rounded)
         # As in plain PyTorch, a graph that saved the old weights must raise in backward.
         updated = {id(t) for group in optimizer.param_groups for t in group["params"] if t.grad is not None}
         torch.autograd.graph.increment_version(
@@ -306,6 +342,9 @@ def footprint(
         by_block[bucket.kind.block] += bucket.numel * bucket.kind.dtype.itemsize
     weights = sum(own[bucket] * bucket.kind.dtype.itemsize for bucket in buckets) if zero == 3 else by_block.total()
     weights += sum(own[bucket] * bucket.kind.master_dtype.itemsize for bucket in buckets if bucket.kind.has_master)
+    for bucket in buckets if shares_host else ():
+        if is_deduplicated(bucket, size := sizes[bucket.kind.group], zero):
+            weights -= bucket.numel * bucket.kind.dtype.itemsize * (size - 1) // size
     if zero == 3 and not shares_host:  # what lies outside the blocks, the running block and the next
         weights += by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))
     trained = [bucket for bucket in buckets if bucket.kind.trainable]

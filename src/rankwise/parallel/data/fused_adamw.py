@@ -1,28 +1,30 @@
 """Clipping, torch's AdamW and rounding to bf16, in one pass over memory. The optimizer's state stays torch's own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rankwise import _compat
-from rankwise.ops import rowwise
+from rankwise.ops import rowwise, wgrad_store
 from rankwise.ops.eligibility import is_readable
 from rankwise.ops.rowwise import Kernel
+from rankwise.parallel.data import autograd
 
 _VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable")
+_GUARDS = (wgrad_store.__name__, autograd.__name__)  # their global hooks check only what the engine checks itself
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def fusable_tensors(optimizer: torch.optim.Optimizer) -> set[Tensor]:
+def fusable_tensors(optimizer: torch.optim.Optimizer, own_hooks: Sequence[object]) -> set[Tensor]:
     """The tensors that a step would update, if it is plain AdamW in fp32 that no other code watches; else none."""
-    is_watched = _compat.has_own_step(optimizer) or not all(
-        (getattr(hook, "__module__", None) or "").startswith("rankwise.") for hook in _compat.step_hooks(optimizer)
-    )
-    if type(optimizer) is not torch.optim.AdamW or is_watched:
+    if type(optimizer) is not torch.optim.AdamW or _compat.has_own_step(optimizer):
         return set()
+    for hook in _compat.step_hooks(optimizer):
+        if hook not in own_hooks and getattr(hook, "__module__", None) not in _GUARDS:
+            return set()
     if any(group.get(name) for group in optimizer.param_groups for name in _VARIANTS):
         return set()
     updated = {each for group in optimizer.param_groups for each in group["params"] if each.grad is not None}

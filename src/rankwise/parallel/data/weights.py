@@ -7,9 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rankwise.backend.memory import deduplicate, empty_pages
 from rankwise.distributed.group import Group
 from rankwise.parallel.data.buckets import Bucket
 from rankwise.parallel.data.edits import EditGuard, refuse_conversion
+
+_LEAST_DEDUPLICATED_BYTES = 1 << 20
 
 
 class Slice(NamedTuple):
@@ -48,8 +51,14 @@ class FlatWeights:
         kind, numel = bucket.kind, bucket.numel // (group.size if zero else 1)
         first = group.rank * numel if zero else 0
         self.own_range = slice(first, first + numel)
+        self._pages: list[Tensor] = []
+        if has_pages := group.device.type == "cpu" and is_deduplicated(bucket, group.size, zero):
+            self.whole = whole = self._new_pages(kind.dtype)
         self.own = torch.empty(numel, dtype=kind.dtype, device=group.device) if whole is None else whole[self.own_range]
-        self.master = torch.empty_like(self.own, dtype=kind.master_dtype) if kind.has_master else self.own
+        self.master = self.own
+        if kind.has_master:
+            is_whole, dtype = has_pages and not zero, kind.master_dtype
+            self.master = self._new_pages(dtype) if is_whole else torch.empty_like(self.own, dtype=dtype)
         self.infos = [
             self._locate(name, parameters[name], *bounds)
             for name, bounds in zip(bucket.parameters, bucket.bounds, strict=True)
@@ -63,6 +72,15 @@ class FlatWeights:
             for info in (self.infos if zero == 3 else ())
         ]
         self._guard(True)
+
+    def _new_pages(self, dtype: torch.dtype) -> Tensor:
+        self._pages.append(empty_pages(self.bucket.numel, dtype))
+        return self._pages[-1]
+
+    def deduplicate(self) -> None:
+        """Collective: keep one copy of frozen weights on each host. Call it again after they have been written."""
+        for pages in self._pages:
+            deduplicate(pages, self.group.process_group)
 
     def _locate(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> ParamInfo:
         first, last = self.own_range.start, self.own_range.stop
@@ -91,6 +109,7 @@ class FlatWeights:
             self.whole.copy_(values)
         else:
             self.own.copy_(self.master)
+        self.deduplicate()
 
     def _stored_view(self, info: ParamInfo) -> Tensor:
         """The parameter's `.data` between passes."""
@@ -141,6 +160,11 @@ class FlatWeights:
             torch.where(rounded == self.own, self.master, self.own, out=self.master)
 
 
+def is_deduplicated(bucket: Bucket, replicas: int, zero: int) -> bool:
+    """Whether a host's CPU ranks share the bucket's pages. At zero=3 they share all weights in another way."""
+    return not bucket.kind.trainable and replicas > 1 and zero < 3 and bucket.nbytes >= _LEAST_DEDUPLICATED_BYTES
+
+
 def _with_own_storage(view: Tensor) -> Tensor:
     """The same memory under a storage of its own, since torch.save writes a view's whole storage."""
     if not view.numel():
@@ -184,13 +208,13 @@ def flatten_weights(
     buckets: Sequence[Bucket], parameters: dict[str, nn.Parameter], groups: Sequence[Group], zero: int, share: bool
 ) -> list[FlatWeights]:
     """Move `parameters` into their buckets. Collective."""
-    wholes: Sequence[Tensor | None] = [None] * len(buckets)
+    is_cpu = groups[0].device.type == "cpu"
+    rest = [each for each in buckets if not (is_cpu and is_deduplicated(each, groups[each.kind.group].size, zero))]
+    buffers: Sequence[Tensor | None] = [None] * len(rest)
     if zero == 0:
-        wholes = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=groups[0].device) for bucket in buckets]
+        buffers = [torch.empty(bucket.numel, dtype=bucket.kind.dtype, device=groups[0].device) for bucket in rest]
     elif zero < 3 or share:
         allocate = Group.empty if zero < 3 else Group.empty_shared
-        wholes = allocate_buffers(buckets, groups, lambda bucket: bucket.kind.dtype, allocate)
-    return [
-        FlatWeights(bucket, parameters, groups[bucket.kind.group], zero, whole)
-        for bucket, whole in zip(buckets, wholes, strict=True)
-    ]
+        buffers = allocate_buffers(rest, groups, lambda bucket: bucket.kind.dtype, allocate)
+    wholes = dict(zip(rest, buffers, strict=True))
+    return [FlatWeights(bucket, parameters, groups[bucket.kind.group], zero, wholes.get(bucket)) for bucket in buckets]
