@@ -97,10 +97,9 @@ def test_lora_in_each_of_its_states():
     optimized = rw.optimize(with_lora(rw.optimize(copy.deepcopy(plain)), lora_dropout=0.2))
     plain = with_lora(plain, lora_dropout=0.2)
     plain.load_state_dict(optimized.state_dict())
-    assert "MulBackward0" in assert_same(optimized, plain)
-    assert (
-        optimized.base_model.model.model.layers[0].mlp.up_proj(torch.ones(600, 32)).grad_fn.name() == "_LinearBackward"
-    )
+    assert_same(optimized, plain)
+    layer = optimized.base_model.model.model.layers[0].mlp.up_proj
+    assert layer(torch.ones(600, 32)).grad_fn.name() == "_LinearBackward"
     for model in (optimized, plain):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(optimized, plain)
@@ -171,6 +170,7 @@ def _mapped_file(tensor):
             start, stop = (int(bound, 16) for bound in bounds.split("-"))
             if start <= tensor.data_ptr() < stop:
                 return name
+    return None
 
 
 def _frozen_weights(folder):

@@ -26,11 +26,13 @@ from rankwise.hf.optimize import optimize
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import OptimizerFactory, ZeroEngine, require_no_aliases
+from rankwise.parallel.data.weights import Slice
 from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import split_model
 from rankwise.plan import Plan
 from rankwise.schedules import Schedule
+from rankwise.shards import Shard
 from rankwise.train.initial_weights import open_weights
 from rankwise.train.objective import Objective
 from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
@@ -118,10 +120,7 @@ def parallelize(
     )
     sharded_state = ShardedState.of(model, metadata, shards, engine, pipeline, roles)
     if files.tensors:
-        with engine.editing():
-            for local in sharded_state.parameters:
-                if local.name in files.tensors:  # even a real one: some constructors make those on the meta device too
-                    files.read(local.name, local.shard, local.tensor, local.start)
+        engine.fill(partial(_read_slice, files, {local.name: local.shard for local in sharded_state.parameters}))
     refuse_partial_saves(model, metadata, adapter, roles, engine.zero, settings.compute_dtype)
 
     # 4. The loss and the optimizer, on those shards.
@@ -145,6 +144,11 @@ def parallelize(
         )
     plain.note_changes()
     return trainer
+
+
+def _read_slice(files: TensorFiles, shards: dict[str, Shard], part: Slice) -> None:
+    if part.name in files.tensors:  # even a real one: some constructors make those on the meta device too
+        files.read(part.name, shards[part.name], part.tensor, part.start)
 
 
 def _bucket_scopes(pipeline: Pipeline) -> list[list[str]]:

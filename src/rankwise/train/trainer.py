@@ -28,7 +28,7 @@ from rankwise.hf.adapters import Adapter
 from rankwise.hf.export import export
 from rankwise.module_state import evaluating, preserved, read_extra_state, snapshot
 from rankwise.parallel.context import ContextParallel
-from rankwise.parallel.data import SkipCounter, ZeroEngine, clip_gradients, sum_of_squares
+from rankwise.parallel.data import SkipCounter, ZeroEngine, sum_of_squares
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import SplitModel
@@ -158,9 +158,7 @@ class Trainer:
         return StepResult(mean, math.sqrt(square), int(count))
 
     def _update(self, norm: float) -> None:
-        gradients = [local.tensor.grad for local in self._sharded_state.parameters if local.tensor.grad is not None]
-        clip_gradients(gradients, norm, self.settings.clip or math.inf)
-        self.optimizer.step()
+        self._engine.clip_and_step(self.optimizer, norm, self.settings.clip or math.inf)
         if self.scheduler is not None:
             self.scheduler.step()
 
