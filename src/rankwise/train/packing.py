@@ -18,7 +18,7 @@ Batch = dict[str, Any]
 
 _PROBE_TOKENS = 4  # a document's first tokens are those that a leak changes most
 # Relative, in fp32 and in 16 bits. The packed passes have one shape, so they round alike.
-_PACKED_TOLERANCES, _PADDED_TOLERANCES = (2e-6, 2e-4), (1e-3, 5e-2)
+_PACKED_TOLERANCES, _PADDED_TOLERANCES = (2e-6, 2e-4), (2e-5, 5e-2)
 _PACKING_KEYS = ("cu_seq", "max_length_", "max_seqlen", "seq_idx")  # prefixes of a flattening collator's keys
 
 
@@ -38,6 +38,7 @@ class Packing:
         """Collective. A document must have one loss at the start of a row and after another, or else when padded."""
         is_ours = keeps_documents_apart(self._model)
         is_half = self._is_half or torch.is_autocast_enabled(self._device.type)
+        is_half |= self._device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         index = torch.arange(3 * _PROBE_TOKENS, device=self._device)[None]
         ids = (3 + 5 * index) % vocabulary_size(self._model)
         positions = index.where(index < _PROBE_TOKENS, index - _PROBE_TOKENS)
