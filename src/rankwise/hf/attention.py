@@ -31,7 +31,8 @@ _UNUSED = frozenset(
     """position_ids cache_position labels shift_labels num_items_in_batch seq_idx cu_seq_lens_q cu_seq_lens_k
     max_length_q max_length_k""".split()  # noqa: SIM905
 )
-_LEAST_TOKENS = 32  # for fewer, torch's own call is the quickest
+# Below these, torch's own call is the quickest: with any mask, and where it needs none.
+_LEAST_TOKENS, _LEAST_MULTIPLICATIONS = 32, 1 << 21
 
 
 class _Name(str):
@@ -198,6 +199,7 @@ def _attend_plain(
         applies = applies and (mask.rows is not None or is_long)
     else:
         applies = mask is None and query.is_cpu and query.shape[2] == key.shape[2] and is_long
+        applies = applies and query.numel() * key.shape[2] >= _LEAST_MULTIPLICATIONS
     if not (applies and not args and _is_equal(function, own, module, query, key, value, kwargs)):
         own_mask = mask.dense() if is_lazy else mask
         return function(module, query, key, value, own_mask, *args, **kwargs)
