@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 import rankwise as rw
 from benchmarks import tiny_configs
-from tests.models import assert_same_weights, batches, share, train_in_one_process
+from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.5)
 CLIP = 0.5
@@ -118,6 +118,26 @@ def test_a_run_verifies_exports_and_resumes_at_another_layout(ranks, tmp_path):
     assert_matches(outcome, reference, rows())
     exported = type(reference).from_pretrained(tmp_path / "model")
     torch.testing.assert_close(outcome[2], exported(rows()[0]["input_ids"]).logits)
+
+
+def saved_bytes(layout):
+    """Of all that one step keeps for backward, but for the weights."""
+    model, storages = tiny_model(num_key_value_heads=4, max_position_embeddings=256), {}
+    trainer = start(layout, model)
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    ids = torch.ones((1, 256), dtype=torch.long)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        trainer.step({"input_ids": ids, "labels": ids})
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+
+def test_a_rank_keeps_its_share_of_the_activations(ranks):
+    assert max(ranks.run(4, saved_bytes, dict(cp=4))) <= 1.15 / 4 * ranks.run(1, saved_bytes, dict(dp=1))[0]
 
 
 def misuse():

@@ -33,6 +33,8 @@ MIXERS = {
     "late positions": lambda x: x * (1 + torch.arange(x.shape[1])[:, None] // 4096),
     "length": lambda x: x * math.log(x.shape[1]),
     "length as a tensor": lambda x: x / torch.tensor(x.shape[1]),
+    "long rows only": lambda x: x.cumsum(1) if x.size(1) + 1 > 4096 else x,
+    "length in steps": lambda x: x * (1 + x.shape[1] // 4096),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "opaque kernel": through_numpy,
 }
@@ -124,7 +126,7 @@ def test_a_model_on_the_meta_device_is_traced():
 
 def test_what_cannot_be_traced_is_refused_by_name():
     with pytest.raises(rw.UnsupportedError, match="Sequential cannot be split over cp: its forward fails"):
-        gathered(nn.Sequential(nn.Linear(WIDTH, WIDTH)), "")
+        gathered(nn.Sequential(nn.Conv2d(3, 3, 1)), "")
 
 
 @pytest.mark.parametrize(("size", "length"), [(2, 8), (3, 600), (4, 1001)])

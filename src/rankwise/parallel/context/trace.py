@@ -1,4 +1,4 @@
-"""Proves which modules treat each token alone, by watching every operator of the model on two short batches.
+"""Proves which modules treat each token alone, by watching every operator of the model on a few short batches.
 
 Only shapes and operators count, never values. So the weights are zeros that take no memory, matmuls are skipped, and
 a convolution that starts as the identity is found as surely as any other.
@@ -7,21 +7,22 @@ a convolution that starts as the identity is found as surely as any other.
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _compat
 from rankwise._compat import tree_leaves
 from rankwise.distributed import rng
 from rankwise.errors import UnsupportedError
+from rankwise.module_state import evaluating
 from rankwise.ops import patch
 from rankwise.parallel.context import tokenwise
+from rankwise.parallel.context.lengths import LengthWatcher
 from rankwise.parallel.context.plan import (
     Attend,
     Boundary,
@@ -45,9 +46,10 @@ def trace_model(model: nn.Module, blocks: Sequence[nn.Module], family: Family) -
     primes = [each for each in _PRIMES if each < longest - 2 and not any(size and size % each == 0 for size in sizes)]
     if len(primes) < 2:
         trace.refuse(f"its rows hold at most {longest} tokens, which is too few to trace")
-    for length, has_options in ((primes[0], False), (primes[len(primes) // 2], True)):
+    long, short = primes[0], primes[len(primes) // 2]
+    for length, has_options, is_training in ((long, False, True), (short, True, True), (short, True, False)):
         try:
-            trace.run(length, has_options)
+            trace.run(length, has_options, is_training)
         except UnsupportedError:
             raise
         except Exception as error:  # the model's own code
@@ -79,13 +81,6 @@ _Result = tuple[nn.Module, Place]
 """One of the tensors that a region returns."""
 
 
-class _PlainOperators(TorchFunctionMode):
-    """While any such mode is active, our kernels leave the work to torch's operators."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
 class _Trace(_compat.TorchDispatchMode):
     """Each call owns the tensors that it made, and copies of its arguments and of its children's results.
 
@@ -100,18 +95,19 @@ class _Trace(_compat.TorchDispatchMode):
         self._links: set[tuple[_Call, _Call]] = set()
         self._passed_on: set[_Result] = set()
         self._read_outside: set[_Result] = set()
-        self._numbers: dict[nn.Module, dict[int, list[Any]]] = defaultdict(dict)
+        self._numbers: dict[tuple[nn.Module, bool], dict[int, list[Any]]] = defaultdict(dict)
         self._current = self._outside = _Call(model, None)
         self._owners, self._unwritten = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._length, self._after_blocks = 0, None
+        self._length, self._is_training = 0, True
+        self._after_blocks: _Call | None = None
 
     def refuse(self, reason: str) -> NoReturn:
         raise UnsupportedError(
             f"The rows of {type(self._model).__name__} cannot be split over cp: {reason}. Use tp, dp or pp instead."
         )
 
-    def run(self, length: int, has_options: bool) -> None:
-        self._length, model = length, self._model
+    def run(self, length: int, has_options: bool, is_training: bool) -> None:
+        self._length, self._is_training, model = length, is_training, self._model
         device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
         tensors = {
             name: torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
@@ -121,18 +117,23 @@ class _Trace(_compat.TorchDispatchMode):
         args, kwargs = self._family.call(model, torch.full((_ROWS, length), 2, device=device), has_options)
         with (
             torch.no_grad(),
+            nullcontext() if is_training else evaluating(model),
             rng.fork(device),
             _dropping_caches(model),
             torch.compiler.set_stance("force_eager"),
             patch.intercepted(model.modules(), self._call),
             self._family.around_attention([model], self._attend),
         ):
-            with _PlainOperators(), self:
+            with LengthWatcher(length, self._note_mixing), self:
                 torch.func.functional_call(model, tensors, args, kwargs)
             if any(map(self._is_kept_local, self._owners.values())):
                 gc.collect()
             self._links |= {(self._outside, owner) for owner in self._owners.values() if self._is_kept_local(owner)}
         self._owners.clear()
+
+    def _note_mixing(self) -> None:
+        if self._current.region is not None:
+            self._mixers.add(self._current.module)
 
     def _is_kept_local(self, owner: _Call | _Result) -> bool:
         """Of a tensor that outlives the forward, where any code may read it."""
@@ -158,10 +159,10 @@ class _Trace(_compat.TorchDispatchMode):
             self._read(tensor, call)
         if call.region is not None:
             if not tokenwise.is_tokenwise(operator, args, kwargs, inputs, outputs, self._length):
-                self._mixers.add(call.module)
+                self._note_mixing()
             self._check_written(operator, name, inputs, outputs)
-            # A number that differs between the two batches was computed from the length.
-            numbers = self._numbers[call.module].setdefault(self._length, [])
+            # A number that differs between two lengths was computed from the length.
+            numbers = self._numbers[call.module, self._is_training].setdefault(self._length, [])
             if tokenwise.is_elementwise(operator) or name == "scalar_tensor":
                 numbers += [repr(each) for each in (*args, *kwargs.values()) if isinstance(each, int | float)]
             elif name == "lift_fresh" and result.numel() <= _KEYS:
@@ -207,7 +208,7 @@ class _Trace(_compat.TorchDispatchMode):
             keys, values = (each.new_zeros((*each.shape[:2], _KEYS, each.shape[3])) for each in (key, value))
             with suppress(RuntimeError):  # another argument, such as a bias, has an entry for each key
                 return attend(query, keys, values, query.new_zeros((len(query), 1, length, _KEYS)))
-        self._mixers |= {call.module} if call.region else set()
+        self._note_mixing()
         return attend(query, key, value, mask)
 
     # Modules.
@@ -243,7 +244,7 @@ class _Trace(_compat.TorchDispatchMode):
 
     def _has_length(self, value: Any) -> bool:
         leaves = (part for leaf in tree_leaves(value) for part in (leaf if isinstance(leaf, torch.Size) else [leaf]))
-        return any(type(leaf) is int and leaf and leaf % self._length == 0 for leaf in leaves)
+        return any(isinstance(leaf, int) and leaf and leaf % self._length == 0 for leaf in leaves)
 
     def _enter(self, call: _Call, parent: _Call, place: Place, tensor: Tensor) -> Tensor:
         if (dim := self._cuttable_dim(tensor)) is None:
@@ -284,7 +285,9 @@ class _Trace(_compat.TorchDispatchMode):
         return call.region is not None and not any(each.module in self._mixers for each in call.lineage())
 
     def plan(self) -> ContextPlan:
-        self._mixers |= {module for module, seen in self._numbers.items() if len(set(map(tuple, seen.values()))) > 1}
+        for (module, _), by_length in self._numbers.items():
+            if len(set(map(tuple, by_length.values()))) > 1:
+                self._mixers.add(module)
         while split := [pair for pair in self._links if self._is_local(pair[0]) != self._is_local(pair[1])]:
             self._mixers |= {call.module for pair in split for call in pair if self._is_local(call)}
 
