@@ -222,7 +222,7 @@ def show_dry_run(options: Options, job: Job | None, saved: SavedRun | None) -> N
             note = f"Chose {flags_text(choice)}, to fit in this machine's memory." if choice else None
     memories = estimate_run(options, sizes, read_schedule(options))
     rows = [["ranks", "layers", *_PARTS]]
-    width = options.tp * sizes.dp
+    width = options.tp * options.cp * sizes.dp
     for position, memory in enumerate(memories):
         ranks = ranks_text(range(position * width, (position + 1) * width))
         rows.append([ranks, layers_text(memory.blocks), *(decimal(getattr(memory, part)) for part in _PARTS)])

@@ -20,7 +20,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("steps", "preview", "eval_batches", "save_every", "eval_every", "audit_every"), (1, 10**12)),
     "keep_saves": (1, 10**12),
     "max_restarts": (0, 10**12),
-    **dict.fromkeys(("batch", "tp", "ep", "lora"), (1, 1 << 24)),
+    **dict.fromkeys(("batch", "tp", "cp", "ep", "lora"), (1, 1 << 24)),
     "epochs": (0, 10**9),
     "eval_fraction": (0, 1),
     "seq": (2, 1 << 24),
@@ -112,15 +112,17 @@ class Options:
     """Write a plain model to --out, with the adapter merged into it."""
 
     dp: Annotated[int | None, _LAYOUT] = None
-    """Data-parallel ranks. By default a launcher's other ranks, or with no --tp or --pp enough to fill this host."""
+    """Data-parallel ranks. By default a launcher's other ranks, or with no other axis enough to fill this host."""
     tp: Annotated[int, _LAYOUT] = 1
     """Tensor-parallel ranks."""
+    cp: Annotated[int, _LAYOUT] = 1
+    """Context-parallel ranks. Each computes on its part of every sequence, and keeps only that part's activations."""
     ep: Annotated[int, _LAYOUT] = 1
     """Expert-parallel ranks. Each holds some of a mixture's experts, and takes its own rows as a dp rank does."""
     pp: Annotated[int, _LAYOUT] = 1
     """Pipeline ranks."""
     zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None
-    """Split over the dp ranks: 1 the optimizer, 2 gradients too, 3 weights too. By default 1, or 3 on local CPUs."""
+    """Split over dp, ep and cp: 1 the optimizer, 2 gradients too, 3 weights too. By default 1, or 3 on local CPUs."""
     microbatches: Annotated[int | None, _LAYOUT] = None
     """Parts that each dp rank's share of the batch is cut into. By default as --pp and long sequences need."""
     schedule: Annotated[str, _LAYOUT] = "auto"

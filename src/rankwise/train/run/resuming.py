@@ -26,7 +26,7 @@ _MUST_MATCH = ("data", "packing", "mix", "eval_fraction", "seq", "seed", *_STATE
 # A new phase has its own length, schedule and files.
 _OF_ONE_PHASE = ("steps", "epochs", "warmup", "decay_steps", "final_lr", "resume", "log", "trace")
 _HELD_OUT = {"eval_data", "eval_fraction"}
-_AXES = ("dp", "tp", "ep", "pp")
+_AXES = ("dp", "tp", "cp", "ep", "pp")
 
 
 def save_to_resume(options: Options) -> Path | None:

@@ -104,7 +104,7 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
             options, sizes = with_choice(options, sizes, fitted)
 
     # The config alone is enough to refuse these, before weights are fetched or drawn.
-    if options.tp > 1 or options.ep > 1 or options.pp > 1 or options.random_weights:
+    if max(options.tp, options.cp, options.ep, options.pp) > 1 or options.random_weights:
         meta_model = build_trained_model(options)
         _require_splittable(meta_model, options, sizes, schedule)
         fit_once(meta_model)

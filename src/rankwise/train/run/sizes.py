@@ -32,7 +32,7 @@ class Sizes:
     @classmethod
     def of(cls, options: Options, job: Job | None, device: str) -> "Sizes":
         layout = _layout(options, job, device)
-        dp = layout.world_size // (options.tp * options.pp)
+        dp = layout.world_size // (options.tp * options.cp * options.pp)
         wanted = options.microbatches or (2 * options.pp if options.pp > 1 else 1)
         batch = options.batch or _next_multiple(_DEFAULT_BATCH, dp * wanted)
         # A resumed run's saved number of microbatches gives way to a layout that it does not fit.
@@ -50,7 +50,7 @@ class Sizes:
         is_local = job is None and layout.world_size <= max(usable_cores(), _MAX_RANKS_ASSUMED_LOCAL)
         shares_host = is_local and device == "cpu" and options.backend == "rankwise"
         # Stage 1 adds no traffic. Stage 3 copies nothing where weights are shared, but reduces every microbatch.
-        quickest = 0 if dp == 1 else 3 if shares_host and options.pp == 1 else 1
+        quickest = 0 if dp * options.cp == 1 else 3 if shares_host and options.pp == 1 else 1
         return cls(layout, dp, quickest if options.zero is None else options.zero, batch, microbatches, shares_host)
 
     def for_length(self, options: Options, seq: int, device: str) -> "Sizes":
@@ -72,8 +72,9 @@ def _layout(options: Options, job: Job | None, device: str) -> Layout:
     """Tensor-parallel ranks talk most and pipeline ranks least, so they are closest and furthest."""
     dp = options.dp
     if dp is None:
-        dp = -1 if job else 1 if options.ep * options.tp * options.pp > 1 else _ranks_that_fill_host(options, device)
-    layout = _without_ones({"tp": options.tp, "ep": options.ep, "dp": dp, "pp": options.pp})
+        is_split = options.tp * options.cp * options.ep * options.pp > 1
+        dp = -1 if job else 1 if is_split else _ranks_that_fill_host(options, device)
+    layout = _without_ones({"tp": options.tp, "cp": options.cp, "ep": options.ep, "dp": dp, "pp": options.pp})
     if job is None and not layout.resolved:
         raise InputError("--dp -1 takes the number of ranks from a launcher, and there is none. Give --dp a number.")
     return _without_ones(layout.resolve(job.world_size).to_dict()) if job else layout
