@@ -32,3 +32,14 @@ def test_a_scalar_is_one_box_for_its_owner_alone():
     scalar = torch.tensor(3.0)
     assert list(Shard.whole(()).boxes(scalar, 0, owned_only=True)) == [((), scalar)]
     assert list(Shard.whole((), owner=False).boxes(scalar, 0, owned_only=True)) == []
+
+
+def test_a_shard_of_a_shard_is_cut_along_two_dimensions():
+    whole, columns = torch.arange(5 * 6 * 2).view(5, 6, 2), ((0, 1), (3, 5))
+    shard = Shard((5, 6, 2), 0, ((2, 4),), ((2, 4),)).cut(Shard((2, 6, 2), 1, columns, columns))
+    local = shard.take(whole)
+    assert local.equal(whole[2:4, [0, 3, 4]])
+    assert shard.local_shape == local.shape
+    boxes = list(shard.boxes(local.flatten()[3:11], 3))
+    assert sum(view.numel() for _, view in boxes) == 8
+    assert all(whole[within(box, whole_box(whole.shape))].equal(view) for box, view in boxes)

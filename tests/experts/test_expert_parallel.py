@@ -55,6 +55,7 @@ CASES = [
     (dict(ep=3), dict(family="gpt_oss"), dict(zero=2, microbatches=5, recompute=True), "rankwise"),
     (dict(ep=2, dp=2), dict(family="mixtral"), dict(zero=3, recompute=True), "gloo"),
     (dict(tp=2, ep=2), dict(family="gpt_oss"), dict(zero=3), "rankwise"),
+    (dict(ep=2, cp=2), {}, dict(zero=1), "rankwise"),
     (dict(ep=2, pp=2), {}, dict(zero=1, schedule="zb-h1", microbatches=2), "rankwise"),
     (dict(ep=2, tp=2), dict(family="gpt_oss", lora=True, experts=3), dict(zero=1), "rankwise"),
 ]

@@ -16,7 +16,7 @@ from rankwise.out_of_memory import explaining_out_of_memory
 
 _COMMANDS = {
     "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
-    "train": "Train a transformers causal language model on any mix of tp, dp and pp.",
+    "train": "Train a transformers causal language model on any mix of parallelisms.",
     "export": "Turn a checkpoint into a model folder.",
     "generate": "Generate text with a model split over ranks.",
     "run": "Run your own script on several ranks, over the rankwise backend.",

@@ -33,7 +33,7 @@ _LESS_MEMORY = (
 
 
 def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> int:
-    """Train a transformers causal language model on any mix of tp, dp and pp."""
+    """Train a transformers causal language model on any mix of parallelisms."""
     job = launch.find_job()
     saved = _saved_run(options)
     if saved:
