@@ -41,6 +41,17 @@ def test_a_damaged_kernel_is_rebuilt_once(cache, pattern, damage):
     assert writes(cache) == rebuilt
 
 
+def test_one_line_says_that_kernels_are_being_compiled(tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "kernels").mkdir()
+    monkeypatch.setattr(jit, "_cache_folder", lambda _sources: folder)
+    jit.compile_kernel(double)
+    jit.compile_kernel(double, uses=(jit,))
+    assert capsys.readouterr().err.count("compiling kernels") == 1
+    monkeypatch.setattr(jit, "_QUIET_SECONDS", -1)
+    jit.compile_kernel(double)
+    assert capsys.readouterr().err == ""
+
+
 def test_a_full_disk_only_loses_the_cache(cache):
     with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "no room")):
         assert jit.compile_kernel(double)(21) == 42

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.distributed import launch
 from rankwise.distributed.launch import resources
 
@@ -68,6 +69,8 @@ def fail_on_rank_1(how):
     ("how", "backend", "message"), [("raise", "gloo", "^the cause$"), ("die", "rankwise", "^rank 1 was killed by SIGK")]
 )
 def test_only_the_first_failure_is_shown_and_nothing_is_left(capfd, how, backend, message):
+    load_kernels()
+    capfd.readouterr()  # a first run says that it compiles
     before = psutil.Process().children()
     with pytest.raises(rw.RankwiseError, match=message):
         launch.run(fail_on_rank_1, how, ranks=3, backend=backend)

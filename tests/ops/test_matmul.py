@@ -54,7 +54,7 @@ def test_wrong_shapes_raise(kernel):
 
 
 def test_bf16_without_its_instructions_is_widened(kernel, monkeypatch):
-    monkeypatch.setattr("rankwise.ops.matmul._has_fast_bf16", lambda: False)
+    monkeypatch.setattr("rankwise.ops.matmul.has_fast_bf16", lambda: False)
     left, right, out = integers(20, 900).abs(), integers(900, 30).abs(), torch.empty(20, 30)
     assert matmul(left.bfloat16(), right.bfloat16()).equal((left @ right).bfloat16())
     matmul_into(out, left.bfloat16(), right.bfloat16(), add=False)

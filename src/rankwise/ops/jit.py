@@ -8,6 +8,7 @@ import inspect
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,16 +20,22 @@ from rankwise.private_folders import private_folder, private_temporary_folder
 
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # kernels allocate nothing
 _CHECKSUM = "checksum"
+_QUIET_SECONDS = 120
 _SHARED_SOURCES = (Path(__file__), Path(__file__).with_name("intrinsics.py"))  # every kernel depends on these
 
 
 def compile_kernel(
-    function: Callable, for_c: bool = False, types: tuple[Any, ...] = (), uses: tuple[ModuleType, ...] = ()
+    function: Callable,
+    for_c: bool = False,
+    types: tuple[Any, ...] = (),
+    uses: tuple[ModuleType, ...] = (),
+    quiet: bool = False,
 ) -> Any:
     """Compile `function`, to be called without the GIL, or with `for_c` by address.
 
     It takes integers, unless `types` gives the Numba type of each argument. The cache key covers the function's folder
-    and `intrinsics.py`: `uses` must list any other module whose code or constants it contains.
+    and `intrinsics.py`: `uses` must list any other module whose code or constants it contains. A user is told of the
+    wait, unless `quiet`.
     """
     import numba
 
@@ -45,6 +52,8 @@ def compile_kernel(
         used = [Path(inspect.getfile(module)).read_bytes() for module in uses]
         folder = parent / f"{function.__name__}-{_variant(function, for_c, types, used)}"
         with suppress(OSError), _intact_or_rebuilding(folder), _caching_in(folder, function):  # the disk may be full
+            if not (quiet or (folder / _CHECKSUM).exists()):
+                _announce(parent.parent)
             return build(cached=True)
     return build(cached=False)
 
@@ -89,6 +98,14 @@ def _intact_or_rebuilding(folder: Path) -> Iterator[None]:
                 (folder / _CHECKSUM).write_text(_checksum(folder))
                 return
     yield
+
+
+def _announce(root: Path) -> None:
+    """Print one line for all the kernels and ranks of a first run. They share a file that says when it was printed."""
+    marker = root / "announced"
+    if not marker.exists() or time.time() - marker.stat().st_mtime > _QUIET_SECONDS:
+        marker.touch()
+        print("rankwise: compiling kernels for this processor. Later runs reuse them.", file=sys.stderr, flush=True)
 
 
 def _is_intact(folder: Path) -> bool:

@@ -41,7 +41,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch
             right = right.contiguous()  # oneDNN takes a very slow path for any other strides
         return _compat.onednn_linear(left, right.t(), bias)
     is_thick_bf16 = is_valid and left.dtype == torch.bfloat16 and _may_bypass_torch(left, right, _LEAST_MULTIPLICATIONS)
-    if is_thick_bf16 and _is_thick(left, right, _LEAST_SIDE) and not _has_fast_bf16():
+    if is_thick_bf16 and _is_thick(left, right, _LEAST_SIDE) and not has_fast_bf16():
         # torch would fall back to plain loops, many times slower than this.
         with _compat.disable_autocast():
             return matmul(left.float(), right.float(), None if bias is None else bias.float()).bfloat16()
@@ -54,7 +54,7 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     if _suits_gemm(left, right, out.dtype) and _is_dense(out, (*left.shape[:-1], right.shape[1])):
         gemm_into(out, left, right, out if add else None)
     elif not left.dtype == right.dtype == out.dtype:
-        if left.is_cpu and not _has_fast_bf16():
+        if left.is_cpu and not has_fast_bf16():
             left = left.to(torch.promote_types(left.dtype, out.dtype))
         write(out, matmul(left, right, dtype=torch.promote_types(left.dtype, right.dtype)))
     elif _suits_onednn(left, right) and _is_thick(left, right, _LEAST_SIDE):
@@ -74,7 +74,7 @@ def widens_bf16(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
         torch.bfloat16 in dtypes
         and dtypes.issubset(KERNEL_DTYPES)
         and has_avx2()
-        and not _has_fast_bf16()
+        and not has_fast_bf16()
         and _may_bypass_torch(left, right, _LEAST_MULTIPLICATIONS // 8)  # torch's bf16 is that much slower here
         and _is_thick(left, right, _LEAST_SIDE // 4)
         and loads(load_gemm)
@@ -145,7 +145,7 @@ def _is_amd_with(feature: str) -> bool:
 
 
 @cache
-def _has_fast_bf16() -> bool:
+def has_fast_bf16() -> bool:
     """With AVX-512 alone oneDNN emulates bf16, more slowly than our GEMM widens it."""
     processor = torch.cpu.get_capabilities()
     is_emulated = has_avx2() and not (processor.get("avx512_bf16") or processor.get("amx_bf16"))

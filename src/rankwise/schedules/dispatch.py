@@ -61,7 +61,7 @@ def dispatch(queues: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np.
 @cache
 def _load_kernel() -> Callable[..., None]:
     types = (from_dtype(QUEUE)[::1], from_dtype(RANK)[::1], float64[:, ::1], int32[::1], float64[::1])
-    return compile_kernel(_simulate, types=types)
+    return compile_kernel(_simulate, types=types, quiet=True)
 
 
 def _simulate(queues: np.ndarray, ranks: np.ndarray, ends: np.ndarray, order: np.ndarray, wake: np.ndarray) -> None:
