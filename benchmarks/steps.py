@@ -89,7 +89,9 @@ class Step(Workload):
             model, config = self.new_model(), self.config()
         linear = [each.weight for each in model.modules() if HF_LAYERS.output_dim(each) is not None]
         products = sum(weight.numel() * (2 + weight.requires_grad) for weight in linear)
-        products += sum(3 * each[0].numel() * config.num_experts_per_tok for each in model.parameters() if each.ndim == 3)
+        products += sum(
+            3 * each[0].numel() * config.num_experts_per_tok for each in model.parameters() if each.ndim == 3
+        )
         for kind in getattr(config, "layer_types", None) or [None] * config.num_hidden_layers:
             window = min(config.sliding_window if kind == "sliding_attention" else self.seq, self.seq)
             keys = window - window * (window - 1) / (2 * self.seq)
@@ -162,7 +164,9 @@ def main():
     for row in options.rows:
         models, batch, seq, lora = ROWS[row]
         for model in options.model or models[: 1 if options.small else None]:
-            workload = Step(model, batch, seq // (4 if options.small else 1), 4, options.ranks, "cpu", lora, options.small)
+            workload = Step(
+                model, batch, seq // (4 if options.small else 1), 4, options.ranks, "cpu", lora, options.small
+            )
             preload(options.contenders, [workload])
             results = {name: measure(name, workload, options) for name in options.contenders}
             show(row, workload, results, rate)
