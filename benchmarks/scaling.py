@@ -81,16 +81,17 @@ def measure(job):
     return time.perf_counter() - began, samples
 
 
-def pairs_of_jobs(flags):
+def pairs_of_jobs(flags, size):
     """Each job, and one ten times its size."""
     for layers in (1, 10):
         save_model(f"{layers}-layers", 512, 2 * layers)
+    sizes = f"{size:g}, {10 * size:g} MB"
+    texts = [write_corpus(Path(f"{n}.txt"), n) for n in (size, 10 * size)]
+    chats = [write_chats(Path(f"{n}.jsonl"), n) for n in (size, 10 * size)]
     keep = f"{flags} --save-every 2 --out out --overwrite"
     return {
-        "corpus: 4, 40 MB": [partial(train, flags, data=write_corpus(Path(f"{n}.txt"), n)) for n in (4, 40)],
-        "corpus of chats: 4, 40 MB": [
-            partial(train, flags, seq=512, data=write_chats(Path(f"{n}.jsonl"), n)) for n in (4, 40)
-        ],
+        f"corpus: {sizes}": [partial(train, flags, data=path) for path in texts],
+        f"corpus of chats: {sizes}": [partial(train, flags, seq=512, data=path) for path in chats],
         "parameters: 9, 85 M": [partial(train, keep, model=f"{n}-layers", steps=2) for n in (1, 10)],
         "groups: 4, 40": [partial(launch.run, use_groups, count, ranks=2) for count in (4, 40)],
         f"steps: {STEPS // 10}, {STEPS}": [partial(train, flags, steps=steps) for steps in (STEPS // 10, STEPS)],
@@ -101,6 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--flags", default="--dp 2", help="for rankwise train, such as --flags='--pp 2'")
     parser.add_argument("--only", default="", choices=["corpus", "parameters", "groups", "steps"])
+    parser.add_argument("--megabytes", type=float, default=4, help="of the smaller corpus")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Threads started here would be missing in the forked jobs.
@@ -109,7 +111,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         save_model("small", 32, 2)
         write_corpus(Path("small.txt"), 0.5)
-        jobs = {name: pair for name, pair in pairs_of_jobs(options.flags).items() if name.startswith(options.only)}
+        pairs = pairs_of_jobs(options.flags, options.megabytes)
+        jobs = {name: pair for name, pair in pairs.items() if name.startswith(options.only)}
         os.environ.update(RANKWISE_TOKENS=folder, TOKENIZERS_PARALLELISM="true")
         load_kernels()
         gc.freeze()

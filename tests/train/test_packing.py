@@ -27,7 +27,7 @@ CHATS = [turns(f"{n}?", TEXT[n : n + n % 11], *(["So?", "Yes"] if n % 3 else [])
 FLAGS = "--data chats.jsonl --chat-template chat.jinja --optimizer sgd --lr 0.1 --decay none --warmup 0 --clip 0"
 
 
-def source(path, tokens, fraction=0.0, weight=None):
+def source(path, tokens, fraction=0.0, weight=0.0):
     """One example for each of `tokens`, which it repeats, of uneven length."""
     generator = random.Random(0)
     jsonl(path, [{"input_ids": [token] * generator.randint(2, 30)} for token in tokens])

@@ -25,7 +25,8 @@ _SHUFFLE_ROUNDS = 6
 class Source:
     corpus: Corpus
     rows: range
-    weight: float | None = None
+    weight: float = 0.0
+    """Its share of the rows, relative to the other sources'. By default its size."""
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,12 @@ class Examples:
                 yield from self._kept(*self._marked(item, encoding))
             elif item is not _END_OF_TEXT:
                 text += self._begin + encoding if item.first else encoding[item.overlap :]
-                while len(text) > (longest := self._longest or MAX_UNCUT_CHARACTERS):
-                    yield from self._part(text[:longest])
-                    text, parts = self._begin + text[longest:], parts + 1
+                longest, begin = self._longest or MAX_UNCUT_CHARACTERS, len(self._begin)
+                starts = range(begin, len(text) - longest + begin, longest - begin)
+                for start in starts:
+                    yield from self._part(self._begin + text[start : start + longest - begin])
+                del text[begin : begin + len(starts) * starts.step]
+                parts += len(starts)
             else:
                 is_empty = not text
                 if len(text) == self._longest and self._end:

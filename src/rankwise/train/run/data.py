@@ -69,7 +69,7 @@ class DataOpener:
         held_out = [self._sources(options.eval_data, "test")[0]] if options.eval_data else []
         groups = [[name] for name in options.data] if options.mix else [options.data]
         training = []
-        for names, weight in zip(groups, options.mix or [None], strict=True):
+        for names, weight in zip(groups, options.mix or [0.0], strict=True):
             kept, held = self._sources(names, "train", options.eval_fraction, resumes)
             training.append(Source(kept.corpus, kept.rows, weight))
             held_out += [held] if held.rows else []
