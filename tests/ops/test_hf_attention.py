@@ -102,6 +102,13 @@ def test_a_mask_that_is_edited_in_place_is_obeyed(calls):
     assert not calls
 
 
+def test_a_hook_on_eager_attention_still_gets_the_weights():
+    model, seen = rw.optimize(eager()), []
+    model.model.layers[0].self_attn.register_forward_hook(lambda _module, _args, out: seen.append(out[1].shape))
+    model(IDS)
+    assert seen == [(2, 4, 40, 40)]
+
+
 def test_recomputation_and_autocast(calls):
     model = tiny_model(layers=2)
     model.gradient_checkpointing_enable()

@@ -59,10 +59,10 @@ def use_attention(model: nn.Module) -> None:
             by_config.setdefault(id(_config_of(module)), []).append(module)
     for modules in by_config.values():
         own = _compat.attention_name(_config_of(modules[0]))
-        layers = [module for module in modules if _calls_registry(type(module))]
+        layers = [module for module in modules if _calls_registry(module)]
         if layers and all(patch.is_stock(layer) and _own_function(own, layer) for layer in layers):
             for module in modules:
-                if module in layers or _makes_masks(type(module)):
+                if module in layers or _makes_masks(module):
                     run = _run_layer if module in layers else _run_model
                     patch.wrap(module, Level.ATTENTION, partial(run, module))
 
@@ -70,12 +70,12 @@ def use_attention(model: nn.Module) -> None:
 def _config_of(module: nn.Module) -> Any:
     """A multimodal model makes its text model's masks."""
     config = vars(module).get("config")
-    return config if config is None or _calls_registry(type(module)) else getattr(config, "text_config", config)
+    return config if config is None or _calls_registry(module) else getattr(config, "text_config", config)
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:
     """The layers that `use_attention` patched."""
-    return [each for each in model.modules() if Level.ATTENTION in patch.levels(each) and _calls_registry(type(each))]
+    return [each for each in model.modules() if Level.ATTENTION in patch.levels(each) and _calls_registry(each)]
 
 
 def keeps_documents_apart(model: nn.Module) -> bool:
@@ -117,20 +117,18 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
-@cache
-def _calls_registry(kind: type) -> bool:
-    return any(_REGISTRY in method.__code__.co_names for method in _methods(kind))
+def _calls_registry(module: Any) -> bool:
+    return any(_REGISTRY in method.__code__.co_names for method in _methods(module.__class__))
 
 
-@cache
-def _makes_masks(kind: type) -> bool:
-    names = (name for method in _methods(kind) for name in _names(method.__code__))
+def _makes_masks(module: Any) -> bool:
+    names = (name for method in _methods(module.__class__) for name in _names(method.__code__))
     return any(name.startswith("create_") and "mask" in name for name in names)
 
 
-def _own_function(own: str, layer: nn.Module) -> Any:
+def _own_function(own: str, layer: Any) -> Any:
     """What the layer would call under its own name, or None if that cannot be told."""
-    caller = next(each for each in _methods(type(layer)) if _REGISTRY in each.__code__.co_names)
+    caller = next(each for each in _methods(layer.__class__) if _REGISTRY in each.__code__.co_names)
     if own == "sdpa":
         return caller.__globals__.get(_REGISTRY, {}).get(own)
     return caller.__globals__.get(_EAGER) if _EAGER in caller.__code__.co_names else None
@@ -227,6 +225,9 @@ def _is_equal(
     """Whether the model's own function, given these options, is the attention that we compute."""
     tensors = {name for name, each in kwargs.items() if isinstance(each, Tensor)} - _UNUSED
     wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
+    if own == "eager":  # a user's hook may read the weights that it returns
+        origins = (getattr(getattr(hook, "func", hook), "__module__", None) for hook in _compat.module_hooks(module))
+        wants_weights = wants_weights or not all(map(patch.is_stock_package, origins))
     if tensors - {"s_aux"} or wants_weights or query.is_meta:
         return False
     if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]):

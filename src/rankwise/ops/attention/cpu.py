@@ -94,7 +94,7 @@ class _FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, out, statistics = ctx.saved_tensors
         call, parts = ctx.call, _parts(query, key)
-        if torch.is_grad_enabled() or _compat.in_functorch_transform():
+        if torch.is_grad_enabled() or not _compat.has_storage(grad):  # a batch of gradients has none
             return *_differentiable_grads(call, (query, key, value, sinks), grad), None
         operands = [_readable(each, call) for each in (query, key, value, out.transpose(1, 2), grad.transpose(1, 2))]
 
