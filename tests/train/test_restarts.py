@@ -11,7 +11,7 @@ from rankwise.checkpoint import folder as saves
 from rankwise.checkpoint.values import decode
 from rankwise.errors import CheckpointError
 from rankwise.parallel.pipeline.tuning import ScheduleTuner
-from rankwise.train.run import restarts
+from rankwise.train.run import restarts, stragglers
 from rankwise.train.run.stragglers import Load, StragglerDetector
 from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights
@@ -124,12 +124,16 @@ def test_automatic_saves_are_used_and_then_removed(folder, capfd, monkeypatch):
 
 
 def test_the_slow_rank_is_named_and_saves_are_kept(folder, capfd, monkeypatch):
-    def slow(self, gradients, update=Trainer._update):
-        time.sleep(0.07 * dist.get_rank())
-        update(self, gradients)
+    def slow(self, batch, step=Trainer.step):
+        began = time.perf_counter()
+        result = step(self, batch)
+        time.sleep(dist.get_rank() * (0.01 + time.perf_counter() - began))  # in proportion, however busy the machine
+        return result
 
-    monkeypatch.setattr(Trainer, "_update", slow)
-    assert train(f"{SGD} --steps 19 --dp 2 --zero 0 --log log --out out --save-every 4 --keep-saves 3") == 0
+    monkeypatch.setattr(Trainer, "step", slow)
+    monkeypatch.setattr(stragglers, "_WINDOW_SECONDS", 0)
+    monkeypatch.setattr(stragglers, "_WINDOWS", 2)
+    assert train(f"{SGD} --steps 10 --dp 2 --zero 0 --log log --out out --save-every 2 --keep-saves 3") == 0
     assert capfd.readouterr().out.count(f"Straggler: rank 1 on host {os.uname().nodename}") == 1
     first, *_, last = logged(folder / "log")
     assert "straggler" not in first and (last["straggler"], last["straggler_host"]) == (1, os.uname().nodename)

@@ -1,0 +1,108 @@
+"""What a killed rank costs `rankwise train` on distilgpt2.
+
+    python -m benchmarks.restarts recovery [--layouts "--dp 2" ...]    # about 25 s a layout
+    python -m benchmarks.restarts speed [--period 60] [--kills 4]      # about 8 minutes; --period 20 --kills 1 takes 1
+
+`recovery` is the time from SIGKILL to the start of the next step, from a save, and to its end. `speed` runs for
+`--kills` periods with one kill in the middle of each, and then leaves the same run alone for as long. It compares the
+steps that each reached, counted from the end of its first. Only the run that is killed saves.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+LAYOUTS = ["--dp 2", "--dp 2 --zero 1", "--tp 2", "--pp 2"]
+
+
+class Training:
+    def __init__(self, process, folder):
+        self.process, self.folder = process, folder
+
+    def last_record(self):
+        log = self.folder / "log"
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        return json.loads(lines[-1]) if lines else None
+
+    def until(self, condition):
+        while not (found := condition()):
+            if self.process.poll() is not None:
+                sys.exit(f"The run ended:\n{(self.folder / 'said').read_text()}")
+            time.sleep(0.01)
+        return found
+
+    def kill_a_rank(self):
+        """Returns the record of the first step that the new ranks finish."""
+        restarts = self.restarts()
+        psutil.Process(self.process.pid).children()[-1].kill()
+        self.until(lambda: self.restarts() > restarts)
+        before = self.last_record()
+        return self.until(lambda: (record := self.last_record()) != before and record)
+
+    def restarts(self):
+        return (self.folder / "said").read_text().count("Restarting")
+
+
+@contextmanager
+def training(model, flags):
+    with tempfile.TemporaryDirectory() as name, open(Path(name, "said"), "w") as said:
+        folder = Path(name)
+        (folder / "data.txt").write_text(Path(argparse.__file__).read_text())
+        words = f"-m rankwise train --device cpu --model {model} --steps 100000 --batch 4 --max-restarts 1000 {flags}"
+        paths = ["--data", folder / "data.txt", "--out", folder / "out", "--log", folder / "log"]
+        with subprocess.Popen([sys.executable, *words.split(), *paths], stdout=said, stderr=said) as process:
+            try:
+                yield Training(process, folder)
+            finally:
+                ranks = psutil.Process(process.pid).children() if process.poll() is None else []
+                process.kill()
+                psutil.wait_procs(ranks, timeout=2)
+
+
+def recovery(arguments):
+    print("seconds from the kill to the start of a step, and to its end")
+    for layout in arguments.layouts:
+        with training(arguments.model, f"{layout} --save-every 2") as run:
+            run.until(lambda run=run: any(run.folder.glob("out/checkpoints/save-*")))
+            killed = time.monotonic()
+            record = run.kill_a_rank()
+            seconds = time.monotonic() - killed
+        print(f"  {layout:20}{seconds - record['seconds']:6.2f}{seconds:6.2f}", flush=True)
+
+
+def speed(arguments):
+    def steps(flags, is_killed):
+        with training(arguments.model, f"{arguments.layouts[0]} {flags}") as run:
+            run.until(run.last_record)
+            began = time.monotonic()
+            for period in range(arguments.kills if is_killed else 0):
+                time.sleep(max(began + (period + 0.5) * arguments.period - time.monotonic(), 0))
+                run.kill_a_rank()
+            time.sleep(max(began + arguments.kills * arguments.period - time.monotonic(), 0))
+            return run.until(run.last_record)["step"] - 1
+
+    killed, calm = steps(f"--save-every {arguments.save_every}", True), steps("", False)
+    print(f"{killed} steps with a kill every {arguments.period:g} s, and {calm} undisturbed: {killed / calm:.0%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", choices=["recovery", "speed"])
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--layouts", nargs="+", default=LAYOUTS)
+    parser.add_argument("--period", type=float, default=60)
+    parser.add_argument("--kills", type=int, default=4)
+    parser.add_argument("--save-every", type=int, default=4)
+    arguments = parser.parse_args()
+    {"recovery": recovery, "speed": speed}[arguments.mode](arguments)
+
+
+if __name__ == "__main__":
+    main()
