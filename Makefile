@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Offline, from the source tree, in the Python at hand.
 HERE := PYTHONPATH=src:. HF_HUB_OFFLINE=1 $(PYTHON)
 
-.PHONY: demo lint test frameworks-check bench gpu-check
+.PHONY: demo lint test frameworks-check bench kills gpu-check
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_QUESTION := --chat --prompt "What is rankwise?" --max-new-tokens 32
@@ -28,6 +28,11 @@ test: lint
 
 frameworks-check: $(VENV)/.peers
 	$(BIN)/pytest -q -m frameworks tests/frameworks
+
+# Too long for `test`. The second needs root.
+kills: $(VENV)/.ready
+	$(BIN)/python -m tests.train.kills
+	$(BIN)/python -m tests.internode.restarts
 
 bench: $(VENV)/.peers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ONLY)
