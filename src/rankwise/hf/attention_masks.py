@@ -76,7 +76,7 @@ def make_mask(own: str, /, **request: Any) -> Any:
     from transformers import masking_utils
 
     build_own, rows = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own], current_rows()
-    length, padding = request.get("q_length"), request.get("attention_mask")
+    length, padding = request.get("q_length", 0), request.get("attention_mask")
     is_whole = length == request["kv_length"] and not (request.get("q_offset") or request.get("kv_offset"))
     is_whole = is_whole and (padding is None or padding.shape == (request["batch_size"], length))
     terms = _terms(request["mask_function"]) if is_whole else {}
@@ -128,7 +128,9 @@ def _terms(function: Any) -> dict[str, Any]:
     """The values that a conjunction of transformers' own mask functions closes over; "unknown" for any other."""
     if getattr(function, "__code__", None) not in _stock_code():
         return {"unknown": True}
-    values = dict(inspect.getclosurevars(function).nonlocals) if function.__closure__ else {"causal": True}
+    values: dict[str, Any] = (
+        dict(inspect.getclosurevars(function).nonlocals) if function.__closure__ else {"causal": True}
+    )
     parts = [*values.pop("mask_functions", ()), *filter(None, [values.pop("mask_function", None)])]
     for terms in map(_terms, parts):
         values |= terms | ({"unknown": True} if values.keys() & terms.keys() else {})

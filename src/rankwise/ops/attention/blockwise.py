@@ -29,7 +29,7 @@ def blockwise_attention(
         return _fused(query, key, value, None, scale, dropout, causal=mask is not None).transpose(1, 2)
 
     def attend(queries: slice, span: range, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        seen = mask and mask.dense(queries, span)
+        seen = None if mask is None else mask.dense(queries, span)
         key, value = key[:, :, span.start : span.stop], value[:, :, span.start : span.stop]
         if is_fused:
             return _fused(query, key, value, seen, scale, dropout)

@@ -122,7 +122,7 @@ def _differentiable_grads(call: _Call, inputs: tuple[Any, ...], grad: Tensor) ->
         raise UnsupportedError("Attention with dropout has no second derivative on our kernels. Set its dropout to 0.")
     with torch.enable_grad():
         query, key, value, sinks = inputs = tuple(each if each is None else each.view_as(each) for each in inputs)
-        seen = call.mask and call.mask.dense(slice(None), range(key.shape[2]))
+        seen = None if call.mask is None else call.mask.dense(slice(None), range(key.shape[2]))
         out = unfused_attention(query, key, value, seen, call.scale, call.softcap, sinks, 0.0).transpose(1, 2)
     is_wanted = [each is not None and each.requires_grad for each in inputs]
     found = iter(
@@ -156,7 +156,7 @@ def _parts(query: Tensor, key: Tensor) -> int:
 def _run(call: _Call, tensors: list[Tensor], sinks: Tensor | None, statistics: Tensor, parts: int) -> None:
     """`tensors` are the first of `TENSORS`: four for forward, and all for backward."""
     (rows, heads, length, width), (_, key_heads, keys, value_width) = tensors[0].shape, tensors[2].shape
-    mask = call.mask or Mask(*(torch.full((1, length), each, device="cpu") for each in (0, keys)))
+    mask = call.mask or Mask(torch.full((1, length), 0, device="cpu"), torch.full((1, length), keys, device="cpu"))
     ranges, visible = mask.table, mask.visible if mask.visible is None else mask.visible.bool().contiguous()
     sinks = sinks if sinks is None else sinks.float().contiguous()
     keep_scale = 1 / (1 - call.dropout) if call.dropout < 1 else 0.0

@@ -264,11 +264,11 @@ class _Forward(_Pass):
         highest = [Variable(each) for each in before]
         for may_cap in self.specialized(job.softcap > 0):
             for key in code.range(low, high):
-                for offset, at, maximum in zip(self.vectors, places, highest, strict=True):
+                for offset, at, running in zip(self.vectors, places, highest, strict=True):
                     place = self.scores + (key - low) * self.line + offset
                     score, _ = self.logit(code.load(place), key, at, may_cap)
                     code.store(place, score)
-                    maximum.set(maximum.get().max(score))
+                    running.set(running.get().max(score))
         after, totals = [each.get() for each in highest], [Variable(code.value(0.0, code.floats)) for _ in places]
         for drops in self.specialized(job.drop_below > 0):
             for key in code.range(low, high, 2):

@@ -34,7 +34,8 @@ def multiply_add(code: Code, first: Value, second: Value, total: Value) -> Value
     if not code.variant.is_emulated:
         return code.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * code.lanes}", code.floats, total, *words)
     for half in (lambda word: word & _HIGH_HALF, lambda word: word << 16):
-        total = code.fma(*(half(word).cast("bitcast", code.floats) for word in words), total)
+        first, second = (half(word).cast("bitcast", code.floats) for word in words)
+        total = code.fma(first, second, total)
     return total
 
 
