@@ -89,7 +89,9 @@ def main():
     parser.add_argument("--layers", type=int, help="by default 30, or 4 with --small")
     parser.add_argument("--steps", type=int, default=1, help="timed steps for speed; default: 1")
     options = parser.parse_args()
-    sizes = (SMALL if options.small else SMOLLM2_135M) | ({"num_hidden_layers": options.layers} if options.layers else {})
+    sizes = (SMALL if options.small else SMOLLM2_135M) | (
+        {"num_hidden_layers": options.layers} if options.layers else {}
+    )
     for target in options.targets:
         seq = options.seq or LENGTHS[target] // (8 if options.small else 1)
         {"memory": memory, "speed": speed, "long": long}[target](sizes, seq, options.steps)

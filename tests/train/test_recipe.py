@@ -15,9 +15,7 @@ from rankwise.train.run import model as run_model
 from tests.models import assert_same_weights
 from tests.train.command import logged, save_model, train, weights
 
-SMALL = (
-    "--batch 4 --seq 16 --packing stream" if "packing" in run_model.Options.__annotations__ else "--batch 4 --seq 16"
-)
+SMALL = "--batch 4 --seq 16"
 
 
 def with_adapter(path):
@@ -104,7 +102,10 @@ class Service:
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.toml", 'steps = 2\nfinal-lr = 0.001\nlr = 5\nbetas = [0.5, 0.6]\nreport = ["wandb", "tensorboard"]\n'),
+        (
+            "a.toml",
+            'resume = true\nsteps = 2\nfinal-lr = 0.001\nlr = 5\nbetas = [0.5, 0.6]\nreport = ["wandb", "tensorboard"]\n',
+        ),
         (
             "a.yaml",
             "\ufeffsteps: 2\r\n\r\nfinal_lr: 1e-3\r\nlr: 5\r\nbetas: [0.5, 0.6]\r\nreport: [wandb, tensorboard]",

@@ -107,5 +107,5 @@ def _own_share(names: Collection[str]) -> set[str]:
 def _digest(stored: Stored) -> str:
     digest = xxhash.xxh3_128()
     for part in stored.parts:
-        digest.update(part.mapped().float().flatten().numpy())
+        digest.update(part.mapped().float().flatten().numpy().data)
     return digest.hexdigest()

@@ -25,4 +25,6 @@ def read_config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCol
         if not isinstance(flags, dict) or any(isinstance(value, dict) for value in flags.values()):
             raise InputError(f"--config {path} must map flags' names to their values, with no sections.")
         given = {key: value for key, value in flags.items() if value is not None}
+        if isinstance(given.get("resume"), bool) and given.pop("resume"):
+            given["resume"] = []  # a bare --resume
         config.Dict(given, source=str(path), use_commands_as_keys=False)(app, commands, arguments)

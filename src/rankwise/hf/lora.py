@@ -93,7 +93,7 @@ def attach(model: Any, weights: TensorFiles | None, config: Any, seed: int = 0) 
 
 def load_adapter(model: Any, weights: TensorFiles | None, name: str | Path) -> Opened:
     """`model` with the trained adapter in the folder or hub repository `name`."""
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+    from peft import set_peft_model_state_dict
 
     config, file = stored_adapter(name), find_file(name, ADAPTER_FILE)
     if file is None:
@@ -106,10 +106,8 @@ def load_adapter(model: Any, weights: TensorFiles | None, name: str | Path) -> O
         _resize_embeddings(model, others)
     model, weights = attach(model, weights, config)
     with _explained(f"load the adapter {name}"):
-        missing = get_peft_model_state_dict(model, save_embedding_layers=False).keys() - state.keys()
-        result = set_peft_model_state_dict(model, state)
-    unfilled = [key for key in result.missing_keys if ".lora_" in key] if missing else []
-    if wrong := [*unfilled, *result.unexpected_keys]:
+        result: Any = set_peft_model_state_dict(model, state)
+    if wrong := [key for key in (*result.missing_keys, *result.unexpected_keys) if ".lora_" in key]:
         raise InputError(f"The adapter {name} does not fit its base model, first at {wrong[0]}. Use a whole adapter.")
     return model, weights
 
