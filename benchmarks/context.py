@@ -41,7 +41,8 @@ def prepare(sizes, seq, **settings):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(max_position_embeddings=seq, tie_word_embeddings=True, **sizes)
     mesh = rw.init(rw.Layout(cp=-1), device="cpu")
-    trainer = rw.parallelize(transformers.LlamaForCausalLM(config), mesh, ADAMW, **settings)
+    zero = 3 if mesh.size() > 1 else 0  # as `rankwise train` chooses
+    trainer = rw.parallelize(transformers.LlamaForCausalLM(config), mesh, ADAMW, zero=zero, **settings)
     ids = torch.randint(config.vocab_size, (1, seq))
     trainer.step({"input_ids": ids[:, :256], "labels": ids[:, :256]})  # loads the kernels
     return trainer, {"input_ids": ids, "labels": ids}
@@ -77,7 +78,7 @@ def speed(sizes, seq, steps):
 
 
 def long(sizes, seq, _steps):
-    seconds, loss, peaks = launch.run(partial(timed, recompute=True, zero=3), sizes, seq, 1, ranks=2)
+    seconds, loss, peaks = launch.run(partial(timed, recompute=True), sizes, seq, 1, ranks=2)
     print(f"long, {seq} tokens: {seconds:.0f} s, loss {loss:.3f}, {' and '.join(f'{p / 1e9:.1f}' for p in peaks)} GB")
 
 

@@ -19,7 +19,8 @@ DYNAMIC_ROPE = dict(rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_t
 
 def build(family="llama", lora=False, **changes):
     model = tiny_configs.tiny_model(family, **{"num_hidden_layers": 2} | changes)
-    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    stacked = ["experts.down_proj"] if family == "gpt_oss" else None
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], target_parameters=stacked, init_lora_weights=False)
     return get_peft_model(model, config) if lora else model
 
 
@@ -63,7 +64,7 @@ CASES = [
     (dict(cp=3), DYNAMIC_ROPE, dict(lengths=(2, 3, 7, 100)), {}),
     (dict(cp=2), dict(family="gpt2"), PADDED, dict(zero=2, microbatches=3)),
     (dict(cp=2, dp=2), dict(family="gemma2", sliding_window=6, _attn_implementation="eager"), PACKED, dict(zero=3)),
-    (dict(tp=2, cp=2), dict(lora=True), PACKED, dict(zero=1, recompute=True)),
+    (dict(tp=2, cp=2), dict(family="gpt_oss", lora=True), PACKED, dict(zero=1, recompute=True)),
     (dict(cp=2, pp=2), dict(family="mixtral", **BALANCED), PADDED, dict(schedule="zb-h1", microbatches=2)),
     (dict(cp=2, ep=2), dict(family="gpt_oss", sliding_window=6, **BALANCED), {}, dict(zero=3, recompute=True)),
 ]

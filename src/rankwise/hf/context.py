@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
 from rankwise.hf.attention import AROUND, attention_layers
 from rankwise.hf.attention_masks import LazyMask
-from rankwise.hf.experts import is_stock_experts
+from rankwise.hf.experts import has_experts_interface
 from rankwise.hf.models import context_length, is_causal_language_model, is_transformers_model, unwrapped
+from rankwise.ops import patch
 from rankwise.ops.attention import Mask, causal_mask
 from rankwise.parallel.context import ContextParallel, trace_model
 
@@ -62,7 +64,8 @@ class _Transformers:
         return min((size for size in tables if size > 8), default=None)  # one may hold positions
 
     def is_routed_experts(self, module: nn.Module) -> bool:
-        return is_stock_experts(module)
+        kind = parametrize.type_before_parametrizations(module)  # LoRA on stacked experts is a parametrization
+        return has_experts_interface(module) and kind.__module__.startswith("transformers.") and patch.is_stock(module)
 
     @contextmanager
     def around_attention(self, modules: list[nn.Module], around: Callable[..., Any]) -> Iterator[None]:

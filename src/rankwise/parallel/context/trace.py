@@ -143,8 +143,9 @@ class _Trace(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, call = kwargs or {}, tokenwise.name_of(operator), self._current
-        if name in ("mm", "addmm", "bmm"):
-            result = args[-1].new_zeros((*args[-2].shape[:-1], args[-1].shape[-1]))
+        if name in ("mm", "addmm", "bmm", "grouped_mm"):
+            left, right = args[1:3] if name == "addmm" else args[:2]
+            result = right.new_zeros((*left.shape[:-1], right.shape[-1]))
         elif _compat.is_mutating(operator) and isinstance(args[0], Tensor) and 0 in args[0].stride():
             result = args[0]  # a weight, whose elements all share one address here
         else:
