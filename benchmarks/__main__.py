@@ -26,6 +26,7 @@ PARTS = {
         "pipeline_memory",
     ],
     "tensor": ["training transformers-tp tp tp/mkl --batch 2 16 --warmup 3", "decoding"],
+    "context": ["context"],
     "experts": ["training transformers-ep transformers-ep-tp ep --model qwen3-moe-24 olmoe-64 --batch 4 --seq 448"],
     "train": [
         "startup --models distilbert/distilgpt2 HuggingFaceTB/SmolLM2-135M",

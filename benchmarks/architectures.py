@@ -6,8 +6,8 @@
     python -m benchmarks.architectures --redo WRONG FAILS
     python -m benchmarks.architectures --table                  # the table in docs/models.md
 
-tp=N, ep=N, pp=N and dp=N take a training step, generate=N decodes at tp=N from a saved folder, and export=N reads and
-exports a saved folder at dp=N. Exits 1 if any architecture is silently wrong, or fails where it should be refused.
+tp=N, cp=N, ep=N, pp=N and dp=N take a training step, generate=N decodes at tp=N from a saved folder, and export=N reads
+and exports a saved folder at dp=N. Exits 1 if any architecture is silently wrong, or fails where it should be refused.
 """
 
 import argparse

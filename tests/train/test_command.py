@@ -11,13 +11,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, BartConfig, BartForCausalLM
 
+from rankwise import Layout
 from rankwise.cli.app import run
 from rankwise.distributed.launch import supervisor
+from rankwise.train.memory import estimate
 from rankwise.train.run.optimizer import build_optimizer
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import locked
+from rankwise.train.settings import Settings
 from rankwise.train.trainer import Trainer
-from tests.models import assert_same_weights
+from tests.models import assert_same_weights, tiny_model
 from tests.train.command import SGD, files_in, logged, one_process, save_model, sequences, train, weights
 from tests.train.texts import TEXT, small_tokenizer
 
@@ -25,7 +28,8 @@ pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.mark.parametrize(
-    "layout", ["--dp 3 --zero 3 --microbatches 2", "--tp 2 --pp 2 --recompute --verify --audit-every 1 --backend gloo"]
+    "layout",
+    ["--dp 3 --zero 3 --microbatches 2", "--tp 2 --pp 2 --recompute --verify --audit-every 1 --backend gloo", "--cp 2"],
 )
 def test_training_matches_one_process(folder, capfd, layout):
     assert train(f"{SGD} --steps 3 {layout} --out out --log out/log --trace trace.json --eval-data held.txt") == 0
@@ -177,6 +181,15 @@ def test_a_model_that_cannot_be_split_is_refused_from_its_config(folder, capfd):
     (folder / "model/model.safetensors").unlink()
     assert train("--tp 8") == 2
     assert "4 attention heads" in capfd.readouterr().err
+
+
+def test_dry_run_divides_activations_by_cp(folder):
+    def activations(cp):
+        model = tiny_model(layers=8).to("meta")
+        return estimate(model, Layout(cp=cp), Settings(), sequences=1, length=64)[0].activations
+
+    assert activations(4) == pytest.approx(activations(1) / 4, rel=0.02)
+    assert run(["train", "--model", "model", "--cp", "2", "--pp", "2", "--dry-run"]) == 0
 
 
 def test_dry_run_needs_neither_weights_nor_data(folder, capsys):

@@ -134,7 +134,8 @@ class _Search:
         return min([{}, *(self._microbatches()[-1] | base for base in self._bases())], key=self.needed)
 
     def _bases(self) -> list[Choice]:
-        stages = range(self._sizes.zero + 1, 4) if "zero" in self._open and self._sizes.dp > 1 else ()
+        has_replicas = self._sizes.dp * self._options.cp > 1
+        stages = range(self._sizes.zero + 1, 4) if "zero" in self._open and has_replicas else ()
         recomputing = [{"recompute": True}] if "recompute" in self._open and not self._options.recompute else []
         return [zero | recompute for recompute in ({}, *recomputing) for zero in ({}, *({"zero": n} for n in stages))]
 
