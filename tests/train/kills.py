@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+import transformers
 
 from tests.models import assert_same_weights
 from tests.train.command import logged, save_model, train, weights
@@ -99,12 +100,15 @@ def assert_same_run(out, undisturbed):
 
 
 def main(seed):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     chance, kills = random.Random(seed), Counter()
     os.environ["RANKWISE_TOKENS"] = os.path.abspath("cache")
     save_model_with_dropout()
     Path("data.txt").write_text(TEXT[:8000], encoding="utf-8")
     for number, layout in enumerate(LAYOUTS):
-        train_with_kills(layout, f"calm-{number}", [], chance)
+        with open(f"calm-{number}.said", "w") as said, contextlib.redirect_stdout(said):
+            assert train(command(layout, f"calm-{number}")) == 0
         while kills.total() < 10 * (number + 1):
             out, saves = f"run-{kills.total()}-{chance.getrandbits(16)}", f"--save-every {chance.randint(1, 3)}"
             hit = train_with_kills(f"{layout} {saves}", out, ["start", "step", "save", "restart", "export"], chance)

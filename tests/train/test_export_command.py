@@ -1,9 +1,12 @@
+import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
+import rankwise as rw
 from rankwise.cli.app import run
 from tests.models import assert_same_weights
 from tests.train.command import SGD, files_in, save_model, train, weights
@@ -51,6 +54,28 @@ def test_an_adapter_is_exported_alone_or_merged(folder, capfd):
     shutil.copy("merged/model.safetensors", "model")
     assert export("out --out wrong --merge") == 1
     assert "refers to the base model" in capfd.readouterr().err
+
+
+def save_and_export_from_python(folder, has_adapter):
+    model = AutoModelForSequenceClassification.from_pretrained(folder / "model", num_labels=3, pad_token_id=0)
+    if has_adapter:
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(task_type="SEQ_CLS", r=2, lora_alpha=5, target_modules=["q_proj"], init_lora_weights=False)
+        model = get_peft_model(model, config)
+    trainer = rw.parallelize(model, rw.init(rw.Layout(dp=2), device="cpu"), torch.optim.SGD, zero=3)
+    trainer.save(folder / "saves")
+    trainer.export(folder / "wanted")
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_save_from_python_needs_nothing_else(ranks, folder, has_adapter):
+    ranks.run(2, save_and_export_from_python, folder, has_adapter)
+    assert export("saves --out got") == 0
+    prefix = "adapter_" * has_adapter
+    assert_same_weights(*(load_file(f"{name}/{prefix}model.safetensors") for name in ("got", "wanted")), tolerance=0)
+    got, wanted = (json.loads((folder / name / f"{prefix}config.json").read_text()) for name in ("got", "wanted"))
+    assert got == wanted and (folder / "got/tokenizer.json").exists()
 
 
 def test_a_version_1_save_of_any_module_gives_its_weights():

@@ -75,6 +75,12 @@ class ShortAfterStall:
         self.first_ranks = () if Path("stalled").exists() else (os.getpid(),)
 
 
+def test_a_lone_rank_that_is_stopped_is_restarted(capfd, monkeypatch):
+    before_step(monkeypatch, lambda steps: is_first_time("stopped") and os.kill(os.getpid(), signal.SIGSTOP))
+    assert train(f"{SGD} --steps 1 --timeout 0.3") == 0
+    assert "rank 0 has been stopped for 0.3 s" in capfd.readouterr().err
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -25,6 +25,7 @@ from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
 from rankwise.hf.adapters import Adapter
+from rankwise.hf.description import describe_model
 from rankwise.hf.export import export
 from rankwise.module_state import evaluating, preserved, read_extra_state, snapshot
 from rankwise.parallel.context import ContextParallel
@@ -251,7 +252,8 @@ class Trainer:
     def _prepare_save(self, extra: Any) -> dict[str, Any]:
         self._wait_for_save()
         self.audit()
-        return {"steps": self.steps, "schedule": self.pipeline.choice(), "extra": extra}
+        model = describe_model(self.model)
+        return {"steps": self.steps, "schedule": self.pipeline.choice(), "model": model, "extra": extra}
 
     def _wait_for_save(self) -> None:
         pending, self._pending_save = self._pending_save, None

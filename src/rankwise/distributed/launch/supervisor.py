@@ -1,5 +1,6 @@
 """Starts ranks on this host, waits for them, finds the cause of a failure, and leaves none behind."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -14,9 +15,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from rankwise.backend.errors import StalledRankError
+from rankwise.backend.watchdog import Deadline
 from rankwise.distributed.launch import resources
 from rankwise.distributed.launch.worker import FORWARDED_SIGNALS, Entrypoint, RankFailure, WorkerSpec, run_worker
 from rankwise.distributed.launch.world import GroupSettings
@@ -70,7 +73,7 @@ def supervise(
         try:
             with _handling(ranks.forward):
                 ranks.start(spec)
-                ranks.wait()
+                ranks.wait(settings.timeout.total_seconds() if restartable and world_size == 1 else math.inf)
                 ranks.terminate()
         finally:
             ranks.kill()
@@ -115,13 +118,20 @@ class _Workers:
             self._interrupted = True
             self._start_grace()
 
-    def wait(self) -> None:
+    def wait(self, stop_seconds: float = math.inf) -> None:
+        """A lone rank has no peer to notice a stall, so it is lost once it has been stopped for `stop_seconds`."""
+        stopped = Deadline(stop_seconds)
         while self._pending and time.monotonic() < self._deadline:
             # Polled too, because a dead rank's own children can hold its pipe open.
             wait(list(self._pending.values()), _POLL_SECONDS)
             for rank, connection in list(self._pending.items()):
                 if not self._processes[rank].is_alive() or connection.poll():
                     self._collect(rank)
+                elif stop_seconds == math.inf or psutil.Process(self._processes[rank].pid).status() != "stopped":
+                    stopped.restart()
+                elif stopped.has_passed() and self._restartable:
+                    self._lost = RankLost(f"rank {rank} has been stopped for {stop_seconds:g} s.", [rank])
+                    return
 
     def terminate(self) -> None:
         """Ask the ranks that are still at work to end. They may catch this, to write a report."""

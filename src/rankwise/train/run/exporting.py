@@ -1,7 +1,6 @@
 """Exports a save with no trainer: each tensor goes from the save's files to the model's, and no model is filled."""
 
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,8 +17,9 @@ from rankwise.checkpoint.tensors import SavedTensors
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, Job, world
 from rankwise.errors import InputError, TrainingError
 from rankwise.hf.adapters import Adapter, has_adapter
+from rankwise.hf.description import rebuild_model
 from rankwise.hf.export import write_folder
-from rankwise.hf.loading import ModelIdentity, build_model, open_processor, open_tokenizer
+from rankwise.hf.loading import ModelIdentity, open_processor, open_tokenizer
 from rankwise.hf.model_files import TrainedWeights
 from rankwise.shards import Shard
 from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_defaults
@@ -75,13 +75,14 @@ def export_save(save: Path, out: Path, model_name: str | None, dtype: str | None
         run = SavedRun.read(save)
     given = Options(model=model_name) if model_name else Options()
     options = given.with_defaults(run.flags if run else {})
-    model, files, processor = _open(options, run, save)
+    model, files, processor = _open(options, run, save, manifest["progress"].get("model"))
     adapter = Adapter(model, files) if model is not None and has_adapter(model) else None
     base = TensorFiles({})
     if (reference := manifest.get("base")) and model is not None:
         if adapter is None:
             raise InputError(f"{save} is of an adapter, and {options.model} is none. Give an export of it as --model.")
-        base = verify_base(reference, options.model, adapter.open_base(reference["name"]), reference["tensors"])
+        name = options.model or reference["name"]
+        base = verify_base(reference, name, adapter.open_base(name), reference["tensors"])
     if merge and adapter is None:
         raise InputError(f"--merge needs an adapter, and {save} names none. Leave it out, or give one as --model.")
     saved = _SavedWeights(SavedTensors(save, manifest), base, model)
@@ -99,20 +100,19 @@ def export_save(save: Path, out: Path, model_name: str | None, dtype: str | None
     return f"Wrote the {what} of step {manifest['progress']['steps']} to {out}.{note}"
 
 
-def _open(options: Options, run: SavedRun | None, save: Path) -> tuple[nn.Module | None, TensorFiles, Any]:
+def _open(
+    options: Options, run: SavedRun | None, save: Path, description: str | None
+) -> tuple[nn.Module | None, TensorFiles, Any]:
     """The model on the meta device if one is known, its stored weights, and its processor."""
     home = save.resolve().parent.parent
     if not options.model and run and (home / "config.json").is_file():  # Release 0.1.0 did not save the model's name.
         options = options.with_values({"model": str(home)})
-    if not options.model:
-        return None, TensorFiles({}), None
     is_gone = "model" not in options.given and Path(options.model).is_absolute() and not Path(options.model).exists()
-    if is_gone and run and run.model and not options.lora:
-        with tempfile.TemporaryDirectory() as temporary:
-            Path(temporary, "config.json").write_text(json.dumps(run.model.config))
-            return build_model(temporary), TensorFiles({}), None
+    if not options.model or (is_gone and description):
+        model, name = rebuild_model(description) if description else (None, "")
+        return model, TensorFiles({}), _processor(name) if name else None
     options = resolve_defaults(options, "cpu")
-    model = files = processor = None
+    model = files = None
     if not options.random_weights:
         with suppress(*() if options.lora else (InputError,)):  # Only an adapter or towers need stored weights.
             model, files, _ = open_trained_model(options)
@@ -121,6 +121,9 @@ def _open(options: Options, run: SavedRun | None, save: Path) -> tuple[nn.Module
         config = ModelIdentity(json.loads(model.config.to_json_string(use_diff=False)), "")  # type: ignore[union-attr,operator]
         for key, was, now in run.model.config_differences(config):
             raise InputError(f"{options.model} is not the model of {save}, whose {key} is {was}, not {now}.")
+    return model, files or TensorFiles({}), _processor(options.model)
+
+
+def _processor(name: str) -> Any:
     with suppress(InputError):
-        processor = open_processor(options.model, open_tokenizer(options.model))
-    return model, files or TensorFiles({}), processor
+        return open_processor(name, open_tokenizer(name))
