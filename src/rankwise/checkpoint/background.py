@@ -17,7 +17,6 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -160,13 +159,14 @@ class PendingSave:
         self._discard()
 
 
-def _in_thread(work: Callable[[], None]) -> Future[Any]:
+def _in_thread(work: Callable[[], None]) -> Future[None]:
     """A daemon, unlike an executor's threads, so that Ctrl-C or a dead peer does not keep the process alive."""
-    future: Future[Any] = Future()
+    future: Future[None] = Future()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            work()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

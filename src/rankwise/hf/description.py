@@ -41,7 +41,7 @@ def rebuild_model(text: str) -> tuple[nn.Module | None, str]:
     kind: Any = getattr(transformers, description["class"], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return None, ""
-    config = kind.config_class.from_dict(description["config"])  # type: ignore[union-attr]
+    config = kind.config_class.from_dict(description["config"])  # type: ignore[attr-defined]
     config.name_or_path = description["name"]
     with torch.device("meta"):
         model = _compat.build_from_config(kind, config, torch.float32)

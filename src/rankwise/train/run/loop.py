@@ -105,7 +105,7 @@ class Run:
         self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.save_seconds)
         self._is_save_overdue = self._is_save_written = False
         self.stragglers = StragglerDetector(self._idle_load(len(neighbours)))
-        self.trainer.pipeline.choice_to_repeat = attempt.progress and attempt.progress.schedule
+        self.trainer.pipeline.choice_to_repeat = attempt.progress.schedule if attempt.progress else None
         self._note_progress()
 
     def _idle_load(self, neighbours: int) -> Load:

@@ -83,7 +83,7 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
     failures: list[tuple[int, list[int]]] = []
     with tempfile.TemporaryFile() as file:
         progress = Progress(file.fileno())
-        is_in_place = continues_in_place(options, setup.saved and setup.saved.path)
+        is_in_place = continues_in_place(options, setup.saved.path if setup.saved else None)
         attempt = Attempt(progress, _STARTING, saves_to_replace(options, is_in_place), AUTOMATIC_SECONDS)
         while True:
             progress.steps = _STARTING
