@@ -56,3 +56,19 @@ def test_70_billion_parameters_on_512_ranks():
     memories = estimate(model, rw.Layout(tp=8, dp=8, pp=8), settings, sequences=128, length=4096)
     assert sorted(number for memory in memories for stage in memory.blocks for number in stage) == list(range(80))
     assert 64 * sum(memory.optimizer for memory in memories) == pytest.approx(8 * parameters, rel=0.01)
+
+
+def test_a_gpu_adds_its_libraries_and_the_scores_of_grouped_heads_in_fp32():
+    def on(device, family="llama", precision="fp32", **axes):
+        layout, settings = rw.Layout(**axes or {"dp": 1}), Settings(precision=precision)
+        return estimate(meta_model(family), layout, settings, sequences=2, length=2048, device=device)[0]
+
+    scores = 4 * 2 * 4 * 2048**2 * 4  # layers, rows, heads, pairs and bytes
+    assert scores <= on("cuda").activations - on("cpu").activations < 3 * scores
+    for fused in (dict(family="gpt2"), dict(precision="bf16")):
+        assert on("cuda", **fused).activations == on("cpu", **fused).activations
+    alone, one_group, three_groups = (
+        on("cuda", "gpt2", **axes).overhead - on("cpu", "gpt2", **axes).overhead
+        for axes in ({}, dict(dp=2), dict(tp=2, dp=2))
+    )
+    assert 0 < alone < one_group and three_groups - alone == pytest.approx(3 * (one_group - alone))

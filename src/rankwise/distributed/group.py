@@ -12,6 +12,7 @@ from torch import Tensor
 from rankwise.backend import memory
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.clock import RunningClock
+from rankwise.distributed.wait_timer import WaitTimer
 
 T = TypeVar("T")
 
@@ -28,12 +29,11 @@ class Group:
         world_ranks: the members' world ranks, by which errors name them.
         device: where this rank computes.
         p2p_device: where a tensor must be for `send`, since Gloo sends only from the CPU.
-        wait_seconds: how long this rank's host has been blocked on the others so far.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
         self.process_group, self.device = process_group, torch.device(device)
-        self.wait_seconds = 0.0
+        self._waits = WaitTimer(self.device)
         self.rank, self.size = 0, 1
         self.world_ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
         self._backends = ""
@@ -57,14 +57,19 @@ class Group:
         group.rank, group.size = rank, size
         return group
 
+    @property
+    def wait_seconds(self) -> float:
+        """How long this rank's CPU, or its GPU's stream, has waited for the others so far."""
+        return self._waits.seconds()
+
     # Blocking collectives, which count as waiting.
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """In place."""
         if self.process_group is not None and self.size > 1:
-            began = time.perf_counter()  # not `waiting()`: decoding calls this twice a layer for each token
+            began = self._waits.now()  # not `waiting()`: decoding calls this twice a layer for each token
             dist.all_reduce(tensor, op, self.process_group)
-            self.wait_seconds += time.perf_counter() - began
+            self._waits.add_since(began)
         return tensor
 
     def all_gather_stacked(self, tensor: Tensor) -> Tensor:
@@ -112,9 +117,9 @@ class Group:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began = self._waits.now()
         yield
-        self.wait_seconds += time.perf_counter() - began
+        self._waits.add_since(began)
 
     # Asynchronous calls. Each returns its work, for `wait`.
 
@@ -141,10 +146,16 @@ class Group:
 
     def send(self, tensor: Tensor, peer: int) -> Any:
         """`peer` is a rank of this group. CPU tensors take the side channel."""
-        return dist.isend(tensor, group=self._host if tensor.is_cpu else self.process_group, group_dst=peer)
+        return self._transfer(dist.isend, tensor, peer)
 
     def recv(self, tensor: Tensor, peer: int) -> Any:
-        return dist.irecv(tensor, group=self._host if tensor.is_cpu else self.process_group, group_src=peer)
+        return self._transfer(dist.irecv, tensor, peer)
+
+    def _transfer(self, start: Any, tensor: Tensor, peer: int) -> Any:
+        if tensor.is_cpu:
+            return start(tensor, group=self._host, **{"group_dst" if start is dist.isend else "group_src": peer})
+        # In a batch, NCCL uses the group's communicator, and makes none for the pair.
+        return dist.batch_isend_irecv([dist.P2POp(start, tensor, group=self.process_group, group_peer=peer)])[0]
 
     def wait(self, work: dist.Work | None) -> None:
         if work is not None:
@@ -178,6 +189,11 @@ class Group:
         if "cpu" not in self._backends:
             store = dist.PrefixStore("host", self._store)
             self._host = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
+
+    def open_device_messages(self) -> None:
+        """Collective. Call it before sending a tensor on a GPU: only all ranks together can make a communicator."""
+        if self.p2p_device.type != "cpu":
+            self.all_reduce(torch.zeros(1, device=self.device))
 
     def all_reduce_ints(self, numbers: Sequence[int]) -> list[int]:
         """Each of `numbers` summed over the ranks."""

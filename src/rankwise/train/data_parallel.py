@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from rankwise import _compat
 from rankwise._compat import tree_leaves, tree_map_only
+from rankwise.backend.process_group import check_cuda_calls
 from rankwise.blocks import find_all_blocks
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
@@ -125,6 +126,7 @@ class DataParallel(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own, with no "module." prefix. At zero=3 every rank must call it."""
+        check_cuda_calls()
         return self.module.state_dict(*args, **kwargs)
 
     def full_state_dict(self) -> dict[str, Any]:

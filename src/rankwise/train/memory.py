@@ -1,6 +1,7 @@
 """What each rank of a layout would hold, worked out from a model on the meta device, with no processes."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -8,10 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
-from rankwise.distributed.roles import axis_sizes
+from rankwise.distributed.roles import ROLE_AXES, axis_sizes, role_ranks
 from rankwise.hf.context import split_context
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.models import HF_LAYERS, block_count, embedding_shape, head_shape
@@ -33,6 +36,9 @@ _KEPT_FOR_W = 0.7  # of a recomputed block's activations, while its weight gradi
 # Both as measured on CPU ranks by benchmarks/dry_run.py.
 _WORKSPACE_BYTES = 30 << 20
 _ALLOCATOR_SLACK = 0.2
+# Allowances, which no GPU has confirmed.
+_CUDA_CONTEXT_BYTES = 700 << 20
+_COMMUNICATOR_BYTES = 400 << 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class RankMemory:
     optimizer: int
     activations: int
     overhead: int
-    """Libraries' workspaces, and allocator fragmentation."""
+    """Libraries' workspaces, allocator fragmentation, and on a GPU the CUDA context and NCCL's buffers."""
 
     @property
     def total(self) -> int:
@@ -62,6 +68,7 @@ def estimate(
     schedule: str | Schedule = "auto",
     optimizer_states: int = 2,
     shares_host: bool = False,
+    device: str = "cpu",
 ) -> list[RankMemory]:
     """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Splits `model`."""
     settings.check()
@@ -75,7 +82,8 @@ def estimate(
 
     dtype = settings.compute_dtype or torch.float32
     rows = math.ceil(sequences / (ep * dp) / settings.microbatches) / (cp if is_split else 1)
-    block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
+    with _CudaAttention() if device == "cuda" else nullcontext():
+        block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
     # After the activations are measured: under even routing, a rank's experts get as many tokens as it sends.
     group_sizes = dict.fromkeys(split_experts(model, experts, Group.dry_run(0, ep), [0] * ep), cp * dp)
     replicas = cp * ep * dp
@@ -85,6 +93,12 @@ def estimate(
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
     parts = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
+
+    libraries = _WORKSPACE_BYTES
+    if device == "cuda":
+        groups = {str(role_ranks(layout, role)) for role in ROLE_AXES if len(role_ranks(layout, role)[0]) > 1}
+        world = {str([list(range(layout.world_size))])} if layout.world_size > 1 else set()
+        libraries += _CUDA_CONTEXT_BYTES + _COMMUNICATOR_BYTES * len(groups | world)
 
     found = []
     for part in parts:
@@ -112,7 +126,7 @@ def estimate(
         activations = kept + working + part.live_heads * (logits + 3 * boundary)
         # On the CPU, activations that are freed to be recomputed fragment the heap too.
         allocated = max(activations, len(held) * block) if shares_host else activations
-        sizes = 4 * optimizer_states * elements, activations, _WORKSPACE_BYTES + _ALLOCATOR_SLACK * allocated
+        sizes = 4 * optimizer_states * elements, activations, libraries + _ALLOCATOR_SLACK * allocated
         found.append(RankMemory(part.blocks, weights, gradients, *map(int, sizes)))
     return found
 
@@ -137,6 +151,16 @@ def upper_bound(model: Any, sequences: int, length: int) -> int:
     a_token = 16 * sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in matrices)
     a_token += block_count(model) * length * embedding_shape(model)[1] // 2
     return weights + sequences * length * a_token + _WORKSPACE_BYTES
+
+
+class _CudaAttention(TorchFunctionMode):
+    """No fused CUDA kernel takes grouped heads in fp32, so torch keeps every score there. This makes the CPU do so."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is nn.functional.scaled_dot_product_attention and len(args) > 1
+        is_unfused = is_attention and args[0].itemsize > 2 and args[0].shape[-3] != args[1].shape[-3]
+        with sdpa_kernel(SDPBackend.MATH) if is_unfused else nullcontext():
+            return func(*args, **(kwargs or {}))
 
 
 def _bytes_per_sequence(

@@ -245,7 +245,7 @@ class Objective:
         counts = used if weights.fixed else weighting.observed_counts(observed, sizes, self.plan.loss is not None)
         self._predictor.learn(observed, counts[:, :0] if weights.fixed else counts, sizes)
 
-        right = torch.cat([counts, used[:, counts.shape[1] :]], 1).to(self._device)
+        right = torch.cat([counts, used[:, counts.shape[1] :]], 1).to(self._device, non_blocking=True)
         corrected = self._new_pass(weights.sizes, right, weights.fixed)
         corrected.whole_loads, is_stale = state.whole_loads, bool(observed[:, Observed.STALE].any())
         if is_stale:
@@ -253,7 +253,7 @@ class Objective:
             corrected.whole_loads = [self._roles.tokens.all_reduce(torch.stack(loads).sum(0)) for loads in each_loss]
         was_right = not is_stale and weighting.agree(counts, used[:, : counts.shape[1]])
         common = weighting.common_counts(observed, counts, sizes, self._default)
-        return corrected, was_right, None if common is None else common.to(self._device)
+        return corrected, was_right, None if common is None else common.to(self._device, non_blocking=True)
 
 
 def _stop_gradients(output: Any) -> None:

@@ -35,6 +35,7 @@ from rankwise.schedules import Schedule
 from rankwise.shards import Shard
 from rankwise.train.initial_weights import open_weights
 from rankwise.train.objective import Objective
+from rankwise.train.replicas import ReplicatedGradients
 from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
 from rankwise.train.trainer import Trainer
 from rankwise.train.verify.plain_model import PlainModel
@@ -132,9 +133,11 @@ def parallelize(
         objective.check(pipeline)
         engine.reshard()
     verifier = Verifier(model, plain, user_plan, settings, mesh, sharded_state, split.unsplit)
-    trainer = Trainer(
-        model, mesh, settings, pipeline, local_optimizer, objective, split, engine, sharded_state, adapter, verifier
+    replicas = ReplicatedGradients(
+        sharded_state.parameters, shards, tp, lambda name: engine.group_of(name) if engine.zero else None
     )
+    parts = objective, split, engine, sharded_state, adapter, verifier, replicas
+    trainer = Trainer(model, mesh, settings, pipeline, local_optimizer, *parts)
     trainer.context = context
     trainer.scheduler = scheduler(local_optimizer) if scheduler else None
     if isinstance(trainer.scheduler, ReduceLROnPlateau):

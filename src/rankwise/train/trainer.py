@@ -18,10 +18,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise import _compat
+from rankwise.backend.process_group import check_cuda_calls
 from rankwise.checkpoint import protocol
 from rankwise.checkpoint.background import PendingSave, StagingBuffer
 from rankwise.checkpoint.folder import SAVES_KEPT
 from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
 from rankwise.hf.adapters import Adapter
@@ -37,6 +39,7 @@ from rankwise.train import audit, same_batch
 from rankwise.train.metrics import Metrics, MetricSums
 from rankwise.train.model_call import Batch
 from rankwise.train.objective import ComputeLoss, Microbatch, Objective
+from rankwise.train.replicas import ReplicatedGradients
 from rankwise.train.same_batch import DirectCallGuard
 from rankwise.train.settings import Settings
 from rankwise.train.ties import TiedGradients
@@ -76,6 +79,7 @@ class Trainer:
     _sharded_state: ShardedState
     _adapter: Adapter | None
     _verifier: Verifier
+    _replicas: ReplicatedGradients
     context: ContextParallel | None = None
     scheduler: LRScheduler | None = None
     steps: int = 0
@@ -159,6 +163,7 @@ class Trainer:
         return StepResult(mean, math.sqrt(square), int(count))
 
     def _update(self, norm: float) -> None:
+        self._replicas.equalize()  # only now, so that `verify` sees what each rank computed
         self._engine.clip_and_step(self.optimizer, norm, self.settings.clip or math.inf)
         if self.scheduler is not None:
             self.scheduler.step()
@@ -282,6 +287,8 @@ class Trainer:
 
     def _current_state(self) -> ShardedState:
         """With whatever the user has written to the model since the last step."""
+        if self.mesh.device.type == "cuda":
+            on_all_ranks(check_cuda_calls)
         self._engine.absorb_edits(frozen_too=True)
         return self._sharded_state
 

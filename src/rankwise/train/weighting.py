@@ -112,7 +112,7 @@ class LossScales:
                 weight = self._by_size[row, Divisor.LABELLED_ROWS]
                 observed[Observed.UNKNOWN] = self.sizes[row, Divisor.TARGETS]
             weights.append(weight)
-        observed[Observed.MEANS] = means
+        observed[Observed.MEANS].fill_(means)  # an assignment would copy from the host, and wait for a GPU
         return weights
 
     def of_targets(self, row: int) -> Tensor:
@@ -175,7 +175,7 @@ class CountPredictor:
 
     def predict(self, sizes: Tensor) -> Tensor:
         chosen = [candidates[0] if candidates else self._default for candidates in self._candidates]
-        return sizes[:, chosen + [self._default] * (MAX_MEANS - len(chosen))]
+        return torch.stack([sizes[:, size] for size in chosen + [self._default] * (MAX_MEANS - len(chosen))], 1)
 
     def certain(self, sizes: Tensor) -> Tensor | None:
         """The counts, if they need no check: the loss has always been one mean, over exactly one of the sizes."""

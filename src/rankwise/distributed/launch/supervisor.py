@@ -97,6 +97,8 @@ class _Workers:
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         if forks:
             resources.prepare_to_fork(kernels=spec.settings.backend == "rankwise" and spec.world_size > 1)
+        else:
+            spec.entrypoint.store(spec.folder)
         # Signals wait until each rank has its own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
         try:

@@ -25,9 +25,19 @@ FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class Entrypoint(partial[Any]):
     """The function that every rank runs, with its arguments."""
 
+    path: str
+
+    def store(self, folder: str) -> None:
+        """Write it once, for all the ranks that will be spawned.
+
+        Through a pipe, each rank's start would wait for the one before to read it. The ranks map the tensors, such as
+        a model's random weights, so they share those pages until they write to them, as forked ranks do.
+        """
+        self.path = os.path.join(folder, "entrypoint")
+        torch.save(partial(self.func, *self.args, **self.keywords), self.path, pickle_protocol=pickle.DEFAULT_PROTOCOL)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned rank needs its own copy, as a forked one has. Multiprocessing's pickler would share tensors.
-        return pickle.loads, (pickle.dumps(partial(self.func, *self.args, **self.keywords)),)
+        return partial(torch.load, weights_only=False, mmap=True), (self.path,)  # from the launcher's private folder
 
 
 @dataclass(frozen=True)

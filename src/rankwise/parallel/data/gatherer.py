@@ -264,9 +264,11 @@ class WriteDetector:
         versions, changed = self._versions, self._changed
         self._versions, self._changed, self._before = [], set(), {}
         changed.update(info for flat in self._flats for info in flat.take_backward_edits())
-        while self._differences:
-            flat, differs = self._differences.popitem()
-            changed.update(info for info, flag in zip(flat.infos, differs.tolist(), strict=True) if flag)
+        if differences := self._differences:
+            self._differences, infos = {}, [info for flat in differences for info in flat.infos]
+            with disable_dispatch_modes():
+                flags = torch.cat(list(differences.values())).tolist()  # one wait for a GPU
+            changed.update(info for info, flag in zip(infos, flags, strict=True) if flag)
         with _compat.disable_torch_function():
             changed.update(
                 info for info, old in zip(self.infos, versions, strict=False) if _compat.version(info.parameter) != old

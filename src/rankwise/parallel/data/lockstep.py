@@ -20,7 +20,7 @@ _OPS = list(NextOp)
 
 
 class Lockstep:
-    """Ranks all-gather their next operation. Each joins the gathers that others ask for, so their paths may differ."""
+    """Ranks compare their next operation. Each joins the gathers that others ask for, so their paths may differ."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -29,7 +29,14 @@ class Lockstep:
     def sync(self, op: NextOp, index: int = 0) -> list[int]:
         """Wait until every rank is at `op` or, for a gather, until it has started. Return each rank's index."""
         while True:
-            codes = self._group.all_gather_ints(index * len(_OPS) + _OPS.index(op))
+            own = index * len(_OPS) + _OPS.index(op)
+            # Usually all are at the same operation, which two sums show at any number of ranks: no variance.
+            total, squares = self._group.all_reduce_ints([own, own**2])
+            if self._group.size * squares == total**2:
+                if op is NextOp.GATHER and self.gather:
+                    self.gather(index)
+                return [index] * self._group.size
+            codes = self._group.all_gather_ints(own)
             ops = [(_OPS[code % len(_OPS)], code // len(_OPS)) for (code,) in codes]
             blocks = sorted({block for kind, block in ops if kind is NextOp.GATHER})
             if blocks and self.gather:

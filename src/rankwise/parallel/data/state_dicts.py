@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise import _compat
+from rankwise.backend.process_group import check_cuda_calls
 from rankwise.distributed.group import Group
 from rankwise.errors import TrainingError
 from rankwise.parallel.data.interception import surround
@@ -46,6 +47,8 @@ class FullStateDict:
                     whole = own.new_empty(flat.bucket.numel)
                     flat.group.wait(flat.group.all_gather(whole, own))
             copies.update({info: info.view(whole).to("cpu", copy=True) for info in infos})
+        if wanted:
+            check_cuda_calls()
         with self._swapped(module, copies):
             yield
 

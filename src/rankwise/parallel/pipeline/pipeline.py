@@ -59,6 +59,7 @@ class Pipeline:
         self._model, self._peers, self._memory_limit = model, peers or group, memory_limit
         self._group = group
         group.open_side_channel()
+        group.open_device_messages()
         partition = partition_model(model, plan, group.size, schedule, microbatches, memory_limit)
         # Tensor parallelism may leave the peers with weights of slightly different sizes, so the first one decides.
         self._set_partition(self._peers.broadcast_object(partition) if group.size > 1 else partition)

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from rankwise.distributed.launch import Job
+from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.roles import AXES
 from rankwise.errors import InputError
 from rankwise.hf.models import block_count
@@ -25,7 +25,7 @@ Choice = dict[str, Any]
 """Values for those of `_CHOSEN` that change."""
 
 _CHOSEN = ("microbatches", "zero", "recompute")
-_USABLE_SHARE_OF_GPU = 0.9  # the rest goes to the CUDA context and NCCL
+_USABLE_SHARE_OF_GPU = 0.9  # a margin, since no GPU has confirmed the estimate
 _SPARE_BYTES_A_RANK = 128 << 20  # the estimate leaves out what Python and torch take
 _RANK_COUNTS = [2**power for power in range(1, 11)]
 _COUNTS_TRIED_AN_AXIS = 3
@@ -61,6 +61,7 @@ def estimate_run(options: Options, sizes: Sizes, schedule: str | Schedule) -> li
         schedule=schedule,
         optimizer_states=STATES_A_PARAMETER[options.optimizer],
         shares_host=sizes.shares_host,
+        device=options.device or choose_device(),
     )
 
 
