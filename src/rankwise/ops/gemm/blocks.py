@@ -1,23 +1,21 @@
 """A blocked GEMM that suits few tokens and large weights, where BLAS libraries wait for memory.
 
-Both operands are copied into panels, `WIDTH` floats wide, which also widens bf16. A block of `left` stays in the L2
-cache and one panel of `right` in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the
-time of memory. Addresses and strides are in bytes, and each `size` is 4 for fp32 or 2 for bf16.
+Both operands are packed, which also widens bf16. A block of `left` stays in the L2 cache, and a panel of `right`, `WIDTH`
+floats wide, in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the time of memory.
+Addresses and strides are in bytes, and each `size` is 4 for fp32 or 2 for bf16.
 """
 
-from rankwise.ops.gemm.vectors import ROWS, STEP, UNROLL, WIDTH, copy_one, copy_steps, multiply_tile, transpose_square
+from rankwise.ops.gemm.vectors import DEPTH, LEFT_STRIDE, ROWS, STEP, UNROLL, WIDTH, copy_one, copy_rows, multiply_tile, transpose_square
 from rankwise.ops.intrinsics import floats_at, integers_at, jitable, on_stack
 from rankwise.ops.simd import LANES
 
-_DEPTH = 256  # of a panel
-_PANELS = 8  # in a block of `left`
-_HEIGHT = _PANELS * WIDTH
+_HEIGHT = 256  # of a block of `left`
 _SPAN = 768  # a bf16 result is summed in fp32, so many columns at a time
 _SUMS_STRIDE = 4 * _SPAN + 64
 _SUMS_BYTES = _HEIGHT * _SUMS_STRIDE
-_PANEL_BYTES, _TILE_BYTES = _DEPTH * STEP, ROWS * STEP
-_BLOCK_BYTES = _PANELS * _PANEL_BYTES
-_LINES = _DEPTH // UNROLL * _HEIGHT // ROWS  # that can be fetched during one panel
+_PANEL_BYTES, _TILE_BYTES = DEPTH * STEP, ROWS * STEP
+_BLOCK_BYTES = _HEIGHT * LEFT_STRIDE
+_LINES = DEPTH // UNROLL * _HEIGHT // ROWS  # that can be fetched during one panel
 _LIST_BYTES = 8 * _LINES
 
 
@@ -45,7 +43,7 @@ def multiply(
     tile_lines, panel_lines, scratch = on_stack(_LIST_BYTES), on_stack(_LIST_BYTES), on_stack(_SUMS_BYTES)
     for index in range(WIDTH):
         floats_at(zeros)[index] = 0
-    panels_deep = -(-depth // _DEPTH)
+    panels_deep = -(-depth // DEPTH)
     most = -(-depth // (panels_deep * 16)) * 16  # equal panels, of whole cache lines
     has_scratch = out_size != 4 and depth > most
     span, sums_stride = (_SPAN, _SUMS_STRIDE) if has_scratch else (columns, out_stride)
@@ -62,9 +60,8 @@ def multiply(
         sums = scratch - 4 * first if has_scratch else out + top * out_stride
         for front in range(0, depth, most):
             steps = min(most, depth - front)
-            for row in range(0, height, WIDTH):
-                source = left + (top + row) * left_row + front * left_step
-                _pack(block + row // WIDTH * _PANEL_BYTES, source, left_size, steps, left_step, height - row, left_row)
+            padded, source = steps + -steps % UNROLL, left + top * left_row + front * left_step
+            _pack(block, LEFT_STRIDE, source, left_size, height, left_row, steps, left_step)
             to, to_size, to_stride = sums, 4, sums_stride
             if front + steps == depth:
                 to, to_size, to_stride = out + top * out_stride, out_size, out_stride
@@ -73,7 +70,7 @@ def multiply(
                 base, base_size, base_stride = start + top * start_stride, start_size, start_stride
             for column in range(first, last, WIDTH):
                 source, width = right + front * right_step + column * right_column, min(last - column, WIDTH)
-                padded = _pack(panel, source, right_size, steps, right_step, width, right_column)
+                _pack(panel, STEP, source, right_size, steps, right_step, width, right_column)
                 next_panel = source + WIDTH * right_column
                 if column + WIDTH >= last:
                     next_panel = right + (front + steps) * right_step + first * right_column
@@ -83,7 +80,7 @@ def multiply(
                     next_tile = out + (top + row + ROWS) * out_stride + out_size * column
                     if row + ROWS >= height:
                         next_tile = out + top * out_stride + out_size * (column + WIDTH)
-                    factors = block + row // WIDTH * _PANEL_BYTES + 4 * (row % WIDTH)
+                    factors = block + row * LEFT_STRIDE
                     target, addend = (tile, to_size, to_stride), (zeros, 4, 0)
                     if front or start:
                         addend = base + row * base_stride + base_size * column, base_size, base_stride
@@ -111,25 +108,24 @@ def _list_lines(offsets: int, runs: int, stride: int, nbytes: int, address: int)
 
 
 @jitable
-def _pack(panel: int, source: int, size: int, steps: int, step_stride: int, width: int, width_stride: int) -> int:
-    """Copy up to `WIDTH` elements of each step into a panel. Return its depth, after padding with zeros."""
-    width, padded = min(width, WIDTH), steps + -steps % UNROLL
-    wide, deep = width - width % LANES, 0  # the part that is copied by vectors
-    for index in range(0 if wide < width else steps * WIDTH, padded * WIDTH):
-        floats_at(panel)[index] = 0
-    if width_stride == size:
-        deep = steps
-        copy_steps(panel, source, size, step_stride, steps, wide)
-    elif step_stride == size:
-        deep = steps - steps % LANES
-        for index in range(0, wide, LANES):
-            for step in range(0, deep, LANES):
-                square = source + index * width_stride + size * step
-                transpose_square(panel + step * STEP + 4 * index, square, size, width_stride)
-    for step in range(0 if wide < width else deep, steps):
-        for index in range(wide if step < deep else 0, width):
-            copy_one(panel + step * STEP + 4 * index, 4, source + step * step_stride + index * width_stride, size)
-    return padded
+def _pack(to: int, to_stride: int, source: int, size: int, rows: int, stride: int, width: int, step: int) -> None:
+    """Copy a matrix to dense rows of floats. Pad it with zeros to whole vectors, and to a multiple of `UNROLL` rows."""
+    wide, done = width - width % LANES, 0  # the part that is copied by vectors
+    if step == size:
+        done = rows
+        copy_rows(to, to_stride, source, size, stride, rows, wide)
+    elif stride == size:
+        done = rows - rows % LANES
+        for column in range(0, wide, LANES):
+            for row in range(0, done, LANES):
+                square = source + column * step + size * row
+                transpose_square(to + row * to_stride + 4 * column, to_stride, square, size, step)
+    for row in range(0 if wide < width else done, rows + -rows % UNROLL):
+        for column in range(wide if row < done else 0, width + -width % LANES):
+            if row < rows and column < width:
+                copy_one(to + row * to_stride + 4 * column, 4, source + row * stride + column * step, size)
+            else:
+                floats_at(to + row * to_stride)[column] = 0
 
 
 @jitable

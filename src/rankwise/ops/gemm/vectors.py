@@ -11,6 +11,8 @@ from rankwise.ops.simd import LANES, Code, Vector
 ROWS, WIDTH = (8, 32) if LANES == 16 else (4, 24)  # of a tile
 STEP = 4 * WIDTH  # bytes from one step of a panel's depth to the next
 UNROLL = 4
+DEPTH = 256  # of a panel
+LEFT_STRIDE = 4 * DEPTH + 64  # the spare cache line spreads a tile's rows over the cache's sets
 
 
 @llvm_function
@@ -22,30 +24,39 @@ def copy_one(
 
 
 @llvm_function
-def copy_steps(
+def copy_rows(
     builder: ir.IRBuilder,
-    panel: ir.Value,
+    target: ir.Value,
+    target_stride: ir.Value,
     source: ir.Value,
     itemsize: ir.Value,
     stride: ir.Value,
-    steps: ir.Value,
+    rows: ir.Value,
     width: ir.Value,
 ) -> None:
-    """Write `steps` rows into a panel, each as far as `width` has whole vectors."""
+    """Widen `rows` rows, whose `width` is a multiple of `LANES`."""
     code = Code(builder)
     for size in code.each_itemsize(itemsize):
-        with cgutils.for_range(builder, steps) as loop:
-            for index in range(0, WIDTH, LANES):
-                with builder.if_then(builder.icmp_signed(">=", width, I64(index + LANES)), likely=True):
-                    row = code.load(code.at(source, loop.index, stride), index, size)
-                    code.store(row, code.at(panel, loop.index, STEP), index)
+        with cgutils.for_range(builder, rows) as loop:
+            to, row = code.at(target, loop.index, target_stride), code.at(source, loop.index, stride)
+            with builder.if_else(builder.icmp_signed("==", width, I64(WIDTH))) as (panel, other):
+                with panel:
+                    for column in range(0, WIDTH, LANES):
+                        code.store(code.load(row, column, size), to, column)
+                with other, cgutils.for_range_slice(builder, I64(0), width, I64(LANES)) as (index, _):
+                    code.store(code.load(row, index, size), to, index)
 
 
 @llvm_function
 def transpose_square(
-    builder: ir.IRBuilder, target: ir.Value, source: ir.Value, itemsize: ir.Value, stride: ir.Value
+    builder: ir.IRBuilder,
+    target: ir.Value,
+    target_stride: ir.Value,
+    source: ir.Value,
+    itemsize: ir.Value,
+    stride: ir.Value,
 ) -> None:
-    """Write `LANES` rows of as many elements into a panel as columns, by swapping ever smaller quarters."""
+    """Write `LANES` rows of as many elements as columns, by swapping ever smaller quarters."""
     code = Code(builder)
     for known_size in code.each_itemsize(itemsize):
         rows = [code.load(code.at(source, row, stride), 0, known_size).value for row in range(LANES)]
@@ -55,7 +66,7 @@ def transpose_square(
             for row in (row for row in range(LANES) if not row & size):
                 rows[row], rows[row + size] = [builder.shuffle_vector(rows[row], rows[row + size], m) for m in masks]
         for index, column in enumerate(rows):
-            code.store(Vector(code, column), target, index * WIDTH)
+            code.store(Vector(code, column), code.at(target, index, target_stride))
 
 
 @llvm_function
@@ -76,7 +87,7 @@ def multiply_tile(
     next_panel: ir.Value,
     panel_lines: ir.Value,
 ) -> None:
-    """`out = start + left @ right`, so many `vectors` wide, from two panels whose `depth` is a multiple of `UNROLL`.
+    """`out = start + left @ right`, so many `vectors` wide, from packed operands whose `depth` is a multiple of `UNROLL`.
 
     Each turn of the loop also fetches a cache line of `next_tile` and one of `next_panel`, by their lists of offsets.
     """
@@ -88,9 +99,10 @@ def multiply_tile(
             with cgutils.for_range(builder, builder.udiv(depth, I64(UNROLL))) as loop:
                 _prefetch(code, next_tile, tile_lines, loop.index)
                 _prefetch(code, next_panel, panel_lines, loop.index)
-                factors, columns = (code.at(panel, loop.index, UNROLL * STEP) for panel in (left, right))
-                for step, ((row, column), total) in product(range(0, UNROLL * WIDTH, WIDTH), totals.items()):
-                    factor, loaded = code.broadcast(factors, step + row), code.load(columns, step + column)
+                factors, columns = code.at(left, loop.index, UNROLL * 4), code.at(right, loop.index, UNROLL * STEP)
+                for step, ((row, column), total) in product(range(UNROLL), totals.items()):
+                    factor = code.broadcast(factors, row * LEFT_STRIDE // 4 + step)
+                    loaded = code.load(columns, step * WIDTH + column)
                     builder.store(factor.multiply_add(loaded, Vector(code, builder.load(total))).value, total)
             for size in code.each_itemsize(start_size):
                 for (row, column), total in totals.items():
