@@ -131,6 +131,49 @@ def test_later_changes_are_honoured(monkeypatch):
     assert not assert_same(optimized, plain) & {GATE, ROTARY}
 
 
+def test_generate_and_compile():
+    plain, ids = model_of("llama").eval(), BATCH["input_ids"]
+    optimized = rw.optimize(copy.deepcopy(plain))
+    assert optimized.generate(ids, max_new_tokens=3).equal(plain.generate(ids, max_new_tokens=3))
+    optimized.model.layers[0].compile(backend="eager", fullgraph=True)
+    assert not assert_same(optimized, plain) & {GATE, ROTARY}
+
+
+def _stock_wrappers():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    plain = with_lora(model_of("llama"))
+    replicated, sharded = (rw.optimize(copy.deepcopy(plain)) for _ in range(2))
+    for module in (*sharded.base_model.model.model.layers, sharded):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    for model in (plain, ddp := nn.parallel.DistributedDataParallel(replicated), sharded):
+        loss = model(**BATCH).loss
+        assert model is plain or {NORM, GATE, ROTARY} <= node_names(loss)
+        loss.backward()
+    for wanted, found, shard in zip(plain.parameters(), ddp.parameters(), sharded.parameters(), strict=True):
+        if wanted.requires_grad:
+            torch.testing.assert_close([found.grad, shard.grad.full_tensor()], [wanted.grad] * 2, atol=1e-5, rtol=0)
+
+
+def test_stock_ddp_and_fsdp2(ranks):
+    ranks.run(2, _stock_wrappers)
+
+
+def _layouts():
+    batch = batches(1, size=48, length=47)[0]
+    for axis, options in [("tp", {"recompute": True}), ("pp", {"microbatches": 2}), ("dp", {"zero": 3})]:
+        mesh = rw.init(rw.Layout(**{axis: 2}))
+        for model, precision in (tiny_model("qwen3", layers=2), "fp32"), (with_lora(tiny_model(layers=2)), "bf16"):
+            trainer = rw.parallelize(model, mesh, torch.optim.SGD, precision=precision, **options)
+            error = trainer.verify(share(batch, trainer.data_rank, trainer.data_size))
+            assert error < (1e-4 if precision == "fp32" else 0.1)
+
+
+def test_every_parallelism_at_sizes_that_the_kernels_take(ranks):
+    ranks.run(2, _layouts)
+
+
 def _update(zero):
     """In fp32 beside plain PyTorch, and in bf16 beside the unfused path, which a hook selects."""
     adamw, steps, calls = partial(torch.optim.AdamW, lr=0.01, eps=1e-3, weight_decay=0.3), batches(3, size=4), []

@@ -1,11 +1,22 @@
 """A blocked GEMM that suits few tokens and large weights, where BLAS libraries wait for memory.
 
-Both operands are packed, which also widens bf16. A block of `left` stays in the L2 cache, and a panel of `right`, `WIDTH`
-floats wide, in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the time of memory.
-Addresses and strides are in bytes, and each `size` is 4 for fp32 or 2 for bf16.
+Both operands are packed, which also widens bf16. A block of `left` stays in the L2 cache, and a panel of `right`,
+`WIDTH` floats wide, in L1. While that panel is multiplied, the next is fetched, so that arithmetic hides the time of
+memory. Addresses and strides are in bytes, and each `size` is 4 for fp32 or 2 for bf16.
 """
 
-from rankwise.ops.gemm.vectors import DEPTH, LEFT_STRIDE, ROWS, STEP, UNROLL, WIDTH, copy_one, copy_rows, multiply_tile, transpose_square
+from rankwise.ops.gemm.vectors import (
+    DEPTH,
+    LEFT_STRIDE,
+    ROWS,
+    STEP,
+    UNROLL,
+    WIDTH,
+    copy_one,
+    copy_rows,
+    multiply_tile,
+    transpose_square,
+)
 from rankwise.ops.intrinsics import floats_at, integers_at, jitable, on_stack
 from rankwise.ops.simd import LANES
 
