@@ -87,7 +87,7 @@ def multiply_tile(
     next_panel: ir.Value,
     panel_lines: ir.Value,
 ) -> None:
-    """`out = start + left @ right`, so many `vectors` wide, from packed operands whose `depth` is a multiple of `UNROLL`.
+    """`out = start + left @ right`, so many `vectors` wide, from packed operands. `UNROLL` divides `depth`.
 
     Each turn of the loop also fetches a cache line of `next_tile` and one of `next_panel`, by their lists of offsets.
     """
