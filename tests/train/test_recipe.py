@@ -104,7 +104,8 @@ class Service:
     [
         (
             "a.toml",
-            'resume = true\nsteps = 2\nfinal-lr = 0.001\nlr = 5\nbetas = [0.5, 0.6]\nreport = ["wandb", "tensorboard"]\n',
+            "resume = true\nsteps = 2\nfinal-lr = 0.001\nlr = 5\n"
+            'betas = [0.5, 0.6]\nreport = ["wandb", "tensorboard"]\n',
         ),
         (
             "a.yaml",

@@ -1,12 +1,13 @@
 """`--config FILE`: a command's flags from a file. Those on the command line win."""
 
 from pathlib import Path
+from typing import Any
 
 from cyclopts import App, ArgumentCollection, CycloptsError, config
 
 from rankwise.errors import InputError
 
-_READERS = {".toml": config.Toml, ".yaml": config.Yaml, ".yml": config.Yaml, ".json": config.Json}
+_READERS: dict[str, Any] = {".toml": config.Toml, ".yaml": config.Yaml, ".yml": config.Yaml, ".json": config.Json}
 _MAX_BYTES = 1 << 20
 
 
