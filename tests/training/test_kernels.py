@@ -174,19 +174,22 @@ def test_every_parallelism_at_sizes_that_the_kernels_take(ranks):
     ranks.run(2, _layouts)
 
 
-def _update(zero):
-    """In fp32 beside plain PyTorch, and in bf16 beside the unfused path, which a hook selects."""
+def _update(zero, folder):
+    """In fp32 beside plain PyTorch, and in bf16 beside the unfused path, which a hook on one rank selects."""
     adamw, steps, calls = partial(torch.optim.AdamW, lr=0.01, eps=1e-3, weight_decay=0.3), batches(3, size=4), []
     build, mesh = partial(tiny_model, layers=1, intermediate_size=11001), rw.init(rw.Layout(dp=-1))
 
     def train(precision, is_watched=False, edits=False):
         model = build()
         trainer = rw.parallelize(model, mesh, adamw, zero=zero, clip=0.5, precision=precision)
-        if is_watched:
+        if is_watched and dist.get_rank() == 0:
             trainer.optimizer.register_step_pre_hook(lambda *_: None)
         for number, batch in enumerate(steps[: 2 if edits else 3]):
             if edits and number:
                 model.model.norm.weight.data.mul_(2)
+            if number == 2:
+                trainer.save(folder)
+                trainer.load(folder)
             trainer.step(share(batch, trainer.data_rank, trainer.data_size))
         trainer.audit()
         return trainer.full_state_dict()
@@ -203,8 +206,8 @@ def _update(zero):
 
 
 @pytest.mark.parametrize("zero", [0, 3])
-def test_the_fused_update_is_clipped_adamw(ranks, zero):
-    ranks.run(2, _update, zero)
+def test_the_fused_update_is_clipped_adamw(ranks, zero, tmp_path):
+    ranks.run(2, _update, zero, tmp_path)
 
 
 def _mapped_file(tensor):

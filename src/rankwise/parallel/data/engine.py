@@ -68,6 +68,8 @@ class ZeroEngine:
         groups = list(dict.fromkeys([group, *self._reduce_groups.values()]))
         group_numbers = {name: groups.index(each) for name, each in self._reduce_groups.items()}
         group.open_side_channel()
+        self._world = group
+        self._is_large: bool | None = None
         self.zero = zero = zero if group.size > 1 else 0
         self.lockstep = Lockstep(group)
         bucket_scopes = [list(dict(model.named_parameters()))] if bucket_scopes is None else bucket_scopes
@@ -235,7 +237,8 @@ class ZeroEngine:
         with self._whole_shapes():
             built = factory(list(parameters))
         optimizers.require_known(built, parameters)
-        optimizer = optimizers.on_slices(built, self._infos, self.zero, world or self.group, shards)
+        self._world = world or self.group
+        optimizer = optimizers.on_slices(built, self._infos, self.zero, self._world, shards)
         optimizers.tie_state_to_slices(optimizer, self._infos)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
@@ -244,9 +247,8 @@ class ZeroEngine:
 
     def clip_and_step(self, optimizer: Optimizer, norm: float, max_norm: float) -> None:
         """Collective: clip gradients whose global norm is `norm`, and step. Plain AdamW on a CPU takes one pass."""
-        is_large = sum(bucket.numel for bucket in self.buckets) >= _LEAST_FUSED_ELEMENTS
-        updated = fused_adamw.fusable_tensors(optimizer, (self._before_step, self._after_step)) if is_large else set()
-        if not updated:
+        updated = self._fusable_tensors(optimizer)
+        if updated is None:
             clip_gradients([each.tensor.grad for each in self.slices if each.tensor.grad is not None], norm, max_norm)
             optimizer.step()
             return
@@ -256,6 +258,19 @@ class ZeroEngine:
         rounded = {info.slice.tensor: flat.own[info.in_own] for flat in fused for info in flat.infos}
         fused_adamw.step(optimizer, min(clip_scale(norm, max_norm), 1.0), rounded)
         self._after_step(optimizer, rounded=fused)
+
+    def _fusable_tensors(self, optimizer: Optimizer) -> set[torch.Tensor] | None:
+        """None on all ranks if on any: the kernel rounds differently from torch, and replicas must stay bit-equal."""
+        if self._is_large is None:
+            is_large = sum(bucket.numel for bucket in self.buckets) >= _LEAST_FUSED_ELEMENTS
+            self._is_large = self._world.device.type == "cpu" and self._on_any_rank(is_large)
+        if not self._is_large:
+            return None
+        updated = fused_adamw.fusable_tensors(optimizer, (self._before_step, self._after_step))
+        return None if self._on_any_rank(updated is None) else updated
+
+    def _on_any_rank(self, holds: bool) -> bool:
+        return bool(self._world.all_reduce(torch.tensor(int(holds), device="cpu")))
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._prepare_step(optimizer, self._trained)

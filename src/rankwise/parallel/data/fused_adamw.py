@@ -18,24 +18,24 @@ _GUARDS = (wgrad_store.__name__, autograd.__name__)  # their global hooks check 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def fusable_tensors(optimizer: torch.optim.Optimizer, own_hooks: Sequence[object]) -> set[Tensor]:
-    """The tensors that a step would update, if it is plain AdamW in fp32 that no other code watches; else none."""
+def fusable_tensors(optimizer: torch.optim.Optimizer, own_hooks: Sequence[object]) -> set[Tensor] | None:
+    """The tensors that a step would update, if it is plain AdamW in fp32 that no other code watches; else None."""
     if type(optimizer) is not torch.optim.AdamW or _compat.has_own_step(optimizer):
-        return set()
+        return None
     for hook in _compat.step_hooks(optimizer):
         if hook not in own_hooks and getattr(hook, "__module__", None) not in _GUARDS:
-            return set()
+            return None
     if any(group.get(name) for group in optimizer.param_groups for name in _VARIANTS):
-        return set()
+        return None
     updated = {each for group in optimizer.param_groups for each in group["params"] if each.grad is not None}
     for tensor in updated:
         state = optimizer.state.get(tensor)
         operands: list[Any] = [tensor, tensor.grad, *(state[name] for name in (_MOMENTS if state else ()))]
         if not all(each.dtype == torch.float32 and each.shape == tensor.shape for each in operands):
-            return set()
+            return None
         if not (all(each.is_contiguous() for each in operands) and (is_readable(*operands) or not tensor.numel())):
-            return set()
-    return updated if updated and rowwise.is_available() else set()
+            return None
+    return updated if rowwise.is_available() else None
 
 
 @torch.no_grad()
