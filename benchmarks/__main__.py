@@ -20,6 +20,7 @@ PARTS = {
         f"training fsdp2 zero3 trainer3 --memory --steps 1 {SMALL_AND_LARGE}",
         "training fsdp2-bf16 zero3-bf16 trainer3-bf16",
     ],
+    "steps": ["steps"],
     "attention": ["attention"],
     "pipeline": [
         "training stock-1f1b stock-zbv pp pp/mkl --batch 16 --model llama-42m distilbert/distilgpt2",
