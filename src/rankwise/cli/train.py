@@ -73,15 +73,18 @@ def _run_to_the_end(setup: "Setup") -> int:
     from rankwise.train.run.saving import remove_automatic_saves
 
     options, job = setup.options, setup.job
-    start = partial(
-        launch.run,
-        _on_rank,
-        ranks=setup.sizes.layout.world_size,
-        backend=options.backend,
-        device=setup.device,
-        timeout=options.timeout,
-        restartable=True,
-    )
+
+    def start(setup: "Setup", attempt: Attempt) -> int:
+        return launch.run(
+            partial(_on_rank, setup),
+            attempt,
+            ranks=setup.sizes.layout.world_size,
+            backend=options.backend,
+            device=setup.device,
+            timeout=options.timeout,
+            restartable=True,
+        )
+
     status = start(setup, Attempt()) if job else run_with_restarts(setup, start, partial(print, file=sys.stderr))
     # Here and not on a rank, whose death now would mean starting from the beginning.
     if status == 0 and options.out and (job is None or job.rank == 0):

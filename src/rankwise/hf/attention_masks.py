@@ -15,6 +15,7 @@ from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.ops.attention import Mask, causal_mask, document_starts
 
+_BLANK = "_rankwise_blank"
 _KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packed_sequence_mask", "position_ids"}
 
 
@@ -71,10 +72,23 @@ class LazyMask(Tensor):
         return func(*args, **kwargs)
 
 
+def with_blank_mask(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Given no mask, transformers waits for the GPU to search its positions for documents. This hides nothing."""
+    tokens = next((arguments[key] for key in ("input_ids", "inputs_embeds") if arguments.get(key) is not None), None)
+    is_plain = all(arguments.get(key) is None for key in ("attention_mask", "position_ids", "past_key_values"))
+    if tokens is None or tokens.is_cpu or not is_plain or "attention_mask" not in arguments:
+        return arguments
+    blank = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    vars(blank)[_BLANK] = True
+    return arguments | {"attention_mask": blank}
+
+
 def make_mask(own: str, /, **request: Any) -> Any:
     """Our entry in `AttentionMaskInterface`, for a model whose attention implementation is `own`."""
     from transformers import masking_utils
 
+    if hasattr(request.get("attention_mask"), _BLANK):
+        request["attention_mask"] = None
     build_own, rows = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own], current_rows()
     length, padding = request.get("q_length", 0), request.get("attention_mask")
     is_whole = length == request["kv_length"] and not (request.get("q_offset") or request.get("kv_offset"))

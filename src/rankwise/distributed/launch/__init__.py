@@ -45,6 +45,7 @@ def run(
     Under a launcher this process is one of the ranks, `ranks` must be None or their number, and the result is this
     rank's. Otherwise `ranks` processes are started (None is one), the result is rank 0's, and the error that began
     a failure is raised here. On CUDA they are spawned, not forked, so `fn` and `args` must pickle.
+    Bind what is large to `fn`, which is written once for all of them.
     With `is_script` they are always spawned, and end as Python programs do, with exit handlers and no result.
     With `restartable`, a rank that dies or stalls ends the others at once, and raises `RankLost`.
     """
@@ -53,7 +54,7 @@ def run(
     settings = world.GroupSettings.checked(backend, device, timeout)
     job = find_job()
     if job is None:
-        entrypoint = worker.Entrypoint(fn, *args)
+        entrypoint = worker.Entrypoint(fn, args)
         return supervisor.supervise(entrypoint, 1 if ranks is None else ranks, settings, is_script, restartable)
     if ranks not in (None, job.world_size):
         raise InputError(

@@ -8,9 +8,9 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -22,22 +22,34 @@ from rankwise.distributed.launch import resources, world
 FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Entrypoint(partial[Any]):
+@dataclass
+class Entrypoint:
     """The function that every rank runs, with its arguments."""
 
-    path: str
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    path: str = ""
+
+    def __call__(self) -> Any:
+        return self.func(*self.args)
 
     def store(self, folder: str) -> None:
-        """Write it once, for all the ranks that will be spawned.
+        """Write `func` once, with all that is bound to it, for the ranks that will be spawned.
 
         Through a pipe, each rank's start would wait for the one before to read it. The ranks map the tensors, such as
         a model's random weights, so they share those pages until they write to them, as forked ranks do.
         """
         self.path = os.path.join(folder, "entrypoint")
-        torch.save(partial(self.func, *self.args, **self.keywords), self.path, pickle_protocol=pickle.DEFAULT_PROTOCOL)
+        torch.save(self.func, self.path, pickle_protocol=pickle.DEFAULT_PROTOCOL)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(torch.load, weights_only=False, mmap=True), (self.path,)  # from the launcher's private folder
+        # `args` are pickled for each rank, and so may hold a descriptor. Multiprocessing's pickler would share tensors.
+        return _load_entrypoint, (self.path, pickle.dumps(self.args))
+
+
+def _load_entrypoint(path: str, args: bytes) -> Entrypoint:
+    function = torch.load(path, weights_only=False, mmap=True)  # from the launcher's private folder
+    return Entrypoint(function, pickle.loads(args))
 
 
 @dataclass(frozen=True)
