@@ -13,6 +13,7 @@ import argparse
 import json
 import statistics
 import tempfile
+import time
 import timeit
 import warnings
 from dataclasses import asdict, dataclass
@@ -103,7 +104,9 @@ def matmul_rate():
     """The best FLOP/s of one core on a large square matrix."""
     fp32, bf16 = (torch.ones(1536, 1536, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
     calls = [partial(torch.mm, fp32, fp32), partial(matmul, fp32, fp32), partial(matmul, bf16, bf16)]
-    return 2 * len(fp32) ** 3 / min(min(timeit.repeat(call, number=1, repeat=4)) for call in calls)
+    return (
+        2 * len(fp32) ** 3 / min(min(timeit.repeat(call, timer=time.thread_time, number=1, repeat=4)) for call in calls)
+    )
 
 
 def measure(name, workload, options):

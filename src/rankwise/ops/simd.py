@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partialmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -15,7 +15,7 @@ from rankwise.ops.intrinsics import I32, I64, call_llvm, pointer, splat
 LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 
 _FLOAT, _I16 = ir.FloatType(), ir.IntType(16)
-Integer = ir.Value | int
+Integer: TypeAlias = ir.Value | int
 
 
 class Code:

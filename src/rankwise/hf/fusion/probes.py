@@ -27,7 +27,7 @@ def agrees(own: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs: 
         leaves = [each.clone().requires_grad_() for each in inputs]
         with torch.enable_grad():
             out = function(*leaves)
-            return [out.detach(), *torch.autograd.grad(out, leaves, *samples(out.shape))]
+            return [out.detach(), *torch.autograd.grad(out, leaves, samples(out.shape))]
 
     try:
         return all(

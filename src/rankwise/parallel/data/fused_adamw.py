@@ -29,7 +29,7 @@ def fusable_tensors(optimizer: torch.optim.Optimizer, own_hooks: Sequence[object
         return None
     updated = {each for group in optimizer.param_groups for each in group["params"] if each.grad is not None}
     for tensor in updated:
-        state = optimizer.state.get(tensor)
+        state = optimizer.state.get(tensor, {})
         operands: list[Any] = [tensor, tensor.grad, *(state[name] for name in (_MOMENTS if state else ()))]
         if not all(each.dtype == torch.float32 and each.shape == tensor.shape for each in operands):
             return None
