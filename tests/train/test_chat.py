@@ -82,3 +82,11 @@ def test_a_template_sees_the_day_that_the_run_began():
 def test_a_chat_that_cannot_be_rendered_is_named(style, message):
     with pytest.raises(InputError, match=f"here: .*{message}"):
         found(chat_tokenizer(style), Chat(turns("a") + turns("b", "c"), {}))
+
+
+def test_a_template_may_take_content_only_as_parts():
+    tokenizer = chat_tokenizer()
+    wanted = found(tokenizer, Chat(CHATS[1], {}))
+    parts = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ m.content }}", parts)
+    assert found(tokenizer, Chat(CHATS[1], {})) == wanted

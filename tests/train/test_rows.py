@@ -160,3 +160,11 @@ def test_folders_globs_and_hub_names_lead_to_files(tmp_path, monkeypatch):
     for mistyped in ("set/chats", "org/chats.jsonl", "set/*.tsv"):
         with pytest.raises(InputError, match=r"does not exist|No file matches"):
             find_files(Path(mistyped), "train")
+
+
+def test_a_csv_may_hold_message_lists_and_mix_kinds(tmp_path):
+    *prompt, reply = turns("Q\n\nI", "A", system="S")
+    rows = [["prompt", "completion", "text"], [json.dumps(prompt), json.dumps([reply]), ""], ["", "", "T"]]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([*rows, ["[1]", "[2]", ""]])
+    assert shown(tmp_path / "a.csv")[0] == [CHAT, "<s>«T</s>»", "<s>[1]«[2]</s>»"]

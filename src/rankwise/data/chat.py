@@ -61,6 +61,22 @@ class ChatTemplate:
                 yield self._start(chat, text, turn), stop
 
     def _render(self, chat: Chat, prompt: bool = False) -> str:
+        return self._apply(_in_parts(chat) if self._takes_parts else chat, prompt)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A multimodal model's template may silently drop content that is not a list of parts."""
+
+        def shows(chat: Chat) -> bool:
+            try:
+                return _SENTINEL in self._apply(chat, False)
+            except InputError:
+                return False
+
+        chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": _SENTINEL}], {})
+        return not shows(chat) and shows(_in_parts(chat))
+
+    def _apply(self, chat: Chat, prompt: bool) -> str:
         source = self.sources.get("tool_use" if "tools" in chat.variables else "default", self.sources.get("default"))
         if source is None:
             raise InputError("this is a conversation, and the model has no chat template. Give one: --chat-template.")
@@ -174,6 +190,13 @@ def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def _in_parts(chat: Chat) -> Chat:
+    def parts(content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    return chat._replace(messages=[message | {"content": parts(message["content"])} for message in chat.messages])
 
 
 def _as_string(value: Any) -> str:

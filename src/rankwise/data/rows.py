@@ -17,6 +17,7 @@ _FIELDS = (
     *("messages", "conversations", "system", "tools", "chat_template_kwargs", "prompt", "completion"),
     *("instruction", "input", "output", "input_ids", "labels", "attention_mask", "text"),
 )
+_KINDS = (("prompt", "completion"), ("instruction", "output"), ("input_ids",), ("text",))
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
@@ -94,10 +95,14 @@ def encodable(text: str) -> str:
 
 def _recognise(row: dict[str, Any]) -> Record:
     present = {key for key, value in row.items() if value is not None}
+    if any(row.get(key) for kind in _KINDS for key in kind):  # A CSV row has empty cells for the other kinds.
+        present -= {key for kind in _KINDS if all(row.get(key) == "" for key in kind) for key in kind}
     for key in ("messages", "conversations"):
         if key in present and row[key] != "":
             return Chat(_with_system(row, _messages(row, key)), _variables(row))
     if {"prompt", "completion"} <= present:
+        if all(_holds_messages(row[key]) for key in ("prompt", "completion")):
+            row = row | {key: _decoded(row[key]) for key in ("prompt", "completion")}
         if isinstance(row["prompt"], str) and isinstance(row["completion"], str):
             return Completion(encodable(row["prompt"]), encodable(row["completion"]))
         prompt = _with_system(row, _messages(row, "prompt", "user"))
@@ -145,6 +150,12 @@ def _decoded(value: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
+
+
+def _holds_messages(value: Any) -> bool:
+    value = _decoded(value)
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)
 
 
 def _list(row: dict[str, Any], key: str, kind: type, noun: str) -> list[Any]:
