@@ -54,3 +54,17 @@ def test_dry_run_divides_the_experts(folder):
 
     assert optimizer_bytes(1) - optimizer_bytes(2) == 8 * 2 * (2 * 3 * 16 * 32)  # two experts of each of two layers
     assert train("--ep 2 --dp 2 --dry-run") == 0
+
+
+def test_padding_stays_out_of_the_balancing_loss(folder):
+    examples = [list(range(3, 15)), [7, 8, 9], [20, 21]]  # one of the four microbatches is all padding
+    (folder / "ids.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
+    flags = "--data ids.jsonl --seq 16 --batch 4 --dp 2 --microbatches 2 --router-aux-loss-coef 0.5 --precision fp32"
+    assert train(f"{flags} --steps 1 --log log") == 0
+    model = AutoModelForCausalLM.from_pretrained("model", output_router_logits=True, router_aux_loss_coef=0.5)
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, examples)), batch_first=True)
+    loss = model(ids, attention_mask=(ids > 0).long(), labels=ids.masked_fill(ids == 0, -100)).loss
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    (line,) = logged(folder / "log")
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), 1e-4)

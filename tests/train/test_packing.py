@@ -157,3 +157,9 @@ def test_preview_marks_the_trained_tokens_and_starts_no_ranks(folder, chats, cap
     assert "<s><turn>user\n[red]\\x1b</turn>\n<turn>model\n⟦Hi</turn>⟧\n" in shown
     assert shown.count("Example ") == 2
     assert "4 examples: 1 cut at 64 tokens, 1 with nothing to train" in shown
+
+
+def test_a_held_out_stream_with_no_trained_token_is_refused(folder, chats, capfd):
+    jsonl(folder / "held.jsonl", [{"input_ids": [5] * (SEQ + 2), "labels": [-100] * (SEQ + 1) + [5]}])
+    assert train(f"{FLAGS} --packing stream --batch 2 --eval-data held.jsonl") == 2
+    assert "no loss to measure" in capfd.readouterr().err

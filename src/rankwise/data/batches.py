@@ -92,11 +92,20 @@ class Sequences:
     """The share of each batch that is for data rank `rank` of `ranks`.
 
     A step's packed examples are dealt out again, into one row for each microbatch, so that all are equally long and
-    next to nothing is padding. More rows are used where those would be longer than `widest`.
+    next to nothing is padding. More rows are used where those would be longer than `widest`. With `masks_padding`
+    they have an `attention_mask`, for a loss that would count the padding otherwise.
     """
 
-    def __init__(self, data: Dataset, rank: int, ranks: int, microbatches: int = 1, widest: int | None = None) -> None:
-        self.count, self._data = data.count, data
+    def __init__(
+        self,
+        data: Dataset,
+        rank: int,
+        ranks: int,
+        microbatches: int = 1,
+        widest: int | None = None,
+        masks_padding: bool = False,
+    ) -> None:
+        self.count, self._data, self._masks_padding = data.count, data, masks_padding
         self._rank, self._ranks, self._microbatches, self._widest = rank, ranks, microbatches, widest or math.inf
         self._mappings = []
         for source in data.sources:
@@ -160,7 +169,9 @@ class Sequences:
             rows = sorted(stored, key=lambda row: -sum(map(len, row))) + [[]] * (size - len(stored))
         own = rows[self._rank :: self._ranks]
         width = max(2, *(sum(map(len, row)) for row in own))
-        return _batch(np.stack([padded(row, width) for row in own]), self._data.length)
+        tokens = np.stack([padded(row, width) for row in own])
+        mask = {"attention_mask": torch.from_numpy(tokens != PADDING).long()} if self._masks_padding else {}
+        return _batch(tokens, self._data.length) | mask
 
 
 def _batch(rows: np.ndarray, longest: int | None = None) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.data.batches import Dataset, Source
+from rankwise.data.batches import Dataset, Sequences, Source
 from rankwise.data.corpus import Corpus, open_corpus, open_examples
 from rankwise.data.examples import Examples
 from rankwise.data.files import find_files
@@ -18,6 +18,7 @@ from rankwise.errors import InputError
 from rankwise.hf.chat_template import set_chat_template
 from rankwise.hf.loading import open_tokenizer
 from rankwise.hf.models import context_length, embedding_shape
+from rankwise.ops.cross_entropy import IGNORED
 from rankwise.train.run.options import Options
 
 _DEFAULT_SEQ = 2048
@@ -84,7 +85,16 @@ class DataOpener:
                 f"--mix gives {options.data[data.shares.index(0)]} none of an epoch's {data.count:,} sequences. "
                 "Raise its weight, or lower --seq."
             )
-        return RunData(data, Dataset(tuple(held_out), self._seq, self._is_packed) if held_out else None)
+        if not held_out:
+            return RunData(data, None)
+        evaluated = Dataset(tuple(held_out), self._seq, self._is_packed)
+        batches = Sequences(evaluated, 0, 1).in_order(batch, options.eval_batches)
+        if not any((each["labels"][:, 1:] != IGNORED).any() for each in batches):
+            raise InputError(
+                "The held-out sequences have no token of a reply or completion, so there is no loss to measure. "
+                "Hold out more, raise --eval-batches, or use --packing fit."
+            )
+        return RunData(data, evaluated)
 
     def examples(self) -> Iterator[np.ndarray]:
         """Of --data, in the files' order."""

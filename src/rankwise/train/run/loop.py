@@ -22,7 +22,7 @@ from rankwise.distributed.agreement import on_first_rank, require_same
 from rankwise.distributed.launch.resources import threads_per_rank, usable_cores
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
-from rankwise.hf.balancing import BalancingWeight
+from rankwise.hf.balancing import BalancingWeight, balancing_coefficients
 from rankwise.hf.expert_load import ExpertLoad
 from rankwise.hf.models import context_length, for_next_tokens
 from rankwise.train.parallelize import parallelize
@@ -81,6 +81,7 @@ class Run:
         self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
         torch.manual_seed(self._options.seed)
         self._balancing = BalancingWeight(setup.model, self._options.router_aux_loss_coef)
+        is_balanced = bool(balancing_coefficients(setup.model))
         self._expert_load = ExpertLoad(setup.model, self.mesh.device)
         self.trainer = parallelize(
             setup.model,
@@ -91,7 +92,7 @@ class Run:
             **asdict(settings_of(self._options, setup.sizes)),
         )
         share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, context_length(setup.model)
-        self._training = Sequences(setup.data.training, *share)
+        self._training = Sequences(setup.data.training, *share, masks_padding=is_balanced)
         self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
         self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
         if self._options.new_phase and not setup.saved:
