@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import rankwise as rw
 from benchmarks.tiny_configs import tiny_model as tiny_architecture
+from rankwise.checkpoint import protocol
 from rankwise.hf import attention as registration
 from tests.models import VOCABULARY, assert_same_weights, share, tiny_model
 
@@ -121,3 +122,62 @@ def balance():
 
 def test_the_balancing_loss_spans_all_documents(ranks):
     assert max(ranks.run(2, balance)) < 1e-4
+
+
+def summed_loss(output, batch):
+    labels = batch["labels"].masked_fill((batch["position_ids"] == 0) | (batch["attention_mask"] == 0), -100)
+    return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum") / len(labels)
+
+
+def with_a_plan_loss(name, layout):
+    mesh = rw.init(rw.Layout(**{"dp": 1} | layout), device="cpu")
+    plan = rw.Plan(loss=summed_loss, count=lambda microbatch: len(microbatch["labels"]))
+    trainer = rw.parallelize(MODELS[name](), mesh, torch.optim.SGD, plan=plan, microbatches=2)
+    batch = share(packed(True), trainer.data_rank, trainer.data_size)
+    if name != "convolution":
+        assert trainer.verify(batch) < 1e-4
+        return trainer.step(batch).loss
+    with pytest.raises(rw.UnsupportedError, match="see each other"):
+        trainer.step(batch)
+    mask = (torch.arange(WIDTH) > 2).long().expand(len(batch["labels"]), -1)  # left padding starts no second document
+    return trainer.step(batch | {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}).skipped
+
+
+@pytest.mark.parametrize(("name", "layout"), [("llama", {"tp": 2, "pp": 2}), ("own attention", {})])
+def test_a_plan_loss_sees_each_document_alone(ranks, name, layout):
+    model, every = MODELS[name](), [ids for row in documents() for ids in row]
+    wanted = sum(F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="sum") for ids in every) / 4
+    assert ranks.run(4 if layout else 1, with_a_plan_loss, name, layout)[0] == pytest.approx(wanted.item(), 1e-5)
+
+
+def test_a_plan_loss_is_refused_where_documents_would_mix(ranks):
+    assert ranks.run(2, with_a_plan_loss, "convolution", {"dp": 2}) == [False, False]
+
+
+def resume_with_dropout(folder):
+    """The losses of a plain model, a new run, a run whose save is as 0.1.0 wrote it, and that run saved again."""
+    ids, mesh = torch.arange(256).view(2, 128) % VOCABULARY, rw.init(rw.Layout(dp=1), device="cpu")
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": (torch.arange(128) < 120).long().expand(2, -1)}
+    make = partial(tiny_model, layers=1, attention_dropout=0.5, max_position_embeddings=128)
+
+    def start():
+        return rw.parallelize(make(), mesh, partial(torch.optim.SGD, lr=0))
+
+    def loss(step):
+        torch.manual_seed(1)
+        return float(step(batch).loss)
+
+    plain, first, second, third = make().train(), start(), start(), start()
+    progress = first._prepare_save(None)
+    del progress["own_dropout"]
+    protocol.save(folder, first._training_state(), progress, 1)
+    second.load(folder)
+    second.save(folder)
+    third.load(folder)
+    return [loss(step) for step in (lambda batch: plain(**batch), first.step, second.step, third.step)]
+
+
+def test_a_run_of_the_first_release_keeps_its_dropout_masks(ranks, tmp_path):
+    plain, new, *resumed = ranks.run(1, resume_with_dropout, tmp_path)[0]
+    assert resumed == [pytest.approx(plain, abs=1e-5)] * 2
+    assert new != pytest.approx(plain, abs=1e-5)

@@ -25,7 +25,7 @@ AROUND = "_rankwise_around_attention"
 """A layer's attribute that wraps its attention: `around(attend, own name, query, key, value, mask, **options)`."""
 
 _REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
-_VERDICTS = "_rankwise_attention_verdicts"
+_VERDICTS, _OWN_DROPOUT = "_rankwise_attention_verdicts", "_rankwise_own_dropout"
 # Keywords that pass through a model to its attention function, where sdpa and eager attention do not read them.
 _UNUSED = frozenset(
     """position_ids cache_position labels shift_labels num_items_in_batch seq_idx cu_seq_lens_q cu_seq_lens_k
@@ -76,6 +76,12 @@ def _config_of(module: nn.Module) -> Any:
 def attention_layers(model: nn.Module) -> list[nn.Module]:
     """The layers that `use_attention` patched."""
     return [each for each in model.modules() if Level.ATTENTION in patch.levels(each) and _calls_registry(each)]
+
+
+def set_own_dropout(model: nn.Module, is_own: bool) -> None:
+    """Whether attention with dropout is left to the model's own function, which draws other masks than ours."""
+    for layer in attention_layers(model):
+        vars(layer)[_OWN_DROPOUT] = is_own
 
 
 def keeps_documents_apart(model: nn.Module) -> bool:
@@ -198,12 +204,14 @@ def _attend_plain(
     else:
         applies = mask is None and query.is_cpu and query.shape[2] == key.shape[2] and is_long
         applies = applies and query.numel() * key.shape[2] >= _LEAST_MULTIPLICATIONS
+    dropout = kwargs.get("dropout", 0.0) if own == "sdpa" or module.training else 0.0
+    if dropout and vars(module).get(_OWN_DROPOUT):
+        applies = False
     if not (applies and not args and _is_equal(function, own, module, query, key, value, kwargs)):
         own_mask = mask.dense() if is_lazy else mask
         return function(module, query, key, value, own_mask, *args, **kwargs)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     ranges = mask.ranges if is_lazy else _triangle(query) if own == "sdpa" and is_causal else None
-    dropout = kwargs.get("dropout", 0.0) if own == "sdpa" or module.training else 0.0
     scale, softcap, sinks = (kwargs.get(name) for name in ("scaling", "softcap", "s_aux"))
     out = attention(query, key, value, ranges, scale=scale, softcap=softcap, sinks=sinks, dropout=dropout)
     return out.contiguous(), None

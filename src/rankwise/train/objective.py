@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rankwise._compat import tree_leaves
 from rankwise.distributed import rng
 from rankwise.distributed.mesh import Mesh
-from rankwise.errors import InputError
+from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf import balancing
 from rankwise.hf.attention_masks import describing
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
@@ -25,7 +25,7 @@ from rankwise.train import model_call, weighting
 from rankwise.train.loss_terms import LossTracer, Term, TermKind, weighted_sum
 from rankwise.train.metrics import MetricSums
 from rankwise.train.model_call import Batch, ModelCall, own_loss
-from rankwise.train.packing import Packing
+from rankwise.train.packing import Packing, has_several_documents
 from rankwise.train.settings import Settings
 from rankwise.train.weighting import CountPredictor, Divisor, LossScales, Observed
 
@@ -57,8 +57,13 @@ class Objective:
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
         self._default = Divisor.TARGETS if plan.loss is None else Divisor.LABELLED_ROWS
         self._predictor = CountPredictor(self._default)
-        takes_packed_rows = plan.loss is None and is_causal_language_model(model)
-        self._packing = Packing(model, mesh.device, self._dtype is not None) if takes_packed_rows else None
+        self.packing: Packing | None = None
+        self._prover = self  # documents are proved to stay apart on the model's own loss
+        if is_causal_language_model(model) and plan.loss is None:
+            self.packing = Packing(model, mesh.device, self._dtype is not None)
+        elif is_causal_language_model(model):
+            self._prover = Objective(model, replace(plan, loss=None, count=None), token_loss, mesh, settings)
+            self.packing = self._prover.packing
 
     def run(
         self,
@@ -132,18 +137,20 @@ class Objective:
         parts: list[Microbatch] = []
         first_row = self._roles.data.rank * self._count
         for row, (part, held) in enumerate(model_call.cut(batch, rows, self._count), first_row):
-            layout = None
-            if self._packing is not None and self._packing.needs_proof(part):
-                table[row, -2] = 1
-            elif self._packing is not None:
-                part, layout = self._packing.prepare(part)
+            packed, table[row, -2] = self._with_documents_apart(part)
+            part = packed["batch"]
             table[row, :-2] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
                 table[row, -1] = self._given_count(self.plan.count(part))
-            parts.append({"batch": part, "row": row, "is_filler": not held, "layout": layout})
+            parts.append(packed | {"row": row, "is_filler": not held})
         self._roles.tokens.all_reduce(table)
-        if self._packing is not None and table[:, -2].any():
-            self._packing.prove(partial(self._global_loss, forward_only))
+        if self.packing is not None and table[:, -2].any():
+            if self.packing.is_proved:
+                raise UnsupportedError(
+                    f"{type(self._model).__name__} lets the documents of this packed row see each other, and "
+                    "Plan.loss needs the row as it is. Give it one document a row, or leave out position_ids."
+                )
+            self.packing.prove(partial(self._prover.global_loss, forward_only))
             return self._prepare(batch, forward_only)
         if self.plan.count is not None:
             given = table[:, -1].tolist()
@@ -152,7 +159,20 @@ class Objective:
             parts = [part | {"is_empty": given[part["row"]] == 0} for part in parts]
         return parts, table[:, :-2], table[:, -1:]
 
-    def _global_loss(self, forward_only: Execute, batch: Batch) -> float:
+    def _with_documents_apart(self, batch: dict[str, Any]) -> tuple[Microbatch, bool]:
+        """The `batch`, the model's `inputs` if they differ, and their `layout`; and whether it cannot run as yet."""
+        packing, unchanged = self.packing, {"batch": batch, "layout": None}
+        if packing is None or (self.plan.loss is not None and not has_several_documents(batch)):
+            return unchanged, False
+        if self.plan.loss is not None:
+            found = packing.in_place(batch) if packing.is_proved else None
+            return ({"batch": batch, "inputs": found[0], "layout": found[1]}, False) if found else (unchanged, True)
+        if packing.needs_proof(batch):
+            return unchanged, True
+        batch, layout = packing.prepare(batch)
+        return {"batch": batch, "layout": layout}, False
+
+    def global_loss(self, forward_only: Execute, batch: Batch) -> float:
         restore_rng = rng.snapshot(self._device)
         with evaluating(self._model), torch.compiler.set_stance("force_eager"):
             loss, _ = self.run(batch, forward_only, forward_only, lambda: None)
@@ -187,7 +207,8 @@ class Objective:
             for module in self._balancing:
                 stack.enter_context(balancing.listening(module, partial(self._balance, state, row, tracer)))
             with self._token_loss.deferring_head() if plan.loss is None else nullcontext():
-                output = self._call(batch, tracer, stack, self._call.hides_loss() and not state.is_eager)
+                inputs = microbatch.get("inputs", batch)
+                output = self._call(inputs, tracer, stack, self._call.hides_loss() and not state.is_eager)
             loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
         if state.metrics and not microbatch["is_filler"]:
             state.metrics.observe(row, output, batch)

@@ -32,7 +32,23 @@ class Packing:
         """By whether our attention runs, which compiling the model changes."""
 
     def needs_proof(self, batch: Batch) -> bool:
-        return _first_tokens(batch) is not None and keeps_documents_apart(self._model) not in self._verdicts
+        return _first_tokens(batch) is not None and not self.is_proved
+
+    def in_place(self, batch: Batch) -> tuple[Batch, Rows | None] | None:
+        """As `prepare`, for a user's loss, which needs the rows and labels as they are. None if that cannot be done."""
+        is_ours, visible = keeps_documents_apart(self._model), _visible(batch)
+        if not self._verdicts[is_ours]:
+            return None
+        if is_ours:
+            return _described(batch)
+        # transformers looks for documents only where there is no mask, so no token may follow its document's padding.
+        if visible is not None and (visible & (batch["position_ids"] != 0))[:, 1:].gt(visible[:, :-1]).any():
+            return None
+        return {key: value for key, value in batch.items() if key != "attention_mask"}, None
+
+    @property
+    def is_proved(self) -> bool:
+        return keeps_documents_apart(self._model) in self._verdicts
 
     def prove(self, global_loss: Callable[[Batch], float]) -> None:
         """Collective. A document must have one loss at the start of a row and after another, or else when padded."""
@@ -78,9 +94,7 @@ class Packing:
             return batch, None  # the user's own 4-D mask says who sees whom
         is_ours = keeps_documents_apart(self._model)
         if self._verdicts.get(is_ours) and is_ours:
-            if visible is None:  # as in the proof
-                batch["attention_mask"] = torch.ones_like(is_first, dtype=torch.long)
-            return batch, Rows(batch["position_ids"], visible)
+            return _described(batch)
         if self._verdicts.get(is_ours) and (visible is None or visible.all()):
             batch.pop("attention_mask", None)  # transformers looks for documents only where there is no mask
             return batch, None
@@ -110,6 +124,23 @@ class Packing:
                 padded = value.new_full((*size, *value.shape[2:]), fills.get(key, 0))
                 unpacked[key] = padded.index_put((row, column), value.flatten(0, 1)[kept])
         return unpacked
+
+
+def has_several_documents(batch: Batch) -> bool:
+    """Whether a document follows another in a row, not just padding, and no 4-D mask says who sees whom."""
+    positions = batch.get("position_ids")
+    tokens = batch.get("input_ids", batch.get("inputs_embeds"))
+    if not (isinstance(positions, Tensor) and isinstance(tokens, Tensor) and positions.shape == tokens.shape[:2]):
+        return False
+    if (visible := _visible(batch)) is None:
+        return batch.get("attention_mask") is None and bool((positions[:, 1:] == 0).any())
+    return bool(((positions == 0) & visible & (visible.cumsum(1) > 1)).any())
+
+
+def _described(batch: Batch) -> tuple[Batch, Rows]:
+    positions, visible = batch["position_ids"], _visible(batch)
+    mask = {"attention_mask": torch.ones_like(positions)} if visible is None else {}  # as in the proof
+    return batch | mask, Rows(positions, visible)
 
 
 def _visible(batch: Batch) -> Tensor | None:

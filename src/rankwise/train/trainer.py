@@ -27,6 +27,7 @@ from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
 from rankwise.hf.adapters import Adapter
+from rankwise.hf.attention import set_own_dropout
 from rankwise.hf.description import describe_model
 from rankwise.hf.export import export
 from rankwise.module_state import evaluating, preserved, read_extra_state, snapshot
@@ -98,6 +99,7 @@ class Trainer:
         self._skips = SkipCounter()
         self._staging = StagingBuffer()
         self._pending_save: PendingSave | None = None
+        self._has_own_dropout = False
         self._stateful = [
             module for module in model.modules() if _compat.own_buffers(module) or read_extra_state(module)
         ]
@@ -258,7 +260,8 @@ class Trainer:
         self._wait_for_save()
         self.audit()
         model = describe_model(self.model)
-        return {"steps": self.steps, "schedule": self.pipeline.choice(), "model": model, "extra": extra}
+        progress = {"steps": self.steps, "schedule": self.pipeline.choice(), "own_dropout": self._has_own_dropout}
+        return progress | {"model": model, "extra": extra}
 
     def _wait_for_save(self) -> None:
         pending, self._pending_save = self._pending_save, None
@@ -271,6 +274,8 @@ class Trainer:
         progress = protocol.load(Path(path), self._training_state())
         self.steps, self._skips = progress["steps"], SkipCounter()
         self.pipeline.restore(progress["schedule"])
+        self._has_own_dropout = progress.get("own_dropout", True)  # a run that 0.1.0 began keeps its masks
+        set_own_dropout(self.model, self._has_own_dropout)
         return progress["extra"]
 
     def export(

@@ -50,7 +50,7 @@ class Reference:
 
     def run(self, batch: Batch) -> tuple[Tensor, Any]:
         """The loss, and the model's output."""
-        output = self._call(batch)
+        output = self._call(batch if self.plan.loss is None else self._unmasked_if_packed(batch))
         if self.plan.loss is not None:
             return self.plan.loss(output, batch), output
         auxiliary = self.plan.auxiliary_loss and self.plan.auxiliary_loss(output)
@@ -63,6 +63,15 @@ class Reference:
             logits = leading if logits is None else logits
             loss = F.cross_entropy(logits.flatten(0, -2), _next_tokens(batch).flatten().long())
         return loss if auxiliary is None else loss + auxiliary, output
+
+    def _unmasked_if_packed(self, batch: Batch) -> Batch:
+        """transformers keeps a row's documents apart only where it is given no mask."""
+        positions, mask = batch.get("position_ids"), batch.get("attention_mask")
+        if not (isinstance(positions, Tensor) and isinstance(mask, Tensor) and mask.shape == positions.shape):
+            return batch
+        is_packed = any(0 in row[seen != 0][1:] for row, seen in zip(positions, mask, strict=True))
+        is_packed = is_packed and is_causal_language_model(self.model)
+        return {key: value for key, value in batch.items() if not (is_packed and key == "attention_mask")}
 
     def _documents_alone(self, batch: Batch) -> Sequence[Batch]:
         """A packed batch as one batch for each document; or one row for each, if a balancing loss spans them all."""
