@@ -11,6 +11,7 @@ import argparse
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -75,6 +76,7 @@ def main():
     parser.add_argument("models", nargs="*", default=["distilbert/distilgpt2"])
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name in arguments.models:

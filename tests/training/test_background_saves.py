@@ -53,11 +53,19 @@ def run_out_of_space(path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [entry.name for entry in path.iterdir()] == ["save-000001"]
+    state = next(iter(trainer.optimizer.state.values()))
+    for key in ("exp_avg", "step"):
+        good = state[key].clone()
+        state[key].fill_(float("inf"))
+        with pytest.raises(rw.TrainingError, match=r"The optimizer's .* holds NaN or infinity"):
+            trainer.save_in_background(path).wait()
+        state[key].copy_(good)
+    assert [entry.name for entry in path.iterdir()] == ["save-000001"]
     for _ in range(3):
         trainer.save_in_background(path, keep=3)
     trainer.load(path)
 
 
-def test_a_failed_write_is_raised_on_all_ranks_and_loses_nothing(ranks, tmp_path):
+def test_a_failed_write_or_a_diverged_state_is_raised_on_all_ranks_and_loses_nothing(ranks, tmp_path):
     ranks.run(2, run_out_of_space, tmp_path)
     assert [save.name[-1] for save in folder.saves_in(tmp_path)] == ["2", "3", "4"]

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from rankwise.checkpoint.tensors import Index
 from rankwise.distributed.agreement import gather_from_all, on_all_ranks, on_first_rank
-from rankwise.errors import CheckpointError
+from rankwise.errors import CheckpointError, TrainingError
 from rankwise.limits import available_memory
 
 _ALIGNMENT = 64
@@ -119,7 +119,7 @@ class PendingSave:
         try:
             on_all_ranks(lambda: self._written.result())
             on_first_rank(lambda: self._committed.result())
-        except CheckpointError:
+        except (CheckpointError, TrainingError):
             on_first_rank(self._clean_up)
             raise
         finally:

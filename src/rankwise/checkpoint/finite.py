@@ -1,7 +1,7 @@
 """Keeps the NaNs and infinities of a diverged run out of checkpoints and exports."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +16,25 @@ from rankwise.errors import TrainingError
 def require_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None = None) -> None:
     """Collective: raise `TrainingError` on every rank if a weight, a buffer or `optimizer`'s state is not finite."""
     for name in filter(None, on_all_ranks(lambda: next(_non_finite(sharded_state, optimizer), None))):
-        raise TrainingError(
-            f"{name} holds NaN or infinity: training has diverged. Nothing was written, and what was saved before "
-            "is unchanged. Resume from the last checkpoint with a lower learning rate."
-        )
+        raise _diverged(name)
+
+
+def require_finite_part(contents: Mapping[str, Tensor], states: Mapping[str, Any], untrained: Collection[str]) -> None:
+    """The same for what one rank is about to write, with its share of the manifest's `optimizer_state`."""
+    for key, values in contents.items():
+        kind, _, name = key.rpartition("#")[0].partition("/")
+        if not _is_finite(values) and (kind != "model" or name not in untrained or values.float().isnan().any()):
+            raise _diverged(name if kind == "model" else f"The optimizer's {name}")
+    for name, state in states.items():
+        if not all(map(_is_finite, tree_leaves(state))):
+            raise _diverged(f"The optimizer's state for {name}")
+
+
+def _diverged(name: str) -> TrainingError:
+    return TrainingError(
+        f"{name} holds NaN or infinity: training has diverged. Nothing was written, and what was saved before "
+        "is unchanged. Resume from the last checkpoint with a lower learning rate."
+    )
 
 
 def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None) -> Iterator[str]:

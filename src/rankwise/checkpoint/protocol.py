@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rankwise.checkpoint import folder, modules, tensors
 from rankwise.checkpoint.background import PendingSave, StagingBuffer
 from rankwise.checkpoint.base import FrozenBase, base_files, read_base, without_base
-from rankwise.checkpoint.finite import require_finite
+from rankwise.checkpoint.finite import require_finite, require_finite_part
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.checkpoint.values import decode, encode
@@ -92,7 +92,7 @@ def restore(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, st
 
 @dataclass(frozen=True)
 class _Draft:
-    """A save that has passed every check, and has an empty folder. `contents` are views of the live state."""
+    """A save that has its empty folder. `contents` are views of the live state."""
 
     path: Path
     header: dict[str, Any]
@@ -111,6 +111,7 @@ class _Draft:
 
 
 def save(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> None:
+    require_finite(state.sharded_state, state.optimizer)
     draft = _begin(path, state, progress, keep)
     try:
         parts = on_all_ranks(draft.write)
@@ -126,9 +127,11 @@ def save_in_background(
     draft, name = _begin(path, state, progress, keep), on_first_rank(lambda: uuid.uuid4().hex)
     if (copies := staging.copy(draft.contents)) is not None:
         draft = replace(draft, contents=copies)
+    untrained = {local.name for local in state.sharded_state.local_shards if not local.tensor.requires_grad}
 
     def write() -> tensors.Index:
         try:
+            require_finite_part(draft.contents, draft.index["optimizer_state"], untrained)
             return draft.write()
         finally:
             staging.release()
@@ -142,7 +145,6 @@ def save_in_background(
 def _begin(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> _Draft:
     if not isinstance(keep, int) or keep < 1:
         raise InputError(f"keep is {keep!r}, and must be a whole number of saves, at least 1.")
-    require_finite(state.sharded_state, state.optimizer)
     settings = on_all_ranks(lambda: describe(state))
     reference = state.base.reference(state.sharded_state) if state.base else None
     own = without_base(state.sharded_state, reference)

@@ -9,7 +9,7 @@ from rankwise.checkpoint.background import PendingSave
 from rankwise.checkpoint.folder import clear_unfinished, read_manifest, remove_save, saves_in, writing
 from rankwise.checkpoint.values import decode
 from rankwise.distributed.agreement import on_first_rank
-from rankwise.errors import CheckpointError
+from rankwise.errors import CheckpointError, TrainingError
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import CHECKPOINTS
 from rankwise.train.trainer import Trainer
@@ -80,8 +80,10 @@ class Saves:
         self.held_step = None
         if not commit:
             pending, self._pending = self._pending, None
-            with suppress(CheckpointError):
+            with suppress(CheckpointError, TrainingError):
                 pending.wait()
+            with suppress(OSError):
+                self._folder.rmdir()  # A run that writes nothing leaves no folder behind.
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
