@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise import _compat
-from rankwise.hf.attention_masks import LazyMask, current_rows, make_mask
+from rankwise.hf.attention_masks import LazyMask, current_rows, make_mask, with_blank_mask
 from rankwise.ops import patch
 from rankwise.ops.attention import Mask, attention, causal_mask
 from rankwise.ops.attention.blockwise import blockwise_attention
@@ -148,7 +148,7 @@ def _run_model(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
         return forward(*args, **kwargs)
     if current_rows() is None and (kwargs.get("output_attentions") or any(map(_compat.is_compiled, _blocks(module)))):
         return forward(*args, **kwargs)
-    return _run_renamed(module, forward, args, kwargs)
+    return _run_renamed(module, forward, args, with_blank_mask(kwargs))
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
