@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Offline, from the source tree, in the Python at hand.
 HERE := PYTHONPATH=src:. HF_HUB_OFFLINE=1 $(PYTHON)
 
-.PHONY: demo lint test frameworks-check bench kills gpu-check
+.PHONY: demo lint test frameworks-check bench kills gpu-check simulated-gpu-check
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_QUESTION := --chat --prompt "What is rankwise?" --max-new-tokens 32
@@ -37,14 +37,11 @@ kills: $(VENV)/.ready
 bench: $(VENV)/.peers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks $(ONLY)
 
-# Only the files that have GPU tests are imported, since others need optional packages.
 gpu-check:
-	$(HERE) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device.')"
-	$(HERE) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
-	$(HERE) -m rankwise check --device cuda --ranks 2 --workload sweep --steps 1
-	$(HERE) -m rankwise check --device cuda --ranks 2 --workload decode
-	$(HERE) -m rankwise check --device cuda --ranks 4 --workload zero3
-	$(HERE) -m benchmarks.gpu
+	$(HERE) -m tests.gpu_check
+
+simulated-gpu-check: $(VENV)/.ready
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.gpu_check --simulated
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

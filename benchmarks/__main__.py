@@ -40,6 +40,7 @@ PARTS = {
         "scaling",
     ],
     "chat": ["chat"],
+    "host-cost": ["host_cost"],
     "chart": ["chart"],
 }
 
