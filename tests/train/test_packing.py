@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from benchmarks.tiny_configs import tiny_model
 from rankwise.data import packing
 from rankwise.data.batches import Dataset, Sequences, Source
 from rankwise.data.corpus import open_examples
@@ -163,3 +164,9 @@ def test_a_held_out_stream_with_no_trained_token_is_refused(folder, chats, capfd
     jsonl(folder / "held.jsonl", [{"input_ids": [5] * (SEQ + 2), "labels": [-100] * (SEQ + 1) + [5]}])
     assert train(f"{FLAGS} --packing stream --batch 2 --eval-data held.jsonl") == 2
     assert "no loss to measure" in capfd.readouterr().err
+
+
+def test_a_model_whose_positions_do_not_start_at_0_is_not_packed(folder, chats, capfd):
+    tiny_model("roberta", vocab_size=300).save_pretrained("model")
+    assert train(FLAGS) == 2
+    assert "--packing stream" in capfd.readouterr().err

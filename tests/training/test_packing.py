@@ -10,6 +10,7 @@ import rankwise as rw
 from benchmarks.tiny_configs import tiny_model as tiny_architecture
 from rankwise.checkpoint import protocol
 from rankwise.hf import attention as registration
+from rankwise.hf.models import for_next_tokens
 from tests.models import VOCABULARY, assert_same_weights, share, tiny_model
 
 LENGTHS = [[5, 1, 9, 3], [18], [2, 13], [7, 7]]
@@ -30,6 +31,8 @@ MODELS = {
     "convolution": partial(tiny_architecture, "lfm2", layer_types=["conv", "full_attention"] * 2),
     "own attention": partial(tiny_architecture, "gpt_neo"),
     "hidden leak": mixes_neighbours,
+    "no mask": partial(tiny_architecture, "xlm", n_layers=1),
+    "scaled by place": partial(tiny_architecture, "llama4_text", floor_scale=14, attn_scale=5.0),
 }
 
 
@@ -90,6 +93,17 @@ def test_each_document_gets_its_own_loss(ranks, name, layout, settings, stays_pa
     assert_same_weights(weights, wanted_weights)
     rows = 4 // layout.get("dp", 1) // settings.get("microbatches", 1)
     assert stays_packed is None or (shapes == {(rows, WIDTH)}) == stays_packed
+
+
+def evaluate_packed(name):
+    trainer = rw.parallelize(MODELS[name](), rw.init(rw.Layout(dp=1), device="cpu"), torch.optim.SGD)
+    return trainer.evaluate(for_next_tokens(trainer.model, packed(True))).loss
+
+
+@pytest.mark.parametrize("name", ["no mask", "scaled by place"])
+def test_a_dependence_that_swapping_short_documents_hides(ranks, name):
+    ((wanted,), _), (loss,) = train_alone(MODELS[name](), 1), ranks.run(1, evaluate_packed, name)
+    assert (loss, sum(map(sum, LENGTHS)) - sum(map(len, LENGTHS))) == wanted
 
 
 def verify_with_a_wrong_kernel():

@@ -65,6 +65,18 @@ def carries_state(model: nn.Module) -> bool:
     return any(isinstance(each, nn.Conv1d | nn.RNNBase) or _compat.is_stateful(each) for each in model.modules())
 
 
+def longest_packed_row(model: Any) -> int | None:
+    """Llama 4 scales its queries by their place in the row, whatever their `position_ids`, from this length on."""
+    config = model.config.get_text_config()
+    return int(config.floor_scale) - 1 if getattr(config, "attn_temperature_tuning", False) else None
+
+
+def offsets_positions(model: nn.Module) -> bool:
+    """Whether its first token's position is not 0. RoBERTa and its kin count on from the padding token's id."""
+    names = ("create_position_ids_from_input_ids", "position_embeddings")
+    return any(all(hasattr(module, name) for name in names) for module in model.modules())
+
+
 def pad_token(model: Any) -> int | None:
     return getattr(model.config, "pad_token_id", None)
 

@@ -1,5 +1,6 @@
 """Packed rows, in which a position of 0 starts a document. Each document gets the loss that it would get alone."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from rankwise.errors import UnsupportedError
 from rankwise.hf.attention import keeps_documents_apart
 from rankwise.hf.attention_masks import Rows
 from rankwise.hf.balancing import balancing_coefficients
-from rankwise.hf.models import carries_state, for_next_tokens, pad_token, vocabulary_size
+from rankwise.hf.models import carries_state, for_next_tokens, longest_packed_row, pad_token, vocabulary_size
 from rankwise.ops.attention import document_starts
 from rankwise.ops.cross_entropy import IGNORED
 
@@ -28,6 +29,7 @@ class Packing:
     def __init__(self, model: nn.Module, device: torch.device, is_half: bool) -> None:
         self._model, self._device = model, device
         self._is_half = is_half or any(each.is_floating_point() and each.itemsize < 4 for each in model.parameters())
+        self._longest = longest_packed_row(model) or math.inf
         self._verdicts: dict[bool, bool] = {}
         """By whether our attention runs, which compiling the model changes."""
 
@@ -37,7 +39,7 @@ class Packing:
     def in_place(self, batch: Batch) -> tuple[Batch, Rows | None] | None:
         """As `prepare`, for a user's loss, which needs the rows and labels as they are. None if that cannot be done."""
         is_ours, visible = keeps_documents_apart(self._model), _visible(batch)
-        if not self._verdicts[is_ours]:
+        if not self._stays_packed(batch, is_ours):
             return None
         if is_ours:
             return _described(batch)
@@ -67,6 +69,8 @@ class Packing:
         self._verdicts[is_ours] = True  # for the proof's own passes
         try:
             swapped = {key: value.roll(-_PROBE_TOKENS, 1) for key, value in row.items()}
+            if not (is_ours or balancing_coefficients(self._model)):  # attention with no mask is blind to the order
+                swapped["input_ids"] = swapped["input_ids"].where(swapped["labels"] != IGNORED, ids[0, 0])
             stays_packed = not carries_state(self._model) and agree(row, swapped, _PACKED_TOLERANCES[is_half])
             if not (stays_packed or balancing_coefficients(self._model)):  # some balancing losses count padding
                 alone = {key: value[:, :_PROBE_TOKENS] for key, value in row.items()}
@@ -93,12 +97,15 @@ class Packing:
         if visible is None and batch.get("attention_mask") is not None:
             return batch, None  # the user's own 4-D mask says who sees whom
         is_ours = keeps_documents_apart(self._model)
-        if self._verdicts.get(is_ours) and is_ours:
+        if self._stays_packed(batch, is_ours) and is_ours:
             return _described(batch)
-        if self._verdicts.get(is_ours) and (visible is None or visible.all()):
+        if self._stays_packed(batch, is_ours) and (visible is None or visible.all()):
             batch.pop("attention_mask", None)  # transformers looks for documents only where there is no mask
             return batch, None
         return self._unpacked(batch, is_first, torch.ones_like(is_first) if visible is None else visible), None
+
+    def _stays_packed(self, batch: Batch, is_ours: bool) -> bool:
+        return self._verdicts[is_ours] and batch["position_ids"].shape[1] <= self._longest
 
     def _unpacked(self, batch: Batch, is_first: Tensor, visible: Tensor) -> Batch:
         """One document a row, padded on the right."""

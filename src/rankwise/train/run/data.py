@@ -17,7 +17,7 @@ from rankwise.data.rows import has_text, read_records
 from rankwise.errors import InputError
 from rankwise.hf.chat_template import set_chat_template
 from rankwise.hf.loading import open_tokenizer
-from rankwise.hf.models import context_length, embedding_shape
+from rankwise.hf.models import context_length, embedding_shape, offsets_positions
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.train.run.options import Options
 
@@ -61,6 +61,10 @@ class DataOpener:
         self._options, self._tokenizer, self._progress = options, tokenizer, progress
         self._seq, self._vocabulary = sequence_length(options, model), embedding_shape(model)[0]
         self._is_packed = options.packing == "fit"
+        if self._is_packed and offsets_positions(model):
+            raise InputError(
+                f"{options.model} does not number its positions from 0, as packed examples do. Add --packing stream."
+            )
         longest, today = self._seq if self._is_packed else None, date.fromisoformat(options.began)
         self._examples = Examples(tokenizer, self._vocabulary, longest, today)
 

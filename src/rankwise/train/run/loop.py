@@ -24,7 +24,7 @@ from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.hf.balancing import BalancingWeight, balancing_coefficients
 from rankwise.hf.expert_load import ExpertLoad
-from rankwise.hf.models import context_length, for_next_tokens
+from rankwise.hf.models import context_length, for_next_tokens, longest_packed_row
 from rankwise.train.parallelize import parallelize
 from rankwise.train.run.data import describe
 from rankwise.train.run.optimizer import build_optimizer, set_rates
@@ -91,7 +91,8 @@ class Run:
             weights=setup.weights,
             **asdict(settings_of(self._options, setup.sizes)),
         )
-        share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, context_length(setup.model)
+        widest = min(filter(None, (context_length(setup.model), longest_packed_row(setup.model))), default=None)
+        share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, widest
         self._training = Sequences(setup.data.training, *share, masks_padding=is_balanced)
         self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
         self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
