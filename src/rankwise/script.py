@@ -17,6 +17,8 @@ from rankwise.distributed.launch import find_job, resources
 from rankwise.distributed.launch.takeover import take_over_process_groups
 from rankwise.errors import RankwiseError
 
+_MPI_WORLD_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
 
 class ScriptError(RankwiseError):
     """How a script failed, as text: the launcher could not unpickle an error whose class the script defines."""
@@ -38,7 +40,7 @@ class Script:
 
     def run(self) -> None:
         """Collective, inside the default group."""
-        rank = dist.get_rank()
+        rank, pid = dist.get_rank(), os.getpid()
         _export_torchrun_variables()
         take_over_process_groups()
         multiprocessing.set_start_method(None, force=True)  # this rank was spawned, which is not the script's choice
@@ -49,11 +51,15 @@ class Script:
         try:
             self._run_as_main()
         except SystemExit as error:
+            if os.getpid() != pid:  # a child that the script forked, whose status is for the script to read
+                raise
             if isinstance(error.code, int) and error.code:
                 raise ScriptError(f"rank {rank} exited with status {error.code}.", error.code % 256 or 1) from None
             if error.code:
                 raise ScriptError(f"rank {rank} exited: {error.code}") from None
         except Exception as error:
+            if os.getpid() != pid:
+                sys.exit(_script_traceback(error))
             kind = _CollectiveScriptError if isinstance(error, dist.DistError) else ScriptError
             raise kind(f"rank {rank} failed.\n{_script_traceback(error)}") from None
 
@@ -68,7 +74,7 @@ class Script:
 
 
 def _export_torchrun_variables() -> None:
-    """Frameworks read these to tell that the ranks exist already. Those that a launcher has set are kept."""
+    """Frameworks read these to tell that the ranks exist already. Those that torchrun has set are kept."""
     world = Group(dist.group.WORLD)
     job = None if multiprocessing.parent_process() else find_job()  # our own ranks may inherit stale variables
     hosts = world.all_gather_object(socket.gethostname())
@@ -90,7 +96,12 @@ def _export_torchrun_variables() -> None:
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
-    os.environ.update({name: str(value) for name, value in variables.items() if not (job and name in os.environ)})
+    # Under srun or mpirun, a RANK or LOCAL_RANK was exported by the job script, and is the same on all ranks.
+    keeps = job and os.environ.get("RANK") and os.environ.get("WORLD_SIZE")
+    os.environ.update({name: str(value) for name, value in variables.items() if not (keeps and name in os.environ)})
+    for name in _MPI_WORLD_SIZES:  # Accelerate prefers an outer launcher's, and with a size of 1 shares no gradient
+        if os.environ.get(name) != str(world.size):
+            os.environ.pop(name, None)
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     if not torch.accelerator.device_count():
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # Accelerate would run each rank as a job of its own

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from rankwise.cli import app
 from rankwise.cli.run import with_delimiter
+from rankwise.distributed.launch import resources
 
 REPORT = """
 import atexit, json, multiprocessing, os, sys, time
@@ -32,6 +34,12 @@ for _ in range(2):
     listening = [each.laddr.ip for each in psutil.Process().net_connections()]
     dist.destroy_process_group()
 
+if not (child := os.fork()):
+    sys.exit(3)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+assert sum(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")) == 6
+assert sys.stdin.fileno() == 0
+
 unclosed = open(f"{os.path.dirname(__file__)}/rank-{os.environ['RANK']}.json", "w")
 found = dict(sums=sums, argv=sys.argv[1:], environ=dict(os.environ), listening=listening, name=__name__)
 found["start_method"] = multiprocessing.get_start_method(allow_none=True)
@@ -47,6 +55,20 @@ class OwnError(Exception):
 if dist.get_rank() == 1:
     exec(sys.argv[1])
 dist.barrier()
+"""
+
+INTERRUPTED = """
+import os, signal, sys, time, torch.distributed as dist
+
+try:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(60)
+finally:
+    if dist.get_rank() == 0:
+        time.sleep(1.5)
+        open(sys.argv[1], "w").close()
 """
 
 
@@ -69,12 +91,22 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """Spawned ranks would each import torch again."""
+    resources.prepare_to_fork(kernels=True)
+    context = multiprocessing.get_context("fork")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method=None: context)
+
+
 def test_every_group_of_a_script_is_ours(folder, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "stale.invalid")
+    monkeypatch.setenv("PMI_SIZE", "1")
     arguments = ["--help", "--ranks", "5", "--", "-m"]
     assert app.run(["run", "--ranks", "2", str(folder / "report.py"), *arguments]) == 0
     for found in check_reports(folder, arguments):
         assert found["environ"]["MASTER_ADDR"] == "127.0.0.1"
+        assert "PMI_SIZE" not in found["environ"]
         assert found["listening"]
         assert all(ipaddress.ip_address(address).is_loopback for address in found["listening"])
 
@@ -93,12 +125,18 @@ def test_a_module_joins_the_ranks_of_torchrun(folder):
         ("os.kill(os.getpid(), 9)", 128 + signal.SIGKILL, "rank 1 was killed by SIGKILL."),
     ],
 )
-def test_the_first_failure_gives_the_status_and_the_only_message(folder, capfd, code, status, message):
+def test_the_first_failure_gives_the_status_and_the_only_message(folder, forked_ranks, capfd, code, status, message):
     assert app.run(["run", "--ranks=2", str(folder / "fails.py"), code]) == status
     error = capfd.readouterr().err
     assert error.count(message) == 1
     assert "DeadRankError" not in error
     assert "runpy" not in error
+
+
+def test_ctrl_c_leaves_a_script_time_to_save(folder, forked_ranks):
+    (folder / "interrupted.py").write_text(INTERRUPTED)
+    assert app.run(["run", "--ranks=2", str(folder / "interrupted.py"), str(folder / "saved")]) == 128 + signal.SIGINT
+    assert (folder / "saved").exists()
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "Name a script"), (["absent.py"], "absent.py does not exist")])

@@ -30,6 +30,7 @@ _MAX_RANKS = 512
 _FILES_PER_RANK, _SPARE_FILES = 4, 32  # the last rank inherits three pipes for each of the others, and adds a socket
 _GRACE_SECONDS = 1.0  # from a failure or Ctrl-C to SIGTERM
 _TERMINATE_SECONDS = 10.0  # from SIGTERM to SIGKILL
+_SCRIPT_GRACE_SECONDS = 30.0  # from a first Ctrl-C to SIGTERM, as under torchrun: a script may save a checkpoint
 _POLL_SECONDS = 0.2
 
 
@@ -117,8 +118,8 @@ class _Workers:
             if process.pid is not None and process.is_alive():
                 os.kill(process.pid, number)
         if number == signal.SIGINT:
+            self._start_grace(_SCRIPT_GRACE_SECONDS if self._is_script and not self._interrupted else _GRACE_SECONDS)
             self._interrupted = True
-            self._start_grace()
 
     def wait(self, stop_seconds: float = math.inf) -> None:
         """A lone rank has no peer to notice a stall, so it is lost once it has been stopped for `stop_seconds`."""
@@ -154,7 +155,7 @@ class _Workers:
             except (EOFError, OSError):
                 report = self._death(rank)
         self._reports[rank] = report
-        if isinstance(report, RankFailure) and not self._terminating:
+        if isinstance(report, RankFailure) and not (self._terminating or self._interrupted):
             self._start_grace()
             if self._restartable and isinstance(error := report.error, RankExit | StalledRankError) and not self._lost:
                 self._lost = RankLost(str(error), error.ranks if isinstance(error, StalledRankError) else [rank])
@@ -174,8 +175,8 @@ class _Workers:
         when = float("inf" if self._terminating else "-inf")
         return RankFailure(rank, when, RankExit(f"rank {rank} {how}.{hint}", status or 1))
 
-    def _start_grace(self) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+    def _start_grace(self, seconds: float = _GRACE_SECONDS) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def kill(self) -> None:
         for process in self._processes:

@@ -77,6 +77,7 @@ class RankFailure:
 def run_worker(spec: WorkerSpec, rank: int, report: Connection) -> None:
     """Send the function's result, or a `RankFailure`, through `report`."""
     watcher = threading.Thread(target=_exit_with_launcher, args=(spec,), daemon=True)
+    pid = os.getpid()
     try:
         watcher.start()
         _install_signal_handlers()
@@ -88,6 +89,8 @@ def run_worker(spec: WorkerSpec, rank: int, report: Connection) -> None:
         # Peers may still be reading this rank's memory or sockets.
         watcher.join()
     except BaseException as error:
+        if spec.is_script and os.getpid() != pid:  # a child that the script forked is not the rank
+            raise
         _send(report, RankFailure(rank, time.monotonic(), _picklable(error), traceback.format_exc()))
         sys.exit(1)
     finally:
@@ -101,6 +104,8 @@ def _prepare(spec: WorkerSpec, rank: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     torch.set_num_threads(spec.threads)
     resources.keep_freed_memory()
+    if spec.is_script and sys.__stdin__:  # multiprocessing gives its children /dev/null
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
     store = dist.FileStore(os.path.join(spec.folder, "store"), spec.world_size)
     world.join_locally(store, rank, spec.world_size, spec.settings)
 
