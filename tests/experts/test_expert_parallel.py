@@ -18,8 +18,10 @@ CLIP = 0.3
 BATCHES = batches(steps=2)
 
 
-def build(family="qwen2_moe", lora=False, seed=0, **overrides):
+def build(family="qwen2_moe", lora=False, tied=False, seed=0, **overrides):
     model = mixture(family, seed=seed, output_router_logits=True, router_aux_loss_coef=0.5, **overrides)
+    if tied:
+        model.model.layers[1].mlp.experts.down_proj = model.model.layers[0].mlp.experts.down_proj
     if not lora:
         return model
     stacked = ["experts.gate_up_proj", "experts.down_proj"]
@@ -52,6 +54,7 @@ def assert_matches(outcome, reference):
 
 CASES = [
     (dict(ep=2), {}, {}, "rankwise"),
+    (dict(ep=2), dict(tied=True), dict(zero=3), "rankwise"),
     (dict(ep=3), dict(family="gpt_oss"), dict(zero=2, microbatches=5, recompute=True), "rankwise"),
     (dict(ep=2, dp=2), dict(family="mixtral"), dict(zero=3, recompute=True), "gloo"),
     (dict(tp=2, ep=2), dict(family="gpt_oss"), dict(zero=3), "rankwise"),

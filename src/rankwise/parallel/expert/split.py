@@ -44,13 +44,16 @@ def split_experts(
     `hosts` names the host of each rank of `group`. Collective; a `Group.dry_run` gives just the shapes.
     """
     group.open_side_channel()
-    shards = {}
+    shards, done = {}, set()
     for layer in layers:
         owners = [expert * group.size // layer.count for expert in range(layer.count)]
         first = owners.index(group.rank)
         held = range(first, first + owners.count(group.rank))
         for name, cut in layer.cuts.items():
             parameter = model.get_parameter(name)
+            if parameter in done:  # tied to an earlier layer's
+                continue
+            done.add(parameter)
             if not parameter.is_meta:
                 group.broadcast(parameter.data)
             shards[name] = _shard(tuple(parameter.shape), cut, layer.count, held)
