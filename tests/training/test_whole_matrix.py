@@ -1,11 +1,14 @@
 """Optimizers that need whole tensors, and lists of optimizers, against the same ones in one plain process."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import rankwise as rw
+from rankwise.parallel.data import whole_matrix
+from tests.experts.mixtures import mixture
 from tests.models import assert_same_weights, batches, share, tiny_model
 
 
@@ -38,11 +41,15 @@ def adafactor(parameters):
     return [torch.optim.Adafactor(parameters, lr=0.01, eps=(1e-6, 1e-3))]
 
 
+def build(family):
+    return mixture(family, experts=3) if family == "gpt_oss" else tiny_model(family, layers=2)
+
+
 DECAY = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.7)
 
 
 def in_one_process(family, factory):
-    model = tiny_model(family, layers=2)
+    model = build(family)
     optimizers = factory(list(model.parameters()))
     schedulers = list(map(DECAY, optimizers))
     for batch in batches():
@@ -59,11 +66,11 @@ def train_and_change_layout(family, factory, layouts, folder):
     updates = []
     for step, (batch, (layout, zero)) in enumerate(zip(batches(), layouts, strict=True)):
         mesh = rw.init(rw.Layout(**layout))
-        model = tiny_model(family, layers=2)
-        trainer = rw.parallelize(model, mesh, factory, zero=zero, clip=0.5, microbatches=2, scheduler=DECAY)
+        trainer = rw.parallelize(build(family), mesh, factory, zero=zero, clip=0.5, microbatches=2, scheduler=DECAY)
         if step:
             trainer.load(folder)
-        trainer.step(share(batch, trainer.data_rank, trainer.data_size))
+        with mock.patch.object(whole_matrix, "_BATCH_ELEMENTS_A_RANK", 2000):
+            trainer.step(share(batch, trainer.data_rank, trainer.data_size))
         trainer.save(folder)
         updates.append(getattr(trainer.optimizer.optimizers[0], "updates", None))
     return trainer.full_state_dict(), updates
@@ -75,6 +82,7 @@ def train_and_change_layout(family, factory, layouts, folder):
         (2, "gpt2", polar_and_sgd, [(dict(dp=2), 0), (dict(tp=2), 0), (dict(dp=2), 3)]),
         (4, "llama", polar_and_sgd, [(dict(tp=2, dp=2), 1), (dict(dp=2, pp=2), 2), (dict(tp=4), 0)]),
         (2, "llama", adafactor, [(dict(dp=2), 1), (dict(pp=2), 0), (dict(tp=2), 0)]),
+        (2, "gpt_oss", adafactor, [(dict(ep=2), 0), (dict(cp=2), 1), (dict(ep=2), 3)]),
     ],
 )
 def test_every_layout_equals_one_process(ranks, tmp_path, world, family, factory, layouts):

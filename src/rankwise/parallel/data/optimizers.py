@@ -149,7 +149,7 @@ def wrap_closure(
 
 
 def require_known(built: object, parameters: Sequence[Tensor]) -> None:
-    optimizers = built if isinstance(built, list | tuple) and built else [built]
+    optimizers: Sequence[Any] = built if isinstance(built, list | tuple) and built else [built]
     for other in (each for each in optimizers if not isinstance(each, optim.Optimizer)):
         raise InputError(
             f"The optimizer factory returned {type(other).__name__}, not a torch.optim.Optimizer or a list of them."

@@ -6,7 +6,7 @@ runs the user's unmodified optimizer on them, and a second all-to-all returns th
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from torch.optim import Optimizer
 from rankwise.distributed.group import Group
 from rankwise.parallel.data.weights import Slice
 from rankwise.shards import Box, Shard, whole_box, within
+
+_BATCH_ELEMENTS_A_RANK = 1 << 23  # bounds the buffers of an all-to-all
 
 
 class Holder(NamedTuple):
@@ -57,8 +59,9 @@ class OwnerExchange:
         has_gradient = [name in tensors and tensors[name].grad is not None for name in self._tensors]
         counts = self._group.all_reduce_ints(has_gradient)
         self._moving = [name for name, count in zip(self._tensors, counts, strict=True) if count]
-        wholes, transfers = {}, _Transfers(self._group)
-        for name in self._moving:
+        wholes: dict[str, Tensor] = {}
+        transfers = _Transfers(self._group)
+        for name in self._in_batches(transfers):
             owner, sides = self._owners[name], []
             if (tensor := tensors.get(name)) is not None:
                 gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
@@ -71,25 +74,32 @@ class OwnerExchange:
                     transfers.send(owner, *(views[box] for views in sides))
                 if name in self.owned:
                     transfers.receive(rank, _part(whole, box), _part(whole.grad, box))
-        transfers.run(self._dtypes())
         return wholes
 
     def scatter(self, wholes: Mapping[str, Tensor]) -> None:
         """Collective: write the tensors that `gather` returned to all their holders."""
         transfers = _Transfers(self._group)
-        for name in self._moving:
+        for name in self._in_batches(transfers):
             for rank, holder in self._holders[name].items() if name in wholes else ():
                 transfers.send(rank, *(_part(wholes[name], box) for box in holder.held))
             if name in self._local:
                 transfers.receive(self._owners[name], *self._views(name, self._local[name][0].tensor).values())
-        transfers.run(self._dtypes())
+
+    def _in_batches(self, transfers: "_Transfers") -> Iterator[str]:
+        """Yield the names that move, and after each batch of them run the `transfers` that the caller has added."""
+        batch: list[Holder] = []
+        elements = 0
+        for name in self._moving:
+            yield name
+            batch.append(self._tensors[name])
+            elements += math.prod(batch[-1].shape)
+            if elements >= _BATCH_ELEMENTS_A_RANK * self._group.size or name == self._moving[-1]:
+                transfers.run(dict.fromkeys(each.dtype for each in batch))
+                batch, elements = [], 0
 
     def _views(self, name: str, values: Tensor, owned_only: bool = False) -> dict[Box, Tensor]:
         local, shard = self._local[name]
         return dict(shard.boxes(values.detach(), local.start, owned_only))
-
-    def _dtypes(self) -> Iterable[torch.dtype]:
-        return dict.fromkeys(self._tensors[name].dtype for name in self._moving)
 
 
 def _balanced_owners(shapes: Mapping[str, tuple[int, ...]], holders: Mapping[str, Iterable[int]]) -> dict[str, int]:
@@ -140,6 +150,8 @@ class _Transfers:
                 dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group.process_group)
             for view, part in received:
                 view.copy_(part)
+        for views in (*self._sent, *self._received):
+            views.clear()
 
     def _buffer(
         self, by_rank: list[list[Tensor]], dtype: torch.dtype
@@ -174,7 +186,7 @@ class CombinedOptimizer(Optimizer):
         if hasattr(self, "_is_built"):
             raise NotImplementedError("Groups cannot be added to this optimizer. Make them all in its factory.")
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective."""
         with torch.enable_grad():
             loss = closure() if closure else None
