@@ -26,7 +26,8 @@ _TOKEN_DIMS = {"last_hidden_state": 1, "hidden_states": -2, "attentions": 2, "ro
 
 def split_context(model: nn.Module, blocks: str | None, group: Group) -> ContextParallel:
     """For a whole model that takes token ids. `blocks` is `Plan.blocks`."""
-    core, kind = unwrapped(model), type(model).__name__
+    core: Any = unwrapped(model)
+    kind = type(model).__name__
     if blocks is None:
         raise UnsupportedError(
             f"cp={group.size} found no list of blocks in {kind}. Name it with plan=Plan(blocks=...)."
@@ -42,7 +43,7 @@ def split_context(model: nn.Module, blocks: str | None, group: Group) -> Context
 class _Transformers:
     """A `parallel.context.plan.Family`. Any other model is given token ids alone."""
 
-    def call(self, model: nn.Module, ids: Tensor, has_options: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def call(self, model: Any, ids: Tensor, has_options: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not is_transformers_model(model):
             return (ids,), {}
         inputs: dict[str, Any] = {"input_ids": ids}

@@ -1,7 +1,7 @@
 """Notices Python code that decides something by a row's length, as `if length > 4096` does. No operator shows that."""
 
+import inspect
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +38,9 @@ def _carried(function: Callable[[int, int], int]) -> Any:
 
 def _tested(function: Callable[[int, Any], Any], is_harmless: Callable[[int, Any], bool]) -> Any:
     def method(self: "_Length", other: Any) -> Any:
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("rankwise.")
+        frame: Any = inspect.currentframe()
+        is_ours = frame.f_back.f_globals.get("__name__", "").startswith("rankwise.")
+        del frame  # a cycle would keep the caller's tensors alive
         if not (is_ours or isinstance(other, _Length) or is_harmless(int(self), other)):
             self.report()
         return function(int(self), other)

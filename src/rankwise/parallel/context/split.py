@@ -74,8 +74,9 @@ class ContextParallel:
             zigzag = Zigzag(self._group, *input_shape(args, kwargs))
             self._zigzag = zigzag if zigzag.local_length < zigzag.length else None
         output = forward(*args, **kwargs)
-        for name, dim in list(self._family.collected(output)) if self._zigzag else ():
-            output[name] = map_tensors(partial(_gather_collected, self._zigzag, dim), output[name])
+        if self._zigzag is not None:
+            for name, dim in self._family.collected(output):
+                output[name] = map_tensors(partial(_gather_collected, self._zigzag, dim), output[name])
         return output
 
     def _run_local(self, module: nn.Module, boundary: Boundary, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -70,7 +70,7 @@ def is_tokenwise(
         return True
     named = _compat.named_arguments(operator, args, kwargs)
     along = named.get("dim", named.get("dims"))
-    along = [along] if isinstance(along, int) else along
+    along = [along] if isinstance(along, int) else along or []
     source = operands[0] if name == "cat" else inputs[0]
     return bool(along) and not any(dim % max(source.dim(), 1) in token_dims(source, length) for dim in along)
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -228,7 +229,7 @@ class _Trace(_compat.TorchDispatchMode):
             if self._family.is_routed_experts(module):
                 for tensor in filter(self._has_tokens, inputs := _tensors((args, kwargs))):
                     self._read(tensor, call)
-                output = torch.zeros_like(inputs[0])
+                output: Any = torch.zeros_like(inputs[0])
             else:
                 output = run(*args, **kwargs)
         finally:
@@ -237,7 +238,7 @@ class _Trace(_compat.TorchDispatchMode):
             self._after_blocks = parent
         if call.region is None:
             for name, dim in self._family.collected(output):
-                output[name] = map_tensors(lambda _, each, dim=dim: self._collect(each, dim), output[name])  # type: ignore[misc]
+                output[name] = map_tensors(partial(self._collect, dim), output[name])
             return output
         if self._has_length(output):
             self._links |= {(call, parent), (parent, call)}
@@ -264,7 +265,7 @@ class _Trace(_compat.TorchDispatchMode):
         call.boundary.results[place] = dim
         return self._copy(tensor, (call.module, place) if call.is_region else parent)
 
-    def _collect(self, tensor: Tensor, dim: int | None) -> Tensor:
+    def _collect(self, dim: int | None, _place: Place, tensor: Tensor) -> Tensor:
         size = tensor.shape[dim or 0] if tensor.dim() > abs(dim or 0) else 0
         return self._copy(tensor, self._outside) if size == self._length * (_ROWS if dim is None else 1) else tensor
 
