@@ -1,4 +1,4 @@
-"""What a killed rank costs `rankwise train` on distilgpt2.
+"""What a killed rank costs `rankwise train` on distilgpt2, with 4 sequences of 128 tokens a step.
 
     python -m benchmarks.restarts recovery [--layouts "--dp 2" ...]    # about 25 s a layout
     python -m benchmarks.restarts speed [--period 60] [--kills 4]      # about 8 minutes; --period 20 --kills 1 takes 1
@@ -55,7 +55,8 @@ def training(model, flags):
     with tempfile.TemporaryDirectory() as name, open(Path(name, "said"), "w") as said:
         folder = Path(name)
         (folder / "data.txt").write_text(Path(argparse.__file__).read_text())
-        words = f"-m rankwise train --device cpu --model {model} --steps 100000 --batch 4 --max-restarts 1000 {flags}"
+        words = f"-m rankwise train --device cpu --model {model} --steps 100000 --max-restarts 1000 {flags}"
+        words += " --batch 4 --seq 128"
         paths = ["--data", folder / "data.txt", "--out", folder / "out", "--log", folder / "log"]
         with subprocess.Popen([sys.executable, *words.split(), *paths], stdout=said, stderr=said) as process:
             try:
