@@ -1,9 +1,12 @@
-"""Emits LLVM vector code that computes in fp32 on fp32 or bf16 memory. The vectors are generic, so any width runs."""
+"""Writes LLVM vector code as Python expressions. The vectors are generic, so any width runs.
+
+Numba has no vector types, and would not keep a tile in registers.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partialmethod
+from copy import copy
+from functools import partialmethod, wraps
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -14,7 +17,7 @@ from rankwise.ops.intrinsics import I32, I64, call_llvm, pointer, splat
 
 LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 
-_FLOAT, _I16 = ir.FloatType(), ir.IntType(16)
+F32, _I16 = ir.FloatType(), ir.IntType(16)
 Integer: TypeAlias = ir.Value | int
 
 
@@ -26,12 +29,22 @@ class Code:
 
     def __init__(self, builder: ir.IRBuilder, lanes: int | None = None) -> None:
         self.builder, self.lanes = builder, lanes or LANES
-        self.floats, self.integers = ir.VectorType(_FLOAT, self.lanes), ir.VectorType(I32, self.lanes)
+        self.floats, self.integers = ir.VectorType(F32, self.lanes), ir.VectorType(I32, self.lanes)
+
+    def value(self, value: Any, kind: ir.Type = I64) -> "Value":
+        return value if isinstance(value, Value) else Value(self, kind(value))
+
+    def read(self, address: "Value", kind: ir.Type | None = None) -> "Value":
+        """The bits as they are, where `load` converts to fp32."""
+        return Value(self, self.builder.load(pointer(self.builder, address.ir, kind or self.floats), align=1))
+
+    def write(self, address: "Value", value: "Value") -> None:
+        self.builder.store(value.ir, pointer(self.builder, address.ir, value.ir.type), align=1)
 
     def at(self, address: ir.Value, index: Integer, stride: Integer) -> ir.Value:
         return self.builder.add(address, self.builder.mul(_integer(index), _integer(stride)))
 
-    def load(self, address: ir.Value, index: Integer = 0, itemsize: Integer = 4) -> "Vector":
+    def load(self, address: ir.Value, index: Integer = 0, itemsize: Integer = 4) -> "Value":
         """The elements from number `index` on."""
         builder, result = self.builder, cgutils.alloca_once(self.builder, self.floats)
         for size in self.each_itemsize(itemsize):
@@ -40,26 +53,41 @@ class Code:
             if size == 2:
                 value = builder.bitcast(builder.shl(builder.zext(value, self.integers), self.ints(16)), self.floats)
             builder.store(value, result)
-        return Vector(self, builder.load(result))
+        return Value(self, builder.load(result))
 
-    def store(self, vector: "Vector", address: ir.Value, index: Integer = 0, itemsize: Integer = 4) -> None:
+    def store(self, vector: "Value", address: ir.Value, index: Integer = 0, itemsize: Integer = 4) -> None:
         for size in self.each_itemsize(itemsize):
-            value = vector.value
+            value = vector.ir
             if size == 2:
                 value = self.builder.trunc(self.bfloat16_bits(value), ir.VectorType(_I16, self.lanes))
             self.builder.store(value, pointer(self.builder, self.at(address, index, size), value.type), align=size)
 
-    def broadcast(self, address: ir.Value, index: Integer = 0) -> "Vector":
-        return self.splat(self.builder.load(pointer(self.builder, self.at(address, index, 4), _FLOAT), align=4))
+    def broadcast(self, address: ir.Value, index: Integer = 0) -> "Value":
+        return self.splat(self.builder.load(pointer(self.builder, self.at(address, index, 4), F32), align=4))
 
-    def splat(self, scalar: "Vector | ir.Value | float") -> "Vector":
-        """A number, or a vector of one lane, in every lane."""
-        if isinstance(scalar, Vector):
-            if scalar.code.lanes == self.lanes:
-                return scalar
-            scalar = self.builder.extract_element(scalar.value, I32(0))
-        scalar = scalar if isinstance(scalar, ir.Value) else _FLOAT(float(scalar))
-        return Vector(self, splat(self.builder, scalar, self.lanes))
+    def splat(self, scalar: "Value | ir.Value | float") -> "Value":
+        """A number, a scalar or a vector of one lane, in every lane. A 64-bit integer is cut to 32."""
+        value = scalar.ir if isinstance(scalar, Value) else scalar
+        if not isinstance(value, ir.Value):
+            return self.value(float(value), self.floats)
+        if isinstance(value.type, ir.VectorType):
+            if value.type.count == self.lanes:
+                return Value(self, value)
+            value = self.builder.extract_element(value, I32(0))
+        value = self.builder.trunc(value, I32) if value.type == I64 else value
+        return Value(self, splat(self.builder, value, self.lanes))
+
+    def call(self, name: str, result: ir.Type, *arguments: "Value") -> "Value":
+        return Value(self, call_llvm(self.builder, name, *(each.ir for each in arguments), result=result))
+
+    def range(self, start: Any, stop: Any, step: Any = 1) -> Iterator["Value"]:
+        """A loop in the kernel: the body of the Python loop is emitted once."""
+        bounds = (self.value(each).ir for each in (start, stop, step))
+        with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
+            yield Value(self, index)
+
+    def when(self, condition: "Value") -> Any:
+        return self.builder.if_then(condition.ir)
 
     def each_itemsize(self, itemsize: Integer) -> Iterator[int]:
         """The loop's body is emitted for each size that `itemsize` may have."""
@@ -78,17 +106,16 @@ class Code:
             with cgutils.for_range_slice(self.builder, start, stop, I64(code.lanes)) as (index, _):
                 yield code, index
 
-    def reduce(self, count: ir.Value, term: Callable[..., "Vector"], is_maximum: bool = False) -> "Vector":
+    def reduce(self, count: ir.Value, term: Callable[..., "Value"], is_maximum: bool = False) -> "Value":
         """The sum or maximum of `term(code, index)` over `count` elements, in a fixed order, as one lane."""
-        builder, single = self.builder, Code(self.builder, 1)
-        combine, identity = (Vector.maximum, -math.inf) if is_maximum else (Vector.__add__, 0.0)
-        totals = {code.lanes: cgutils.alloca_once_value(builder, code.splat(identity).value) for code in (self, single)}
+        single, identity = Code(self.builder, 1), -math.inf if is_maximum else 0.0
+        combine = Value.max if is_maximum else Value.__add__
+        totals = {code.lanes: Variable(code.splat(identity)) for code in (self, single)}
         for code, index in self.each(count):
-            total = totals[code.lanes]
-            builder.store(combine(Vector(code, builder.load(total)), term(code, index)).value, total)
-        result, wide = Vector(single, builder.load(totals[1])), builder.load(totals[self.lanes])
+            totals[code.lanes].set(combine(term(code, index), totals[code.lanes].get()))
+        result, wide = totals[1].get(), totals[self.lanes].get().ir
         for lane in range(self.lanes):
-            result = combine(result, single.splat(builder.extract_element(wide, I32(lane))))
+            result = combine(single.splat(self.builder.extract_element(wide, I32(lane))), result)
         return result
 
     def ints(self, value: int) -> ir.Value:
@@ -102,58 +129,118 @@ class Code:
         return builder.select(builder.fcmp_unordered("uno", value, value), self.ints(0x7FC0), rounded)
 
 
-@dataclass(frozen=True)
-class Vector:
-    """An LLVM value with arithmetic operators. The other operand may be a number, or a vector of one lane."""
+def _operator(integer: str, floating: str = "", reflected: bool = False) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        operands = (self.like(other), self.ir) if reflected else (self.ir, self.like(other))
+        return Value(self.code, getattr(self.builder, floating if self.is_float else integer)(*operands))
 
-    code: Code
-    value: ir.Value
+    return apply
 
-    def _binary(self, instruction: str, is_reflected: bool, other: Any) -> "Vector":
-        operands = self.value, self.code.splat(other).value
-        return Vector(self.code, getattr(self.code.builder, instruction)(*operands[:: -1 if is_reflected else 1]))
 
-    __add__ = __radd__ = partialmethod(_binary, "fadd", False)
-    __mul__ = __rmul__ = partialmethod(_binary, "fmul", False)
-    __sub__, __rsub__ = partialmethod(_binary, "fsub", False), partialmethod(_binary, "fsub", True)
-    __truediv__, __rtruediv__ = partialmethod(_binary, "fdiv", False), partialmethod(_binary, "fdiv", True)
+class Value:
+    """A scalar or a vector, with operators. The other operand may be a number, a scalar or a vector of one lane."""
 
-    def _intrinsic(self, name: str, *others: Any) -> "Vector":
-        code, values = self.code, (self.code.splat(other).value for other in others)
-        name = f"llvm.{name}.v{code.lanes}f32"
-        return Vector(code, call_llvm(code.builder, name, self.value, *values, result=code.floats))
+    def __init__(self, code: Code, value: ir.Value) -> None:
+        self.code, self.builder, self.ir = code, code.builder, value
+        self.is_float = getattr(value.type, "element", value.type) == F32
+
+    def like(self, other: Any) -> ir.Value:
+        if not isinstance(other, Value | ir.Value):
+            return self.ir.type(float(other) if self.is_float else other)
+        return other.ir if isinstance(other, Value) and other.ir.type == self.ir.type else self.code.splat(other).ir
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+
+    def __lt__(self, other: Any) -> "Value":
+        return self.compare("<", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self.compare(">", other)
+
+    def compare(self, relation: str, other: Any) -> "Value":
+        """A comparison with NaN is false."""
+        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Value(self.code, compare(relation, self.ir, self.like(other)))
+
+    def is_below(self, other: "Value") -> "Value":
+        """As unsigned integers."""
+        return Value(self.code, self.builder.icmp_unsigned("<", self.ir, other.ir))
+
+    def where(self, condition: "Value", otherwise: Any) -> "Value":
+        return Value(self.code, self.builder.select(condition.ir, self.ir, self.like(otherwise)))
+
+    def max(self, other: Any) -> "Value":
+        """It is `other` if either is NaN."""
+        return self.where(self > other, other)
+
+    def min(self, other: Any) -> "Value":
+        return self.where(self < other, other)
+
+    def cast(self, instruction: str, kind: ir.Type) -> "Value":
+        return Value(self.code, getattr(self.builder, instruction)(self.ir, kind))
+
+    def _intrinsic(self, name: str, *others: Any) -> "Value":
+        code, operands = self.code, (Value(self.code, self.like(other)) for other in others)
+        return code.call(f"llvm.{name}.v{code.lanes}f32", code.floats, self, *operands)
 
     multiply_add, sqrt = partialmethod(_intrinsic, "fma"), partialmethod(_intrinsic, "sqrt")
 
-    def select(self, comparison: str, other: Any, if_true: Any, if_false: Any) -> "Vector":
-        """A comparison with NaN is false."""
-        builder = self.code.builder
-        other, if_true, if_false = (self.code.splat(each).value for each in (other, if_true, if_false))
-        return Vector(self.code, builder.select(builder.fcmp_ordered(comparison, self.value, other), if_true, if_false))
-
-    def square(self) -> "Vector":
+    def square(self) -> "Value":
         return self * self
 
-    def maximum(self, other: Any) -> "Vector":
-        return self.select("<", other, other, self)
-
-    def rounded_to_bfloat16(self) -> "Vector":
+    def rounded_to_bfloat16(self) -> "Value":
         code = self.code
-        bits = code.builder.shl(code.bfloat16_bits(self.value), code.ints(16))
-        return Vector(code, code.builder.bitcast(bits, code.floats))
+        bits = code.builder.shl(code.bfloat16_bits(self.ir), code.ints(16))
+        return Value(code, code.builder.bitcast(bits, code.floats))
 
-    def exp(self) -> "Vector":
+    def exp(self) -> "Value":
         """Within 2 ulp from -60 to 88. Below it is 0, so that products with it are not denormal, which is slow."""
-        code, builder, x = self.code, self.code.builder, self.select(">", 88, 88, self).maximum(-61)
+        code, x = self.code, self.code.splat(-61).max(self.code.splat(88).min(self))
         shifted = x.multiply_add(1 / math.log(2), 1.5 * 2**23)  # its low bits are the nearest power of 2
         power = shifted - 1.5 * 2**23
         rest = power.multiply_add(0.693359375 - math.log(2), power.multiply_add(-0.693359375, x))
         series = code.splat(1 / math.factorial(7))
         for order in reversed(range(7)):
             series = series.multiply_add(rest, 1 / math.factorial(order))
-        exponent = builder.add(builder.bitcast(shifted.value, code.integers), code.ints(127))
-        scale = Vector(code, builder.bitcast(builder.shl(exponent, code.ints(23)), code.floats))
-        return self.select("<", -60, 0, series * scale)
+        scale = ((shifted.cast("bitcast", code.integers) + 127) << 23).cast("bitcast", code.floats)
+        return code.splat(0).where(self < -60, series * scale)
+
+
+class Variable:
+    def __init__(self, initial: Value) -> None:
+        self._code, self._slot = initial.code, cgutils.alloca_once(initial.builder, initial.ir.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(self._code, self._code.builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._code.builder.store(value.ir, self._slot)
+
+
+def subroutine(emit: Callable[..., None]) -> Callable[..., None]:
+    """Emit `emit(code, *integers)` once, as a function that each use calls. That keeps compilation short."""
+
+    @wraps(emit)
+    def call(code: Code, *arguments: Any) -> None:
+        module = code.builder.module
+        if (function := module.globals.get(emit.__name__)) is None:
+            function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)), emit.__name__)
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            inner = copy(code)
+            inner.builder = ir.IRBuilder(function.append_basic_block())
+            emit(inner, *(Value(inner, each) for each in function.args))
+            inner.builder.ret_void()
+        code.builder.call(function, [code.value(each).ir for each in arguments])
+
+    return call
 
 
 def _integer(value: Integer) -> ir.Value:

@@ -56,9 +56,10 @@ def _has_amx() -> bool:
 
 @cache
 def load_kernel(variant: Variant, is_backward: bool) -> Any:
+    from rankwise.ops import simd
     from rankwise.ops.attention.flash import make_kernel
 
-    return compile_kernel(make_kernel(variant, is_backward), for_c=True)
+    return compile_kernel(make_kernel(variant, is_backward), for_c=True, uses=(simd,))
 
 
 def flash_attention(

@@ -15,10 +15,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from rankwise.ops.attention import tiles
-from rankwise.ops.attention.code import F32, Code, Value, Variable
 from rankwise.ops.attention.job import INTEGERS, KEY_BLOCK, QUERY_BLOCK, TENSORS, Variant
-from rankwise.ops.attention.tiles import LOG2_E, exp2, multiply_tile, row_bytes, scramble
+from rankwise.ops.attention.tiles import LOG2_E, VariantCode, exp2, multiply_tile, row_bytes, scramble
 from rankwise.ops.intrinsics import I8, I32, I64, pointer
+from rankwise.ops.simd import F32, Value, Variable
 
 _LOWEST = -1e30  # the running maximum of a query with no sink, before any key
 
@@ -37,8 +37,8 @@ def make_kernel(variant: Variant, is_backward: bool) -> Callable[[int, int], Non
 def _emit(_typing: Any, choice: Any, job: Any, scratch: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> ir.Value:
         bits = choice.literal_value
-        code = Code(builder, Variant(bits >> 3, bool(bits & 4), bool(bits & 2)))
-        (_Backward if bits & 1 else _Forward)(code, *(Value(builder, each) for each in arguments[1:])).emit()
+        code = VariantCode(builder, Variant(bits >> 3, bool(bits & 4), bool(bits & 2)))
+        (_Backward if bits & 1 else _Forward)(code, *(Value(code, each) for each in arguments[1:])).emit()
         return context.get_dummy_value()
 
     return types.void(choice, job, scratch), generate
@@ -70,9 +70,9 @@ class _Block(NamedTuple):
 class _Pass:
     """What both directions share. Its attributes that are addresses point into the thread's scratch memory."""
 
-    def __init__(self, code: Code, record: Value, scratch: Value) -> None:
+    def __init__(self, code: VariantCode, record: Value, scratch: Value) -> None:
         self.code, self._free = code, scratch
-        fields = (code.load(record + 8 * at, I64) for at in range(5 * len(TENSORS) + len(INTEGERS)))
+        fields = (code.read(record + 8 * at, I64) for at in range(5 * len(TENSORS) + len(INTEGERS)))
         tensors = {name: _Tensor(*(next(fields) for _ in range(5))) for name in TENSORS}
         self.job = job = SimpleNamespace(**tensors, **dict(zip(INTEGERS, fields, strict=True)))
         self._counter = record + 8 * (5 * len(TENSORS) + INTEGERS.index("next_unit"))
@@ -105,16 +105,16 @@ class _Pass:
         total = job.rows * job.key_heads * job.parts
         for _ in code.range(0, total):
             taken = code.builder.atomic_rmw("add", pointer(code.builder, self._counter.ir), I64(1), "monotonic")
-            unit = Value(code.builder, taken)
+            unit = Value(code, taken)
             with code.when(unit < total):
                 row, head = unit // job.parts // job.key_heads, unit // job.parts % job.key_heads
                 for target, tensor, width in (self.keys, job.key, job.width), (self.values, job.value, job.value_width):
                     tiles.load_rows(code, target, tensor.at(row, head), *tensor[3:], job.keys, self.all_keys, width)
                 for key in code.range(0, self.all_keys):
-                    code.store(self.key_numbers + key * 4, key.cast("trunc", I32))
+                    code.write(self.key_numbers + key * 4, key.cast("trunc", I32))
                 for key in code.range(0, job.keys.where(job.visible > 0, 0)):  # padding is in no query's range
-                    with code.when(code.load(job.visible + row * job.visible_stride + key, I8) < 1):
-                        code.store(self.key_numbers + key * 4, code.value(-1, I32))
+                    with code.when(code.read(job.visible + row * job.visible_stride + key, I8) < 1):
+                        code.write(self.key_numbers + key * 4, code.value(-1, I32))
                 yield row, head, unit % job.parts
 
     def by_depth(self, rows: Value, count: Any, width: Value, distance: int, target: Value) -> Value:
@@ -127,7 +127,7 @@ class _Pass:
     def blocks(self, row: Value, key_head: Value, part: Value) -> Iterator[_Block]:
         """Each block of a unit, with its ranges, its dropout hashes and its strips' spans in place."""
         code, job = self.code, self.job
-        group, lane = job.heads // job.key_heads, code.value(list(range(code.lanes)), code.words)
+        group, lane = job.heads // job.key_heads, code.value(list(range(code.lanes)), code.integers)
         for item in code.range(part, self.all_queries // QUERY_BLOCK * group, job.parts):
             head, first = key_head * group + item % group, item // group * QUERY_BLOCK
             ranges = job.ranges + row * job.ranges_stride + first * 4
@@ -136,24 +136,24 @@ class _Pass:
             for strip in code.range(0, QUERY_BLOCK, self.strip):
                 lows, highs = [], []
                 for at in (strip * 4 + offset for offset in self.vectors):
-                    start = code.load(ranges + at, code.words).max(0)
-                    stop = code.load(ranges + self.all_queries * 4 + at, code.words).min(code.splat(job.keys))
-                    code.store(self.starts + at, start)
-                    code.store(self.counts + at, stop.max(start) - start)
-                    code.store(self.hashes + at, scramble(stream ^ scramble(code.splat(first + at // 4) + lane)))
+                    start = code.read(ranges + at, code.integers).max(0)
+                    stop = code.read(ranges + self.all_queries * 4 + at, code.integers).min(code.splat(job.keys))
+                    code.write(self.starts + at, start)
+                    code.write(self.counts + at, stop.max(start) - start)
+                    code.write(self.hashes + at, scramble(stream ^ scramble(code.splat(first + at // 4) + lane)))
                     lows.append(start.where(start < stop, code.splat(self.all_keys)))
                     highs.append(stop.where(start < stop, 0))
                 lowest = tiles.reduce(code, "smin", lows[0].min(lows[1])) // self.tile * self.tile
                 highest = _round_up(tiles.reduce(code, "smax", highs[0].max(highs[1])), self.tile)
-                code.store(self.spans + strip * 4, lowest)
-                code.store(self.spans + strip * 4 + 8, highest)
+                code.write(self.spans + strip * 4, lowest)
+                code.write(self.spans + strip * 4 + 8, highest)
                 low.set(low.get().min(lowest))
                 high.set(high.get().max(highest))
             yield _Block(row, head, first, (job.queries - first).min(QUERY_BLOCK), low.get(), high.get())
 
     def span(self, strip: Any, base: Value) -> tuple[Value, Value]:
         """The keys that a strip visits in the block of keys at `base`."""
-        low, high = (self.code.load(self.spans + strip * 4 + at, I64) for at in (0, 8))
+        low, high = (self.code.read(self.spans + strip * 4 + at, I64) for at in (0, 8))
         return low.max(base), high.min(base + KEY_BLOCK)
 
     def load_block(self, block: _Block, tensor: _Tensor, width: Value, rows: Value, strips: Value) -> None:
@@ -211,13 +211,15 @@ class _Pass:
                 capped = tiles.tanh(code, product * (self.scale / self.softcap))
                 score.set(capped * (self.softcap * LOG2_E))
                 slope.set((1 - capped * capped) * self.scale)
-        number = code.splat(code.load(self.key_numbers + key * 4, I32))
-        is_seen = (number - code.load(self.starts + at, code.words)).is_below(code.load(self.counts + at, code.words))
+        number = code.splat(code.read(self.key_numbers + key * 4, I32))
+        is_seen = (number - code.read(self.starts + at, code.integers)).is_below(
+            code.read(self.counts + at, code.integers)
+        )
         return score.get().where(is_seen, -math.inf), slope.get()
 
     def dropout_factor(self, key: Value, at: Value) -> Value:
         """A function of the seed and the place alone, so backward finds the same."""
-        draw = scramble(self.code.load(self.hashes + at, self.code.words) ^ self.code.splat(key * 0x9E3779B9)) >> 1
+        draw = scramble(self.code.read(self.hashes + at, self.code.integers) ^ self.code.splat(key * 0x9E3779B9)) >> 1
         return self.code.value(0.0, self.code.floats).where(
             draw < self.code.splat(self.job.drop_below), self.keep_scale
         )
@@ -235,10 +237,10 @@ class _Forward(_Pass):
                 tiles.fill_zeros(code, outs, job.value_width * 4 * QUERY_BLOCK)
                 sink = Variable(code.value(_LOWEST, F32))
                 with code.when(job.sinks > 0):
-                    sink.set(sink.get().max(code.load(job.sinks + block.head * 4, F32) * LOG2_E))
+                    sink.set(sink.get().max(code.read(job.sinks + block.head * 4, F32) * LOG2_E))
                 for at in code.range(0, 4 * QUERY_BLOCK, 4 * code.lanes):
-                    code.store(maxima + at, code.splat(sink.get()))
-                    code.store(sums + at, code.value(1.0, code.floats))
+                    code.write(maxima + at, code.splat(sink.get()))
+                    code.write(sums + at, code.value(1.0, code.floats))
 
                 for base in code.range(block.low, block.high, KEY_BLOCK):
                     for strip in code.range(0, QUERY_BLOCK, self.strip):
@@ -250,31 +252,31 @@ class _Forward(_Pass):
 
                 for strip in code.range(0, QUERY_BLOCK, self.strip):
                     for offset in self.vectors:
-                        inverse = 1 / code.load(sums + strip * 4 + offset)
-                        code.store(sums + strip * 4 + offset, inverse)
+                        inverse = 1 / code.read(sums + strip * 4 + offset)
+                        code.write(sums + strip * 4 + offset, inverse)
                         for column in code.range(0, job.value_width):
                             place = outs + strip * job.value_width * 4 + column * self.line + offset
-                            code.store(place, code.load(place) * inverse)
+                            code.write(place, code.read(place) * inverse)
                 self.store_block(block, job.out, job.value_width, outs)
 
     def _softmax(self, maxima: Value, sums: Value, strip: Value, low: Value, high: Value) -> list[Value]:
         """Turn the products into weights under the new maxima. Returns the factors for all that was summed before."""
         code, job, places = self.code, self.job, [strip * 4 + offset for offset in self.vectors]
-        before = [code.load(maxima + at) for at in places]
+        before = [code.read(maxima + at) for at in places]
         highest = [Variable(each) for each in before]
         for may_cap in self.specialized(job.softcap > 0):
             for key in code.range(low, high):
                 for offset, at, running in zip(self.vectors, places, highest, strict=True):
                     place = self.scores + (key - low) * self.line + offset
-                    score, _ = self.logit(code.load(place), key, at, may_cap)
-                    code.store(place, score)
+                    score, _ = self.logit(code.read(place), key, at, may_cap)
+                    code.write(place, score)
                     running.set(running.get().max(score))
         after, totals = [each.get() for each in highest], [Variable(code.value(0.0, code.floats)) for _ in places]
         for drops in self.specialized(job.drop_below > 0):
             for key in code.range(low, high, 2):
                 for offset, at, maximum, total in zip(self.vectors, places, after, totals, strict=True):
                     place = self.scores + (key - low) * self.line + offset
-                    pair = [exp2(code, code.load(place + step * self.line) - maximum) for step in range(2)]
+                    pair = [exp2(code, code.read(place + step * self.line) - maximum) for step in range(2)]
                     total.set(total.get() + (pair[0] + pair[1]))
                     if drops:
                         pair = [weight * self.dropout_factor(key + step, at) for step, weight in enumerate(pair)]
@@ -282,13 +284,13 @@ class _Forward(_Pass):
                     tiles.store_words(code, target, self.line, *pair)
         keep = [exp2(code, old - new) for old, new in zip(before, after, strict=True)]
         for at, maximum, total, factor in zip(places, after, totals, keep, strict=True):
-            code.store(maxima + at, maximum)
-            code.store(sums + at, code.fma(code.load(sums + at), factor, total.get()))
+            code.write(maxima + at, maximum)
+            code.write(sums + at, code.read(sums + at).multiply_add(factor, total.get()))
         return keep
 
 
 class _Backward(_Pass):
-    def __init__(self, code: Code, record: Value, scratch: Value) -> None:
+    def __init__(self, code: VariantCode, record: Value, scratch: Value) -> None:
         super().__init__(code, record, scratch)
         self.weight_grads = self.allocate(KEY_BLOCK * self.line)
         # The weights and the products' gradients of a whole block, a row for each key, with queries as the depth.
@@ -338,9 +340,9 @@ class _Backward(_Pass):
             for column in code.range(0, width // self.per_word):
                 for offset, total in zip(self.vectors, totals, strict=True):
                     at = strip * width * 4 + column * self.line + offset
-                    total.set(tiles.multiply_add(code, code.load(outs + at), code.load(out_grads + at), total.get()))
+                    total.set(tiles.multiply_add(code, code.read(outs + at), code.read(out_grads + at), total.get()))
             for offset, total in zip(self.vectors, totals, strict=True):
-                code.store(target + strip * 4 + offset, total.get())
+                code.write(target + strip * 4 + offset, total.get())
 
     def _place(self, key: Value, strip: Value) -> Value:
         """In `weights` and `product_grads`, for a key counted from its block's first."""
@@ -359,9 +361,9 @@ class _Backward(_Pass):
 
         def element(key: Value, offset: int, has_options: bool) -> tuple[Value, Value]:
             at, place = strip * 4 + offset, (key - low) * self.line + offset
-            maximum, inverse, expected = (code.load(each + at) for each in statistics)
-            score, slope = self.logit(code.load(self.scores + place), key, at, has_options)
-            weight, grad = exp2(code, score - maximum) * inverse, code.load(self.weight_grads + place)
+            maximum, inverse, expected = (code.read(each + at) for each in statistics)
+            score, slope = self.logit(code.read(self.scores + place), key, at, has_options)
+            weight, grad = exp2(code, score - maximum) * inverse, code.read(self.weight_grads + place)
             if not has_options:
                 return weight, weight * (grad - expected) * slope
             factor = self.dropout_factor(key, at)
@@ -382,7 +384,7 @@ class _Backward(_Pass):
                     if code.variant.is_paired:
                         tiles.store_words(code, target, 0, *column)
                     else:
-                        code.store(target, *column)
+                        code.write(target, *column)
 
     def _sum_over_queries(self, out: Value, table: Value, rows: Value, width: Value, base: Value, end: Value) -> None:
         """`out[key] += table[key - base] @ rows`, from the first strip that visits the key to the last."""

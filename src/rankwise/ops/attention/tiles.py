@@ -8,9 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from rankwise.ops.attention.code import F32, Code, Value, Variable, subroutine
-from rankwise.ops.attention.job import ROW_GAP
+from rankwise.ops.attention.job import ROW_GAP, Variant
 from rankwise.ops.intrinsics import I32
+from rankwise.ops.simd import F32, Code, Value, Variable, subroutine
 
 _HIGH_HALF = -1 << 16
 _ROUNDER = 1.5 * 2**23 + 127  # adding this leaves the biased exponent of 2^round(x) in a float's low bits
@@ -18,29 +18,35 @@ _EXP2_TERMS = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 
 LOG2_E = 1.4426950408889634
 
 
-def tile_rows(code: Code) -> int:
+class VariantCode(Code):
+    def __init__(self, builder: ir.IRBuilder, variant: Variant) -> None:
+        super().__init__(builder, variant.lanes)
+        self.variant = variant
+
+
+def tile_rows(code: VariantCode) -> int:
     """A tile is this many rows of two vectors, and takes half of the registers."""
     return code.lanes // 2
 
 
-def per_word(code: Code) -> int:
+def per_word(code: VariantCode) -> int:
     return 1 + code.variant.is_paired
 
 
-def multiply_add(code: Code, first: Value, second: Value, total: Value) -> Value:
+def multiply_add(code: VariantCode, first: Value, second: Value, total: Value) -> Value:
     if not code.variant.is_paired:
-        return code.fma(first, second, total)
-    words = [each.cast("bitcast", code.words) for each in (first, second)]
+        return first.multiply_add(second, total)
+    words = [each.cast("bitcast", code.integers) for each in (first, second)]
     if not code.variant.is_emulated:
         return code.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * code.lanes}", code.floats, total, *words)
     for half in (lambda word: word & _HIGH_HALF, lambda word: word << 16):
         first, second = (half(word).cast("bitcast", code.floats) for word in words)
-        total = code.fma(first, second, total)
+        total = first.multiply_add(second, total)
     return total
 
 
 def multiply_tile(
-    code: Code,
+    code: VariantCode,
     out: tuple[Value, Any],
     left: tuple[Value, Any, Any],
     right: tuple[Value, Any],
@@ -52,17 +58,17 @@ def multiply_tile(
     addresses = {(row, index): out[0] + row * out[1] + index * 4 * code.lanes for row, index in places}
     totals = {}
     for place, address in addresses.items():
-        initial = code.value(0.0, code.floats) if keep is False else code.load(address)
+        initial = code.value(0.0, code.floats) if keep is False else code.read(address)
         totals[place] = Variable(initial if isinstance(keep, bool) else initial * keep[place[1]])
     for first in code.range(0, depth, 2):
         for step in (first, first + 1):
-            columns = [code.load(right[0] + step * right[1] + index * 4 * code.lanes) for index in range(2)]
+            columns = [code.read(right[0] + step * right[1] + index * 4 * code.lanes) for index in range(2)]
             for row in range(tile_rows(code)):
-                factor = code.splat(code.load(left[0] + step * left[2] + row * left[1], F32))
+                factor = code.splat(code.read(left[0] + step * left[2] + row * left[1], F32))
                 for index, column in enumerate(columns):
                     totals[row, index].set(multiply_add(code, factor, column, totals[row, index].get()))
     for place, address in addresses.items():
-        code.store(address, totals[place].get())
+        code.write(address, totals[place].get())
 
 
 # Packing. A packed row of `width` elements takes `row_bytes(width)`, whatever its dtype.
@@ -72,19 +78,26 @@ def row_bytes(width: Value) -> Value:
     return width * 4 + ROW_GAP
 
 
-def _halves(code: Code) -> ir.Type:
+def _halves(code: VariantCode) -> ir.Type:
     return ir.VectorType(ir.IntType(16), code.lanes)
 
 
 @subroutine
-def fill_zeros(code: Code, target: Value, size: Value) -> None:
+def fill_zeros(code: VariantCode, target: Value, size: Value) -> None:
     for offset in code.range(0, size, 4 * code.lanes):
-        code.store(target + offset, code.value(0.0, code.floats))
+        code.write(target + offset, code.value(0.0, code.floats))
 
 
 @subroutine
 def load_rows(
-    code: Code, target: Value, source: Value, stride: Value, itemsize: Value, count: Value, total: Value, width: Value
+    code: VariantCode,
+    target: Value,
+    source: Value,
+    stride: Value,
+    itemsize: Value,
+    count: Value,
+    total: Value,
+    width: Value,
 ) -> None:
     """Pack `count` rows as words, and zeros up to `total`."""
     for row in code.range(0, count):
@@ -92,92 +105,94 @@ def load_rows(
         with code.builder.if_else((itemsize < 4 // per_word(code)).ir) as (widen, copy):
             with widen:
                 for at in code.range(0, width, code.lanes):
-                    code.store(packed + at * 4, code.load(given + at * 2, _halves(code)).cast("zext", code.words) << 16)
+                    code.write(
+                        packed + at * 4, code.read(given + at * 2, _halves(code)).cast("zext", code.integers) << 16
+                    )
             with copy:
                 for offset in code.range(0, width * itemsize, 4 * code.lanes):
-                    code.store(packed + offset, code.load(given + offset))
+                    code.write(packed + offset, code.read(given + offset))
     fill_zeros(code, target + count * row_bytes(width), (total - count) * row_bytes(width))
 
 
 @subroutine
 def store_rows(
-    code: Code, target: Value, stride: Value, itemsize: Value, source: Value, count: Value, width: Value
+    code: VariantCode, target: Value, stride: Value, itemsize: Value, source: Value, count: Value, width: Value
 ) -> None:
     """Unpack rows of floats. bf16 is rounded to the nearest, ties to even."""
     for row in code.range(0, count):
         for at in code.range(0, width, code.lanes):
-            bits, place = code.load(source + row * row_bytes(width) + at * 4, code.words), target + row * stride
+            bits, place = code.read(source + row * row_bytes(width) + at * 4, code.integers), target + row * stride
             with code.builder.if_else((itemsize < 4).ir) as (narrow, copy):
                 with narrow:
                     rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-                    code.store(place + at * 2, rounded.cast("trunc", _halves(code)))
+                    code.write(place + at * 2, rounded.cast("trunc", _halves(code)))
                 with copy:
-                    code.store(place + at * 4, bits)
+                    code.write(place + at * 4, bits)
 
 
 @subroutine
 def transpose(
-    code: Code, target: Value, target_stride: Value, source: Value, stride: Value, rows: Value, columns: Value
+    code: VariantCode, target: Value, target_stride: Value, source: Value, stride: Value, rows: Value, columns: Value
 ) -> None:
     """Of words, a square of vectors at a time, by interleaving its upper and lower halves again and again."""
     lanes, half = code.lanes, code.lanes // 2
-    orders = [code.words([first + lane // 2 + lane % 2 * lanes for lane in range(lanes)]) for first in (0, half)]
+    orders = [code.integers([first + lane // 2 + lane % 2 * lanes for lane in range(lanes)]) for first in (0, half)]
     for top in code.range(0, rows, lanes):
         for left in code.range(0, columns, lanes):
-            square = [code.load(source + (top + row) * stride + left * 4).ir for row in range(lanes)]
+            square = [code.read(source + (top + row) * stride + left * 4).ir for row in range(lanes)]
             for _ in range(half.bit_length()):
                 pairs = zip(square[:half], square[half:], strict=True)
                 square = [code.builder.shuffle_vector(*pair, order) for pair in pairs for order in orders]
             for row, vector in enumerate(square):
-                code.store(target + (left + row) * target_stride + top * 4, Value(code.builder, vector))
+                code.write(target + (left + row) * target_stride + top * 4, Value(code, vector))
 
 
 @subroutine
-def pair_rows(code: Code, target: Value, source: Value, count: Value, width: Value, distance: Value) -> None:
+def pair_rows(code: VariantCode, target: Value, source: Value, count: Value, width: Value, distance: Value) -> None:
     """Interleave bf16 rows that are `distance` apart, for a product whose depth is the rows."""
     for row in code.range(0, count // 2):
         first = source + (row + row // distance * distance) * row_bytes(width)
         for at in code.range(0, width, code.lanes):
             low, high = (
-                code.load(each + at * 2, _halves(code)).cast("zext", code.words)
+                code.read(each + at * 2, _halves(code)).cast("zext", code.integers)
                 for each in (first, first + distance * row_bytes(width))
             )
-            code.store(target + row * row_bytes(width) + at * 4, low | (high << 16))
+            code.write(target + row * row_bytes(width) + at * 4, low | (high << 16))
 
 
-def store_words(code: Code, target: Value, stride: Any, first: Value, second: Value) -> None:
+def store_words(code: VariantCode, target: Value, stride: Any, first: Value, second: Value) -> None:
     """Store two neighbours in a product's depth."""
     if code.variant.is_paired:
-        low, high = (each.cast("bitcast", code.words) + 0x8000 for each in (first, second))
-        code.store(target, (low >> 16) | (high & _HIGH_HALF))
+        low, high = (each.cast("bitcast", code.integers) + 0x8000 for each in (first, second))
+        code.write(target, (low >> 16) | (high & _HIGH_HALF))
     else:
-        code.store(target, first)
-        code.store(target + stride, second)
+        code.write(target, first)
+        code.write(target + stride, second)
 
 
 # Elementwise functions.
 
 
-def _split_exp2(code: Code, x: Value) -> tuple[Value, Value]:
+def _split_exp2(code: VariantCode, x: Value) -> tuple[Value, Value]:
     """A power of two `p`, and a rest `r`, such that `2^x = p + p * r`."""
     rounded = x + _ROUNDER
     fraction, series = x - (rounded - _ROUNDER), code.value(_EXP2_TERMS[0], code.floats)
     for term in _EXP2_TERMS[1:]:
-        series = code.fma(series, fraction, term)
-    return (rounded.cast("bitcast", code.words) << 23).cast("bitcast", code.floats), series * fraction
+        series = series.multiply_add(fraction, term)
+    return (rounded.cast("bitcast", code.integers) << 23).cast("bitcast", code.floats), series * fraction
 
 
-def exp2(code: Code, x: Value) -> Value:
+def exp2(code: VariantCode, x: Value) -> Value:
     """For `x <= 0`. Tiny results are 0, since denormal numbers are slow."""
     power, rest = _split_exp2(code, x)
-    return code.value(0.0, code.floats).where(x < -64, code.fma(power, rest, power))
+    return code.value(0.0, code.floats).where(x < -64, power.multiply_add(rest, power))
 
 
-def tanh(code: Code, x: Value) -> Value:
+def tanh(code: VariantCode, x: Value) -> Value:
     """From `expm1`, which keeps its precision near 0."""
     exponent = code.call(f"llvm.fabs.v{code.lanes}f32", code.floats, x) * (-2 * LOG2_E)
     power, rest = _split_exp2(code, code.value(-64.0, code.floats).max(exponent))
-    below_one = code.fma(power, rest, power - 1)
+    below_one = power.multiply_add(rest, power - 1)
     return code.call(f"llvm.copysign.v{code.lanes}f32", code.floats, below_one / (below_one + 2), x)
 
 
@@ -188,5 +203,5 @@ def scramble(words: Value) -> Value:
     return words ^ (words >> 16)
 
 
-def reduce(code: Code, operation: str, words: Value) -> Value:
+def reduce(code: VariantCode, operation: str, words: Value) -> Value:
     return code.call(f"llvm.vector.reduce.{operation}.v{code.lanes}i32", I32, words).cast("sext", ir.IntType(64))

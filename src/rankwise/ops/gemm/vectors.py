@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rankwise.ops.intrinsics import I8, I32, I64, call_llvm, llvm_function, pointer
-from rankwise.ops.simd import LANES, Code, Vector
+from rankwise.ops.simd import LANES, Code, Value
 
 ROWS, WIDTH = (8, 32) if LANES == 16 else (4, 24)  # of a tile
 STEP = 4 * WIDTH  # bytes from one step of a panel's depth to the next
@@ -59,14 +59,14 @@ def transpose_square(
     """Write `LANES` rows of as many elements as columns, by swapping ever smaller quarters."""
     code = Code(builder)
     for known_size in code.each_itemsize(itemsize):
-        rows = [code.load(code.at(source, row, stride), 0, known_size).value for row in range(LANES)]
+        rows = [code.load(code.at(source, row, stride), 0, known_size).ir for row in range(LANES)]
         for size in (LANES >> shift for shift in range(1, LANES.bit_length())):
             upper = [lane - size + LANES if lane & size else lane for lane in range(LANES)]
             masks = code.integers(upper), code.integers([lane + size for lane in upper])
             for row in (row for row in range(LANES) if not row & size):
                 rows[row], rows[row + size] = [builder.shuffle_vector(rows[row], rows[row + size], m) for m in masks]
         for index, column in enumerate(rows):
-            code.store(Vector(code, column), code.at(target, index, target_stride))
+            code.store(Value(code, column), code.at(target, index, target_stride))
 
 
 @llvm_function
@@ -103,14 +103,14 @@ def multiply_tile(
                 for step, ((row, column), total) in product(range(UNROLL), totals.items()):
                     factor = code.broadcast(factors, row * LEFT_STRIDE // 4 + step)
                     loaded = code.load(columns, step * WIDTH + column)
-                    builder.store(factor.multiply_add(loaded, Vector(code, builder.load(total))).value, total)
+                    builder.store(factor.multiply_add(loaded, Value(code, builder.load(total))).ir, total)
             for size in code.each_itemsize(start_size):
                 for (row, column), total in totals.items():
                     first = code.load(code.at(start, row, start_stride), column, size)
-                    builder.store(builder.fadd(first.value, builder.load(total)), total)
+                    builder.store(builder.fadd(first.ir, builder.load(total)), total)
             for size in code.each_itemsize(out_size):
                 for (row, column), total in totals.items():
-                    code.store(Vector(code, builder.load(total)), code.at(out, row, out_stride), column, size)
+                    code.store(Value(code, builder.load(total)), code.at(out, row, out_stride), column, size)
 
 
 def _prefetch(code: Code, base: ir.Value, offsets: ir.Value, index: ir.Value) -> None:

@@ -1,7 +1,7 @@
 """The row-wise kernels, as LLVM vector code. They compute in fp32 and round each result once.
 
 All are compiled as one function, which loads faster than eight. Its table has three words for each argument, which are
-read by the parameter's annotation: `Rows` for a tensor, `Vector` for a float, and `ir.Value` for an integer.
+read by the parameter's annotation: `Rows` for a tensor, `Value` for a float, and `ir.Value` for an integer.
 """
 
 import inspect
@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from rankwise.ops.intrinsics import I64, llvm_function, pointer
 from rankwise.ops.rowwise import Kernel
-from rankwise.ops.simd import Code, Integer, Vector
+from rankwise.ops.simd import Code, Integer, Value
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Rows:
     itemsize: ir.Value
     stride: ir.Value
 
-    def load(self, code: Code, row: Integer, index: Integer = 0) -> Vector:
+    def load(self, code: Code, row: Integer, index: Integer = 0) -> Value:
         return code.load(code.at(self.address, row, self.stride), index, self.itemsize)
 
-    def store(self, vector: Vector, row: Integer, index: Integer = 0) -> None:
+    def store(self, vector: Value, row: Integer, index: Integer = 0) -> None:
         vector.code.store(vector, vector.code.at(self.address, row, self.stride), index, self.itemsize)
 
 
@@ -51,11 +51,11 @@ class Task:
     def if_given(self, tensor: Rows) -> AbstractContextManager:
         return self.wide.builder.if_then(self.wide.builder.icmp_signed("!=", tensor.address, I64(0)))
 
-    def mean(self, total: Vector) -> Vector:
+    def mean(self, total: Value) -> Value:
         return total / self.wide.builder.sitofp(self.width, ir.FloatType())
 
 
-def rms_norm(task: Task, out: Rows, inverse_rms: Rows, x: Rows, weight: Rows, eps: Vector) -> None:
+def rms_norm(task: Task, out: Rows, inverse_rms: Rows, x: Rows, weight: Rows, eps: Value) -> None:
     for row in task.rows():
         squares = task.wide.reduce(task.width, lambda code, at, row=row: x.load(code, row, at).square())
         inverse = 1 / (task.mean(squares) + eps).sqrt()
@@ -71,7 +71,7 @@ def rms_norm_backward(
     for row in task.rows():
         inverse = inverse_rms.load(task.single, row)
 
-        def term(code: Code, at: ir.Value, row: ir.Value = row, inverse: Vector = inverse) -> Vector:
+        def term(code: Code, at: ir.Value, row: ir.Value = row, inverse: Value = inverse) -> Value:
             product = x.load(code, row, at) * inverse * grad.load(code, row, at)
             with task.if_given(weight_grads):
                 weight_grads.store(weight_grads.load(code, task.number, at) + product, task.number, at)
@@ -83,11 +83,11 @@ def rms_norm_backward(
             x_grad.store((scaled - x.load(code, row, at) * along) * inverse, row, at)
 
 
-def _sigmoid(x: Vector, linear: Vector, cubic: Vector) -> Vector:
+def _sigmoid(x: Value, linear: Value, cubic: Value) -> Value:
     return 1 / (1 + (0 - x * (x * cubic * x + linear)).exp())
 
 
-def activation(task: Task, out: Rows, gate: Rows, up: Rows, linear: Vector, cubic: Vector) -> None:
+def activation(task: Task, out: Rows, gate: Rows, up: Rows, linear: Value, cubic: Value) -> None:
     for row in task.rows():
         for code, at in task.columns():
             x = gate.load(code, row, at)
@@ -95,7 +95,7 @@ def activation(task: Task, out: Rows, gate: Rows, up: Rows, linear: Vector, cubi
 
 
 def activation_backward(
-    task: Task, gate_grad: Rows, up_grad: Rows, grad: Rows, gate: Rows, up: Rows, linear: Vector, cubic: Vector
+    task: Task, gate_grad: Rows, up_grad: Rows, grad: Rows, gate: Rows, up: Rows, linear: Value, cubic: Value
 ) -> None:
     for row in task.rows():
         for code, at in task.columns():
@@ -108,15 +108,15 @@ def activation_backward(
                 up_grad.store(upstream * value, row, at)
 
 
-def _load_or_one(task: Task, code: Code, tensor: Rows, row: ir.Value, at: ir.Value) -> Vector:
-    result = cgutils.alloca_once_value(code.builder, code.splat(1).value)
+def _load_or_one(task: Task, code: Code, tensor: Rows, row: ir.Value, at: ir.Value) -> Value:
+    result = cgutils.alloca_once_value(code.builder, code.splat(1).ir)
     with task.if_given(tensor):
-        code.builder.store(tensor.load(code, row, at).value, result)
-    return Vector(code, code.builder.load(result))
+        code.builder.store(tensor.load(code, row, at).ir, result)
+    return Value(code, code.builder.load(result))
 
 
 def rotary(
-    task: Task, out: Rows, x: Rows, cos: Rows, sin: Rows, period: ir.Value, half: ir.Value, is_backward: Vector
+    task: Task, out: Rows, x: Rows, cos: Rows, sin: Rows, period: ir.Value, half: ir.Value, is_backward: Value
 ) -> None:
     """A row is one token's heads, of two halves each. The rows of `cos` and `sin` repeat with `period`."""
     builder = task.wide.builder
@@ -124,14 +124,12 @@ def rotary(
         position = builder.urem(row, period)
         with cgutils.for_range_slice(builder, I64(0), task.width, builder.add(half, half)) as (head, _):
             for code, low in task.wide.each(half):
-                high, flag = builder.add(low, half), code.splat(is_backward)
+                high, is_reversed = builder.add(low, half), code.splat(is_backward) > 0
                 first, second = builder.add(head, low), builder.add(head, high)
                 a, b = x.load(code, row, first), x.load(code, row, second)
                 sin_low, sin_high = sin.load(code, position, low), sin.load(code, position, high)
-                to_first, to_second = (
-                    flag.select(">", 0, sin_high, 0 - sin_low),
-                    flag.select(">", 0, 0 - sin_low, sin_high),
-                )
+                to_first = sin_high.where(is_reversed, 0 - sin_low)
+                to_second = (0 - sin_low).where(is_reversed, sin_high)
                 out.store(a * cos.load(code, position, low) + b * to_first, row, first)
                 out.store(b * cos.load(code, position, high) + a * to_second, row, second)
 
@@ -159,13 +157,13 @@ def adamw(
     grad: Rows,
     mean: Rows,
     variance: Rows,
-    grad_scale: Vector,
-    mean_rate: Vector,
-    variance_rate: Vector,
-    variance_correction: Vector,
-    eps: Vector,
-    kept: Vector,
-    step_size: Vector,
+    grad_scale: Value,
+    mean_rate: Value,
+    variance_rate: Value,
+    variance_correction: Value,
+    eps: Value,
+    kept: Value,
+    step_size: Value,
 ) -> None:
     """The tensors are flat, so a task's rows are one run of elements."""
     row = task.first
@@ -179,7 +177,7 @@ def adamw(
         change = first * step_size / (second.sqrt() * variance_correction + eps)
         with task.if_given(rounded):  # where it is not the rounded master, the user has written to it
             exact, seen = master.load(code, row, at), rounded.load(code, row, at)
-            master.store(exact.rounded_to_bfloat16().select("==", seen, exact, seen), row, at)
+            master.store(exact.where(exact.rounded_to_bfloat16().compare("==", seen), seen), row, at)
         weight = master.load(code, row, at) * kept - change
         master.store(weight, row, at)
         with task.if_given(rounded):
@@ -200,7 +198,7 @@ def _dispatch(builder: ir.IRBuilder, table: ir.Value, number: ir.Value, first: i
     def argument(index: int, annotation: type) -> object:
         if annotation is Rows:
             return Rows(word(index), word(index + 1), word(index + 2))
-        if annotation is Vector:
+        if annotation is Value:
             return single.splat(builder.fptrunc(word(index, ir.DoubleType()), ir.FloatType()))
         return word(index)
 
