@@ -207,7 +207,7 @@ class Objective:
             for module in self._balancing:
                 stack.enter_context(balancing.listening(module, partial(self._balance, state, row, tracer)))
             with self._token_loss.deferring_head() if plan.loss is None else nullcontext():
-                inputs = microbatch.get("inputs", batch)
+                inputs = microbatch.get("inputs") or batch
                 output = self._call(inputs, tracer, stack, self._call.hides_loss() and not state.is_eager)
             loss = own_loss(output) if plan.loss is None else plan.loss(output, batch)
         if state.metrics and not microbatch["is_filler"]:
