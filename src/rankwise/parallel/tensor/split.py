@@ -140,7 +140,11 @@ def _cut_parameters(model: nn.Module, resolved: ResolvedPlan, shards: dict[str, 
 
 def _shrink_attributes(model: nn.Module, resolved: ResolvedPlan, group: Group, kinds: LayerKinds) -> None:
     """Update the sizes that modules keep beside their weights."""
-    for module in {model.get_submodule(name.rpartition(".")[0]) for name in resolved.cuts}:
+    # A layer whose output is gathered keeps its width, which the model's own loss may read.
+    gathered = [
+        model.get_submodule(name) for name, style in resolved.modules.items() if style == "colwise_gather_output"
+    ]
+    for module in {model.get_submodule(name.rpartition(".")[0]) for name in resolved.cuts} - set(gathered):
         _shrink_layer(module, group, kinds)
     for module, heads in {model.get_submodule(name): heads for name, heads in resolved.heads.items()}.items():
         share = share_heads(heads, group.rank, group.size)
