@@ -90,6 +90,8 @@ def speed(arguments):
             return run.until(run.last_record)["step"] - 1
 
     killed, calm = steps(f"--save-every {arguments.save_every}", True), steps("", False)
+    if not calm:
+        sys.exit("No step ended in that time. Raise --period.")
     print(f"{killed} steps with a kill every {arguments.period:g} s, and {calm} undisturbed: {killed / calm:.0%}")
 
 
