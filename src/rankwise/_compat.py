@@ -190,7 +190,10 @@ def is_compiled_function(function: object) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    if compiled_call(module) or hasattr(module, COMPILED_CHILD):
+    call = compiled_call(module)
+    while hasattr(call, "intercepts"):  # `patch.intercepted` borrows the slot
+        call = call.intercepts
+    if call or hasattr(module, COMPILED_CHILD):
         return True
     return is_compiled_function(inspect.unwrap(module.forward, stop=is_compiled_function))
 

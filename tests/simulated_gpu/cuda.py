@@ -22,6 +22,8 @@ def install(shim, count):
     _replace_torch_cuda(shim, count)
     dist.is_nccl_available, dist.ProcessGroupNCCL = (lambda: True), Nccl
     _replace_ipc()
+    histc = torch.histc  # CUDA's takes integers, as transformers' experts give it, and the CPU's does not
+    torch.histc = lambda values, *args, **kwargs: histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
 def _index(device=None):

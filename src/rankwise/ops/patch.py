@@ -174,7 +174,8 @@ def intercepted(modules: Iterable[nn.Module], handler: Callable[..., Any]) -> It
     # The slot that Module.compile fills is the one way to replace `__call__` without replacing the class.
     earlier = {module: _compat.compiled_call(module) for module in modules}
     for module, compiled in earlier.items():
-        vars(module)[_compat.COMPILED_CALL] = partial(handler, module, compiled or _compat.eager_call(module))
+        call = vars(module)[_compat.COMPILED_CALL] = partial(handler, module, compiled or _compat.eager_call(module))
+        vars(call)["intercepts"] = compiled
     try:
         with suppress(StopForward):
             yield

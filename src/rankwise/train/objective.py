@@ -137,7 +137,8 @@ class Objective:
         parts: list[Microbatch] = []
         first_row = self._roles.data.rank * self._count
         for row, (part, held) in enumerate(model_call.cut(batch, rows, self._count), first_row):
-            packed, table[row, -2] = self._with_documents_apart(part)
+            packed, is_unsettled = self._with_documents_apart(part)
+            table[row, -2].fill_(is_unsettled)  # an assignment would copy from the host, and wait for a GPU
             part = packed["batch"]
             table[row, :-2] = weighting.sizes_of(part, held, self._is_causal, self._device)
             if self.plan.count is not None and held:
