@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from rankwise.checkpoint.sharded_state import StateMetadata
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
-from rankwise.hf.models import is_transformers_model
+from rankwise.hf.models import base_model, is_transformers_model
 from rankwise.hf.new_weights import initialize_new_weights
 from rankwise.hf.stored_keys import under_own_keys
 
@@ -69,6 +70,13 @@ def open_model(
         if towers and (found := _open_towers(name, model, random_weights)):
             vars(model)["towers"] = found
     return model, weights
+
+
+def register_unpickled(model: nn.Module) -> None:
+    """A class's constructor tells transformers which side outputs it has. Without that, router logits are lost."""
+    base = base_model(model)
+    with torch.device("meta"):
+        _compat.build_from_config(type(base), deepcopy(base.config), torch.float32)
 
 
 def _open_stored(name: str | Path) -> tuple[nn.Module, TensorFiles | None]:

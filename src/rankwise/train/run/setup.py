@@ -18,7 +18,7 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.generation import also_stop_at
-from rankwise.hf.loading import ModelIdentity, open_processor
+from rankwise.hf.loading import ModelIdentity, open_processor, register_unpickled
 from rankwise.hf.models import HF_LAYERS
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
@@ -55,6 +55,11 @@ class Setup:
     data: RunData
     fitted: Choice
     """The flags that were chosen so that the run fits in memory."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a spawned rank."""
+        vars(self).update(state)
+        register_unpickled(self.model)
 
     @property
     def steps(self) -> int:
