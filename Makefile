@@ -24,7 +24,7 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 frameworks-check: $(VENV)/.peers
 	$(BIN)/pytest -q -m frameworks tests/frameworks
