@@ -40,6 +40,18 @@ def test_masks_changing_lengths_and_an_empty_microbatch(ranks, family):
     ranks.run(2, padded_and_changing, family)
 
 
+def masks_built_by_the_first_block():
+    (short,) = batches(1, size=2, length=12)
+    short["attention_mask"] = torch.ones_like(short["labels"])
+    short["attention_mask"][:, -2:] = 0
+    plan = rw.Plan(loss=lambda output, batch: output.loss)
+    assert_trains_alike(tiny_model(), [short], plan=plan, schedule="1f1b")
+
+
+def test_a_cached_mask_is_not_a_blocks_state(ranks):
+    ranks.run(2, masks_built_by_the_first_block)
+
+
 def longer_than_the_rotary_table():
     rope = dict(rope_type="dynamic", factor=4.0, rope_theta=100.0)
     model, (batch,) = tiny_model(max_position_embeddings=8, rope_parameters=rope), batches(1, size=4, length=20)

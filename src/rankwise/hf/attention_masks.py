@@ -14,6 +14,7 @@ from torch import Tensor
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.ops.attention import Mask, causal_mask, document_starts
+from rankwise.ops.attention.mask import mark_cached
 
 _BLANK = "_rankwise_blank"
 _KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packed_sequence_mask", "position_ids"}
@@ -63,7 +64,7 @@ class LazyMask(Tensor):
             seen = self.ranges.dense(slice(None), range(self.shape[3])).expand(self.shape)
             if self.dtype != torch.bool:
                 seen = torch.where(seen, seen.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
-            self.built = seen.contiguous()
+            self.built = mark_cached(seen.contiguous())
         return self.built
 
     @classmethod

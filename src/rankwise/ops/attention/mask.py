@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from rankwise import _compat
 from rankwise.ops.attention.job import QUERY_BLOCK
+
+_CACHED = "_rankwise_cached_mask"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +45,18 @@ class Mask:
     def table(self) -> Tensor:
         """The ranges as the CPU kernels read them: [rows, 2, whole blocks of queries]."""
         ranges = torch.stack(torch.broadcast_tensors(self.start, self.stop), 1).clamp(0, 2**31 - 1).int()
-        return torch.nn.functional.pad(ranges, (0, -ranges.shape[2] % QUERY_BLOCK)).contiguous()
+        return mark_cached(torch.nn.functional.pad(ranges, (0, -ranges.shape[2] % QUERY_BLOCK)).contiguous())
+
+
+def mark_cached(tensor: Tensor) -> Tensor:
+    """Declare a form of a mask that any layer can build again. A pipeline does not take it for a layer's state."""
+    if _compat.has_storage(tensor):  # not under torch.func
+        vars(tensor.untyped_storage())[_CACHED] = True
+    return tensor
+
+
+def is_cached_mask(storage: UntypedStorage) -> bool:
+    return hasattr(storage, _CACHED)
 
 
 def document_starts(positions: Tensor, visible: Tensor | None = None) -> Tensor:

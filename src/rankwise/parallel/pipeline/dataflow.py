@@ -15,6 +15,7 @@ from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
 from rankwise.module_state import preserved
+from rankwise.ops.attention.mask import is_cached_mask
 from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.replay import RecordedOutputs, Slot, StageForward, Units
@@ -130,7 +131,8 @@ class _TracedStageForward(StageForward):
     def _refuse_escapes(self, owners: WeakIdKeyDictionary) -> None:
         def escaped_from() -> list[str]:
             private = set(map(id, storages(_private_buffers(self.units))))
-            return [unit for storage, unit in owners.items() if unit is not None and id(storage) not in private]
+            kept = [(storage, unit) for storage, unit in owners.items() if not is_cached_mask(storage)]
+            return [unit for storage, unit in kept if unit is not None and id(storage) not in private]
 
         if escaped_from():
             gc.collect()
