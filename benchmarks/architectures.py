@@ -22,11 +22,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
 import rankwise as rw
+from benchmarks import near_ties
 from benchmarks.tiny_configs import ARCHITECTURES, VOCABULARY, tiny_model
 from rankwise.distributed import launch
 from rankwise.generate import Request, generate_ids, load_slice
@@ -66,6 +68,12 @@ def _flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors.values()]).double()
 
 
+def _choices_of_all_ranks(choices):
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, choices)
+    return [choice for each in gathered for choice in each]
+
+
 class Training:
     """One step of SGD on a padded batch."""
 
@@ -79,13 +87,16 @@ class Training:
         mesh, sgd = rw.init(rw.Layout(**{axis: -1})), partial(torch.optim.SGD, lr=1)
         trainer = parallelize(self.model, mesh, sgd, microbatches=2, precision=self.precision)
         share = {key: value.tensor_split(trainer.data_size)[trainer.data_rank] for key, value in BATCH.items()}
-        loss = trainer.step(for_next_tokens(self.model, share)).loss
+        loss = self._step(trainer, for_next_tokens(self.model, share))
         weights = trainer.full_state_dict()
         trainer.audit()
         if weights and (fault := self.fault(loss, {name: old - weights[name] for name, old in self.before.items()})):
             return "WRONG", fault
         held, whole = (sum(map(torch.numel, each)) for each in (self.model.parameters(), self.before.values()))
         return "matches", f"rank 0 holds {held / whole:.0%}"
+
+    def _step(self, trainer, share):
+        return trainer.step(share).loss
 
     def fault(self, loss, updates):
         if not abs(loss - self.loss) <= 1e-5 * self.loss:
@@ -103,9 +114,23 @@ class TrainingInBf16(Training):
 
     def __init__(self, model, folder):
         super().__init__(model, folder)
+        self.folder, self.choices = folder, []
         self.rounded_loss, self.rounded = _stepped(_loaded(folder, torch.bfloat16).train())
 
+    def _step(self, trainer, share):
+        with near_ties.recording(self.choices):
+            loss = super()._step(trainer, share)
+        self.choices = _choices_of_all_ranks(self.choices)
+        return loss
+
     def fault(self, loss, updates):
+        if self._fault(loss, updates) and self.choices:
+            with near_ties.following(self.choices):
+                self.loss, self.gradients = _stepped(_loaded(self.folder).train())
+                self.rounded_loss, self.rounded = _stepped(_loaded(self.folder, torch.bfloat16).train())
+        return self._fault(loss, updates)
+
+    def _fault(self, loss, updates):
         if not abs(loss - self.loss) <= 2e-3 * self.loss + 3 * abs(self.rounded_loss - self.loss):
             return f"the loss is {loss}, not {self.loss}"
         got, rounded, whole = _flat(updates), _flat(self.rounded), _flat(self.gradients)
@@ -142,10 +167,13 @@ class Decoding:
         model, weights = self.opened
         split = load_slice(model, weights, torch.device("cpu"), self.dtype)
         logits = self._watch(model)
-        generate_ids(model, split, PROMPT, Request("", NEW_TOKENS))
+        self._decode(model, split)
         if self.is_near(got := torch.stack(logits)):
             return "matches", ""
         return "WRONG", f"the logits are off by {(got - self.logits).abs().max():.2g}"
+
+    def _decode(self, model, split):
+        generate_ids(model, split, PROMPT, Request("", NEW_TOKENS))
 
     def is_near(self, logits):
         return torch.allclose(logits, self.logits, atol=1e-4, rtol=1e-4)
@@ -156,7 +184,12 @@ class DecodingInBf16(Decoding):
 
     def __init__(self, model, folder):
         super().__init__(model, folder)
+        self.folder, self.choices = folder, []
         self.rounded = self._generated(_loaded(folder, self.dtype))
+
+    def _decode(self, model, split):
+        with near_ties.recording(self.choices):
+            super()._decode(model, split)
 
     def _watch(self, model):
         # Rounding may choose another token, after which the logits would not be comparable.
@@ -164,6 +197,13 @@ class DecodingInBf16(Decoding):
         return super()._watch(model)
 
     def is_near(self, logits):
+        if not self._is_near(logits) and self.choices:
+            with near_ties.following(self.choices):
+                self.logits = self._generated(_loaded(self.folder))
+                self.rounded = self._generated(_loaded(self.folder, self.dtype))
+        return self._is_near(logits)
+
+    def _is_near(self, logits):
         return (logits - self.logits).norm() <= 3 * (self.rounded - self.logits).norm() + 0.02 * self.logits.norm()
 
 

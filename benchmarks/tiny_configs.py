@@ -105,4 +105,10 @@ def tiny_model(architecture, **changes):
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter), alpha=0.05)
+        # Gemma 4 leaves the scaling of scores to its norms. Near 1, they saturate the softmax, and then merely
+        # rounding the weights to bf16 moves the gradient by a fifth.
+        for layer in model.modules():
+            weight = getattr(getattr(layer, "k_norm", None), "weight", None)
+            if weight is not None and getattr(layer, "scaling", None) == 1:
+                weight.mul_(weight.shape[-1] ** -0.5)
     return model.train()
