@@ -1,6 +1,6 @@
 """`make bench`: every benchmark in docs/benchmarks.md, one after another. Run it on an otherwise idle machine.
 
-    python -m benchmarks                  # everything, in about half an hour on 2 cores
+    python -m benchmarks                  # everything, which takes hours on 2 cores
     python -m benchmarks backend zero     # some parts; the same as: make bench ONLY="backend zero"
 
 The hosts benchmark needs root and the architecture sweep is not about speed, so neither is run from here.
@@ -40,6 +40,8 @@ PARTS = {
         "scaling",
     ],
     "chat": ["chat"],
+    "scripts": ["scripts sft dpo"],
+    "muon": ["muon"],
     "host-cost": ["host_cost"],
     "chart": ["chart"],
 }
