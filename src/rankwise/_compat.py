@@ -19,6 +19,7 @@ _C: Any = torch._C  # its stubs are incomplete
 
 # Pytrees
 
+is_namedtuple_instance = _pytree.is_namedtuple_instance
 keystr = _pytree.keystr
 tree_leaves = _pytree.tree_leaves
 tree_leaves_with_path = _pytree.tree_leaves_with_path

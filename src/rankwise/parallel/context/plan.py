@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from rankwise._compat import is_namedtuple_instance
+
 Place = tuple[Any, ...]
 """The keys that lead to a tensor among a module's arguments or results, and then its number of dimensions."""
 
@@ -66,7 +68,7 @@ def map_tensors(function: Callable[[Place, Tensor], Tensor], value: Any, keys: P
     mapped = [map_tensors(function, each, (*keys, number)) for number, each in enumerate(value)]
     if all(new is old for new, old in zip(mapped, value, strict=True)):
         return value
-    return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+    return type(value)(*mapped) if is_namedtuple_instance(value) else type(value)(mapped)
 
 
 def map_arguments(
