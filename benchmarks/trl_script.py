@@ -25,6 +25,7 @@ settings = dict(
     num_train_epochs=1,
     per_device_train_batch_size=8 // int(os.environ.get("WORLD_SIZE", 1)),
     ddp_find_unused_parameters=False,
+    logging_steps=1,  # without a log entry, the final loss is rank 0's alone
     save_strategy="no",
     report_to=[],
     disable_tqdm=True,
