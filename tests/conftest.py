@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -6,6 +7,10 @@ import pytest
 
 def pytest_configure():
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks torch and transformers again
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Processes that stay alive for the whole test run and play the ranks of any world size."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -17,6 +18,7 @@ import rankwise  # noqa: F401  (registers the backend)
 
 
 def _play(connection):
+    gc.freeze()  # a collection would otherwise walk, and so copy, all that the fork server imported
     torch.set_num_threads(1)
     while job := connection.recv():
         function, args, rank, world, backend, store, timeout = job
