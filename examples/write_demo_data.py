@@ -1,4 +1,4 @@
-"""Writes a few dozen chats about rankwise, which no pretrained model has heard of, for `make demo`."""
+"""Writes 20 chats about rankwise, which no pretrained model has heard of, for the README and `make demo`."""
 
 import json
 import sys
