@@ -117,7 +117,7 @@ class Routes:
             return
         if abort:
             self.cpu_transport.abort()
-        self.headers.close()
+        self.headers.compare_all()
         self.sequencer.close()
         if self._cuda:  # complete what has been started, while the host's transport is still open
             self._cuda.p2p.flush()

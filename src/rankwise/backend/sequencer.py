@@ -41,6 +41,8 @@ class Sequencer:
         self._wake: SimpleQueue[bool] = SimpleQueue()
         self._asleep = True
         self._thread: threading.Thread | None = None
+        self._is_closed = False
+        self._lifecycle = threading.RLock()  # any thread may abort the group while another is making a call
         self._has_future: _QueuedWork | None = None
         self._in_callbacks: int | None = None
 
@@ -51,20 +53,19 @@ class Sequencer:
             job(call, output, input)
 
     def submit(self, job: Job, call: Call, output: Parts, input: Parts, result: list[Tensor]) -> Work:
-        work = _QueuedWork(self, job, (call, output, input), result)
         if self._in_callbacks == threading.get_ident():
-            self._run_queued(work)
+            self._run_queued(work := _QueuedWork(self, job, (call, output, input), result))
             return work
         if earlier := self._has_future:
             earlier.block(None)
             self._has_future = None
-        self.queue.append(work)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="rankwise-collectives", daemon=True)
-            self._thread.start()
-        if self._asleep:
-            self._asleep = False
-            self._wake.put(True)
+        return self.enqueue(job, call, output, input, result)
+
+    def enqueue(self, job: Job, call: Call, output: Parts, input: Parts, result: list[Tensor]) -> Work:
+        """As `submit`, for a job whose order with callbacks does not matter. It never waits for an open group."""
+        self.queue.append(work := _QueuedWork(self, job, (call, output, input), result))
+        if self._asleep and not self._wake_thread():
+            self._drain()
         return work
 
     def prepare_future(self, work: "_QueuedWork") -> None:
@@ -86,11 +87,24 @@ class Sequencer:
 
     def close(self) -> None:
         """Finish the queue. After the transport has failed or been aborted, that takes no time."""
-        thread, self._thread = self._thread, None
-        if thread:
+        with self._lifecycle:
+            self._is_closed = True
             self._wake.put(False)
-            if thread is not threading.current_thread():
-                thread.join()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _wake_thread(self) -> bool:
+        """False after `close`, when no thread may start: it could take the first one's signal to stop."""
+        with self._lifecycle:
+            if self._is_closed:
+                return False
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="rankwise-collectives", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._asleep = False
+            self._wake.put(True)
+            return True
 
     def _serve(self) -> None:
         while self._wake.get():
@@ -103,7 +117,7 @@ class Sequencer:
         """The caller ran its call itself, and may well do so again. Being woken for that would cost it 20 µs."""
         for _ in range(_POLLS):
             time.sleep(_POLL_SECONDS)
-            if self._drain() or self._thread is None:
+            if self._drain() or self._is_closed:
                 return
 
     def _drain(self) -> bool:

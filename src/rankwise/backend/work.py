@@ -132,19 +132,26 @@ class ThreadPool:
         self._name = name
         self._threads: list[tuple[threading.Thread, _Inbox]] = []
         self._idle: list[_Inbox] = []
+        self._is_closed = False
+        self._lifecycle = threading.RLock()
 
     def run(self, job: Callable[[], None]) -> None:
-        try:
-            inbox = self._idle.pop()
-        except IndexError:
-            inbox = SimpleQueue()
-            thread = threading.Thread(target=self._serve, args=(inbox,), name=self._name, daemon=True)
-            thread.start()
-            self._threads.append((thread, inbox))
-        inbox.put(job)
+        """Also after `close`, since another thread may abort the group in the middle of a call."""
+        with self._lifecycle:
+            if self._idle and not self._is_closed:
+                inbox = self._idle.pop()
+            else:
+                inbox = SimpleQueue()
+                thread = threading.Thread(target=self._serve, args=(inbox,), name=self._name, daemon=True)
+                thread.start()
+                self._threads.append((thread, inbox))
+            inbox.put(job)
+            if self._is_closed:
+                inbox.put(None)
 
     def close(self) -> None:
-        threads, self._threads = self._threads, []
+        with self._lifecycle:
+            threads, self._threads, self._is_closed = self._threads, [], True
         deadline = time.monotonic() + _JOIN_SECONDS
         for _, inbox in threads:
             inbox.put(None)

@@ -4,7 +4,6 @@ A rank joins a round whenever it has calls that are not yet compared. The round 
 logged, so all ranks agree on where the next begins, whatever their timing.
 """
 
-import threading
 from collections import deque
 from itertools import accumulate, islice
 
@@ -25,7 +24,6 @@ class HeaderLog:
         self._host, self._sequencer, self._size, self._checksum = host, sequencer, size, Checksum(rank, size)
         self._logged = self._compared = 0
         self._background = Work([])
-        self._submitting, self._is_closed = threading.RLock(), False
 
     def append(self, call: Call, output: Parts, input: Parts) -> None:
         self.entries.append((call, sizes_of(output), sizes_of(input)))
@@ -34,9 +32,8 @@ class HeaderLog:
     def compare_some(self) -> None:
         """Queue one round, for a timer. A mismatch fails the group."""
         end = self._logged
-        with self._submitting:
-            if self.entries and self._background.done and not self._is_closed:
-                self._background = self._sequencer.submit(lambda *_: self._round(end), _SUM, [], [], [])
+        if self.entries and self._background.done:
+            self._background = self._sequencer.enqueue(lambda *_: self._round(end), _SUM, [], [], [])
 
     def compare_all(self) -> Work:
         """Queue the comparison of every call so far. It must come before the group's next collective on the host."""
@@ -46,13 +43,7 @@ class HeaderLog:
             while self._compared < end:
                 self._round(end)
 
-        with self._submitting:
-            return self._sequencer.submit(compare, _SUM, [], [], []) if self.entries else Work([])
-
-    def close(self) -> None:
-        """Queue the last comparison. A timer must not restart the sequencer while that is closing."""
-        self._is_closed = True
-        self.compare_all()
+        return self._sequencer.submit(compare, _SUM, [], [], []) if self.entries else Work([])
 
     def _round(self, end: int) -> None:
         if (count := end - self._compared) <= 0:
