@@ -9,17 +9,15 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import all_contenders
+from benchmarks.contenders import find_contender
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, resources, world
-
-SAME_MATMUL = "/mkl"
 
 
 def _serve(name, workload, rank, size, store, tune_malloc, connection):
-    contender = all_contenders()[name.removesuffix(SAME_MATMUL)]
+    contender = find_contender(name)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
     torch.set_num_threads(contender.threads)
-    torch.backends.mkldnn.enabled = not name.endswith(SAME_MATMUL)
+    torch.backends.mkldnn.enabled = contender.own_matmul
     if tune_malloc:
         resources.keep_freed_memory()
     for module in contender.imports:
@@ -43,7 +41,7 @@ def _serve(name, workload, rank, size, store, tune_malloc, connection):
 class Team:
     def __init__(self, name, workload, folder, tune_malloc):
         context = multiprocessing.get_context("fork" if workload.device == "cpu" else "spawn")
-        size = all_contenders()[name.removesuffix(SAME_MATMUL)].ranks or workload.ranks
+        size = find_contender(name).ranks or workload.ranks
         store = os.path.join(folder, name.replace("/", "-"))
         self.name, self.loss, self._connections, self._processes = name, None, [], []
         for rank in range(size):

@@ -5,6 +5,7 @@
 
 Each contender has its own ranks, with one thread each, and they take steps in turn on the same batches. Ratios are to
 the first contender. `NAME/mkl` runs one of ours with torch's default CPU matmul, which the peers use.
+`NAME/rankwise` runs a peer on our backend instead of Gloo, with nothing else changed.
 """
 
 import argparse
@@ -25,8 +26,8 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.contenders import all_contenders
-from benchmarks.teams import SAME_MATMUL, Team
+from benchmarks.contenders import all_contenders, find_contender
+from benchmarks.teams import Team
 from benchmarks.workloads import LLAMAS, MIXTURES, Workload
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.ops.gemm import load_gemm
@@ -94,15 +95,18 @@ def parse_arguments():
     parser.add_argument("--default-malloc", dest="tune_malloc", action="store_false", help="as under torchrun")
     parser.add_argument("--json", type=Path, help="also write every sample here")
     options = parser.parse_args()
-    if unknown := [name for name in options.contenders if name.removesuffix(SAME_MATMUL) not in known]:
-        parser.error(f"unknown contender {unknown[0]}; choose from {', '.join(known)}")
+    for name in options.contenders:
+        try:
+            find_contender(name)
+        except KeyError:
+            parser.error(f"unknown contender {name}; choose from {', '.join(known)}")
     return options
 
 
 def preload(names, workloads):
     """Import once what every rank would, and keep the collector from copying those pages in each."""
     for name in names:
-        for module in all_contenders()[name.removesuffix(SAME_MATMUL)].imports:
+        for module in find_contender(name).imports:
             import_module(module)
     for workload in workloads:
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(workload.config())]

@@ -1,14 +1,18 @@
-"""Ways to take a training step. Each module here has a `CONTENDERS` table, and `train.py` can time any mix."""
+"""Ways to take a training step. Each module here has a `CONTENDERS` table, and `training.py` can time any mix."""
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 
 import torch.distributed as dist
 
 import rankwise as rw
 from benchmarks.workloads import ADAMW, share
+
+
+# What NAME/SUFFIX changes: ours on torch's matmul, or a peer on our backend.
+SUFFIXES = {"mkl": {"own_matmul": False}, "rankwise": {"ours": True}}
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Contender:
     ours: bool = False  # on the rankwise backend; peers get Gloo, or NCCL where each rank has a GPU
     ranks: int | None = None  # where it is not the workload's
     threads: int = 1
+    own_matmul: bool = True  # whether ours may use rankwise's
     imports: tuple[str, ...] = ()  # loaded before memory is first measured
 
 
@@ -49,3 +54,9 @@ def parallelized(axes, ranks=None, **options):
 def all_contenders():
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     return {name: contender for module in modules for name, contender in module.CONTENDERS.items()}
+
+
+def find_contender(name):
+    """Raises KeyError for an unknown name or suffix."""
+    base, _, suffix = name.partition("/")
+    return replace(all_contenders()[base], **(SUFFIXES[suffix] if suffix else {}))

@@ -17,9 +17,9 @@ def one_process(workload):
     return plain_loop(model, ADAMW(model.parameters()))
 
 
-def ddp(workload):
+def ddp(workload, **options):
     model = torch.nn.parallel.DistributedDataParallel(
-        workload.new_model(), gradient_as_bucket_view=True, broadcast_buffers=False
+        workload.new_model(), gradient_as_bucket_view=True, broadcast_buffers=False, **options
     )
     return plain_loop(model, ADAMW(model.parameters()))
 
