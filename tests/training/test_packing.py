@@ -118,14 +118,15 @@ def test_the_reference_of_verify_does_not_run_our_attention(ranks):
     ranks.run(1, verify_with_a_wrong_kernel)
 
 
-def step_with_no_causality():
-    trainer = rw.parallelize(tiny_architecture("cpmant"), rw.init(rw.Layout(dp=1), device="cpu"), torch.optim.SGD)
+def step_refused(name):
+    trainer = rw.parallelize(tiny_architecture(name), rw.init(rw.Layout(dp=1), device="cpu"), torch.optim.SGD)
     with pytest.raises(rw.UnsupportedError, match="cannot take packed rows"):
         trainer.step(packed(False))
 
 
-def test_a_model_that_reads_its_padding_is_refused(ranks):
-    ranks.run(1, step_with_no_causality)
+@pytest.mark.parametrize("name", ["cpmant", "reformer"])
+def test_a_model_that_reads_its_padding_or_needs_one_length_is_refused(ranks, name):
+    ranks.run(1, step_refused, name)
 
 
 def balance():

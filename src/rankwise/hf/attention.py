@@ -27,7 +27,7 @@ AROUND = "_rankwise_around_attention"
 _REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _VERDICTS, _OWN_DROPOUT = "_rankwise_attention_verdicts", "_rankwise_own_dropout"
 # Keywords that pass through a model to its attention function, where sdpa and eager attention do not read them.
-_UNUSED = frozenset(
+UNUSED_OPTIONS = frozenset(
     """position_ids cache_position labels shift_labels num_items_in_batch seq_idx cu_seq_lens_q cu_seq_lens_k
     max_length_q max_length_k""".split()  # noqa: SIM905
 )
@@ -212,6 +212,8 @@ def _attend_plain(
         return function(module, query, key, value, own_mask, *args, **kwargs)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     ranges = mask.ranges if is_lazy else _triangle(query) if own == "sdpa" and is_causal else None
+    if is_lazy and mask.rows and (tree := mask.rows.tree):
+        key, value = (each.transpose(1, 2).index_select(1, tree.nodes).transpose(1, 2) for each in (key, value))
     scale, softcap, sinks = (kwargs.get(name) for name in ("scaling", "softcap", "s_aux"))
     out = attention(query, key, value, ranges, scale=scale, softcap=softcap, sinks=sinks, dropout=dropout)
     return out.contiguous(), None
@@ -231,17 +233,16 @@ def _is_equal(
     kwargs: dict[str, Any],
 ) -> bool:
     """Whether the model's own function, given these options, is the attention that we compute."""
-    tensors = {name for name, each in kwargs.items() if isinstance(each, Tensor)} - _UNUSED
+    tensors = {name for name, each in kwargs.items() if isinstance(each, Tensor)} - UNUSED_OPTIONS
     wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
     if own == "eager":  # a user's hook may read the weights that it returns
-        origins = (getattr(getattr(hook, "func", hook), "__module__", None) for hook in _compat.module_hooks(module))
-        wants_weights = wants_weights or not all(map(patch.is_stock_package, origins))
+        wants_weights = wants_weights or not all(map(patch.is_stock_hook, _compat.module_hooks(module)))
     if tensors - {"s_aux"} or wants_weights or query.is_meta:
         return False
     if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]):
         return False
     scalars = {name: each for name, each in kwargs.items() if isinstance(each, float | int | str)}
-    case = (function, *tensors, *(each for each in scalars.items() if each[0] not in _UNUSED))
+    case = (function, *tensors, *(each for each in scalars.items() if each[0] not in UNUSED_OPTIONS))
     verdicts = vars(module).setdefault(_VERDICTS, {})
     if case not in verdicts:
         verdicts[case] = _agrees_on_sample(function, own, module, (query, key, value), kwargs)

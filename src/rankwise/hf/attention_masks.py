@@ -21,6 +21,18 @@ _KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packe
 
 
 @dataclass(frozen=True)
+class PrefixTree:
+    """Documents laid end to end, and the row that holds each of their distinct prefixes once, as a node."""
+
+    nodes: Tensor
+    """For each token of the documents."""
+    firsts: Tensor
+    """For each node, the first such token."""
+    positions: Tensor
+    """For each token of the documents."""
+
+
+@dataclass(frozen=True)
 class Rows:
     """What transformers cannot be told about the rows of one forward pass."""
 
@@ -28,6 +40,8 @@ class Rows:
     """[rows or 1, length]. A position of 0 starts a document."""
     visible: Tensor | None = None
     """[rows, length], and False for padding."""
+    tree: PrefixTree | None = None
+    """Set where the one row holds a tree's nodes. A mask's ranges are then over the documents' tokens."""
 
 
 _ROWS: ContextVar[Rows | None] = ContextVar("rows", default=None)
@@ -61,7 +75,9 @@ class LazyMask(Tensor):
 
     def dense(self) -> Tensor:
         if self.built is None:
-            seen = self.ranges.dense(slice(None), range(self.shape[3])).expand(self.shape)
+            tree = self.rows.tree if self.rows else None
+            seen = self.ranges.dense(slice(None), range(len(tree.nodes) if tree else self.shape[3]))
+            seen = (seen.new_zeros(self.shape).index_add_(3, tree.nodes, seen) if tree else seen).expand(self.shape)
             if self.dtype != torch.bool:
                 seen = torch.where(seen, seen.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
             self.built = mark_cached(seen.contiguous())
@@ -114,6 +130,9 @@ def make_mask(own: str, /, **request: Any) -> Any:
 
 
 def _ranges(terms: dict[str, Any], rows: Rows | None, visible: Tensor | None, index: Tensor) -> Mask:
+    if rows is not None and (tree := rows.tree):
+        whole = _ranges(terms, Rows(tree.positions[None]), None, torch.arange(len(tree.nodes)))
+        return Mask(whole.start[:, tree.firsts], whole.stop[:, tree.firsts])
     starts, positions = None, terms.get("position_ids")
     if rows is not None:
         positions, visible = rows.positions, visible if rows.visible is None else rows.visible

@@ -71,6 +71,22 @@ def longest_packed_row(model: Any) -> int | None:
     return int(config.floor_scale) - 1 if getattr(config, "attn_temperature_tuning", False) else None
 
 
+def widest_row(model: Any) -> int | None:
+    """How many tokens of several documents one row may hold."""
+    return min(filter(None, (context_length(model), longest_packed_row(model))), default=None)
+
+
+def rope_parameters(model: Any) -> list[dict[str, Any]]:
+    """One table, or one for each type of layer."""
+    given = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return [each for each in (given, *given.values()) if isinstance(each, dict) and "rope_type" in each]
+
+
+def takes_fixed_lengths(model: Any) -> bool:
+    """Reformer trains only on rows whose length its chunks divide."""
+    return model.config.model_type == "reformer"
+
+
 def offsets_positions(model: nn.Module) -> bool:
     """Whether its first token's position is not 0. RoBERTa and its kin count on from the padding token's id."""
     names = ("create_position_ids_from_input_ids", "position_embeddings")

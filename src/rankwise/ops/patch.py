@@ -30,6 +30,8 @@ class Level(IntEnum):
     """Computes what the class's forward does, faster."""
     ATTENTION = auto()
     """Has transformers call our attention operator."""
+    PACKING = auto()
+    """Follows a row's documents: their shared prefixes, and their own lengths."""
     EP_DISPATCH = auto()
     """Sends tokens to the ranks that hold their experts."""
     TP_PARAMETERS = auto()
@@ -146,6 +148,10 @@ def is_stock(module: nn.Module) -> bool:
 
 def is_stock_package(name: str | None) -> bool:
     return (name or "").partition(".")[0] in _STOCK_PACKAGES
+
+
+def is_stock_hook(hook: Callable[..., Any]) -> bool:
+    return is_stock_package(getattr(getattr(hook, "func", hook), "__module__", None))
 
 
 def forward_below(module: nn.Module, level: Level) -> Forward:

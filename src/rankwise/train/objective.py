@@ -16,6 +16,7 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf import balancing
 from rankwise.hf.attention_masks import describing
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
+from rankwise.hf.prefix_sharing import Needs, computing_only
 from rankwise.module_state import evaluating
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.parallel.pipeline import Pipeline
@@ -60,7 +61,8 @@ class Objective:
         self.packing: Packing | None = None
         self._prover = self  # documents are proved to stay apart on the model's own loss
         if is_causal_language_model(model) and plan.loss is None:
-            self.packing = Packing(model, mesh.device, self._dtype is not None)
+            has_whole_rows = mesh.roles.pipeline.size == mesh.roles.context.size == 1
+            self.packing = Packing(model, mesh.device, self._dtype is not None, has_whole_rows)
         elif is_causal_language_model(model):
             self._prover = Objective(model, replace(plan, loss=None, count=None), token_loss, mesh, settings)
             self.packing = self._prover.packing
@@ -205,6 +207,10 @@ class Objective:
         state.loads[row] = []
         with ExitStack() as stack:
             stack.enter_context(describing(microbatch.get("layout")))
+            # Only packed rows, which are always proved first. So a resumed run repeats the same arithmetic.
+            may_share = self.packing and self.packing.shares_prefixes and microbatch.get("layout")
+            if may_share and not (plan.loss or plan.auxiliary_loss or state.metrics):
+                stack.enter_context(computing_only(Needs.of(batch)))
             for module in self._balancing:
                 stack.enter_context(balancing.listening(module, partial(self._balance, state, row, tracer)))
             with self._token_loss.deferring_head() if plan.loss is None else nullcontext():

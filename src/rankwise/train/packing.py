@@ -8,30 +8,42 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.errors import UnsupportedError
+from rankwise.hf import prefix_sharing
 from rankwise.hf.attention import keeps_documents_apart
 from rankwise.hf.attention_masks import Rows
 from rankwise.hf.balancing import balancing_coefficients
-from rankwise.hf.models import carries_state, for_next_tokens, longest_packed_row, pad_token, vocabulary_size
+from rankwise.hf.long_rope import scale_by_document
+from rankwise.hf.models import (
+    carries_state,
+    for_next_tokens,
+    longest_packed_row,
+    pad_token,
+    takes_fixed_lengths,
+    vocabulary_size,
+)
+from rankwise.hf.prefix_sharing import SAME_SHAPE_TOLERANCES
 from rankwise.ops.attention import document_starts
 from rankwise.ops.cross_entropy import IGNORED
 
 Batch = dict[str, Any]
 
 _PROBE_TOKENS = 4  # a document's first tokens are those that a leak changes most
-# Relative, in fp32 and in 16 bits. The packed passes have one shape, so they round alike.
-_PACKED_TOLERANCES, _PADDED_TOLERANCES = (2e-6, 2e-4), (2e-5, 5e-2)
+_PADDED_TOLERANCES = (2e-5, 5e-2)  # relative, in fp32 and in 16 bits
 _PACKING_KEYS = ("cu_seq", "max_length_", "max_seqlen", "seq_idx")  # prefixes of a flattening collator's keys
 
 
 class Packing:
     """A row stays packed where the model is proved to keep documents apart. Otherwise each gets a padded row."""
 
-    def __init__(self, model: nn.Module, device: torch.device, is_half: bool) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, is_half: bool, may_share: bool) -> None:
         self._model, self._device = model, device
         self._is_half = is_half or any(each.is_floating_point() and each.itemsize < 4 for each in model.parameters())
         self._longest = longest_packed_row(model) or math.inf
         self._verdicts: dict[bool, bool] = {}
         """By whether our attention runs, which compiling the model changes."""
+        self._may_share = may_share and device.type == "cpu" and prefix_sharing.install(model)
+        self.shares_prefixes = False
+        scale_by_document(model)
 
     def needs_proof(self, batch: Batch) -> bool:
         return _first_tokens(batch) is not None and not self.is_proved
@@ -54,6 +66,11 @@ class Packing:
 
     def prove(self, global_loss: Callable[[Batch], float]) -> None:
         """Collective. A document must have one loss at the start of a row and after another, or else when padded."""
+        if takes_fixed_lengths(self._model):
+            raise UnsupportedError(
+                f"{type(self._model).__name__} cannot take packed rows: it trains only on multiples of its chunk "
+                "length. Give it one document a row, with no position of 0 after the first."
+            )
         is_ours = keeps_documents_apart(self._model)
         is_half = self._is_half or torch.is_autocast_enabled(self._device.type)
         is_half |= self._device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -66,12 +83,16 @@ class Packing:
             losses = [global_loss(for_next_tokens(self._model, batch)) for batch in (first, second)]
             return not abs(losses[0] - losses[1]) > tolerance * abs(losses[0])
 
-        self._verdicts[is_ours] = True  # for the proof's own passes
+        self._verdicts[is_ours], self.shares_prefixes = True, False  # for the proof's own passes
         try:
             swapped = {key: value.roll(-_PROBE_TOKENS, 1) for key, value in row.items()}
             if not (is_ours or balancing_coefficients(self._model)):  # attention with no mask is blind to the order
                 swapped["input_ids"] = swapped["input_ids"].where(swapped["labels"] != IGNORED, ids[0, 0])
-            stays_packed = not carries_state(self._model) and agree(row, swapped, _PACKED_TOLERANCES[is_half])
+            # That proof moves a document behind another too, and so implies the next.
+            shares = is_ours and self._may_share and prefix_sharing.prove(self._model, global_loss, is_half)
+            stays_packed = shares or (
+                not carries_state(self._model) and agree(row, swapped, SAME_SHAPE_TOLERANCES[is_half])
+            )
             if not (stays_packed or balancing_coefficients(self._model)):  # some balancing losses count padding
                 alone = {key: value[:, :_PROBE_TOKENS] for key, value in row.items()}
                 padded = row | {"position_ids": index, "attention_mask": (index < _PROBE_TOKENS).long()}
@@ -82,7 +103,7 @@ class Packing:
                     )
         finally:
             del self._verdicts[is_ours]
-        self._verdicts[is_ours] = stays_packed
+        self._verdicts[is_ours], self.shares_prefixes = stays_packed, shares
 
     def prepare(self, batch: Batch) -> tuple[Batch, Rows | None]:
         """The microbatch as the model takes it, and what our attention must be told."""
