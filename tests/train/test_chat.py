@@ -84,6 +84,14 @@ def test_a_chat_that_cannot_be_rendered_is_named(style, message):
         found(chat_tokenizer(style), Chat(turns("a") + turns("b", "c"), {}))
 
 
+@pytest.mark.parametrize(("style", "calls"), [("chatml", 1), ("llama3", 2)])  # Llama's shows only a turn's first
+def test_a_tool_call_that_the_template_leaves_out_is_named(style, calls):
+    asked, answered = call({"a": 1})
+    messages = [*turns("Sum?"), asked | {"tool_calls": asked["tool_calls"] * calls}, answered, *turns("", "3")[1:]]
+    with pytest.raises(InputError, match=r"here: .* leaves out the call of the tool 'add'"):
+        found(chat_tokenizer(style), Chat(messages, {}))
+
+
 def test_a_template_may_take_content_only_as_parts():
     tokenizer = chat_tokenizer()
     wanted = found(tokenizer, Chat(CHATS[1], {}))

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from datetime import date
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 from rankwise.data.rows import Chat, Message, encodable
@@ -33,6 +34,7 @@ class ChatTemplate:
     def render(self, chat: Chat) -> tuple[str, str]:
         """The rendering, and what must follow it to end the last turn, if only the next role's marker does."""
         text, last = self._render(chat), len(chat.messages) - 1
+        self._require_calls_shown(chat)
         if chat.messages[last]["role"] != "assistant":
             return text, ""
         if (
@@ -59,6 +61,23 @@ class ChatTemplate:
                 is_open = added and turn == len(chat.messages) - 1
                 stop = len(text + added) if is_open else end + len(self._ending(chat, text, turn, end))
                 yield self._start(chat, text, turn), stop
+
+    def _require_calls_shown(self, chat: Chat) -> None:
+        """Otherwise the model would learn to answer with nothing where it should call a tool."""
+        numbers = count()
+
+        def numbered(value: Any) -> Any:
+            mark = f"{_SENTINEL}{next(numbers)}~"
+            return value | {mark: mark} if isinstance(value, dict) else mark
+
+        calls = [call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())]
+        if calls:
+            text = self._render(chat._replace(messages=[_with_arguments(each, numbered) for each in chat.messages]))
+            for name in (name for number, name in enumerate(calls) if f"{_SENTINEL}{number}~" not in text):
+                raise InputError(
+                    f"the chat template leaves out the call of the tool {name!r}, so it cannot be trained. "
+                    "Give a template that shows such calls with --chat-template, or remove the row."
+                )
 
     def _render(self, chat: Chat, prompt: bool = False) -> str:
         return self._apply(_in_parts(chat) if self._takes_parts else chat, prompt)
