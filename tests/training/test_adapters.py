@@ -44,6 +44,7 @@ def train_meta_adapter(folder, layout, config, settings):
     ("layout", "config", "settings"),
     [
         (dict(tp=2, pp=2), {}, dict(microbatches=2)),
+        (dict(cp=2, dp=2), {}, dict(zero=1)),
         (dict(dp=4), dict(use_dora=True, modules_to_save=["lm_head"]), dict(zero=3)),
         (dict(dp=4), dict(target_modules=["q_proj", "lm_head"]), dict(zero=1, precision="bf16")),
     ],
@@ -122,7 +123,7 @@ def evaluate_with_metrics(layout, settings):
     return trainer.evaluate(share(batches(1, size=6)[0], trainer.data_rank, trainer.data_size), top_tokens)
 
 
-@pytest.mark.parametrize(("layout", "zero"), [(dict(tp=2, pp=2), 0), (dict(dp=4), 3)])
+@pytest.mark.parametrize(("layout", "zero"), [(dict(tp=2, pp=2), 0), (dict(dp=4), 3), (dict(cp=2, dp=2), 0)])
 def test_evaluate_sums_the_users_metrics_over_the_global_batch(ranks, layout, zero):
     batch = batches(1, size=6)[0]
     output = tiny_model()(**batch)

@@ -19,7 +19,8 @@ from rankwise.errors import InputError
 from rankwise.hf.dtypes import pretrained_dtypes
 from rankwise.hf.loading import ADAPTER_FILE, absolute_name, base_of, find_file, open_model
 from rankwise.hf.merging import merged_copy
-from rankwise.hf.models import embedding_shape
+from rankwise.hf.merging_files import MergingFiles
+from rankwise.hf.models import embedding_shape, read_sizes
 from rankwise.hf.new_weights import PLAIN_INITS, initialize_new_weights
 from rankwise.shards import Shard
 
@@ -114,12 +115,21 @@ def load_adapter(model: Any, weights: TensorFiles | None, name: str | Path) -> O
 
 def stored_in_bf16(model: nn.Module, weights: TensorFiles) -> list[nn.Parameter]:
     """The parameters that lose nothing in bf16. Frozen and cast to it, they need no fp32 master."""
-    dtypes = pretrained_dtypes(model, torch.bfloat16, dict(model.named_parameters()))
     return [
-        model.get_parameter(name)
-        for name, dtype in dtypes.items()
-        if dtype == torch.bfloat16 and all(part.mapped().dtype == dtype for part in weights.tensors[name].parts)
+        weight
+        for name, weight in _loaded_in_bf16(model).items()
+        if all(part.mapped().dtype == torch.bfloat16 for part in weights.tensors[name].parts)
     ]
+
+
+def configured_in_bf16(model: nn.Module, name: str | Path) -> list[nn.Parameter]:
+    """As `stored_in_bf16`, going by the config of the model `name`, for an estimate that reads no weights."""
+    return list(_loaded_in_bf16(model).values()) if read_sizes(str(name))[3] == torch.bfloat16 else []
+
+
+def _loaded_in_bf16(model: nn.Module) -> dict[str, nn.Parameter]:
+    dtypes = pretrained_dtypes(model, torch.bfloat16, weights := dict(model.named_parameters()))
+    return {name: weight for name, weight in weights.items() if dtypes[name] == torch.bfloat16}
 
 
 def open_for_inference(name: str | Path) -> Opened:
@@ -127,20 +137,25 @@ def open_for_inference(name: str | Path) -> Opened:
     model, weights = open_model(base_of(name) or name, towers=False)
     if base_of(name) is None:
         return model, weights
-    model, _ = load_adapter(_whole(model, weights), None, name)
-    # A tie's further names get copies, so that merging into the head leaves the embedding alone.
+    model, weights = load_adapter(model, weights, name)
     first = dict(model.named_parameters()) | dict(model.named_buffers())
     every = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     wrapped = {id(tensor) for key, tensor in every.items() if ".base_layer." in key}
     tied = {key: tensor for key, tensor in every.items() if key not in first}
-    merged = merged_copy(model, first | {key: it.clone() if id(it) in wrapped else it for key, it in tied.items()})
-    return merged, None
+    if weights is not None and wrapped.isdisjoint(map(id, tied.values())):
+        made = {key: tensor for key, tensor in every.items() if not tensor.is_meta and ".lora_" not in key}
+        return merged_copy(model, made), MergingFiles.of(model, weights)
+    _whole(model, weights)
+    # A tie's further names get copies, so that merging into the head leaves the embedding alone.
+    copies = {key: it.clone() if id(it) in wrapped else it for key, it in tied.items()}
+    return merged_copy(model, first | copies), None
 
 
 def _whole(model: nn.Module, weights: TensorFiles | None) -> nn.Module:
     if weights is not None:
         for name, weight in model.named_parameters():
-            weights.materialize(name, weight, Shard.whole(weight.shape), torch.device("cpu"))
+            if name in weights.tensors:
+                weights.materialize(name, weight, Shard.whole(weight.shape), torch.device("cpu"))
         weights.fill_buffers(model, torch.device("cpu"))
     return model
 

@@ -58,7 +58,13 @@ def _stored_settings(options: Options) -> dict[str, Any]:
 def build_trained_model(options: Options) -> nn.Module:
     """From configs alone, on the meta device. `options` are resolved."""
     model = build_model(options.model)
-    return lora.attach(model, None, _adapter_config(options, model))[0] if options.lora else model
+    if not options.lora:
+        return model
+    is_narrow = options.precision == "bf16" and not options.random_weights
+    narrow = lora.configured_in_bf16(model, base_of(options.model) or options.model) if is_narrow else []
+    model = lora.attach(model, None, _adapter_config(options, model))[0]
+    _narrow_frozen(narrow)
+    return model
 
 
 def open_trained_model(options: Options) -> tuple[nn.Module, TensorFiles | None, ModelIdentity]:
@@ -73,9 +79,13 @@ def open_trained_model(options: Options) -> tuple[nn.Module, TensorFiles | None,
         model, weights = lora.load_adapter(model, weights, options.model)
     else:
         model, weights = lora.attach(model, weights, _adapter_config(options, model), options.seed)
-    for weight in (weight for weight in narrow if not weight.requires_grad and weight.is_meta):
-        weight.data = weight.data.bfloat16()
+    _narrow_frozen(narrow)
     return model, weights, identity
+
+
+def _narrow_frozen(weights: list[nn.Parameter]) -> None:
+    for weight in (weight for weight in weights if not weight.requires_grad and weight.is_meta):
+        weight.data = weight.data.bfloat16()
 
 
 def _adapter_config(options: Options, model: nn.Module) -> Any:
