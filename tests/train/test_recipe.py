@@ -11,7 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rankwise.cli.app import run
+from rankwise.hf.lora import open_for_inference
+from rankwise.shards import Shard
 from rankwise.train.run import model as run_model
+from rankwise.train.run.options import Options
+from rankwise.train.run.setup import prepare
 from tests.models import assert_same_weights
 from tests.train.command import logged, save_model, train, weights
 
@@ -56,6 +60,56 @@ def test_lora_resumes_at_another_layout_merges_and_generates(folder, capfd):
         assert train(f"{SMALL} {flags}") == 2 and message in capfd.readouterr().err
     save_model("model", seed=1)
     assert train("--resume part --steps 4") == 1 and "refers to the base model" in capfd.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "config", "is_read_in_parts"),
+    [
+        ("gpt2", {"target_modules": "all-linear"}, True),
+        ("llama", {"target_modules": "all-linear", "use_dora": True}, True),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}, False),
+    ],
+)
+def test_generate_merges_an_adapter_as_it_reads_the_base(folder, family, config, is_read_in_parts):
+    save_model("base", family, layers=1)
+    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained("base"), peft.LoraConfig(r=2, **config))
+    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
+        weight.data.normal_(std=0.1)
+    tuned.save_pretrained("tuned", save_embedding_layers=False)
+    model, files = open_for_inference("tuned")
+    assert all(weight.is_meta for weight in model.parameters()) == is_read_in_parts
+    for name, weight in model.named_parameters() if files else ():
+        files.materialize(name, weight, Shard.whole(weight.shape), torch.device("cpu"))
+    ids = torch.arange(8)[None]
+    torch.testing.assert_close(model.eval()(ids).logits, tuned.eval()(ids).logits)
+
+
+def test_a_dry_run_counts_a_frozen_base_in_the_dtype_that_the_run_gives_it(folder):
+    AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16).save_pretrained("narrow")
+    for name, precision in (("narrow", "bf16"), ("narrow", "fp32"), ("model", "bf16")):
+        options = Options(model=name, lora=2, lora_alpha=4, precision=precision)
+        models = run_model.build_trained_model(options), run_model.open_trained_model(options)[0]
+        planned, opened = ([weight.dtype for weight in model.parameters()] for model in models)
+        assert planned == opened
+        assert (torch.bfloat16 in planned) == ((name, precision) == ("narrow", "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ({}, (512, 4)),
+        ({"dp": 3}, (512, 6)),
+        ({"seq": 2048}, (2048, 2)),
+        ({"batch": 8}, (2048, 8)),
+        ({"steps": 1}, (2048, 8)),
+    ],
+)
+def test_little_data_gets_smaller_steps_by_default(folder, flags, wanted):
+    save_model("long", max_position_embeddings=4096, layers=1)
+    Path("rows.jsonl").write_text("".join(json.dumps({"input_ids": [5] * size}) + "\n" for size in [300, 100] * 100))
+    setup = prepare(Options(model="long", data=[Path("rows.jsonl")], device="cpu", **flags), None, None, print)
+    assert (setup.recipe["seq"], setup.recipe["batch"]) == wanted
 
 
 def test_a_new_phase_keeps_the_optimizers_state_and_has_its_own_schedule(folder):

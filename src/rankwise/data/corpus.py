@@ -42,7 +42,10 @@ class Corpus:
     digest: str
     """Of the tokens, so it is the same wherever the files lie."""
     counts: dict[str, int] = field(default_factory=dict)
-    """Of `Examples`, with the `tokens` and `trained` tokens that are not held out. Empty for a stream of plain text."""
+    """Of `Examples`, with the `longest` one's length, and the `tokens` and `trained` tokens that are not held out.
+
+    Empty for a stream of plain text.
+    """
 
     @property
     def file(self) -> Path:
@@ -103,6 +106,7 @@ def open_examples(
         with tempfile.TemporaryFile(dir=_cache_folder()) as spool:
             chosen = zip(examples.of(read_records(files, text_field)), _held_out(held_out), strict=False)
             for example, is_held in chosen:
+                counts["longest"] = max(counts["longest"], len(example))
                 if held and is_held:
                     counts.update(held=1)
                     spool.writelines(row.data for row in held.add(example))

@@ -17,7 +17,7 @@ from rankwise.data.rows import has_text, read_records
 from rankwise.errors import InputError
 from rankwise.hf.chat_template import set_chat_template
 from rankwise.hf.loading import open_tokenizer
-from rankwise.hf.models import context_length, embedding_shape, offsets_positions
+from rankwise.hf.models import context_length, embedding_shape, offsets_positions, takes_fixed_lengths
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.train.run.options import Options
 
@@ -43,6 +43,11 @@ class RunData:
     training: Dataset
     held_out: Dataset | None
 
+    @property
+    def longest_example(self) -> int:
+        sources = self.training.sources + (self.held_out.sources if self.held_out else ())
+        return max(source.corpus.counts.get("longest", self.training.length) for source in sources)
+
 
 def describe(data: Dataset) -> str:
     """What a checkpoint records of the data."""
@@ -65,6 +70,8 @@ class DataOpener:
             raise InputError(
                 f"{options.model} does not number its positions from 0, as packed examples do. Add --packing stream."
             )
+        if self._is_packed and takes_fixed_lengths(model):
+            raise InputError(f"{options.model} trains only on sequences of one length. Add --packing stream.")
         longest, today = self._seq if self._is_packed else None, date.fromisoformat(options.began)
         self._examples = Examples(tokenizer, self._vocabulary, longest, today)
 

@@ -41,11 +41,11 @@ class Options:
     data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
     """Chats, completions or text: files, folders, globs or hub datasets. Required for a new run, except a --dry-run."""
     mix: Annotated[list[float], _INPUT, _FILES] = field(default_factory=list)
-    """A weight for each of --data, which sets its share of the sequences. By default each counts by its size."""
+    """One weight for each entry of --data, which sets its share of the sequences. By default, its size does."""
     eval_data: Annotated[list[Path], _INPUT, _FILES] = field(default_factory=list)
     """Held-out files, whose loss is measured before the first step and after the last."""
     eval_fraction: Annotated[float, _INPUT] = 0.0
-    """The part of --data to hold out instead, such as 0.05."""
+    """Hold out this fraction of --data, such as 0.05, in place of --eval-data."""
     text_field: Annotated[str | None, _INPUT] = None
     """Train on this field of each row as plain text, such as body or meta.body. By default rows are recognised."""
     chat_template: Annotated[str | None, _INPUT] = None
@@ -53,22 +53,22 @@ class Options:
     began: Annotated[str, Parameter(parse=False)] = field(default_factory=lambda: date.today().isoformat())
     """Not a flag. The date that a chat template sees, which a resumed run keeps."""
     packing: Annotated[Literal["fit", "stream"], _INPUT] = "fit"
-    """fit fills sequences with whole examples, and keeps those apart. stream joins them all and cuts anywhere."""
+    """fit packs whole examples, which do not attend to each other. stream joins them all and cuts anywhere."""
     preview: Annotated[int | None, _INPUT] = None
-    """Show so many examples with their trained tokens marked, and stop. Loads no weights and starts no ranks."""
+    """Show this many examples with their trained tokens marked, and stop. Loads no weights and starts no ranks."""
     random_weights: Annotated[bool, _INPUT] = False
     """Start from random weights, so that the model needs only a config and a tokenizer."""
     config: Annotated[Path | None, _INPUT, Parameter(allow_config=False)] = None
-    """A TOML, YAML or JSON file of flags, by their names. Those on the command line win."""
+    """A TOML, YAML or JSON file that maps flag names to values. The command line overrides it."""
 
     steps: Annotated[int | None, _TRAINING] = None
-    """Optimizer steps, in place of --epochs."""
+    """The number of optimizer steps, in place of --epochs."""
     epochs: Annotated[float | None, _TRAINING] = None
     """Passes over the data. By default 1."""
     batch: Annotated[int | None, _TRAINING] = None
-    """Sequences a step, over all ranks. By default 8, or the next number that the layout divides."""
+    """Sequences per step, over all ranks. By default 8, or fewer on little data, rounded up to suit the layout."""
     seq: Annotated[int | None, _TRAINING] = None
-    """Tokens a sequence. By default 2048, or the model's context if that is shorter."""
+    """Tokens per sequence. By default 2048 or the model's context, or less on little data if no more is cut."""
     lr: Annotated[float | None, _TRAINING] = None
     """The peak learning rate. By default 1e-4, or 5e-4 for an adapter."""
     final_lr: Annotated[float | None, _TRAINING] = None
@@ -78,41 +78,41 @@ class Options:
     decay: Annotated[Literal["cosine", "linear", "wsd", "none"], _TRAINING] = "cosine"
     """How the learning rate falls to --final-lr. wsd (warm-up, stable, decay) holds the peak, then is linear."""
     decay_steps: Annotated[int | None, _TRAINING] = None
-    """The rate falls over so many last steps. By default all after the warm-up, or under wsd a fifth of the run."""
+    """Decay over this many final steps. By default all after the warm-up, or under wsd a fifth of the run."""
     optimizer: Annotated[Literal["adamw", "sgd", "muon"], _TRAINING] = "adamw"
     """Fused AdamW; plain SGD; or Muon on the hidden matrices with AdamW on the rest, both at --lr."""
     betas: Annotated[tuple[float, float], _TRAINING] = (0.9, 0.999)
-    """AdamW's two, such as --betas 0.9 0.95."""
+    """AdamW's two betas, as in --betas 0.9 0.95."""
     eps: Annotated[float, _TRAINING] = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     weight_decay: Annotated[float, _TRAINING] = 0.0
-    """Applies to weight matrices and embeddings, and not to norms or biases."""
+    """The weight decay of matrices and embeddings. Norms and biases are not decayed."""
     decay_all: Annotated[bool, Parameter(parse=False)] = False
     """Not a flag. A run that release 0.1.0 began decays its norms and biases too."""
     clip: Annotated[float, _TRAINING] = 1.0
     """The largest global gradient norm, or 0 for no clipping."""
     router_aux_loss_coef: Annotated[float | None, _TRAINING] = None
-    """The weight of a mixture's balancing loss, or 0 for none. On with --random-weights, or else as configured."""
+    """The weight of the MoE balancing loss; 0 is off. By default as in the config, but on with --random-weights."""
     precision: Annotated[Literal["auto", "fp32", "bf16"], _TRAINING] = "auto"
     """auto is bf16 where the hardware has it. bf16 keeps fp32 master weights and gradients."""
     seed: Annotated[int, _TRAINING] = 0
-    """Of the data order, dropout and a new adapter."""
+    """The seed of the data order, dropout and a new adapter's weights."""
     new_phase: Annotated[Path | None, _TRAINING] = None
-    """Start from the weights and optimizer state in this run's newest checkpoint, with new data and a new schedule."""
+    """Start from the weights and optimizer state in this folder's newest checkpoint, with a new LR schedule."""
 
     lora: Annotated[int | None, _ADAPTER] = None
     """Freeze the model, and train a LoRA adapter of this rank."""
     lora_alpha: Annotated[float | None, _ADAPTER] = None
     """The adapter's output is scaled by alpha over the rank. By default twice the rank."""
     lora_dropout: Annotated[float, _ADAPTER] = 0.0
-    """On the adapter's input."""
+    """The dropout rate on the adapter's input."""
     lora_targets: Annotated[list[str], _ADAPTER, _FILES] = field(default_factory=list)
     """The layers to adapt, such as q_proj v_proj. By default every linear layer but the head."""
     merge: Annotated[bool, _ADAPTER] = False
     """Write a plain model to --out, with the adapter merged into it."""
 
     dp: Annotated[int | None, _LAYOUT] = None
-    """Data-parallel ranks. By default a launcher's other ranks, or with no other axis enough to fill this host."""
+    """Data-parallel ranks. By default a launcher's remaining ranks; else 1 beside another axis; else a full host."""
     tp: Annotated[int, _LAYOUT] = 1
     """Tensor-parallel ranks."""
     cp: Annotated[int, _LAYOUT] = 1
@@ -122,49 +122,49 @@ class Options:
     pp: Annotated[int, _LAYOUT] = 1
     """Pipeline ranks."""
     zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None
-    """Split over dp, ep and cp: 1 the optimizer, 2 gradients too, 3 weights too. By default 1, or 3 on local CPUs."""
+    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights. By default 1, or 3 on local CPUs."""
     microbatches: Annotated[int | None, _LAYOUT] = None
-    """Parts that each dp rank's share of the batch is cut into. By default as --pp and long sequences need."""
+    """Cut each rank's share of the batch into this many parts. By default as many as --pp and memory need."""
     schedule: Annotated[str, _LAYOUT] = "auto"
-    """The pipeline's: auto, a kind that `rankwise schedule` lists, or a .json file that it wrote."""
+    """The pipeline schedule: auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half or a .json file."""
     recompute: Annotated[bool, _LAYOUT] = False
     """Repeat each block's forward during backward, instead of keeping its activations."""
     device: Annotated[Literal["cpu", "cuda"] | None, _LAYOUT] = None
-    """By default cuda where there is a GPU."""
+    """The device to train on. By default cuda where there is a GPU."""
     backend: Annotated[str, _LAYOUT] = "rankwise"
     """The torch.distributed backend: rankwise, gloo or nccl."""
     timeout: Annotated[float, _LAYOUT] = 1800
     """Seconds to wait for a stalled rank."""
     max_restarts: Annotated[int, _LAYOUT] = 3
-    """How often to go on from the newest checkpoint after a rank is killed or stalls. A launcher has its own flag."""
+    """Restart up to this many times after a rank is killed or stalls. Under a launcher, use its flag instead."""
 
     out: Annotated[Path | None, _OUTPUT] = None
     """A new or empty folder for the trained model, its tokenizer and the checkpoints."""
     export_dtype: Annotated[Literal["fp32", "bf16"], _OUTPUT] = "fp32"
-    """Of the weights in --out. bf16 takes half the space, and rounds them. Checkpoints are never rounded."""
+    """The dtype of the exported weights. bf16 takes half the space. Checkpoints are never rounded."""
     overwrite: Annotated[bool, _OUTPUT] = False
     """Write to --out, --log and --trace even if they are not empty. Replaces another run's model and checkpoints."""
     log: Annotated[Path | None, _OUTPUT] = None
-    """A file for one JSON line a step."""
+    """Write one JSON line per step to this file."""
     report: Annotated[list[Literal["tensorboard", "wandb"]], _OUTPUT, _FILES] = field(default_factory=list)
-    """Also send each step's numbers there. Each needs the extra of its name, as in rankwise[wandb]."""
+    """Send each step's metrics to these trackers. Each needs its extra, such as rankwise[wandb]."""
     save_every: Annotated[int | None, _OUTPUT] = None
-    """Save a checkpoint in --out after every so many steps, and the last. By default a temporary one every 15 min."""
+    """Save a checkpoint in --out every N steps and at the end. By default, a temporary one every 15 minutes."""
     keep_saves: Annotated[int, _OUTPUT] = 2
-    """How many of the newest checkpoints stay."""
+    """The number of checkpoints to keep."""
     resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
     """Continue from the newest checkpoint in --out, if any, or in the folder given. Flags left out are as saved."""
     trace: Annotated[Path | None, _OUTPUT] = None
-    """A file for a Perfetto timeline of the last step."""
+    """Write a Perfetto timeline of the last step to this file."""
 
     eval_every: Annotated[int | None, _CHECKS] = None
-    """Also measure the held-out loss after every so many steps."""
+    """Also measure the held-out loss every N steps."""
     eval_batches: Annotated[int | None, _CHECKS] = None
-    """The most batches of held-out data to measure. By default all."""
+    """Measure at most this many batches of held-out data. By default, all."""
     verify: Annotated[bool, _CHECKS] = False
     """Before training, compare one step's gradients with those of one process."""
     audit_every: Annotated[int | None, _CHECKS] = None
-    """Compare the replicas of every weight after every so many steps."""
+    """Check every N steps that all copies of each weight are equal."""
     dry_run: Annotated[bool, _CHECKS] = False
     """Print the layout, and each rank's layers and memory. Loads no weights and starts no ranks."""
 

@@ -34,7 +34,7 @@ from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
 from rankwise.train.run.options import Options
 from rankwise.train.run.reporting import require_installed
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.sizes import Sizes, settings_of
+from rankwise.train.run.sizes import Sizes, settings_of, smaller_step
 from rankwise.train.settings import complete_plan
 
 
@@ -99,7 +99,7 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
     is_local = job is None
     if is_local:
         require_startable(sizes.layout.world_size)
-    fitted = None
+    asked, fitted = options, None
 
     def fit_once(model: nn.Module) -> None:
         nonlocal options, sizes, fitted
@@ -120,9 +120,13 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         saved.require_same_model(options, identity)
     elif options.new_phase:
         SavedRun.read(options.new_phase).require_same_state(options, identity)
-    seq = sequence_length(options, model)
     tokenizer = tokenizer_of(options)
     data = DataOpener(options, model, tokenizer, tokenized).open(sizes.batch, saved.recipe["data"] if saved else None)
+    if smaller := smaller_step(options, job, device, data):
+        options = options.with_values({name: getattr(asked, name) for name in fitted or ()} | smaller)
+        sizes, fitted = Sizes.of(options, job, device), None
+        fit_once(model)
+        data = DataOpener(options, model, tokenizer, lambda _: None).open(sizes.batch)
     if saved:
         steps = saved.last_step(options, sizes.batch, data.training)
     else:
@@ -136,7 +140,7 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
         job=job,
         saved=saved,
         sizes=sizes,
-        seq=seq,
+        seq=data.training.length,
         learning_rate=LearningRate.of(options, steps),
         schedule=schedule,
         device=device,

@@ -9,10 +9,13 @@ from rankwise.distributed.launch import Job
 from rankwise.distributed.launch.resources import usable_cores
 from rankwise.errors import InputError
 from rankwise.layout import Layout
+from rankwise.train.run.data import RunData
 from rankwise.train.run.options import Options
 from rankwise.train.settings import Settings
 
 _DEFAULT_BATCH = 8
+# Little data gets smaller steps, so that an epoch has this many, down to these sizes.
+_LEAST_STEPS, _LEAST_BATCH, _LEAST_SEQ = 16, 2, 256
 _MAX_RANKS_ASSUMED_LOCAL = 16
 MAX_DEFAULT_MICROBATCHES = 1024
 _MICROBATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
@@ -30,11 +33,11 @@ class Sizes:
     """Whether the ranks are ones that we start on this host's CPUs, where zero=3 keeps one copy of the weights."""
 
     @classmethod
-    def of(cls, options: Options, job: Job | None, device: str) -> "Sizes":
-        layout = _layout(options, job, device)
+    def of(cls, options: Options, job: Job | None, device: str, default_batch: int = _DEFAULT_BATCH) -> "Sizes":
+        layout = _layout(options, job, device, default_batch)
         dp = layout.world_size // (options.tp * options.cp * options.pp)
         wanted = options.microbatches or (2 * options.pp if options.pp > 1 else 1)
-        batch = options.batch or _next_multiple(_DEFAULT_BATCH, dp * wanted)
+        batch = options.batch or _next_multiple(default_batch, dp * wanted)
         # A resumed run's saved number of microbatches gives way to a layout that it does not fit.
         required = options.microbatches if "microbatches" in options.given else None
         unit = dp * (required or 1)
@@ -63,17 +66,29 @@ class Sizes:
         return replace(self, microbatches=count) if count <= MAX_DEFAULT_MICROBATCHES else self
 
 
+def smaller_step(options: Options, job: Job | None, device: str, data: RunData) -> dict[str, int]:
+    """The flags that give a new run on little data enough optimizer steps. No more is cut by the shorter `seq`."""
+    training = data.training
+    if options.batch or options.steps or not training.is_packed or training.count >= _LEAST_STEPS * _DEFAULT_BATCH:
+        return {}
+    tokens = 1 << int(math.log2(max(training.count * training.length // _LEAST_STEPS, 1)))
+    needed = max(1 << (data.longest_example - 1).bit_length(), tokens // _DEFAULT_BATCH, _LEAST_SEQ)
+    seq = options.seq or min(needed, training.length)
+    batch = 1 << int(math.log2(max(tokens // seq, _LEAST_BATCH)))
+    return {"seq": seq, "batch": Sizes.of(options, job, device, batch).batch}
+
+
 def settings_of(options: Options, sizes: Sizes) -> Settings:
     clip = options.clip or None
     return Settings(sizes.zero, sizes.microbatches, clip, options.precision, options.recompute, options.audit_every)
 
 
-def _layout(options: Options, job: Job | None, device: str) -> Layout:
+def _layout(options: Options, job: Job | None, device: str, default_batch: int) -> Layout:
     """Tensor-parallel ranks talk most and pipeline ranks least, so they are closest and furthest."""
     dp = options.dp
     if dp is None:
         is_split = options.tp * options.cp * options.ep * options.pp > 1
-        dp = -1 if job else 1 if is_split else _ranks_that_fill_host(options, device)
+        dp = -1 if job else 1 if is_split else _ranks_that_fill_host(options, device, default_batch)
     layout = _without_ones({"tp": options.tp, "cp": options.cp, "ep": options.ep, "dp": dp, "pp": options.pp})
     if job is None and not layout.resolved:
         raise InputError("--dp -1 takes the number of ranks from a launcher, and there is none. Give --dp a number.")
@@ -84,9 +99,9 @@ def _without_ones(sizes: dict[str, int]) -> Layout:
     return Layout(**{name: size for name, size in sizes.items() if size != 1} or {"dp": 1})
 
 
-def _ranks_that_fill_host(options: Options, device: str) -> int:
+def _ranks_that_fill_host(options: Options, device: str, default_batch: int) -> int:
     """A rank for each GPU, or as many as leave no core idle: ranks use cores better than threads do."""
-    rows = -(-(options.batch or _DEFAULT_BATCH) // (options.microbatches or 1))
+    rows = -(-(options.batch or default_batch) // (options.microbatches or 1))
     if device == "cpu":
         return math.gcd(rows, usable_cores())
     gpus = max(torch.cuda.device_count(), 1)
