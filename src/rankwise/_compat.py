@@ -25,6 +25,11 @@ tree_leaves = _pytree.tree_leaves
 tree_leaves_with_path = _pytree.tree_leaves_with_path
 tree_map_only = _pytree.tree_map_only
 
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 # Dispatch: modes, subclasses, transforms and operators
 
 DeviceContext = _device.DeviceContext
@@ -202,6 +207,9 @@ def is_compiled(module: nn.Module) -> bool:
 # torch.distributed
 
 c10d = _C._distributed_c10d
+# torch 2.13 renamed these two, and warns at the old names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 default_store = dist.distributed_c10d._get_default_store
 object_collective_device = dist.distributed_c10d._get_object_coll_device
 set_group_timeout = dist.distributed_c10d._set_pg_timeout

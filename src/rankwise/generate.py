@@ -15,10 +15,11 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
 from rankwise.hf.generation import also_stop_at, default_to_eos_padding, generate_tokens, text_streamer
-from rankwise.hf.loading import base_of, build_model, open_tokenizer
+from rankwise.hf.loading import base_of, build_model
 from rankwise.hf.lora import open_for_inference
 from rankwise.hf.models import HF_LAYERS, context_length, embedding_shape
 from rankwise.hf.tensor_plan import plan_for
+from rankwise.hf.tokenizer import open_tokenizer
 from rankwise.ops.decoding import allocate_weights, use_matvec
 from rankwise.ops.matmul import has_matvec
 from rankwise.out_of_memory import explaining_out_of_memory
@@ -97,7 +98,7 @@ def load_slice(
     dtype: torch.dtype = torch.float32,
     own_kernel: bool = True,
 ) -> SplitModel:
-    """Make what `open_model` gave into this rank's slice, ready for inference. It reads only that slice."""
+    """Make what `open_model` gave into this rank's shard, ready for inference. It reads only that shard."""
     if own_kernel := own_kernel and has_matvec(device):
         use_matvec(model, HF_LAYERS)
     split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), Group.world(), HF_LAYERS)

@@ -1,4 +1,8 @@
-"""Which part of a whole parameter a rank holds. Clipping, checkpoints and loading all read this one record."""
+"""Which part of a whole parameter a rank holds. Clipping, checkpoints and loading all read this one record.
+
+A *shard* is what tensor or expert parallelism leaves on a rank. ZeRO then gives each replica a flat *slice* of it.
+An element that several ranks *hold* is *owned* by exactly one of them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

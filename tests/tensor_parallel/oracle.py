@@ -51,6 +51,12 @@ def assert_same_gradients(model, split, whole, tolerance=1e-5):
         )
 
 
+def token_loss(split, run_model, targets, scale=1.0):
+    with split.token_loss.deferring_head():
+        output = run_model()
+    return split.token_loss.of(output, targets, scale)
+
+
 def assert_matches_whole(model, plan=None):
     """Split `model` over the default group, if there is one, and return the split."""
     whole = copy.deepcopy(perturb(model))
@@ -59,7 +65,7 @@ def assert_matches_whole(model, plan=None):
     wanted = plain_loss(whole(ids), targets)
     (wanted / 16).backward()
     split = split_here(model, plan)
-    loss = split.token_loss(lambda: model(ids), targets)
+    loss = token_loss(split, lambda: model(ids), targets)
     (loss / 16).backward()
     torch.testing.assert_close(loss, wanted)
     assert_same_gradients(model, split, whole)

@@ -8,7 +8,7 @@ from torch import nn
 
 from rankwise import Plan
 from tests.models import batches, tiny_model
-from tests.tensor_parallel.oracle import replicas_after_training, shifted, split_here
+from tests.tensor_parallel.oracle import replicas_after_training, shifted, split_here, token_loss
 
 CPU = torch.device("cpu")
 DROPOUT = dict(resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
@@ -56,7 +56,7 @@ def _compare_with_checkpointing(use_reentrant):
         split = split_here(model)
         torch.manual_seed(0)
         for _ in range(2):
-            split.token_loss(partial(model, ids, use_cache=False), shifted(ids)).backward()
+            token_loss(split, partial(model, ids, use_cache=False), shifted(ids)).backward()
         results.append([torch.get_rng_state(), *(weight.grad for weight in model.parameters())])
     torch.testing.assert_close(*results)
 

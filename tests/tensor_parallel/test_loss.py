@@ -12,7 +12,7 @@ from rankwise.distributed.group import Group
 from rankwise.ops import cross_entropy
 from rankwise.parallel.tensor import split_model
 from tests.models import batches
-from tests.tensor_parallel.oracle import assert_same_gradients, plain_loss, shifted, split_here
+from tests.tensor_parallel.oracle import assert_same_gradients, plain_loss, shifted, split_here, token_loss
 
 PLAN = Plan(head="head", tp={"head": "colwise_gather_output"})
 
@@ -57,7 +57,7 @@ def _match(model, plan=PLAN, targets=TARGETS, tolerance=1e-5):
     wanted = plain_loss(whole(IDS), targets)
     (wanted / 7).backward()
     split = split_here(model, plan)
-    loss = split.token_loss(lambda: model(IDS), targets, scale=1 / 7)
+    loss = token_loss(split, lambda: model(IDS), targets, scale=1 / 7)
     loss.backward()
     torch.testing.assert_close(loss, wanted / 7, rtol=tolerance, atol=0)
     assert_same_gradients(model, split, whole, tolerance)
@@ -82,7 +82,7 @@ def test_a_model_may_be_compiled_as_a_whole():
     whole, model = Model(RECORDED["cap"]), Model(RECORDED["cap"])
     model.load_state_dict(whole.state_dict())
     model.compile(backend="eager")
-    loss = split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
+    loss = token_loss(split_here(model, PLAN), lambda: model(IDS), TARGETS)
     torch.testing.assert_close(loss, plain_loss(whole(IDS), TARGETS))
 
 
@@ -102,12 +102,12 @@ def test_each_chunks_logits_are_made_once_with_or_without_gradients(monkeypatch)
     model = Model()
     wanted, split = plain_loss(model(IDS), IDS) / 4, split_here(model, PLAN)
     with mock.patch.object(cross_entropy, "_Chunk", wraps=cross_entropy._Chunk) as chunk:
-        loss = split.token_loss(lambda: model(IDS), IDS, 0.25)
+        loss = token_loss(split, lambda: model(IDS), IDS, 0.25)
         loss.backward(retain_graph=True)
         assert chunk.call_count == math.ceil(IDS.numel() / 10)
     loss.backward()
     with torch.no_grad():
-        torch.testing.assert_close([loss, split.token_loss(lambda: model(IDS), IDS, 0.25)], [wanted, wanted])
+        torch.testing.assert_close([loss, token_loss(split, lambda: model(IDS), IDS, 0.25)], [wanted, wanted])
 
 
 def test_low_precision():
@@ -122,7 +122,7 @@ def test_whole_logits_are_never_allocated(monkeypatch, finish):
     model = Model(RECORDED[finish], vocabulary=4096)
     split = split_here(model, PLAN)
     with profile(profile_memory=True) as recording:
-        split.token_loss(lambda: model(IDS), IDS).backward()
+        token_loss(split, lambda: model(IDS), IDS).backward()
     assert 1 << 17 < max(event.self_cpu_memory_usage for event in recording.events()) <= 1 << 18
 
 
@@ -131,7 +131,7 @@ def test_the_heads_gradient_waits_in_a_store():
     whole, split = copy.deepcopy(model), split_here(model, PLAN)
     plain_loss(whole(IDS), TARGETS).backward()
     with store:
-        loss = split.token_loss(lambda: model(IDS), TARGETS)
+        loss = token_loss(split, lambda: model(IDS), TARGETS)
     loss.backward()
     assert model.head.weight.grad is None
     store.flush()
@@ -141,7 +141,7 @@ def test_the_heads_gradient_waits_in_a_store():
 
 def test_a_retained_graph_can_run_backward_twice():
     model = Model()
-    loss = split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
+    loss = token_loss(split_here(model, PLAN), lambda: model(IDS), TARGETS)
     first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second)
 
@@ -157,11 +157,11 @@ def test_a_retained_graph_can_run_backward_twice():
 def test_an_output_that_the_loss_cannot_use_is_refused(finish, error, message):
     model = Model(finish)
     with pytest.raises(error, match=message):
-        split_here(model, PLAN).token_loss(lambda: model(IDS), TARGETS)
+        token_loss(split_here(model, PLAN), lambda: model(IDS), TARGETS)
 
 
 def test_a_split_head_that_the_model_bypasses_is_refused():
     model = Model()
     split = split_model(model, PLAN, Group.dry_run(0, 2))
     with pytest.raises(UnsupportedError, match="without calling it"):
-        split.token_loss(lambda: model.embedding(IDS) @ model.head.weight.T, TARGETS % 2)
+        token_loss(split, lambda: model.embedding(IDS) @ model.head.weight.T, TARGETS % 2)

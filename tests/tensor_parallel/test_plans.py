@@ -14,7 +14,7 @@ from rankwise.distributed.group import Group
 from rankwise.parallel.tensor import split_model
 from rankwise.parallel.tensor.partition import cut_heads
 from tests.models import assert_same_weights
-from tests.tensor_parallel.oracle import SGD, assert_same_gradients, perturb, plain_loss, split_here
+from tests.tensor_parallel.oracle import SGD, assert_same_gradients, perturb, plain_loss, split_here, token_loss
 
 
 class Attention(nn.Module):
@@ -76,7 +76,7 @@ def _match(plan):
     plain_loss(whole(IDS), targets).backward()
     split = split_here(model, plan)
     torch.testing.assert_close(model(IDS), whole(IDS))
-    split.token_loss(lambda: model(IDS), targets).backward()
+    token_loss(split, lambda: model(IDS), targets).backward()
     assert_same_gradients(model, split, whole, tolerance=1e-4)
     assert model[0].weight is model[5].weight
 

@@ -11,7 +11,7 @@ from rankwise.hf.models import HF_LAYERS
 from rankwise.hf.tensor_plan import plan_for
 from rankwise.parallel.tensor import split_model
 from tests.models import FAMILIES, VOCABULARY, batches, tiny_model
-from tests.tensor_parallel.oracle import assert_matches_whole, shifted, split_here
+from tests.tensor_parallel.oracle import assert_matches_whole, shifted, split_here, token_loss
 
 
 def _match(family, overrides):
@@ -80,7 +80,7 @@ def _count_all_reduces():
     model, ids = tiny_model(layers=3), batches(1)[0]["input_ids"]
     split = split_here(model)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        loss = split.token_loss(lambda: model(ids), shifted(ids))
+        loss = token_loss(split, lambda: model(ids), shifted(ids))
         forward = all_reduce.call_count
         loss.backward()
     return forward, all_reduce.call_count - forward
@@ -97,7 +97,7 @@ def _look_up_unknown_tokens():
         with pytest.raises(IndexError):
             model(torch.tensor([[1, unknown]]))
         with pytest.raises(RuntimeError, match="out of bounds"):
-            split.token_loss(lambda: model(ids), torch.tensor([[1, unknown]]))
+            token_loss(split, lambda: model(ids), torch.tensor([[1, unknown]]))
 
 
 def test_a_token_outside_the_vocabulary_fails_on_every_rank(ranks):

@@ -39,7 +39,7 @@ def _diverged(name: str) -> TrainingError:
 
 def _non_finite(sharded_state: ShardedState, optimizer: torch.optim.Optimizer | None) -> Iterator[str]:
     for local in sharded_state.local_shards:
-        values = local.own_slice(local.tensor)[0]
+        values = local.replica_part(local.tensor)[0]
         # A tensor that is not trained may hold infinities on purpose, as a mask does.
         if not _is_finite(values) and (local.tensor.requires_grad or values.float().isnan().any()):
             yield local.name

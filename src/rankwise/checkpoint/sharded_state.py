@@ -50,15 +50,15 @@ class LocalShard:
     replicas: int = 1
     """So many data-parallel ranks hold this same shard. They divide the work of counting and saving it."""
 
-    def own_slice(self, values: Tensor) -> tuple[Tensor, int]:
-        """This replica's slice of `values` (the weights, their gradient or an optimizer state), and where it starts."""
+    def replica_part(self, values: Tensor) -> tuple[Tensor, int]:
+        """This replica's part of `values` (the weights, their gradient or an optimizer state), and where it starts."""
         flat = values.detach().reshape(-1)
         first, last = (len(flat) * rank // self.replicas for rank in (self.replica_rank, self.replica_rank + 1))
         return flat[first:last], self.start + first
 
     def owned(self, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
         """The boxes of `values` that no other rank counts."""
-        return self.shard.boxes(*self.own_slice(values), owned_only=True)
+        return self.shard.boxes(*self.replica_part(values), owned_only=True)
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class ShardedState:
         """Views that, over all ranks, count each element of the gradient once."""
         for local in self.parameters:
             if (grad := local.tensor.grad) is not None and local.shard.owned == local.shard.ranges:
-                yield local.own_slice(grad)[0]
+                yield local.replica_part(grad)[0]
             elif grad is not None:
                 yield from (view for _, view in local.owned(grad))
 

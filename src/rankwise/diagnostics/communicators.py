@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from rankwise import _compat
 from rankwise.backend.process_group import transport
 from rankwise.diagnostics.collectives import BETWEEN_TWO, COLLECTIVES, Case
 from rankwise.diagnostics.data import Buffers
@@ -94,12 +95,10 @@ class Torch(Communicator):
                 return partial(dist.reduce, source, root, op, *common)
             case "broadcast":
                 return partial(dist.broadcast, source, root, *common)
-            case "reduce_scatter":  # torch 2.13 renamed this and the next, and warns of the old names.
-                scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-                return partial(scatter, target, source, op, *common)
+            case "reduce_scatter":
+                return partial(_compat.reduce_scatter_single, target, source, op, *common)
             case "all_gather":
-                gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-                return partial(gather, target, source, *common)
+                return partial(_compat.all_gather_single, target, source, *common)
             case "gather":
                 return partial(dist.gather, source, self._parts_at_root(case, target), root, *common)
             case "scatter":

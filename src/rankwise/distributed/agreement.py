@@ -31,6 +31,13 @@ def on_all_ranks(work: Callable[[], T], group: Group | None = None) -> list[T]:
     )
 
 
+def on_each_rank(work: Callable[[], T]) -> T:
+    """As `on_all_ranks`, but each rank keeps its own result, which need not pickle."""
+    results: list[T] = []
+    on_all_ranks(lambda: results.append(work()))
+    return results[0]
+
+
 def on_first_rank(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone, and give its result or its error to every rank."""
     results: list[Any] = on_all_ranks(work if dist.get_rank() == 0 else lambda: None)

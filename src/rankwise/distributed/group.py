@@ -1,6 +1,7 @@
 """`Group`: the ranks that communicate, as every parallelism sees them."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
@@ -9,16 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise._compat import all_gather_single, reduce_scatter_single
 from rankwise.backend import memory
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.clock import RunningClock
-from rankwise.distributed.wait_timer import WaitTimer
 
 T = TypeVar("T")
 
-# torch 2.13 renamed these two, and warns at the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_MAX_PENDING_WAITS = 1024
 
 
 class Group:
@@ -33,7 +32,7 @@ class Group:
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
         self.process_group, self.device = process_group, torch.device(device)
-        self._waits = WaitTimer(self.device)
+        self._waits = _WaitTimer(self.device)
         self.rank, self.size = 0, 1
         self.world_ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
         self._backends = ""
@@ -43,7 +42,8 @@ class Group:
             self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
             self.world_ranks = tuple(dist.get_process_group_ranks(process_group))
             self._backends = dist.get_backend_config(process_group)
-        is_gloo = self.size > 1 and f"{self.device.type}:gloo" in self._backends
+        self._has_peers = self.size > 1  # false in a dry run, whatever its size
+        is_gloo = self._has_peers and f"{self.device.type}:gloo" in self._backends
         self.p2p_device = torch.device("cpu") if is_gloo else self.device
 
     @classmethod
@@ -66,7 +66,7 @@ class Group:
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """In place."""
-        if self.process_group is not None and self.size > 1:
+        if self._has_peers:
             began = self._waits.now()  # not `waiting()`: decoding calls this twice a layer for each token
             dist.all_reduce(tensor, op, self.process_group)
             self._waits.add_since(began)
@@ -74,7 +74,7 @@ class Group:
 
     def all_gather_stacked(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""
-        if self.process_group is None or self.size == 1:
+        if not self._has_peers:
             return tensor.expand(self.size, *tensor.shape)
         stacked = tensor.new_empty((self.size, *tensor.shape))
         with self.waiting():
@@ -90,29 +90,36 @@ class Group:
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a tensor of any dtype, device and strides with the first rank's."""
-        if self.process_group is not None and self.size > 1 and tensor.numel():
+        if self._has_peers and tensor.numel():
             dense = tensor.to(self.device).contiguous()
             with self.waiting():
                 dist.broadcast(dense.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
             if dense is not tensor:
                 tensor.copy_(dense)
 
+    def broadcast_coalesced(self, tensors: Sequence[Tensor]) -> None:
+        """`broadcast` for tensors of one dtype, in one call."""
+        self.broadcast(flat := torch.cat([tensor.reshape(-1).to(self.device) for tensor in tensors]))
+        if self.rank:
+            for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
-        if self.process_group is not None and self.size > 1:
+        if self._has_peers:
             dist.all_gather_object(values, value, self.process_group)
         return values
 
     def broadcast_object(self, value: T) -> T:
         """The first rank's `value`."""
         box = [value]
-        if self.process_group is not None and self.size > 1:
+        if self._has_peers:
             with self.waiting():
                 dist.broadcast_object_list(box, group=self.process_group, group_src=0)
         return box[0]
 
     def barrier(self) -> None:
-        if self.process_group is not None and self.size > 1:
+        if self._has_peers:
             dist.barrier(self.process_group)
 
     @contextmanager
@@ -123,26 +130,26 @@ class Group:
 
     # Asynchronous calls. Each returns its work, for `wait`.
 
-    def all_gather(self, whole: Tensor, own: Tensor) -> dist.Work | None:
+    def all_gather(self, whole: Tensor, part: Tensor) -> dist.Work | None:
         if self.size == 1:
-            whole.copy_(own)
+            whole.copy_(part)
             return None
-        return _all_gather(whole.view(torch.uint8), own.view(torch.uint8), group=self.process_group, async_op=True)
+        return all_gather_single(whole.view(torch.uint8), part.view(torch.uint8), self.process_group, async_op=True)
 
-    def reduce_bucket(self, own: Tensor, whole: Tensor, average: bool) -> dist.Work | None:
-        """Reduce-scatter `whole` into `own`, this rank's part of it; or all-reduce, if `own` is all of it."""
+    def reduce_bucket(self, part: Tensor, whole: Tensor, average: bool) -> dist.Work | None:
+        """Reduce-scatter `whole` into `part`, this rank's share of it; or all-reduce, if `part` is all of it."""
         if self.size == 1:
-            if own.data_ptr() != whole.data_ptr():
-                own.copy_(whole)
+            if part.data_ptr() != whole.data_ptr():
+                part.copy_(whole)
             return None
         op = dist.ReduceOp.SUM
         if average and "gloo" in self._backends:  # Gloo has no AVG
             whole.div_(self.size)
         elif average:
             op = dist.ReduceOp.AVG
-        if own.numel() == whole.numel():
+        if part.numel() == whole.numel():
             return dist.all_reduce(whole, op, group=self.process_group, async_op=True)
-        return _reduce_scatter(own, whole, op, group=self.process_group, async_op=True)
+        return reduce_scatter_single(part, whole, op, group=self.process_group, async_op=True)
 
     def send(self, tensor: Tensor, peer: int) -> Any:
         """`peer` is a rank of this group. CPU tensors take the side channel."""
@@ -230,3 +237,33 @@ class Group:
         """Compare-and-swap: False if another rank changed the count after it was `seen`."""
         mine = f"{seen[0] + change} {self.rank}"
         return bool(self._store.compare_set("arrivals", f"{seen[0]} {seen[1]}", mine) == mine.encode())
+
+
+class _WaitTimer:
+    """On the CPU, by the host's clock. On a GPU it is the stream that waits, so by events on it, read when over."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._seconds = device, 0.0
+        self._pending: deque[tuple[Any, Any]] = deque()
+        self.now: Any = time.perf_counter if device.type == "cpu" else self._record
+
+    def add_since(self, start: Any) -> None:
+        """`start` is from `now`."""
+        if isinstance(start, float):
+            self._seconds += time.perf_counter() - start
+            return
+        self._pending.append((start, self._record()))
+        if len(self._pending) > _MAX_PENDING_WAITS:
+            self.seconds()
+
+    def seconds(self) -> float:
+        """So far. Never waits for the GPU."""
+        while self._pending and all(event.query() for event in self._pending[0]):
+            start, end = self._pending.popleft()
+            self._seconds += max(start.elapsed_time(end), 0) / 1000
+        return self._seconds
+
+    def _record(self) -> torch.Event:
+        event = torch.Event(self._device, enable_timing=True)
+        event.record()
+        return event

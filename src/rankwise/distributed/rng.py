@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.distributed.agreement import on_first_rank
+from rankwise.distributed.group import Group
 
 _CPU = torch.device("cpu")
 
@@ -50,12 +50,11 @@ def fork(device: torch.device = _CPU, seed: int | None = None) -> Iterator[None]
         restore()
 
 
-def broadcast_state(group: dist.ProcessGroup | None, device: torch.device) -> None:
+def broadcast_state(group: Group, device: torch.device) -> None:
     """Collective. Give every rank the first rank's generator states."""
     for generator in generators(device).values():
-        state = generator.get_state().to(device)
-        dist.broadcast(state, group=group, group_src=0)
-        generator.set_state(state.cpu())
+        group.broadcast(state := generator.get_state())
+        generator.set_state(state)
 
 
 def enter_rank_stream(rank: int, device: torch.device) -> Callable[[], object]:

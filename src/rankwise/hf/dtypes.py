@@ -43,6 +43,11 @@ def match_pretrained(model: nn.Module, dtype: torch.dtype, *, training: bool = T
                 _compat.add_strict_fp32_glob(inner, f"^{name}$")
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In fp32, if it is a narrower float."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
 def _is_kept(model: Any, dtype: torch.dtype, key: str) -> bool:
     return any(re.search(glob.replace("*", ".*"), key) for glob in _compat.dtype_plan(model, dtype))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from rankwise import _compat
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, meta_copy
+from rankwise.hf.dtypes import widened
 from rankwise.hf.model_files import TrainedWeights
 from rankwise.hf.models import PEFT_PREFIX, base_model
 
@@ -57,11 +58,7 @@ class MergedWeights(TrainedWeights):
         gathered = self._trained.gather(dict.fromkeys(source for each in sources.values() for source in each))
         if not gathered:
             return {}
-        values = {key: _widened(gathered.pop(key)) for key in list(gathered)}
+        # In fp32, so that the sum is rounded once, to the export's dtype.
+        values = {key: widened(gathered.pop(key)) for key in list(gathered)}
         merged = merged_copy(self._adapter.meta_model, values).state_dict()
         return {key: merged[key] for key in sources}
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """So that the sum is rounded once, to the export's dtype."""
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor

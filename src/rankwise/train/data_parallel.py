@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise import _compat
-from rankwise._compat import tree_leaves, tree_map_only
+from rankwise._compat import tensors_in, tree_map_only
 from rankwise.backend.process_group import check_cuda_calls
 from rankwise.blocks import find_all_blocks
 from rankwise.distributed.group import Group
@@ -72,7 +72,7 @@ class DataParallel(nn.Module):
         if self._compute_dtype:
             args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs))
         output = self.module(*args, **kwargs)
-        self._hooks.watch([leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
+        self._hooks.watch(tensors_in(output))
         return output
 
     def _cast(self, tensor: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class DataParallel(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any]:
         """Collective: as `state_dict`, but copied to the CPU, and with the fp32 masters where there are any."""
-        self._engine.absorb_edits(frozen_too=True)
+        self._engine.absorb_edits()
         with self._engine.full_state_dict.reading(self.module, masters=True):
             return self.module.state_dict()
 

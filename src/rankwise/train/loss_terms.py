@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _compat
-from rankwise._compat import tree_leaves
+from rankwise._compat import tensors_in
 from rankwise.parallel.tensor.pending import PendingLoss
 
 _CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss"})
@@ -117,7 +117,7 @@ class LossTracer(TorchFunctionMode):
         """Whether `written` was made from parameters and scalar constants alone."""
         if not isinstance(written, Tensor):
             return False
-        tensors = [] if name.startswith("new_") else [each for each in tree_leaves(inputs) if isinstance(each, Tensor)]
+        tensors = [] if name.startswith("new_") else tensors_in(inputs)
         if all(map(self._is_constant, tensors)) if tensors else _is_scalar(written):
             self._constants[written] = True
             return True

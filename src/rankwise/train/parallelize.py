@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
-from rankwise.distributed.agreement import on_all_ranks, require_same
+from rankwise.distributed.agreement import on_all_ranks, on_each_rank, require_same
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
@@ -21,6 +21,7 @@ from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.export import refuse_partial_saves
+from rankwise.hf.loading import compute_buffers, find_weights
 from rankwise.hf.models import HF_LAYERS, is_causal_language_model, unwrapped
 from rankwise.hf.optimize import optimize
 from rankwise.ops import patch
@@ -33,7 +34,6 @@ from rankwise.parallel.tensor import split_model
 from rankwise.plan import Plan
 from rankwise.schedules import Schedule
 from rankwise.shards import Shard
-from rankwise.train.initial_weights import open_weights
 from rankwise.train.objective import Objective
 from rankwise.train.replicas import ReplicatedGradients
 from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
@@ -88,7 +88,12 @@ def parallelize(
         model.train()
     user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
     experts = expert_layers(model, roles.expert.size)
-    files = open_weights(model, weights, roles.same_batch)
+    files = on_each_rank(partial(_open_weights, model, weights))
+    # All start from rank 0's values. The engine broadcasts over each reduction group, once the model is smaller.
+    for tensor in (*model.parameters(), *model.buffers()) if roles.same_batch.size > 1 else ():
+        if not tensor.is_meta:
+            tensor.data = tensor.data.contiguous()
+            roles.same_batch.broadcast(tensor.data)
     adapter = Adapter(model, files) if has_adapter(model) else None
     plain = PlainModel(model)
 
@@ -120,14 +125,13 @@ def parallelize(
         kinds=HF_LAYERS,
     )
     sharded_state = ShardedState.of(model, metadata, shards, engine, pipeline, roles)
+    held_shards = {local.name: local.shard for local in sharded_state.parameters}
     if files.tensors:
-        engine.fill(partial(_read_slice, files, {local.name: local.shard for local in sharded_state.parameters}))
+        engine.fill(partial(_read_slice, files, held_shards))
     refuse_partial_saves(model, metadata, adapter, roles, engine.zero, settings.compute_dtype)
 
     # 4. The loss and the optimizer, on those shards.
-    local_optimizer = engine.optimizer(
-        optimizer, roles.world, {each.name: each.shard for each in sharded_state.parameters}
-    )
+    local_optimizer = engine.optimizer(optimizer, roles.world, held_shards)
     objective = Objective(model, plan, split.token_loss, mesh, settings)
     if pp.size > 1 and plan.loss is None and is_causal_language_model(model):
         objective.check(pipeline)
@@ -136,7 +140,7 @@ def parallelize(
     replicas = ReplicatedGradients(
         sharded_state.parameters, shards, tp, lambda name: engine.group_of(name) if engine.zero else None
     )
-    parts = objective, split, engine, sharded_state, adapter, verifier, replicas
+    parts = objective, engine, sharded_state, adapter, verifier, replicas
     trainer = Trainer(model, mesh, settings, pipeline, local_optimizer, *parts)
     trainer.context = context
     trainer.scheduler = scheduler(local_optimizer) if scheduler else None
@@ -147,6 +151,23 @@ def parallelize(
         )
     plain.note_changes()
     return trainer
+
+
+def _open_weights(model: nn.Module, weights: str | Path | TensorFiles | None) -> TensorFiles:
+    """The files from which a model on the meta device is filled, once it has been split."""
+    missing = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    if weights is None and missing:
+        raise InputError(
+            f"{missing[0]} is on the meta device, so it has no values. "
+            "Pass weights=, a safetensors file, a model folder or a model's name."
+        )
+    if weights is None:
+        return TensorFiles({})
+    if not missing:
+        raise InputError("weights= fills a model on the meta device, and this one has values. Leave it out.")
+    files = weights if isinstance(weights, TensorFiles) else find_weights(model, weights)
+    compute_buffers(model)
+    return files
 
 
 def _read_slice(files: TensorFiles, shards: dict[str, Shard], part: Slice) -> None:

@@ -1,25 +1,49 @@
-"""Keeps the weights that several tp ranks hold bit-equal, by giving all of them the owner's gradient.
-
-Each rank computes that gradient for itself. They differ in the last bits where a kernel is not deterministic, as CUDA's
-attention is not, or where the ranks' data-parallel groups add in different orders.
-"""
+"""The gradients of weights that several ranks hold, beside those that data parallelism reduces."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress
 from math import prod
 
 import torch
 from torch import Tensor
 
+from rankwise import _compat
 from rankwise.checkpoint.sharded_state import LocalShard
 from rankwise.distributed.group import Group
+from rankwise.distributed.mesh import Mesh
 from rankwise.shards import Shard, whole_box, within
 
 _BATCH_ELEMENTS = 1 << 24  # bounds the temporary buffers
 
 
+class TiedGradients:
+    """Sums, once a step, the gradients of the weights that several pipeline ranks hold. `holders` has those ranks."""
+
+    def __init__(self, holders: Mapping[str, tuple[int, ...]], parameters: Sequence[LocalShard], mesh: Mesh) -> None:
+        self._device = _compat.object_collective_device()
+        trained = {local.name: local for local in parameters if local.tensor.requires_grad}
+        self._tied: list[tuple[Group, list[LocalShard]]] = []
+        for positions in sorted(set(holders.values())):
+            group = Group(mesh.subgroup("pp", positions), mesh.device)
+            if tied := [trained[name] for name in sorted(trained) if holders.get(name) == positions]:
+                self._tied.append((group, tied))
+
+    def sum_gradients(self) -> None:
+        for group, tied in self._tied:
+            has_gradient = [local.tensor.grad is not None for local in tied]
+            users = group.all_reduce(torch.tensor(has_gradient, dtype=torch.int32, device=self._device))
+            for local in compress(tied, users.tolist()):
+                local.tensor.grad = group.all_reduce(_gradient(local))
+
+
 class ReplicatedGradients:
-    """`shards` are the cuts over `tp`. `sliced_over` gives the group over which ZeRO slices a parameter, if any."""
+    """Keeps the weights that several tp ranks hold bit-equal, by giving all of them the owner's gradient.
+
+    Each rank's own differs in the last bits where a kernel is not deterministic, as CUDA's attention is not, or where
+    the ranks' data-parallel groups add in different orders.
+    `shards` are the cuts over `tp`. `sliced_over` gives the group over which ZeRO slices a parameter, if any.
+    """
 
     def __init__(
         self,
@@ -48,16 +72,10 @@ class ReplicatedGradients:
         """Collective. Call it once the gradients are reduced over the data-parallel ranks."""
         for parameters in self._broadcast.values():
             for batch in _batches(parameters, lambda local: local.tensor.numel()):
-                self._take_first_ranks(batch)
+                self._tp.broadcast_coalesced([_gradient(local) for local in batch])
         for (_, group), parameters in self._summed.items():
             for batch in _batches(parameters, lambda local: prod(local.shard.shape)):
                 self._take_owners(batch, group)
-
-    def _take_first_ranks(self, batch: list[LocalShard]) -> None:
-        gradients = [_gradient(local).view(-1) for local in batch]
-        self._tp.broadcast(joined := torch.cat(gradients))
-        for gradient, first in zip(gradients, joined.split([len(each) for each in gradients]), strict=True):
-            gradient.copy_(first)
 
     def _take_owners(self, batch: list[LocalShard], sliced_over: Group | None) -> None:
         """Each element has one owner, so a sum over the ranks adds only zeros to it."""
@@ -70,12 +88,12 @@ class ReplicatedGradients:
                 for box, view in shard.boxes(_gradient(local), local.start, owned_only):
                     yield view, whole.view(shard.shape)[within(box, whole_box(shard.shape))]
 
-        for own, in_whole in views(owned_only=True):
-            in_whole.copy_(own)
+        for held, in_whole in views(owned_only=True):
+            in_whole.copy_(held)
         for group in filter(None, (self._tp, sliced_over)):
             group.all_reduce(joined)
-        for own, in_whole in views(owned_only=False):
-            own.copy_(in_whole)
+        for held, in_whole in views(owned_only=False):
+            held.copy_(in_whole)
 
 
 def _gradient(local: LocalShard) -> Tensor:

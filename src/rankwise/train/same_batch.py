@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rankwise import _compat
+from rankwise.distributed import rng
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.roles import ROLE_AXES
 from rankwise.errors import InputError
 from rankwise.hf.models import unwrapped
 from rankwise.ops.fingerprint import fingerprint
-from rankwise.parallel.tensor import SplitModel
 from rankwise.train.model_call import Batch
 
 _SAMPLES = 4096
@@ -45,8 +45,8 @@ class DirectCallGuard:
     Ranks with other dropout masks, sampled tokens or inputs would all-reduce unrelated activations.
     """
 
-    def __init__(self, model: nn.Module, split: SplitModel, mesh: Mesh) -> None:
-        self._split, self._mesh, self._group = split, mesh, mesh.roles.tensor
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self._mesh, self._group = mesh, mesh.roles.tensor
         self._in_trainer = False
         for module in {model, unwrapped(model)} if self._group.size > 1 and mesh.roles.pipeline.size == 1 else ():
             module.register_forward_pre_hook(self._before_forward, with_kwargs=True)
@@ -66,7 +66,7 @@ class DirectCallGuard:
 
     @_compat.disable_dynamo
     def _synchronize(self, inputs: dict[str, Any]) -> None:
-        self._split.share_random_state(self._mesh.device)
+        rng.broadcast_state(self._group, self._mesh.device)
         of_ranks = fingerprints(inputs, self._mesh)
         self._group.all_reduce(of_ranks)
         first, *others = self._group.world_ranks

@@ -35,15 +35,13 @@ from rankwise.parallel.context import ContextParallel
 from rankwise.parallel.data import SkipCounter, ZeroEngine, sum_of_squares
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.pipeline import Pipeline
-from rankwise.parallel.tensor import SplitModel
 from rankwise.train import audit, same_batch
 from rankwise.train.metrics import Metrics, MetricSums
 from rankwise.train.model_call import Batch
 from rankwise.train.objective import ComputeLoss, Microbatch, Objective
-from rankwise.train.replicas import ReplicatedGradients
+from rankwise.train.replicas import ReplicatedGradients, TiedGradients
 from rankwise.train.same_batch import DirectCallGuard
 from rankwise.train.settings import Settings
-from rankwise.train.ties import TiedGradients
 from rankwise.train.verify.verifier import Verifier
 
 
@@ -75,7 +73,6 @@ class Trainer:
     pipeline: Pipeline
     optimizer: Optimizer
     _objective: Objective
-    _split: SplitModel
     _engine: ZeroEngine
     _sharded_state: ShardedState
     _adapter: Adapter | None
@@ -95,7 +92,7 @@ class Trainer:
         self._ties = TiedGradients(self.pipeline.ties, self._sharded_state.parameters, mesh)
         self._rng = RNGTracker((roles.tokens.rank, roles.pipeline.rank), mesh.device, single_process=mesh.size() == 1)
         self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
-        self._direct_calls = DirectCallGuard(model, self._split, mesh)
+        self._direct_calls = DirectCallGuard(model, mesh)
         self._skips = SkipCounter()
         self._staging = StagingBuffer()
         self._pending_save: PendingSave | None = None
@@ -202,7 +199,7 @@ class Trainer:
                 return self._compute_gradients(batch).loss
 
         with self._without_update():
-            self._engine.absorb_edits(frozen_too=True)
+            self._engine.absorb_edits()
             return self._verifier.verify(batch, step, reference)
 
     def _check_plan(self, batch: Batch) -> None:
@@ -294,7 +291,7 @@ class Trainer:
         """With whatever the user has written to the model since the last step."""
         if self.mesh.device.type == "cuda":
             on_all_ranks(check_cuda_calls)
-        self._engine.absorb_edits(frozen_too=True)
+        self._engine.absorb_edits()
         return self._sharded_state
 
     def _training_state(self) -> protocol.TrainingState:

@@ -16,8 +16,7 @@ from rankwise.parallel.data.lockstep import NextOp
 
 
 class BackwardHooks:
-    """What `reducing_gradients` and `finish` are to a `Trainer`, driven by autograd hooks. `syncs` is False in
-    no_sync()."""
+    """Reduces from autograd hooks, where a `Trainer` calls the engine itself. `syncs` is False in no_sync()."""
 
     def __init__(self, engine: ZeroEngine, buffers: BufferBroadcast | None) -> None:
         self._engine, self._broadcast_buffers = engine, buffers

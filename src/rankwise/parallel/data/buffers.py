@@ -37,11 +37,7 @@ class BufferBroadcast:
             else:
                 small[buffer.dtype].append(buffer)
         for buffers in small.values():
-            flat = torch.cat([buffer.reshape(-1).to(self._group.device) for buffer in buffers])
-            self._group.broadcast(flat)
-            parts = flat.split([buffer.numel() for buffer in buffers])
-            for buffer, part in zip(buffers, parts, strict=True) if self._group.rank else ():
-                buffer.copy_(part.view(buffer.shape))
+            self._group.broadcast_coalesced(buffers)
 
     def _shaped_like_the_first_ranks(self) -> list[Tensor]:
         """A forward may have replaced a buffer by one of another size, or filled one that was None."""

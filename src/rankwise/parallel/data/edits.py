@@ -1,7 +1,7 @@
-"""Between passes a ZeRO-3 parameter is a flat shard. This refuses the edits that would not act as on the whole.
+"""Between passes a ZeRO-3 parameter is a flat slice. This refuses the edits that would not act as on the whole.
 
-An edit is safe if each element's new value depends only on constants and on that same element of shards that cover the
-same range. So tensors computed from a shard carry a record of whether that still holds for them.
+An edit is safe if each element's new value depends only on constants and on that same element of slices that cover the
+same range. So tensors computed from a slice carry a record of whether that still holds for them.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise import _compat
-from rankwise._compat import tree_leaves
+from rankwise._compat import tensors_in, tree_leaves
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.aliases import refuse_alias
 
@@ -29,12 +29,12 @@ _ELEMENTWISE = frozenset(
 _READS_VALUES = frozenset({"item", "__float__", "__int__", "__bool__", "tolist"})
 _WRITES = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__"})
 _VIEW_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-# These neither change the shard's values nor return any.
+# These neither change the slice's values nor return any.
 _UNWATCHED = frozenset({"size", "dim", "numel", "data_ptr", "requires_grad_", "share_memory_", "detach_"})
 
 
 @dataclass(eq=False)
-class _ShardState:
+class _SliceState:
     name: str
     span: Span
     was_summarized: bool = False  # a statistic of it has become a Python number, which cannot be tracked
@@ -43,9 +43,9 @@ class _ShardState:
 
 @dataclass(eq=False)
 class _Provenance:
-    """How a tensor and its views derive from a shard."""
+    """How a tensor and its views derive from a slice."""
 
-    shard: _ShardState
+    state: _SliceState
     is_weight: bool
     is_elementwise: bool = True
     is_statistic: bool = False  # such as a norm, or a comparison with one
@@ -56,25 +56,25 @@ class EditGuard:
 
     def __init__(self, parameter: nn.Parameter, name: str, span: Span) -> None:
         self._parameter, self._class = parameter, type(parameter)
-        self._origin = _Provenance(_ShardState(name, span), is_weight=True)
+        self._origin = _Provenance(_SliceState(name, span), is_weight=True)
 
     def switch(self, is_on: bool) -> None:
-        self._origin.shard.was_summarized = False
+        self._origin.state.was_summarized = False
         self._parameter.__class__ = _watched_class(self._class) if is_on else self._class
         if is_on:
-            vars(self._parameter)["_shard_record"] = self._origin, True
+            vars(self._parameter)["_slice_record"] = self._origin, True
         else:
-            vars(self._parameter).pop("_shard_record", None)
+            vars(self._parameter).pop("_slice_record", None)
 
     def take_backward_edit(self) -> bool:
-        shard = self._origin.shard
-        edited, shard.edited_in_backward = shard.edited_in_backward, False
+        state = self._origin.state
+        edited, state.edited_in_backward = state.edited_in_backward, False
         return edited
 
 
 def _record(value: object) -> tuple[_Provenance, bool] | None:
     """The tensor's provenance, and whether it covers all of its storage, in order."""
-    return vars(value).get("_shard_record") if isinstance(value, Tensor) else None
+    return vars(value).get("_slice_record") if isinstance(value, Tensor) else None
 
 
 def _torch_function(_: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,21 +111,21 @@ def _assign(target: Tensor, value: Tensor) -> None:
     if (record := _record(target)) is None or not record[0].is_weight:
         target.data = value
         return
-    source, shard = _record(value), record[0].shard
+    source, state = _record(value), record[0].state
     if source and source[0].is_weight and source[0] is not record[0]:
-        refuse_alias(shard.name, source[0].shard.name)
+        refuse_alias(state.name, source[0].state.name)
     _TorchCall("copy_", (target, value), {})
     if (value.shape, value.dtype, value.device) != (target.shape, target.dtype, target.device):
-        refuse_conversion(shard.name, value)
+        refuse_conversion(state.name, value)
     target.data.copy_(value.detach())
 
 
 class _TorchCall:
-    """One torch call on tensors that come from shards. Constructing it raises if it would write wrongly to a weight."""
+    """One torch call on tensors that come from slices. Constructing it raises if it would write wrongly to a weight."""
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._name = name
-        self._tensors = tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self._tensors = tensors = tensors_in((args, kwargs))
         # In `x.to(weight)` the second gives only a dtype and a device.
         operands = tensors[:1] if name in ("to", "type_as") else tensors
         self._records = [record for tensor in operands if (record := _record(tensor))]
@@ -139,19 +139,19 @@ class _TorchCall:
     def _check_write(self, origin: _Provenance) -> None:
         if not origin.is_weight:
             origin.is_elementwise &= self._is_elementwise
-        elif not self._is_elementwise or origin.shard.was_summarized:
+        elif not self._is_elementwise or origin.state.was_summarized:
             raise UnsupportedError(
-                f"{self._name} cannot change {origin.shard.name} at zero=3: between passes a rank holds only a flat "
+                f"{self._name} cannot change {origin.state.name} at zero=3: between passes a rank holds only a flat "
                 "slice of it, and this change depends on its shape, its other elements or random numbers. On every "
                 "rank, edit the tensor in state_dict() and pass that to load_state_dict(); or use zero=2."
             )
         elif _compat.current_autograd_node() is not None:
             # Other ranks may still be reading the weight. The gatherer raises on all of them when the pass ends.
-            origin.shard.edited_in_backward = True
+            origin.state.edited_in_backward = True
 
     def finish(self, result: Any) -> Any:
         for origin, _ in self._records if self._name in _READS_VALUES else ():
-            origin.shard.was_summarized |= origin.is_statistic
+            origin.state.was_summarized |= origin.is_statistic
         if self._name == "numpy" and any(origin.is_weight for origin, _ in self._records):
             result.flags.writeable = False
         for output in result if isinstance(result, list | tuple) else (result,):
@@ -162,12 +162,12 @@ class _TorchCall:
     def _track(self, output: Tensor) -> None:
         is_statistic = output.is_floating_point() and not self._is_elementwise
         is_statistic |= any(origin.is_statistic for origin, _ in self._records)
-        record = _Provenance(self._records[0][0].shard, False, self._is_elementwise, is_statistic), True
+        record = _Provenance(self._records[0][0].state, False, self._is_elementwise, is_statistic), True
         for tensor in self._tensors:
             if (source := _record(tensor)) and _compat.is_alias_of(output, tensor):
                 record = source[0], self._is_elementwise
-        output.__class__ = FromShard
-        vars(output)["_shard_record"] = record
+        output.__class__ = FromSlice
+        vars(output)["_slice_record"] = record
 
 
 def _selects_elementwise(index: object) -> bool:
@@ -185,21 +185,21 @@ def _is_elementwise(name: str) -> bool:
 
 
 def _are_aligned(tensors: Sequence[Tensor]) -> bool:
-    """Whether all are constants, or elementwise functions of shards of one range."""
+    """Whether all are constants, or elementwise functions of slices of one range."""
     ranges = set()
     for tensor in tensors:
         if record := _record(tensor):
             origin, is_all = record
             if not (is_all and origin.is_elementwise):
                 return False
-            ranges.add((origin.shard.span, tensor.shape))
+            ranges.add((origin.state.span, tensor.shape))
         elif tensor.dim():
             return False
     return len(ranges) == 1
 
 
-class FromShard(Tensor):
-    """A tensor computed from a shard. It prints and pickles as a plain one."""
+class FromSlice(Tensor):
+    """A tensor computed from a slice. It prints and pickles as a plain one."""
 
     __torch_function__: Any = classmethod(_torch_function)
 

@@ -164,18 +164,15 @@ class ZeroEngine:
         if self.gatherer and self.gatherer.is_open:
             self.gatherer.close()
 
-    def absorb_edits(self, frozen_too: bool = False) -> None:
-        """Collective: copy what a user wrote to the model's parameters into the slices."""
-        self._absorb_edits(self._flats if frozen_too else self._trained)
-
-    def _absorb_edits(self, flats: Sequence[FlatWeights]) -> None:
+    def absorb_edits(self, flats: Sequence[FlatWeights] | None = None) -> None:
+        """Collective: copy what a user wrote to the model's parameters into the slices, by default of all buckets."""
         self.reshard()
         if moved := [pair for flat in self._flats for pair in flat.moved()]:  # by `parameter.data = value`
             require_no_aliases(self._model)
             values = [parameter.data.clone() for parameter, _ in moved]  # one may alias another's bucket view
             for (parameter, stored), value in zip(moved, values, strict=True):
                 parameter.data = stored.copy_(value)
-        for flat in flats:
+        for flat in self._flats if flats is None else flats:
             flat.absorb_edits()
 
     def _publish(self, flats: Sequence[FlatWeights], rounded: Collection[FlatWeights] = ()) -> None:
@@ -185,7 +182,7 @@ class ZeroEngine:
             if flat not in rounded:
                 flat.round_master()
             if self.zero in (1, 2) and flat.whole is not None:
-                works.append((flat.group, flat.group.all_gather(flat.whole, flat.own)))
+                works.append((flat.group, flat.group.all_gather(flat.whole, flat.sliced)))
         for group, work in works:
             group.wait(work)
         for flat in flats:
@@ -196,7 +193,7 @@ class ZeroEngine:
         """Give every parameter its whole shape, with no memory behind it where only a slice is held."""
         with ExitStack() as restore:
             for flat in self._flats if self.zero == 3 else ():
-                nothing = flat.own.new_full((), torch.nan if flat.own.is_floating_point() else 0)
+                nothing = flat.sliced.new_full((), torch.nan if flat.sliced.is_floating_point() else 0)
                 flat.set_data([nothing.expand(info.shape) for info in flat.infos])
                 restore.callback(flat.set_data, None)
             yield
@@ -252,10 +249,10 @@ class ZeroEngine:
             clip_gradients([each.tensor.grad for each in self.slices if each.tensor.grad is not None], norm, max_norm)
             optimizer.step()
             return
-        bf16 = [flat for flat in self._trained if flat.own.dtype == torch.bfloat16]
+        bf16 = [flat for flat in self._trained if flat.sliced.dtype == torch.bfloat16]
         fused = [flat for flat in bf16 if all(info.slice.tensor in updated for info in flat.infos)]
         self._prepare_step(optimizer, [flat for flat in self._trained if flat not in fused])
-        rounded = {info.slice.tensor: flat.own[info.in_own] for flat in fused for info in flat.infos}
+        rounded = {info.slice.tensor: flat.sliced[info.in_slice] for flat in fused for info in flat.infos}
         fused_adamw.step(optimizer, min(clip_scale(norm, max_norm), 1.0), rounded)
         self._after_step(optimizer, rounded=fused)
 
@@ -288,7 +285,7 @@ class ZeroEngine:
                 "overflow. Use bf16, which needs no loss scaling, or zero=0."
             )
         refuse_pending(self._parameters.values())
-        self._absorb_edits(edited)
+        self.absorb_edits(edited)
         self.finalize_gradients()
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:

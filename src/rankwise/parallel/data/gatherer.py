@@ -24,7 +24,7 @@ from rankwise.parallel.data.weights import FlatWeights, ParamInfo
 
 @dataclass(eq=False)
 class GatherUnit:
-    """The weights of one block. GatherUnit 0 has those that no single block owns, and is whole all through a pass."""
+    """The weights of one block. Unit 0 has those that no single block owns, and is whole all through a pass."""
 
     index: int
     flats: list[FlatWeights]
@@ -182,8 +182,8 @@ class Gatherer:
         index = unit.index + (-1 if in_backward() else 1)
         if not 0 < index < len(self.units) or not self.units[index].flats:
             return None
-        bucket_scopes = {each.flats[0].bucket.kind.scope for each in (unit, self.units[index])}
-        return self.units[index] if len(bucket_scopes) == 1 else None
+        scopes = {each.flats[0].bucket.kind.scope for each in (unit, self.units[index])}
+        return self.units[index] if len(scopes) == 1 else None
 
     def _request(self, unit: GatherUnit) -> None:
         if unit not in self._resident:
@@ -194,8 +194,8 @@ class Gatherer:
         """Join a gather that some rank asked for, and keep the result only if this rank did."""
         unit = self.units[index]
         with torch.inference_mode(False):
-            wholes = [flat.own.new_empty(flat.bucket.numel) for flat in unit.flats]
-            works = [flat.group.all_gather(whole, flat.own) for whole, flat in zip(wholes, unit.flats, strict=True)]
+            wholes = [flat.sliced.new_empty(flat.bucket.numel) for flat in unit.flats]
+            works = [flat.group.all_gather(whole, flat.sliced) for whole, flat in zip(wholes, unit.flats, strict=True)]
         if unit is self._wanted:
             unit.wholes, unit.works, self._wanted = wholes, works, None
             self._resident.add(unit)
@@ -227,8 +227,8 @@ class WriteDetector:
     def __init__(self, flats: Sequence[FlatWeights]) -> None:
         self.infos = [info for flat in flats for info in flat.infos]
         self._flats = flats
-        self._own_slices = {
-            flat: [flat.own[info.in_own] for info in flat.infos] for flat in flats if flat.whole is not None
+        self._slices = {
+            flat: [flat.sliced[info.in_slice] for info in flat.infos] for flat in flats if flat.whole is not None
         }
         self._versions: list[int] = []
         self._before: dict[FlatWeights, Tensor] = {}
@@ -251,7 +251,7 @@ class WriteDetector:
 
     def _checksums(self, flat: FlatWeights) -> Tensor:
         with disable_dispatch_modes():  # a pipeline that watches the model's operators would take this for a use
-            return checksums(self._own_slices.get(flat) or [info.parameter for info in flat.infos])
+            return checksums(self._slices.get(flat) or [info.parameter for info in flat.infos])
 
     def compare_addresses(self, flat: FlatWeights, views: Sequence[Tensor]) -> None:
         """`weight.data = other` leaves the shared copy as it was."""

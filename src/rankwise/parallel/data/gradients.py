@@ -18,10 +18,10 @@ class Gradient:
 
     info: ParamInfo
     flat: "FlatGradients" = field(repr=False)
-    own: Tensor  # its part of `flat.own`, shaped for the optimizer
+    sliced: Tensor  # its part of `flat.sliced`, shaped for the optimizer
     used: bool = False  # it has had a gradient since it was last cleared
     written: bool = False  # its part of `flat.whole` holds a value
-    is_reduced: bool = False  # `own` holds the result of a reduction
+    is_reduced: bool = False  # `sliced` holds the result of a reduction
     early: Tensor | None = None  # what arrived before its bucket had a staging buffer
     late: Tensor | None = None  # what arrived after it was marked complete
     exposed_grad: Tensor | None = None  # what we last left in `parameter.grad`
@@ -36,10 +36,10 @@ class Gradient:
         return self.info.view(self.flat.open()), fresh
 
     def new_buffer(self) -> Tensor:
-        return self.own.new_zeros(self.info.shape)
+        return self.sliced.new_zeros(self.info.shape)
 
     def replace(self, value: Tensor) -> None:
-        write(self.own, True, value.detach())
+        write(self.sliced, True, value.detach())
         self.used, self.is_reduced, self.written = True, True, self.written or self.flat.keeps_whole
 
     def clear(self) -> None:
@@ -55,7 +55,7 @@ class Gradient:
         if self.flat.whole is not None and self.written:
             self.info.view(self.flat.whole).zero_()
         else:
-            self.own.zero_()
+            self.sliced.zero_()
 
 
 def write(buffer: Tensor, fresh: bool, gradient: Tensor) -> None:
@@ -66,14 +66,14 @@ def write(buffer: Tensor, fresh: bool, gradient: Tensor) -> None:
 
 
 class FlatGradients:
-    """One bucket's gradients. At zero 0 and 1 `own` is part of `whole`; above, `whole` is a staging buffer."""
+    """One bucket's gradients. At zero 0 and 1 `sliced` is part of `whole`; above, `whole` is a staging buffer."""
 
     def __init__(self, weights: FlatWeights, whole: Tensor | None, average: bool) -> None:
-        self.bucket, self.whole, self._range = weights.bucket, whole, weights.own_range
+        self.bucket, self.whole, self._range = weights.bucket, whole, weights.slice_range
         self._group, self._average = weights.group, average
         self.keeps_whole = whole is not None
-        self.own = weights.master.new_empty(len(weights.master)) if whole is None else whole[self._range]
-        self.gradients = [Gradient(info, self, info.own_view(self.own)) for info in weights.infos]
+        self.sliced = weights.master.new_empty(len(weights.master)) if whole is None else whole[self._range]
+        self.gradients = [Gradient(info, self, info.slice_view(self.sliced)) for info in weights.infos]
         self.unreduced = False  # `whole` holds local gradients that have not been reduced
         self._work: dist.Work | None = None
         self._adds = False
@@ -89,12 +89,12 @@ class FlatGradients:
         """Turn the last result into local gradients whose reduction gives it again, so that more can be added."""
         for gradient in self.gradients:
             gradient.is_reduced = False
-        is_sliced = len(self.own) < len(whole)
+        is_sliced = len(self.sliced) < len(whole)
         if is_sliced:
             whole[: self._range.start].zero_()
             whole[self._range.stop :].zero_()
         if is_sliced and self._average:
-            self.own.mul_(self._group.size)
+            self.sliced.mul_(self._group.size)
         elif not (is_sliced or self._average) and self._group.rank:
             whole.zero_()
 
@@ -108,18 +108,20 @@ class FlatGradients:
         self._adds = not self.keeps_whole and any(gradient.is_reduced for gradient in self.gradients)
         for gradient in self.gradients:
             if self._adds and not gradient.is_reduced:
-                gradient.own.zero_()
+                gradient.sliced.zero_()
             gradient.early, gradient.written, gradient.is_reduced = None, self.keeps_whole, True
         self.unreduced = False
         if len(whole):
-            self._work = self._group.reduce_bucket(whole[self._range] if self._adds else self.own, whole, self._average)
+            self._work = self._group.reduce_bucket(
+                whole[self._range] if self._adds else self.sliced, whole, self._average
+            )
 
     def finish_reduction(self) -> None:
         if self._work is not None:
             self._group.wait(self._work)
             self._work = None
         if self._adds and self.whole is not None:
-            self.own.add_(self.whole[self._range])
+            self.sliced.add_(self.whole[self._range])
         self._adds = False
 
     def reduce_late(self, gradient: Gradient) -> None:
@@ -127,7 +129,7 @@ class FlatGradients:
         late = (gradient.new_buffer() if gradient.late is None else gradient.late).view(-1)
         self._group.wait(self._group.reduce_bucket(late, late, self._average))
         _, start, stop, _ = gradient.info.slice
-        gradient.own.view(-1).add_(late[start:stop])
+        gradient.sliced.view(-1).add_(late[start:stop])
         gradient.late = None
 
 

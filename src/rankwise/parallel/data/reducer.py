@@ -36,7 +36,7 @@ class Reducer:
             self._staging = StagingBuffers([flat.bucket for flat in weights if flat.group.size > 1], self._group)
         self.flats = [FlatGradients(flat, whole, average) for flat, whole in zip(weights, wholes, strict=True)]
         self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
-        self.visible = VisibleGradients(self.gradients, sliced=zero > 0)
+        self.visible = VisibleGradients(self.gradients, is_sliced=zero > 0)
         self.on_gradient: Callable[[], None] | None = None
         self.on_step: Callable[[Optimizer], None] | None = None  # any optimizer is about to update the parameters
         self.unfinished = False
@@ -165,7 +165,7 @@ class Reducer:
         if flat.whole is None and self._staging:
             while (whole := self._staging.acquire(flat.bucket)) is None and self._in_flight:
                 self._retire_oldest()
-            flat.whole = flat.own.new_empty(flat.bucket.numel) if whole is None else whole
+            flat.whole = flat.sliced.new_empty(flat.bucket.numel) if whole is None else whole
 
     @torch.no_grad()
     def _start(self, flat: FlatGradients, announce: bool = True) -> None:

@@ -41,11 +41,11 @@ class FullStateDict:
                 "a barrier, if some may be late), then save the result on one."
             )
         for flat, infos in wanted:
-            whole = own = flat.master if masters else flat.own
-            if len(own) < flat.bucket.numel:
+            whole = sliced = flat.master if masters else flat.sliced
+            if len(sliced) < flat.bucket.numel:
                 with torch.inference_mode(False):
-                    whole = own.new_empty(flat.bucket.numel)
-                    flat.group.wait(flat.group.all_gather(whole, own))
+                    whole = sliced.new_empty(flat.bucket.numel)
+                    flat.group.wait(flat.group.all_gather(whole, sliced))
             copies.update({info: info.view(whole).to("cpu", copy=True) for info in infos})
         if wanted:
             check_cuda_calls()
@@ -62,11 +62,11 @@ class FullStateDict:
             flat.absorb_edits()
             for info in infos:
                 copies[info] = torch.empty(info.shape, dtype=flat.master.dtype, device="cpu")
-                _held(info, copies[info]).copy_(flat.master[info.in_own])
+                _held(info, copies[info]).copy_(flat.master[info.in_slice])
         with self._swapped(module, copies) as swapped:
             yield
-            for info, owner, name in swapped:
-                info.slice.tensor.data.copy_(_held(info, _compat.own_parameters(owner)[name].detach()))
+            for info, holder, name in swapped:
+                info.slice.tensor.data.copy_(_held(info, _compat.own_parameters(holder)[name].detach()))
         for flat, _ in wanted:
             flat.round_master()
 
@@ -82,18 +82,18 @@ class FullStateDict:
             for info, value in values.items()
         }
         swapped = []
-        for owner in module.modules() if values else ():
-            for name, parameter in list(_compat.own_parameters(owner).items()):
+        for holder in module.modules() if values else ():
+            for name, parameter in list(_compat.own_parameters(holder).items()):
                 if id(parameter) in copies:
-                    info, _compat.own_parameters(owner)[name] = copies[id(parameter)]
-                    swapped.append((info, owner, name))
+                    info, _compat.own_parameters(holder)[name] = copies[id(parameter)]
+                    swapped.append((info, holder, name))
         was_in_call, self._in_call = self._in_call, True
         try:
             yield swapped
         finally:
             self._in_call = was_in_call
-            for info, owner, name in swapped:
-                _compat.own_parameters(owner)[name] = info.parameter
+            for info, holder, name in swapped:
+                _compat.own_parameters(holder)[name] = info.parameter
 
 
 def _held(info: ParamInfo, whole: Tensor) -> Tensor:

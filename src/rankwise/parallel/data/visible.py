@@ -45,8 +45,8 @@ class GradientPlaceholder(Tensor):
 class VisibleGradients:
     """`show` sets each `.grad` after a pass, and `absorb_edits` picks up what a user did to it before the next."""
 
-    def __init__(self, gradients: Sequence[Gradient], sliced: bool) -> None:
-        self._gradients, self._sliced = gradients, sliced
+    def __init__(self, gradients: Sequence[Gradient], is_sliced: bool) -> None:
+        self._gradients, self._is_sliced = gradients, is_sliced
         self._placeholders: dict[Gradient, Tensor] = {}
         self._showing = True
         self.rounded = False  # whether 16-bit parameters at zero=0 get a copy that a plain optimizer can use
@@ -62,15 +62,17 @@ class VisibleGradients:
 
     def _show(self, gradient: Gradient) -> None:
         parameter, tensor = gradient.info.parameter, gradient.info.slice.tensor
-        tensor.grad = gradient.own
-        parameter.grad = gradient.exposed_grad = gradient.own if tensor is parameter else self._visible_value(gradient)
+        tensor.grad = gradient.sliced
+        parameter.grad = gradient.exposed_grad = (
+            gradient.sliced if tensor is parameter else self._visible_value(gradient)
+        )
         if gradient.flat.bucket.kind.has_master:
-            parameter.main_grad = gradient.own  # type: ignore[attr-defined]
+            parameter.main_grad = gradient.sliced  # type: ignore[attr-defined]
 
     def _visible_value(self, gradient: Gradient) -> Tensor:
         parameter = gradient.info.parameter
-        if self.rounded and not self._sliced:
-            return gradient.own.to(parameter.dtype)
+        if self.rounded and not self._is_sliced:
+            return gradient.sliced.to(parameter.dtype)
         if gradient not in self._placeholders:
             self._placeholders[gradient] = GradientPlaceholder.like(parameter, weakref.ref(gradient))
         return self._placeholders[gradient]
@@ -92,14 +94,14 @@ class VisibleGradients:
         on_parameter, on_slice = gradient.info.parameter.grad, gradient.info.slice.tensor.grad
         if gradient.exposed_grad is not None and (on_parameter is None or on_slice is None):
             gradient.clear()
-        elif on_slice is not None and on_slice is not gradient.own:
+        elif on_slice is not None and on_slice is not gradient.sliced:
             gradient.replace(on_slice)
         elif (
             on_parameter is not None
-            and on_parameter is not gradient.own
+            and on_parameter is not gradient.sliced
             and type(on_parameter) is not GradientPlaceholder
         ):
-            if self._sliced:
+            if self._is_sliced:
                 gradient.info.parameter.grad, self._showing = gradient.exposed_grad, True
                 raise UnsupportedError(
                     f"The .grad of {gradient.info.slice.name} was assigned, but at zero=1 and above each rank's "

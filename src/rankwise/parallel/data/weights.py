@@ -16,7 +16,7 @@ _LEAST_DEDUPLICATED_BYTES = 1 << 20
 
 
 class Slice(NamedTuple):
-    """Elements `start` to `stop` of the flattened parameter `name`. `tensor` is what this rank's optimizer updates."""
+    """Elements `start` to `stop` of this rank's flattened `Shard` of a parameter. The optimizer updates `tensor`."""
 
     name: str
     start: int
@@ -31,18 +31,18 @@ class ParamInfo:
     parameter: nn.Parameter
     shape: torch.Size
     in_whole: slice
-    in_own: slice
+    in_slice: slice
     slice: Slice
 
     def view(self, whole: Tensor) -> Tensor:
         return whole[self.in_whole].view(self.shape)
 
-    def own_view(self, own: Tensor) -> Tensor:
-        return own[self.in_own].view(self.slice.tensor.shape)
+    def slice_view(self, sliced: Tensor) -> Tensor:
+        return sliced[self.in_slice].view(self.slice.tensor.shape)
 
 
 class FlatWeights:
-    """One bucket's weights. `whole` is None where a rank keeps only `own`; `master` is `own` unless that is 16-bit."""
+    """One bucket's weights: `whole` if this rank keeps that, its slice, and the slice's `master`, in fp32 or wider."""
 
     def __init__(
         self, bucket: Bucket, parameters: dict[str, nn.Parameter], group: Group, zero: int, whole: Tensor | None
@@ -50,15 +50,17 @@ class FlatWeights:
         self.bucket, self.whole, self.group, self._zero = bucket, whole, group, zero
         kind, numel = bucket.kind, bucket.numel // (group.size if zero else 1)
         first = group.rank * numel if zero else 0
-        self.own_range = slice(first, first + numel)
+        self.slice_range = slice(first, first + numel)
         self._pages: list[Tensor] = []
         if has_pages := group.device.type == "cpu" and is_deduplicated(bucket, group.size, zero):
             self.whole = whole = self._new_pages(kind.dtype)
-        self.own = torch.empty(numel, dtype=kind.dtype, device=group.device) if whole is None else whole[self.own_range]
-        self.master = self.own
+        self.sliced = (
+            torch.empty(numel, dtype=kind.dtype, device=group.device) if whole is None else whole[self.slice_range]
+        )
+        self.master = self.sliced
         if kind.has_master:
             is_whole, dtype = has_pages and not zero, kind.master_dtype
-            self.master = self._new_pages(dtype) if is_whole else torch.empty_like(self.own, dtype=dtype)
+            self.master = self._new_pages(dtype) if is_whole else torch.empty_like(self.sliced, dtype=dtype)
         self.infos = [
             self._locate(name, parameters[name], *bounds)
             for name, bounds in zip(bucket.parameters, bucket.bounds, strict=True)
@@ -83,15 +85,15 @@ class FlatWeights:
             deduplicate(pages, self.group.process_group)
 
     def _locate(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> ParamInfo:
-        first, last = self.own_range.start, self.own_range.stop
+        first, last = self.slice_range.start, self.slice_range.stop
         held_start, held_stop = (min(max(bound, start), stop) - start for bound in (first, last))
-        in_own = slice(*(min(max(bound, first), last) - first for bound in (start, stop)))
+        in_slice = slice(*(min(max(bound, first), last) - first for bound in (start, stop)))
         tensor = parameter
-        if self._zero or self.master is not self.own:
-            held = self.master[in_own]
+        if self._zero or self.master is not self.sliced:
+            held = self.master[in_slice]
             tensor = nn.Parameter(held if self._zero else held.view(parameter.shape), parameter.requires_grad)
         return ParamInfo(
-            parameter, parameter.shape, slice(start, stop), in_own, Slice(name, held_start, held_stop, tensor)
+            parameter, parameter.shape, slice(start, stop), in_slice, Slice(name, held_start, held_stop, tensor)
         )
 
     @torch.no_grad()
@@ -104,11 +106,11 @@ class FlatWeights:
         for info in real:
             info.view(values).copy_(info.parameter)
         self.group.broadcast(values)
-        self.master.copy_(values[self.own_range])
+        self.master.copy_(values[self.slice_range])
         if self.whole is not None and self._zero < 3:
             self.whole.copy_(values)
         else:
-            self.own.copy_(self.master)
+            self.sliced.copy_(self.master)
         self.deduplicate()
 
     def _stored_view(self, info: ParamInfo) -> Tensor:
@@ -116,7 +118,7 @@ class FlatWeights:
         if self.whole is not None and self._zero < 3:
             return _with_own_storage(info.view(self.whole))
         # Only the slice, so that an edit on every rank applies once. It keeps `ndim`, which selects optimizer groups.
-        held = self.own[info.in_own]
+        held = self.sliced[info.in_slice]
         return held.view(len(held), *[1] * (len(info.shape) - 1))
 
     def set_data(self, views: Sequence[Tensor] | None) -> None:
@@ -147,17 +149,17 @@ class FlatWeights:
         return found
 
     def round_master(self) -> None:
-        if self.master is not self.own:
-            self.own.copy_(self.master)
+        if self.master is not self.sliced:
+            self.sliced.copy_(self.master)
 
     def absorb_edits(self) -> None:
         """Copy what a user wrote to 16-bit parameters into the master, or the next update would overwrite it."""
-        if self.master is self.own:
+        if self.master is self.sliced:
             return
-        rounded = self.master.to(self.own.dtype)
+        rounded = self.master.to(self.sliced.dtype)
         # On the CPU it is quicker to see first that nothing has changed. A GPU would make the host wait for that.
-        if not (rounded.is_cpu and torch.equal(rounded.view(torch.int64), self.own.view(torch.int64))):
-            torch.where(rounded == self.own, self.master, self.own, out=self.master)
+        if not (rounded.is_cpu and torch.equal(rounded.view(torch.int64), self.sliced.view(torch.int64))):
+            torch.where(rounded == self.sliced, self.master, self.sliced, out=self.master)
 
 
 def is_deduplicated(bucket: Bucket, replicas: int, zero: int) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _compat
-from rankwise._compat import tree_map_only
+from rankwise._compat import tensors_in, tree_map_only
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
@@ -21,7 +21,7 @@ from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.replay import RecordedOutputs, Slot, StageForward, Units
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.parallel.pipeline.structure import ModelStructure, is_within
-from rankwise.parallel.pipeline.tracing import storages, tensors_in, tracing
+from rankwise.parallel.pipeline.tracing import storages, tracing
 from rankwise.schedules import Action
 
 Needs = dict[int, set[Any]]

@@ -8,13 +8,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rankwise._compat import TorchDispatchMode, tree_leaves
+from rankwise._compat import TorchDispatchMode, tensors_in
 
 Observer = Callable[[Any, list[Tensor], list[Tensor]], None]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:

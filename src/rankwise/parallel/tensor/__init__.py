@@ -1,4 +1,4 @@
-"""Tensor parallelism: each rank holds a slice of the layers that a `Plan` names. Start reading at `split.py`."""
+"""Tensor parallelism: each rank holds a shard of the layers that a `Plan` names. Start reading at `split.py`."""
 
 from rankwise.parallel.tensor.loss import TokenLoss, logits_of
 from rankwise.parallel.tensor.split import SplitModel, split_model

@@ -112,11 +112,6 @@ class TokenLoss:
         """Meanwhile the head returns `PendingLogits`, so that a cross-entropy of them is fused with it."""
         return self._head.deferred(self.cross_entropy) if self._head else nullcontext()
 
-    def __call__(self, run_model: Callable[[], Any], targets: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        with self.deferring_head():
-            output = run_model()
-        return self.of(output, targets, scale)
-
     def of(self, output: Any, targets: Tensor, scale: Tensor | float) -> Tensor:
         """`scale` times the cross-entropy of a model's `output`, summed over the shifted `targets` that are not -100.
 

@@ -31,13 +31,13 @@ def reduce_from_tp_region(partial_sum: Tensor, group: Group) -> Tensor:
 
 
 def scatter_to_tp_region(features: Tensor, group: Group) -> Tensor:
-    """Keep this rank's slice of the last dimension; all-gather backward."""
+    """Keep this rank's shard of the last dimension; all-gather backward."""
     gather = partial(_gather_last_dim, group=group, width=features.shape[-1])
     return _apply(features, partial(_split_last_dim, group=group), gather)
 
 
 def gather_from_tp_region(features: Tensor, group: Group, width: int) -> Tensor:
-    """All-gather the ranks' slices of a last dimension of `width`; keep this rank's slice backward."""
+    """All-gather the ranks' shards of a last dimension of `width`; keep this rank's shard backward."""
     return _apply(features, partial(_gather_last_dim, group=group, width=width), partial(_split_last_dim, group=group))
 
 
@@ -121,7 +121,7 @@ def _split_last_dim(features: Tensor, group: Group) -> Tensor:
 
 
 def _gather_last_dim(features: Tensor, group: Group, width: int) -> Tensor:
-    """Slices may be uneven, so each is padded to the first rank's, which is the widest."""
+    """Shards may be uneven, so each is padded to the first rank's, which is the widest."""
     widths = [stop - start for start, stop in (even_range(width, rank, group.size) for rank in range(group.size))]
     padded = group.all_gather_stacked(_refuse_tangent(F.pad(features, (0, widths[0] - features.shape[-1])), group))
     return torch.cat([part[..., :used] for part, used in zip(padded, widths, strict=True)], dim=-1)

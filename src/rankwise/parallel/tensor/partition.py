@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from rankwise.errors import UnsupportedError
 from rankwise.plan import Heads, Split
-
-Range = tuple[int, int]
+from rankwise.shards import Range
 
 
 class SplitError(UnsupportedError):
@@ -33,7 +32,7 @@ class Cut:
     ranges: tuple[Range, ...]
     owned: tuple[Range, ...]
     copied: tuple[Range, ...] = ()
-    """Where, in this rank's slice, lies a key/value head that other ranks may hold too."""
+    """Where, in this rank's shard, lies a key/value head that other ranks may hold too."""
     copied_head: int = 0
     key_value_heads: int = 0
 

@@ -31,7 +31,7 @@ class ResolvedPlan:
     cuts: dict[str, Cut] = field(default_factory=dict)
     replicas: dict[str, str] = field(default_factory=dict)
     """The style of each parameter that is named but not cut."""
-    owners: dict[str, None] = field(default_factory=dict)
+    enclosing: dict[str, None] = field(default_factory=dict)
     """The smallest modules that hold both a colwise and a rowwise layer."""
 
     def covers(self, parameter: str) -> bool:
@@ -88,7 +88,7 @@ class _Resolver:
             else:
                 self._resolve_module(name, split)
         self._reduce_unnamed_parameters()
-        self._find_owners()
+        self._find_enclosing()
         self._check_attention()
         self._require_styles()
         self._check_ties()
@@ -161,7 +161,7 @@ class _Resolver:
         if not -len(shape) <= dim < len(shape):
             raise self._refusal(name, f"its shape {tuple(shape)} has no dimension {dim}", "another dim in its Split")
         dim %= len(shape)
-        heads = next((self.resolved.heads[owner] for owner in ancestors(name) if owner in self.resolved.heads), None)
+        heads = next((self.resolved.heads[parent] for parent in ancestors(name) if parent in self.resolved.heads), None)
         if split.style not in ("colwise", "rowwise"):
             heads, split = None, Split(split.style)
         if heads:
@@ -175,30 +175,30 @@ class _Resolver:
     def _reduce_unnamed_parameters(self) -> None:
         """Whatever else a split module holds, such as a LoRA factor, sees only this rank's part of the work."""
         for name, style in self.resolved.modules.items():
-            outer = next((owner for owner in ancestors(name) if owner in self.resolved.modules), None)
+            outer = next((parent for parent in ancestors(name) if parent in self.resolved.modules), None)
             if outer is not None and style not in ("colwise", "rowwise"):
                 raise self._refusal(name, f"it is {style} inside {outer}, which is split", "'colwise' or 'rowwise'")
             for inner, _ in self.model.get_submodule(name).named_parameters(name):
                 if not self.resolved.covers(inner):
                     self.resolved.replicas[inner] = GRAD_ALLREDUCE
 
-    def _find_owners(self) -> None:
+    def _find_enclosing(self) -> None:
         styles = self.resolved.modules
         containers = {
-            kind: {owner for name, style in styles.items() if style == kind for owner in (name, *ancestors(name))}
+            kind: {parent for name, style in styles.items() if style == kind for parent in (name, *ancestors(name))}
             for kind in ("colwise", "rowwise")
         }
         for name, style in styles.items():
             if style in containers:
                 other = "rowwise" if style == "colwise" else "colwise"
-                owner = next((owner for owner in (name, *ancestors(name)) if owner in containers[other]), None)
-                if owner is None:
+                parent = next((parent for parent in (name, *ancestors(name)) if parent in containers[other]), None)
+                if parent is None:
                     remedy = "'colwise_gather_output' or 'rowwise_split_input' for a layer that stands alone"
                     raise self._refusal(name, f"it is {style}, and no layer is {other}", remedy)
-                self.resolved.owners[owner] = None
+                self.resolved.enclosing[parent] = None
 
     def _check_attention(self) -> None:
-        for name in self.resolved.owners:
+        for name in self.resolved.enclosing:
             module = self.model.get_submodule(name)
             hints = [attribute for attribute in _HEAD_ATTRIBUTES if attribute in vars(module)]
             inside = any(name in ancestors(attention) for attention in self.resolved.heads) if hints else False
@@ -214,8 +214,8 @@ class _Resolver:
                     raise self._refusal(name, f"it has no integer {attribute!r}", "its own attributes in Heads")
 
     def _require_styles(self) -> None:
-        """Unlike a layer, an owner's own parameter makes no call that would show whether it meets split activations."""
-        for name in (*self.resolved.heads, *self.resolved.owners):
+        """Unlike a layer, an enclosing module's parameter makes no call to show whether it meets split activations."""
+        for name in (*self.resolved.heads, *self.resolved.enclosing):
             for inner, _ in self.model.get_submodule(name).named_parameters(name, recurse=name in self.resolved.heads):
                 if not self.resolved.covers(inner):
                     remedy = f"{GRAD_ALLREDUCE!r} if it meets split activations, or else 'replicate'"

@@ -39,14 +39,13 @@ class SplitModel:
 
     def share_random_state(self, device: torch.device) -> None:
         """Collective. Give every rank the first rank's random state, however each was seeded or has drawn since."""
-        if self.group.size > 1:
-            rng.broadcast_state(self.group.process_group, device)
+        rng.broadcast_state(self.group, device)
 
 
 def split_model(
     model: nn.Module, plan: Plan, group: Group, kinds: LayerKinds = TORCH_LAYERS, *, checkable: bool = False
 ) -> SplitModel:
-    """Keep this rank's slice of every layer that `plan` names. A `Group.dry_run` gives just the shapes.
+    """Keep this rank's shard of every layer that `plan` names. A `Group.dry_run` gives just the shapes.
 
     A `checkable` model can also run unsplit, to check the plan.
     """
@@ -89,7 +88,7 @@ def _substitute_parameters(model: nn.Module, resolved: ResolvedPlan, group: Grou
     for name, transform in transforms.items():
         holder, _, attribute = name.rpartition(".")
         # A split module may read its children's weights without calling them.
-        caller = next((owner for owner in ancestors(name) if owner in resolved.modules), holder)
+        caller = next((parent for parent in ancestors(name) if parent in resolved.modules), holder)
         substitutes[model.get_submodule(caller)][model.get_submodule(holder), attribute] = transform
     for module, chosen in substitutes.items():
         changes = [(*place, change) for place, change in chosen.items()]
@@ -99,16 +98,16 @@ def _substitute_parameters(model: nn.Module, resolved: ResolvedPlan, group: Grou
 def _wrap_modules(model: nn.Module, resolved: ResolvedPlan, group: Group, kinds: LayerKinds) -> None:
     region = layers.TPRegion(group)
     for module, name in {model.get_submodule(name): name for name in resolved.modules}.items():
-        inside = {resolved.modules.get(owner) for owner in ancestors(name)}
+        inside = {resolved.modules.get(parent) for parent in ancestors(name)}
         if not ("region" in inside or resolved.modules[name] in inside):
             patch.wrap(module, Level.TP_COLLECTIVES, _collectives(module, resolved.modules[name], region, kinds))
-    for name in resolved.owners:
-        owner = model.get_submodule(name)
+    for name in resolved.enclosing:
+        parent = model.get_submodule(name)
         # Also on an exception, which is how activation checkpointing ends a recomputation early.
-        owner.register_forward_hook(partial(region.require_closed, name or type(model).__name__), always_call=True)
-        for inner, module in owner.named_modules(prefix=name):
+        parent.register_forward_hook(partial(region.require_closed, name or type(model).__name__), always_call=True)
+        for inner, module in parent.named_modules(prefix=name):
             own = [join(inner, attribute) for attribute, _ in module.named_parameters(recurse=False)]
-            if module is not owner and not all(map(resolved.covers, own)):
+            if module is not parent and not all(map(resolved.covers, own)):
                 module.register_forward_pre_hook(partial(region.refuse_inside, inner))
     for module in model.modules() if resolved.modules else ():
         # For inference it multiplies by its layers' weights without calling them, unless it has a hook.

@@ -44,7 +44,7 @@ class Unsplit:
         self._compare: Compare | None = None
 
     def install(self) -> None:
-        holders = {name.rpartition(".")[0] for name in self._resolved.cuts} | self._resolved.owners.keys()
+        holders = {name.rpartition(".")[0] for name in self._resolved.cuts} | self._resolved.enclosing.keys()
         for module, path in self._paths.items():
             before = self._before[module]
             for key, value in patch.unpatched_attributes(module).items():
@@ -56,7 +56,7 @@ class Unsplit:
 
     def runs_foreign_code(self) -> bool:
         """Whether code that the built-in plans do not know of, such as a hook, meets split weights or activations."""
-        split = self._resolved.owners.keys() | self._resolved.modules.keys()
+        split = self._resolved.enclosing.keys() | self._resolved.modules.keys()
         for module, path in self._paths.items():
             is_inside = not split.isdisjoint(ancestors(path))
             if not (is_inside or path in split):

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
+from rankwise.hf.dtypes import widened
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 
@@ -110,10 +111,6 @@ class _Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(nn.Parameter, lambda held: self._whole.get(id(held), held), (args, kwargs or {}))
         return func(*args, **kwargs)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 def _hook_ids(module: nn.Module) -> set[int]:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from rankwise._compat import tree_leaves
+from rankwise._compat import tensors_in
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.distributed.agreement import gather_from_all
 from rankwise.errors import UnsupportedError
@@ -37,7 +36,7 @@ def check_plan(
     outputs: dict[str, Difference] = defaultdict(Difference)
 
     def compare(name: str, *results: Any) -> None:
-        got, wanted = (next((leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)), None) for each in results)
+        got, wanted = (next(iter(tensors_in(each)), None) for each in results)
         if got is not None and wanted is not None and got.shape == wanted.shape:
             outputs[name] = Difference.total([outputs[name], Difference.of(got, wanted)])
 

@@ -15,12 +15,13 @@ from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, RankwiseError, TrainingError
+from rankwise.hf.dtypes import widened
 from rankwise.module_state import evaluating
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
 from rankwise.train.settings import Settings
 from rankwise.train.verify.perturbations import amplified_balancing, random_modules, rounding_noise
-from rankwise.train.verify.plain_model import PlainModel, widened
+from rankwise.train.verify.plain_model import PlainModel
 from rankwise.train.verify.plan_check import check_plan
 from rankwise.train.verify.reference import Batch, Reference, field, microbatches
 from rankwise.train.verify.tolerances import (
