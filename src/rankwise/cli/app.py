@@ -18,10 +18,10 @@ _COMMANDS = {
     "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
     "train": "Train a transformers causal language model on any mix of parallelisms.",
     "export": "Turn a checkpoint into a model folder.",
-    "generate": "Generate text with a model split over ranks.",
+    "generate": "Generate text with a model or an adapter, on one rank or several.",
     "run": "Run your own script on several ranks, over the rankwise backend.",
-    "check": "Prove a cluster's collectives sound, or name the rank or link at fault.",
-    "bench": "Measure collectives, beside other backends if you like.",
+    "check": "Verify a cluster's collectives, and name any rank or link at fault.",
+    "bench": "Time collectives, and compare backends.",
     "schedule": "Draw, compare and search pipeline schedules.",
 }
 FAILED, BAD_INPUT = 1, 2

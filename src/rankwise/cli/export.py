@@ -23,11 +23,11 @@ def export(
     """Turn a checkpoint into a model folder, in one process.
 
     Args:
-        checkpoint: One save, or for the newest, a checkpoint folder or the --out of a run.
+        checkpoint: The folder of one save. Given a checkpoint folder or a run's --out, the newest save is used.
         out: A new or empty folder for the model and its tokenizer.
         model: The folder or name that gives the config and the tokenizer. By default, the run's own --model.
-        dtype: Of the weights. By default the run's --export-dtype, or as they were saved.
-        merge: Merge an adapter into its base model. By default, as the run would have.
+        dtype: The dtype of the weights. By default the run's --export-dtype, or else the saved dtype.
+        merge: Merge an adapter into its base model. This is the default if the run had --merge.
         overwrite: Replace the model in --out.
     """
     require_writable("out", out)

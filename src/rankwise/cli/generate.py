@@ -24,7 +24,7 @@ def generate(
     backend: str = "rankwise",
     device: str | None = None,
 ) -> None:
-    """Continue a prompt with a transformers causal language model, split by tensor parallelism.
+    """Continue a prompt with a transformers causal language model, optionally with tensor parallelism.
 
     Args:
         model: A model or a LoRA adapter: a folder written by save_pretrained(), or a name on huggingface.co.
@@ -33,11 +33,11 @@ def generate(
         max_new_tokens: Stop after this many tokens, if the model has not stopped by itself.
         chat: Send the prompt as a user's message through the model's chat template, and print only the reply.
         temperature: Sample at this temperature; 0 is greedy. If left out, the model's own setting, usually greedy.
-        top_k: Sample from only this many of the likeliest tokens.
+        top_k: Sample only from this many of the likeliest tokens.
         top_p: Sample from the likeliest tokens that together have this probability.
-        seed: Makes sampling repeatable.
+        seed: The seed, which makes sampling repeatable.
         precision: The dtype of the weights.
-        backend: The torch.distributed backend.
+        backend: The torch.distributed backend: rankwise, gloo or nccl.
         device: cpu or cuda. If left out, the GPU where there is one.
     """
     _require("--tp", tp, 1, math.inf, "1 or more")

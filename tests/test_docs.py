@@ -1,0 +1,59 @@
+"""The manual's links, source paths, commands and names are those of this tree."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import rankwise as rw
+from rankwise.cli.app import _COMMANDS, _app
+from rankwise.cli.run import with_delimiter
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", CODE_BLOCK.sub("", text_of(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def commands(page):
+    """The arguments of each `rankwise` command in the page's shell blocks."""
+    for language, block in CODE_BLOCK.findall(text_of(page)):
+        for line in block.replace("\\\n", " ").splitlines():
+            if language == "sh" or (language == "console" and line.startswith("$ ")):
+                words = shlex.split(line, comments=True)
+                if "rankwise" in words:
+                    yield words[words.index("rankwise") + 1 :]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", CODE_BLOCK.sub("", text_of(page))):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_commands_parse():
+    found = [arguments for page in PAGES for arguments in commands(page)]
+    assert {name for name, *_ in found} == set(_COMMANDS)
+    for name, *rest in found:
+        _app(chosen=[name]).parse_args([name, *(with_delimiter(rest) if name == "run" else rest)])
+
+
+def test_source_files_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text_of(ROOT / "docs/architecture.md"))
+    assert paths
+    assert [path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "src/rankwise"))] == []
+
+
+def test_the_manual_names_every_public_name_and_no_other():
+    assert {name for page in PAGES for name in re.findall(r"\brw\.(\w+)", text_of(page))} == set(rw.__all__)
