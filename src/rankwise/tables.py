@@ -1,4 +1,4 @@
-"""Lays out every table that rankwise prints. Plain strings, so that a user's text is never read as markup."""
+"""Every table and counted noun that rankwise prints. Plain strings, so that a user's text is never read as markup."""
 
 from collections.abc import Sequence
 
@@ -14,3 +14,7 @@ def format_table(rows: Sequence[Sequence[str]], columns: Sequence[str], gap: int
         for column, cells in zip(columns, zip(*rows, strict=True), strict=True)
     ]
     return [(" " * gap).join(map(format, row, specs)).rstrip() for row in rows]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")

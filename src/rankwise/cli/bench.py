@@ -5,13 +5,19 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from rankwise.cli.outputs import check_outputs
 from rankwise.distributed import launch
 from rankwise.errors import InputError
+
+_COLLECTIVE_HELP = (
+    "The collectives to time, joined by commas: all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, "
+    "scatter, all_to_all, barrier, send (from rank 0 to 1), sendrecv (around a ring), or all."
+)
 
 
 def bench(
     *,
-    collective: Annotated[str, Parameter(alias="--collectives")] = "all_reduce",
+    collective: Annotated[str, Parameter(alias="--collectives", help=_COLLECTIVE_HELP)] = "all_reduce",
     ranks: int | None = None,
     backend: str = "rankwise",
     device: str | None = None,
@@ -33,34 +39,33 @@ def bench(
     json: Path | None = None,
     plot: Path | None = None,
 ) -> int:
-    """Measure collectives, beside other backends if you like. Exits with 1 if any result is wrong.
+    """Time collectives, and compare backends. Exits with 1 if any result is wrong.
 
     For example: rankwise bench --ranks 2 -b 8K -e 128M -f 4 --against gloo,mpi
 
     Args:
-        collective: all, or any of all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, scatter,
-            all_to_all, barrier, send (rank 0 to 1) and sendrecv (round a ring), joined by commas.
         ranks: Ranks to start on this host; 2 if left out. Under torchrun, srun or mpirun, their ranks are joined.
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
         device: cpu or cuda; the GPU where there is one.
         communicator: Measure this instead of the backend: deepspeed, mpi, vllm, pynccl or module:factory.
-        against: Peers to interleave, such as gloo,mpi,deepspeed. The peer `nothing` times torch.distributed alone.
+        against: Others to compare with, such as gloo,mpi,deepspeed. `nothing` times torch.distributed's own cost.
         minbytes: The first size, such as 8K; 1K if left out.
         maxbytes: The last size, such as 128M; 16M if left out.
-        stepfactor: From each size to the next. 3 or 1.5 gives sizes that are not powers of two.
+        stepfactor: The factor from each size to the next.
         sizes: Sizes joined by commas, instead of -b, -e and -f.
         iters: Timed calls of each size; from 200 at small sizes to 20 at large ones if left out.
-        warmup_iters: Untimed calls before them.
-        datatype: all, or any of bfloat16, float16 (half), float32 (float), float64 (double), uint8, int8, int32, int64.
-        op: all, or any of sum, prod, min, max and avg.
+        warmup_iters: Untimed calls before the timed ones.
+        datatype: Any of bfloat16, float16 (half), float32 (float), float64 (double), uint8, int8, int32, int64, or all.
+        op: Reduction operators joined by commas: sum, prod, min, max, avg, or all.
         shared: Put the backend's tensors in rankwise.empty memory. Peers keep ordinary tensors.
         in_place: Make an all-gather's input a slice of its output.
         async_op: Time async_op=True and wait().
         pairs: Send between every two ranks at the last size, and mark the slow links.
         overlap: Also show how much a matmul slows while each collective runs beside it.
         json: Write the results to this file.
-        plot: Draw them to this .png, .svg or .pdf file.
+        plot: Draw the results to this .png, .svg or .pdf file.
     """
+    check_outputs(json, plot, launch.is_first_rank())
     with launch.importing():
         from rankwise.diagnostics import launching, names
         from rankwise.diagnostics.bench import command

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from rankwise.cli.outputs import check_outputs
 from rankwise.distributed import launch
 from rankwise.errors import InputError
 from rankwise.layout import Layout
@@ -35,7 +36,7 @@ def check(
     replay: str | None = None,
     json: Path | None = None,
 ) -> int:
-    """Prove a cluster's collectives sound, or name the rank or link at fault. Loads no model.
+    """Verify a cluster's collectives, and name any rank or link at fault. Loads no model.
 
     The verdict is CLEAN (exit 0), CORRUPT or HUNG (exit 1). For example: rankwise check --ranks 4 --workload decode
 
@@ -46,25 +47,26 @@ def check(
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
         device: cpu or cuda; the GPU where there is one.
         communicator: Test this instead of the backend: deepspeed, mpi, vllm, pynccl or your own module:factory.
-        layout: Test every group of this tree, such as tp=2 dp=2, as well as the world.
-        workload: sweep is every collective, dtype, size and pair; decode and zero3 make the calls of such steps.
+        layout: Test every group of this layout, such as tp=2 dp=2, as well as the world.
+        workload: sweep tries every collective, dtype and size. decode and zero3 imitate decoding and ZeRO-3 steps.
         steps: Steps for each group; 3 of sweep, 24 of decode or 6 of zero3 if left out.
-        duration: Run for this many seconds instead.
-        data: Whole numbers, whose sums must be exact, or floats, whose sums must be within a bound and repeatable.
-        dtype: Only these, joined by commas, such as bf16,fp32.
-        max_size: sweep: the largest size in bytes.
-        model: decode: take the next three figures and the dtype from this transformers config.
-        hidden: decode: the width of an all-reduce; 4096 if left out.
-        vocab: decode: the width of the gathered logits; 154880 if left out.
-        all_reduces: decode: how many in a step; 90 if left out.
-        tokens: decode: the rows of a call, step by step in turn; 1,2,4,8,16,64 if left out.
-        prefill: decode: the rows of a prefill all-reduce, or 0 for none; 2304 if left out.
-        prefill_every: decode: steps from one prefill to the next; 12 if left out.
-        seed: Picks the data.
+        duration: Run for this many seconds, in place of --steps.
+        data: The inputs. Sums of int data must be exact, and sums of float data repeatable and within a bound.
+        dtype: Test only these dtypes, joined by commas, such as bf16,fp32.
+        max_size: For sweep, the largest size in bytes.
+        model: For decode, take --hidden, --vocab, --all-reduces and the dtype from this transformers config.
+        hidden: For decode, the width of an all-reduce; 4096 if left out.
+        vocab: For decode, the width of the gathered logits; 154880 if left out.
+        all_reduces: For decode, the all-reduces in a step; 90 if left out.
+        tokens: For decode, the rows of an all-reduce in successive steps; 1,2,4,8,16,64 if left out.
+        prefill: For decode, the rows of a prefill all-reduce, or 0 for none; 2304 if left out.
+        prefill_every: For decode, the steps from one prefill to the next; 12 if left out.
+        seed: The seed of the inputs.
         timeout: Seconds without progress after which the verdict is HUNG.
         replay: Repeat one call until it fails. A failure's report gives the whole command.
         json: Write the report to this file.
     """
+    check_outputs(json, is_writer=launch.is_first_rank())
     with launch.importing():
         from rankwise.diagnostics import launching, names
         from rankwise.diagnostics.check import command

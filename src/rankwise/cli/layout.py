@@ -3,6 +3,7 @@
 from json import dumps
 from pathlib import Path
 
+from rankwise.cli.outputs import check_outputs
 from rankwise.errors import InputError
 from rankwise.layout import Layout, text
 from rankwise.layout.node import Hosts
@@ -21,13 +22,14 @@ def layout(
     """Show where each rank of a layout sits, and which groups cross hosts.
 
     Args:
-        tree: Words such as model.h=2 model.w=2 data=-1, closest together first, or one .toml, .json or .yaml file.
+        tree: Sizes such as tp=2 dp=-1 or model.h=2, closest ranks first; or one .toml, .json or .yaml file.
         ranks: The world size, to infer a -1 from or to check the sizes against.
         ranks_per_host: Show which groups cross hosts, when consecutive ranks fill one host after another.
         rank: Show one rank's coordinates and groups.
         json: Print JSON, with every group in full.
         plot: Draw the ranks by host, coloured by group, to a .png, .svg or .pdf file.
     """
+    check_outputs(plot=plot)
     parsed = Layout.parse(tree)
     if ranks is not None:
         parsed = parsed.resolve(ranks)

@@ -1,18 +1,19 @@
 """`rankwise schedule`: simulate, draw and compare pipeline schedules."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
+from rankwise.cli.outputs import check_outputs
 from rankwise.errors import InputError
 from rankwise.schedules import KINDS, Costs, Schedule, Timeline, named, search, simulate
 from rankwise.schedules.drawing import draw
-from rankwise.tables import format_table
+from rankwise.tables import counted, format_table
 
-_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _RANKS_LISTED = 16
 _NAMES = (*KINDS, "auto")
 
@@ -32,19 +33,19 @@ def schedule(
     """Draw a pipeline schedule with its step time, bubble and memory, or compare several. Starts no processes.
 
     Args:
-        kind: gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, auto or a JSON file. Several or none: compare.
+        kind: Any of gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, auto and JSON files; all if left out.
         ranks: Pipeline ranks; 4 if left out.
         microbatches: Microbatches in a step; twice the ranks if left out.
         costs: F,B,W: one microbatch's forward, input-gradient and weight-gradient times over all of a rank's layers.
         latency: Delay between ranks, in the unit of the costs.
-        w_memory: Memory held from B until W, as a share of that held from F until B.
-        memory_limit: Most activation memory on a rank, in microbatches. auto takes 1F1B's if left out.
+        w_memory: The share of a microbatch's activations that stays in memory between its B and its W.
+        memory_limit: The limit on a rank's activations, in microbatches. If left out, auto uses 1F1B's peak.
         stages_per_rank: If left out, 2 for interleaved, zb-v and v-half, the better of 1 and 2 for auto, otherwise 1.
         plot: Write a picture to this .png, .svg or .pdf file.
         json: Write the schedule to this file; in a comparison, the last one.
     """
     pass_costs = Costs(*_parse_costs(costs), latency=latency, w_memory=w_memory)
-    _check_outputs(plot, json)
+    check_outputs(json, plot)
     words = [word.lower() if word.lower() in _NAMES else word for word in kind or _NAMES]
     files = {word: _load(word) for word in words if word not in _NAMES}
     sizes = _sizes(files, ranks, microbatches, stages_per_rank if len(words) == 1 else None)
@@ -64,11 +65,13 @@ def schedule(
     else:
         _print_comparison(timelines, memory_limit, searched="auto" in words)
     if json:
-        _write(json, _to_json(timelines[-1]).encode())
+        json.write_text(_to_json(timelines[-1]), encoding="utf-8")
     if plot:
         from rankwise.schedules.picture import render  # Matplotlib takes longer to load than all the rest
 
-        _write(plot, render(timelines, plot))
+        render(timelines, plot)
+    for path in filter(None, (json, plot)):
+        print(f"Wrote {path}", file=sys.stderr)
 
 
 def _parse_costs(text: str) -> tuple[float, float, float]:
@@ -79,14 +82,6 @@ def _parse_costs(text: str) -> tuple[float, float, float]:
     if forward == backward == weight == 0:
         raise InputError(f"--costs is {text!r}, so there is nothing to time. Make at least one cost above 0.")
     return forward, backward, weight
-
-
-def _check_outputs(plot: Path | None, json: Path | None) -> None:
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise InputError(f"--plot {plot} names no picture format. End it with one of {', '.join(_PICTURES)}.")
-    for path in filter(None, (plot, json)):
-        if not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
 
 
 def _load(word: str) -> Schedule:
@@ -121,14 +116,10 @@ def _check_memory(timeline: Timeline, limit: float | None) -> None:
         )
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
-
-
 def _print_timeline(timeline: Timeline) -> None:
     plan, console = timeline.schedule, Console(highlight=False)
-    sizes = [_count(len(plan.ranks), "rank"), _count(len(plan.stage_ranks), "stage")]
-    console.print(Text(f"{plan.name}: {', '.join(sizes)}, {_count(plan.microbatches, 'microbatch')}\n", "bold"))
+    sizes = [counted(len(plan.ranks), "rank"), counted(len(plan.stage_ranks), "stage")]
+    console.print(Text(f"{plan.name}: {', '.join(sizes)}, {counted(plan.microbatches, 'microbatch')}\n", "bold"))
     console.print(draw(timeline, console.width), end="\n\n", soft_wrap=True)
     listed = 1 < len(plan.ranks) <= _RANKS_LISTED
     by_rank = f"  (by rank: {' '.join(f'{peak:.4g}' for peak in timeline.peaks)})" if listed else ""
@@ -153,7 +144,7 @@ def _print_comparison(timelines: Sequence[Timeline], limit: float | None, search
         memory = f"{timeline.peak_memory:.4g}", "too much" if over else ""
         rows.append([plan.name, str(len(plan.stage_ranks)), *times, *memory])
         styles.append("dim" if over else "")
-    console.print(Text(f"{_count(len(last.ranks), 'rank')}, {_count(last.microbatches, 'microbatch')}\n", "bold"))
+    console.print(Text(f"{counted(len(last.ranks), 'rank')}, {counted(last.microbatches, 'microbatch')}\n", "bold"))
     for line, style in zip(format_table(rows, "<>>>>><"), styles, strict=True):
         console.out(line, style=style)
     if searched:
@@ -164,11 +155,3 @@ def _print_comparison(timelines: Sequence[Timeline], limit: float | None, search
 def _to_json(timeline: Timeline) -> str:
     figures = ("makespan", "bubble_rate", "overlapped_bubble_rate", "lower_bound", "peak_memory")
     return timeline.schedule.to_json(**{figure: getattr(timeline, figure) for figure in figures})
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
-    Console(stderr=True, highlight=False).out(f"Wrote {path}")

@@ -2,8 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,8 +14,8 @@ from rankwise.distributed import launch
 from rankwise.errors import RankwiseError
 from rankwise.out_of_memory import explaining_out_of_memory
 from rankwise.train.run.options import Options
-from rankwise.train.run.outputs import StepLog, check_data, check_outputs, is_stream, locked, require_writable
-from rankwise.train.run.reporting import reporting
+from rankwise.train.run.outputs import check_data, check_outputs, locked, require_writable
+from rankwise.train.run.reporting import noting_failure, reporting
 
 if TYPE_CHECKING:
     from rankwise.cli.train_display import Display
@@ -53,7 +52,7 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
             from rankwise.cli.train_data import show_preview
             from rankwise.cli.train_display import plain_console
 
-            show_preview(options, plain_console(shown=job is None or job.rank == 0))
+            show_preview(options, plain_console(shown=launch.is_first_rank()))
         return 0
     with ExitStack() as stack, explaining_out_of_memory(_LESS_MEMORY):
         if job is None:  # Under a launcher the outputs are on rank 0's host, and are checked once the ranks have met.
@@ -63,7 +62,7 @@ def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> in
             from rankwise.cli.train_display import tokenizing
             from rankwise.train.run.setup import prepare
 
-            with tokenizing(shown=job is None or job.rank == 0) as tokenized:
+            with tokenizing(shown=launch.is_first_rank()) as tokenized:
                 setup = prepare(options, job, saved, tokenized)
         return _run_to_the_end(setup)
 
@@ -87,7 +86,7 @@ def _run_to_the_end(setup: "Setup") -> int:
 
     status = start(setup, Attempt()) if job else run_with_restarts(setup, start, partial(print, file=sys.stderr))
     # Here and not on a rank, whose death now would mean starting from the beginning.
-    if status == 0 and options.out and (job is None or job.rank == 0):
+    if status == 0 and options.out and launch.is_first_rank():
         remove_automatic_saves(options.out)
     return status
 
@@ -148,7 +147,7 @@ def _run_and_report(run: "Run", display: "Display") -> int:
         if report:
             display.summary(report)
         if report and options.trace and run.mesh.rank() == 0:
-            with _noting_failure(f"--trace {options.trace}", unwritten):
+            with noting_failure(f"--trace {options.trace}", unwritten):
                 options.trace.parent.mkdir(parents=True, exist_ok=True)
                 report.write_trace(options.trace)
                 display.traced()
@@ -159,27 +158,13 @@ def _run_and_report(run: "Run", display: "Display") -> int:
 
 
 def _train(run: "Run", display: "Display", unwritten: list[str]) -> None:
-    options, writes = run.setup.options, run.mesh.rank() == 0
-    with ExitStack() as stack:
-        log = stack.enter_context(closing(StepLog(options.log, run.trainer.steps))) if options.log and writes else None
-        report = stack.enter_context(reporting(options, run.setup.recipe, run.trainer.steps, writes, unwritten))
-        stack.enter_context(display.progress())
-        steps = stack.enter_context(closing(run.steps()))
-        stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
+    records = reporting(run.setup.options, run.setup.recipe, run.trainer.steps, run.attempt.furthest, unwritten)
+    with (
+        records if run.mesh.rank() == 0 else nullcontext(lambda _: None) as report,
+        display.progress(),
+        closing(run.steps()) as steps,
+        explaining_out_of_memory(_LESS_MEMORY),
+    ):
         for record in steps:
             display.step(record)
             report(asdict(record))
-            if log and not (record.step <= run.attempt.furthest and options.log and is_stream(options.log)):
-                failures = len(unwritten)
-                with _noting_failure(f"--log {options.log} from step {record.step} on", unwritten):
-                    log.write(asdict(record))
-                log = log if len(unwritten) == failures else None
-
-
-@contextmanager
-def _noting_failure(what: str, unwritten: list[str]) -> Iterator[None]:
-    """A log or a trace is not worth the run, so its failure is reported once the model is written."""
-    try:
-        yield
-    except OSError as error:
-        unwritten.append(f"Could not write {what}: {error.strerror}.")

@@ -11,11 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from rankwise.backend.process_group import transport
 from rankwise.cli.train_data import data_settings
-from rankwise.distributed.launch import Job, choose_device
+from rankwise.distributed.launch import Job, choose_device, is_first_rank
 from rankwise.errors import InputError
 from rankwise.layout.text import ranks_text
 from rankwise.parallel.pipeline.profiling import Report
-from rankwise.tables import format_table
+from rankwise.tables import counted, format_table
 from rankwise.train.run.data import sequence_length
 from rankwise.train.run.fitting import estimate_run, flags_text, with_choice
 from rankwise.train.run.loop import Run, StepRecord
@@ -40,10 +40,6 @@ def plain_console(shown: bool = True) -> Console:
 def layers_text(blocks: Iterable[range]) -> str:
     spans = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in blocks if span]
     return ", ".join(spans) or "none"
-
-
-def counted(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
 @contextmanager
@@ -104,7 +100,7 @@ class Display:
         if options.router_aux_loss_coef:
             yield "balancing", f"the routers' loss, with weight {options.router_aux_loss_coef:g}"
         recompute = ", recompute" if options.recompute else ""
-        yield "memory", f"zero {sizes.zero}, {counted(sizes.microbatches, 'microbatch', 'es')}{recompute}"
+        yield "memory", f"zero {sizes.zero}, {counted(sizes.microbatches, 'microbatch')}{recompute}"
         if setup.fitted:
             yield "fitted", f"chose {flags_text(setup.fitted)}, to fit in memory"
         if options.pp > 1:
@@ -226,10 +222,10 @@ def show_dry_run(options: Options, job: Job | None, saved: SavedRun | None) -> N
     for position, memory in enumerate(memories):
         ranks = ranks_text(range(position * width, (position + 1) * width))
         rows.append([ranks, layers_text(memory.blocks), *(decimal(getattr(memory, part)) for part in _PARTS)])
-    console = plain_console(shown=job is None or job.rank == 0)
+    console = plain_console(shown=is_first_rank())
     console.print(f"{sizes.layout}\n")
     console.print(f"{options.model}: {parameters:,} parameters, {options.precision}, zero {sizes.zero}")
-    microbatches = counted(sizes.microbatches, "microbatch", "es")
+    microbatches = counted(sizes.microbatches, "microbatch")
     console.print(f"{counted(sizes.batch, 'sequence')} of {seq} tokens a step, in {microbatches}\n")
     shared = ", which share one copy of the weights" if sizes.shares_host and sizes.zero == 3 else ""
     console.print(f"Memory of each of the ranks{shared}, beside what Python and torch take:")

@@ -8,12 +8,10 @@ from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rankwise.errors import InputError
 from rankwise.layout.node import Hosts, Node
 from rankwise.layout.text import crossing_text
 from rankwise.layout.tree import Layout
 
-_FORMATS = (".png", ".svg", ".pdf")
 _CELL_INCHES = 0.42
 _PAGE_INCHES = 14
 # Past these, cells are too small for their numbers.
@@ -23,8 +21,6 @@ _GOLDEN_RATIO = 0.618034
 
 
 def draw(layout: Layout, hosts: Hosts | None, path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"Cannot tell a picture format from {path}. End the name with {', '.join(_FORMATS)}.")
     grid = _grid(hosts or Hosts.evenly(layout.world_size, _COLUMNS_WITHOUT_HOSTS))
     nodes = [layout.node(name) for name in layout.names]
     width = max(3.0, 1 + _CELL_INCHES * min(grid.shape[1], _MOST_COLUMNS))
@@ -35,10 +31,7 @@ def draw(layout: Layout, hosts: Hosts | None, path: Path) -> None:
     figure.suptitle(f"{layout.spec()}\nRanks of one colour form a group", fontsize=11, wrap=True)
     for position, node in enumerate(nodes, start=1):
         _draw_node(figure.add_subplot(rows, columns, position), node, grid, hosts)
-    try:
-        figure.savefig(path, dpi=130)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    figure.savefig(path, dpi=130)
 
 
 def _grid(hosts: Hosts) -> np.ndarray:

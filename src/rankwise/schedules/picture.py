@@ -1,6 +1,5 @@
 """Draws timelines to an image file, one above another on one time axis."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,8 +24,8 @@ _MAX_LABELS = 2500
 _MAX_VECTORS = 20_000
 
 
-def render(timelines: Sequence[Timeline], path: Path) -> bytes:
-    """The picture, in the format that the path's suffix names."""
+def render(timelines: Sequence[Timeline], path: Path) -> None:
+    """Write the picture, in the format that the path's suffix names."""
     horizon = max(timeline.makespan for timeline in timelines) or 1.0
     shortest = min((s.end - s.start for t in timelines for s in t.spans[0] if s.end > s.start), default=horizon)
     label = _DIGIT * (1 + len(str(timelines[0].schedule.microbatches - 1)))
@@ -43,10 +42,8 @@ def render(timelines: Sequence[Timeline], path: Path) -> bytes:
     panels[-1].ticklabel_format(axis="x", scilimits=(-4, 9))
     panels[-1].set(xlim=(0, horizon), xlabel="time")
     figure.legend(handles=_legend(timelines), loc="outside lower center", ncols=6, frameon=False, fontsize=9)
-    image = io.BytesIO()
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(image, format=path.suffix[1:].lower(), dpi=130)
-    return image.getvalue()
+        figure.savefig(path, dpi=130)
 
 
 def _draw_actions(axes: Axes, timeline: Timeline, numbered: bool, dense: bool) -> None:

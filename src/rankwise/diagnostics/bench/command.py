@@ -19,12 +19,6 @@ from rankwise.out_of_memory import explaining_out_of_memory
 
 def start(settings: BenchSettings, ranks: int, json: Path | None, plot: Path | None) -> int:
     """Return the exit status."""
-    launching.require_writable("--json", json)
-    launching.require_writable("--plot", plot)
-    if plot:
-        from rankwise.diagnostics.bench import plot as picture
-
-        picture.require_format(plot)
     _require_backends(settings)
     if "mpi" in (settings.communicator, *settings.against):
         launching.rerun_under_mpirun(ranks)
@@ -36,7 +30,9 @@ def start(settings: BenchSettings, ranks: int, json: Path | None, plot: Path | N
     print("\n".join(tables.closing_lines(results, settings)))
     launching.write_json(json, tables.as_json(results, settings))
     if plot:
-        picture.draw(results, plot, settings.pairs)
+        from rankwise.diagnostics.bench.plot import draw
+
+        draw(results, plot, settings.pairs)
     return int(tables.count_wrong(results) > 0)
 
 

@@ -5,19 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from rankwise.diagnostics.bench.run import Results, Row
 from rankwise.diagnostics.bench.tables import links
 from rankwise.diagnostics.names import size_name
-from rankwise.errors import InputError
-
-
-def require_format(path: Path) -> None:
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise InputError(f"--plot {path} names no picture format. End it in .png, .svg or .pdf.")
 
 
 def draw(results: Results, path: Path, pairs: bool) -> None:

@@ -29,7 +29,6 @@ class _Unfinished(RankwiseError):
 
 def start(settings: CheckSettings, ranks: int, json: Path | None) -> int:
     """Return the exit status."""
-    launching.require_writable("--json", json)
     if settings.communicator == "mpi":
         launching.rerun_under_mpirun(ranks)
     on_rank = partial(_on_rank, settings, json, joined=launch.find_job() is not None)

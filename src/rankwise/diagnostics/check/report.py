@@ -14,7 +14,7 @@ from rankwise.diagnostics.check.session import Session
 from rankwise.diagnostics.check.settings import Replay
 from rankwise.diagnostics.names import dtype_name
 from rankwise.errors import name_ranks
-from rankwise.tables import format_table
+from rankwise.tables import counted, format_table
 
 _SHOWN = 5  # failures, each of a different kind
 
@@ -179,7 +179,7 @@ def _failure_lines(failure: dict[str, Any]) -> list[str]:
 
 def _verdict(report: dict[str, Any]) -> list[str]:
     failed = sum(report["failed_calls"].values())
-    ranks = f"{len(report['ranks'])} rank{'s' * (len(report['ranks']) > 1)}"
+    ranks = counted(len(report["ranks"]), "rank")
     tally = f"{report['collectives']} collectives on {ranks} in {report['seconds']:.1f} s"
     outcome = f"{failed} wrong" if failed else "none wrong"
     ending = "" if report["finished"] else ", and then the run stopped"

@@ -10,7 +10,7 @@ from rankwise.distributed.launch.job import Job, find_job
 from rankwise.distributed.launch.resources import choose_device
 from rankwise.errors import InputError
 
-__all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "importing", "run"]
+__all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "importing", "is_first_rank", "run"]
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 Result = TypeVar("Result")
@@ -28,6 +28,12 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def is_first_rank() -> bool:
+    """Whether this process prints and writes files: a launcher's rank 0, or the one that starts the ranks."""
+    job = find_job()
+    return job is None or job.rank == 0
 
 
 def run(

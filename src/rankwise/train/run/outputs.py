@@ -1,11 +1,10 @@
-"""A run's files: checks made before it starts, so that it overwrites nothing; the lock on --out; and --log."""
+"""A run's files: checks made before it starts, so that it overwrites nothing, and the lock on --out."""
 
 import fcntl
 import json
-import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -80,13 +79,13 @@ def run_file_content(run: dict[str, Any]) -> bytes:
 
 
 def _is_another_file(name: str, path: Path) -> bool:
-    if not _is_regular_file(path):
+    if not is_regular_file(path):
         return False
     with path.open("rb") as file:
         return file.read(len(_OWN_PREFIXES[name])) not in (b"", _OWN_PREFIXES[name])
 
 
-def _is_regular_file(path: Path) -> bool:
+def is_regular_file(path: Path) -> bool:
     return path.is_file() and not is_stream(path)
 
 
@@ -118,7 +117,7 @@ def _acquire(out: Path) -> IO[bytes]:
         except OSError as error:
             raise InputError(f"Cannot write --out {out}: {error.strerror}. Choose another path.") from None
         # The run that held this file may have removed it since it was opened.
-        if _try_lock(file) and os.fstat(file.fileno()).st_nlink:
+        if try_lock(file) and os.fstat(file.fileno()).st_nlink:
             return file
         file.close()
         if time.monotonic() > deadline:
@@ -126,7 +125,7 @@ def _acquire(out: Path) -> IO[bytes]:
         time.sleep(_LOCK_POLL_SECONDS)
 
 
-def _try_lock(file: IO[bytes]) -> bool:
+def try_lock(file: IO[bytes]) -> bool:
     """False if another process holds the file."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -134,41 +133,3 @@ def _try_lock(file: IO[bytes]) -> bool:
         # Some cluster file systems are mounted without locks, which must not stop every run.
         return not isinstance(error, BlockingIOError)
     return True
-
-
-class StepLog:
-    """Exactly one JSON line a step, also after a resume that goes back behind the last line."""
-
-    def __init__(self, path: Path, steps_done: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("ab", buffering=0)
-        if _is_regular_file(path) and not _try_lock(self._file):
-            self._file.close()
-            raise InputError(f"Another run is writing to --log {path}. Choose another path.")
-        # Earlier lines go only when there is a step to replace them.
-        self._bytes_kept = _bytes_up_to(path, steps_done) if _is_regular_file(path) else None
-
-    def write(self, record: Mapping[str, Any]) -> None:
-        if self._bytes_kept is not None:
-            self._file.truncate(self._bytes_kept)
-            self._bytes_kept = None
-        # JSON has no NaN.
-        fields = {key: value for key, value in record.items() if value is not None}
-        fields |= {key: None for key, value in fields.items() if isinstance(value, float) and not math.isfinite(value)}
-        self._file.write(f"{json.dumps(fields)}\n".encode())
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _bytes_up_to(path: Path, step: int) -> int:
-    size = 0
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                break
-            size += len(line)
-    return size
