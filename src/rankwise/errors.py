@@ -30,6 +30,13 @@ class TrainingError(RankwiseError, RuntimeError):
     """A run that cannot go on rightly, such as replicas that differ or gradients that stay non-finite."""
 
 
+def require_range(flag: str, value: float | None, least: float, most: float = 10**9) -> None:
+    """None is a flag that was not given. A `most` that is a float only rules out infinity, and so is not shown."""
+    if value is not None and not least <= value <= most:
+        limit = f" and at most {most:,}" if isinstance(most, int) else ""
+        raise InputError(f"{flag} is {value}, and must be a finite number, at least {least}{limit}.")
+
+
 def name_ranks(ranks: Iterable[int], compact: bool = False) -> str:
     """As "rank 1, rank 2", which a search of the logs for one rank finds; or with `compact` as "ranks 1, 2"."""
     numbers = [str(rank) for rank in sorted(ranks)]

@@ -22,7 +22,8 @@ from rankwise.checkpoint import publishing
 from rankwise.cli.app import run
 from rankwise.generate import load_slice
 from rankwise.hf import model_files
-from rankwise.hf.loading import open_model, open_processor
+from rankwise.hf.loading import open_model
+from rankwise.hf.tokenizer import open_processor
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 from tests.train.texts import TEXT, small_tokenizer
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import rankwise as rw
 from rankwise.hf import model_files
-from rankwise.hf.loading import open_model, open_tokenizer
+from rankwise.hf.loading import open_model
+from rankwise.hf.tokenizer import open_tokenizer
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 
 SGD = partial(torch.optim.SGD, lr=0.1)

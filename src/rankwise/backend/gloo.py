@@ -6,10 +6,10 @@ threads with no time limit, and the watchdog decides when to give up.
 """
 
 import os
-import threading
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
-from queue import SimpleQueue
+from functools import partial
 from socket import AF_INET, AF_INET6
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from rankwise.backend.errors import CollectiveError
 from rankwise.backend.primitives import as_bytes
 from rankwise.backend.rendezvous import Rendezvous
 from rankwise.backend.watchdog import Watchdog
+from rankwise.threads import ThreadFuture
 
 COLLECTIVE_TAG, HEARTBEAT_TAG, _UNANSWERED_TAG = range(3)
 PAYLOAD_TAGS = range(3, 1 << 20)
@@ -50,26 +51,15 @@ def connect_gloo(rendezvous: Rendezvous) -> Gloo:
     # A rank without its interface gives Gloo no address, and a TCPStore that waits for one answers nothing else.
     missing = _missing_interface()
     rendezvous.raise_first("interface", missing and f"On rank {own}, {missing}. {_REMEDY}")
-    outcome: SimpleQueue[Gloo | Exception] = SimpleQueue()
-
-    def connect() -> None:
-        try:
-            outcome.put(_GlooBackend(store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout))
-        except Exception as error:
-            outcome.put(error)
-
-    def has_ended(_waited: float) -> bool:
-        connecting.join(_POLL_SECONDS)
-        return not connecting.is_alive()
-
-    connecting = threading.Thread(target=connect, name="rankwise-connect", daemon=True)
-    connecting.start()
-    rendezvous.watchdog.wait_in_setup(has_ended)
-    if isinstance(gloo := outcome.get(), Exception):
+    connect = partial(_GlooBackend, store, rendezvous.rank, len(rendezvous.ranks), rendezvous.timeout)
+    connecting = ThreadFuture(connect, "rankwise-connect")
+    rendezvous.watchdog.wait_in_setup(lambda _: bool(wait([connecting], _POLL_SECONDS).done))
+    connecting.thread.join()
+    if error := connecting.exception():
         rendezvous.raise_if_killed()
-        message = f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {gloo}"
+        message = f"rank {own} could not connect to its peers. {_REMEDY} Gloo said: {error}"
         rendezvous.watchdog.fail(CollectiveError(message, [own]))
-    return gloo
+    return connecting.result()
 
 
 def _missing_interface() -> str | None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import xxhash
 
@@ -52,8 +51,7 @@ class FrozenBase:
         """The files are read again only if this rank's values have changed."""
         now = int(checksums([local.tensor])) if local.tensor.numel() else 0
         if local.name not in self._compared or self._compared[local.name][0] != now:
-            files.read(unwrapped(local.name), local.shard, stored := torch.empty_like(local.tensor), local.start)
-            self._compared[local.name] = now, torch.equal(stored, local.tensor)
+            self._compared[local.name] = now, files.holds(unwrapped(local.name), local.shard, local.tensor, local.start)
         return self._compared[local.name][1]
 
     def verified_files(self, reference: Reference) -> TensorFiles:

@@ -91,6 +91,16 @@ class TensorFiles:
                         stored = opened(part.file).get_tensor(part.key).view(extents(part.box))
                         view[within(common, box)] = stored[within(common, part.box)]
 
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        values = torch.empty(self.tensors[name].shape, dtype=dtype, device="cpu")
+        self.read(name, Shard.whole(values.shape), values)
+        return values
+
+    def holds(self, name: str, shard: Shard, values: Tensor, start: int) -> bool:
+        """Whether `read` would give these very values."""
+        self.read(name, shard, stored := torch.empty_like(values), start)
+        return torch.equal(stored, values)
+
     def fill_buffers(self, model: nn.Module, device: torch.device) -> None:
         """Move the model's buffers to `device`, reading those that the files hold."""
         for name, buffer in model.named_buffers():

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from rankwise.cli.outputs import check_outputs
 from rankwise.distributed import launch
-from rankwise.errors import InputError
+from rankwise.errors import InputError, require_range
 
 _COLLECTIVE_HELP = (
     "The collectives to time, joined by commas: all_reduce, reduce_scatter, all_gather, broadcast, reduce, gather, "
@@ -74,8 +74,8 @@ def bench(
 
     if sizes and (minbytes or maxbytes):
         raise InputError("--sizes and -b or -e both give the sizes. Use one or the other.")
-    names.require_at_least("-n", iters, 1)
-    names.require_at_least("-w", warmup_iters, 0)
+    require_range("-n", iters, 1)
+    require_range("-w", warmup_iters, 0)
     listed = sizes and tuple(sorted(names.parse_size("--sizes", size) for size in sizes.split(",")))
     settings = BenchSettings(
         backend=backend,

@@ -1,5 +1,6 @@
 """`rankwise check`"""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,7 +8,7 @@ from cyclopts import Parameter
 
 from rankwise.cli.outputs import check_outputs
 from rankwise.distributed import launch
-from rankwise.errors import InputError
+from rankwise.errors import InputError, require_range
 from rankwise.layout import Layout
 
 
@@ -73,9 +74,8 @@ def check(
         from rankwise.diagnostics.check.settings import CheckSettings, Replay, read_decode
 
     for flag, value, least in (("--steps", steps, 1), ("--duration", duration, 1e-3), ("--timeout", timeout, 0.1)):
-        names.require_at_least(flag, value, least)
-    if seed < 0:
-        raise InputError(f"--seed is {seed}, and must be 0 or more.")
+        require_range(flag, value, least)
+    require_range("--seed", seed, 0, math.inf)
     figures = {"hidden": hidden, "vocab": vocab, "all_reduces": all_reduces, "prefill": prefill}
     decode, model_dtypes = read_decode(workload, model, tokens, figures | {"prefill_every": prefill_every})
     dtypes = names.parse_dtypes("--dtype", dtype) if dtype else model_dtypes

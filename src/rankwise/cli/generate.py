@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from rankwise.distributed import launch
-from rankwise.errors import InputError
+from rankwise.errors import require_range
 
 
 def generate(
@@ -40,13 +40,11 @@ def generate(
         backend: The torch.distributed backend: rankwise, gloo or nccl.
         device: cpu or cuda. If left out, the GPU where there is one.
     """
-    _require("--tp", tp, 1, math.inf, "1 or more")
-    _require("--max-new-tokens", max_new_tokens, 1, math.inf, "1 or more")
-    _require("--temperature", temperature, 0, 1e6, "0 for greedy output, or a positive number")
-    _require("--top-k", top_k, 1, math.inf, "1 or more")
-    _require("--top-p", top_p, 0, 1, "a probability, from 0 to 1")
-    _require("--seed", seed, 0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")
-
+    for flag, count in (("--tp", tp), ("--max-new-tokens", max_new_tokens), ("--top-k", top_k)):
+        require_range(flag, count, 1, math.inf)
+    require_range("--temperature", temperature, 0, 10**6)
+    require_range("--top-p", top_p, 0, 1)
+    require_range("--seed", seed, 0, 2**63 - 1)
     with launch.importing():
         from rankwise.generate import Generation, Request
 
@@ -55,8 +53,3 @@ def generate(
     job = launch.find_job()
     generation = Generation.prepare(model, request, tp or (job.world_size if job else 1))
     launch.run(generation.stream, kind, precision, ranks=tp, backend=backend, device=kind)
-
-
-def _require(flag: str, value: float | None, least: float, most: float, wanted: str) -> None:
-    if value is not None and not least <= value <= most:
-        raise InputError(f"{flag} is {value}. Give {wanted}.")

@@ -58,8 +58,3 @@ def parse_size(flag: str, text: str) -> int:
 def size_name(size: float) -> str:
     power = min(len(_UNITS) - 1, max(0, int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.4g} {_UNITS[power]}{'i' if power else ''}B"
-
-
-def require_at_least(flag: str, value: float | None, least: float) -> None:
-    if value is not None and not least <= value <= 1e9:
-        raise InputError(f"{flag} is {value}, but must be between {least} and 1e9.")

@@ -8,7 +8,7 @@ from torch import nn
 from rankwise import _compat
 from rankwise.blocks import find_block_list
 from rankwise.distributed import rng
-from rankwise.hf.models import is_causal_language_model
+from rankwise.hf.models import NO_CACHE, is_causal_language_model
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward
 
@@ -63,7 +63,7 @@ def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
     tensors = [*model.named_parameters(), *model.named_buffers()]
     zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
     ids = torch.ones((1, 8), dtype=torch.long)
-    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    inputs = {"input_ids": ids, "labels": ids, **NO_CACHE}
     with torch.no_grad(), rng.fork(), patch.intercepted(model.modules(), note):
         torch.func.functional_call(model, zeros, (), inputs)
     return called

@@ -19,18 +19,11 @@ from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError, RankwiseError, UnsupportedError
 from rankwise.hf.adapters import Adapter, meta_copy
-from rankwise.hf.loading import (
-    ADAPTER_CONFIG,
-    ADAPTER_FILE,
-    INDEX_FILE,
-    PROCESSOR_FILES,
-    WEIGHTS_FILE,
-    match_weights,
-    weight_files,
-)
+from rankwise.hf.loading import ADAPTER_CONFIG, ADAPTER_FILE, INDEX_FILE, WEIGHTS_FILE, match_weights, weight_files
 from rankwise.hf.merging import MergedWeights
 from rankwise.hf.model_files import ModelFiles, TrainedWeights, cast
 from rankwise.hf.models import is_transformers_model
+from rankwise.hf.tokenizer import PROCESSOR_FILES
 
 _SAVING = ("save_pretrained", "push_to_hub", "get_adapter_state_dict")
 _MERGING = ("merge_and_unload", "merge_adapter", "unmerge_adapter", "unload", "add_weighted_adapter")
@@ -205,12 +198,8 @@ def _holds_base_model(path: Path, adapter: Adapter, own_shards: Iterable[LocalSh
         except InputError:
             return False
 
-        def is_stored(local: LocalShard) -> bool:
-            files.read(local.name, local.shard, stored := torch.empty_like(local.tensor), local.start)
-            return torch.equal(stored, local.tensor)
-
-        frozen = (local for local in own_shards if local.name not in adapter.keys)
-        return bool(files.tensors) and all(is_stored(local) for local in frozen if local.name in files.tensors)
+        frozen = (each for each in own_shards if each.name not in adapter.keys and each.name in files.tensors)
+        return bool(files.tensors) and all(files.holds(it.name, it.shard, it.tensor, it.start) for it in frozen)
 
     return all(on_all_ranks(compare))
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from rankwise import _compat
@@ -25,17 +24,7 @@ from rankwise.hf.stored_keys import under_own_keys
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-    "chat_template.json",
-)
 _LONGEST_REASON = 240
-# Saving or moving a model changes these keys of its config.
-_INCIDENTAL = {_compat.CONFIG_PATH_KEY, "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
-_TENSORS_SAMPLED, _VALUES_SAMPLED = 32, 256
 
 
 @dataclass(frozen=True)
@@ -133,7 +122,7 @@ def _language_keys(whole: Any, language_model: Any) -> dict[str, str]:
 
 def _from_pretrained(auto_class: Any, name: str | Path, dtype: Any = torch.float32) -> tuple[Any, list[str]]:
     """The model, and the keys that its files lack."""
-    with _explained(name, "weights"):
+    with explaining_open(name, "weights"):
         model, found = auto_class.from_pretrained(name, dtype=dtype, use_safetensors=True, output_loading_info=True)
     return model, sorted(found["missing_keys"])
 
@@ -149,7 +138,7 @@ def base_of(name: str | Path) -> str | None:
 
 
 def _read_base(name: str | Path) -> str | None:
-    with _explained(name, "config"):
+    with explaining_open(name, "config"):
         file = _compat.find_model_file(name, ADAPTER_CONFIG)
         base = file and json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
     if file and not (base and isinstance(base, str)):
@@ -166,7 +155,7 @@ def build_model(name: str | Path, device: str = "meta") -> nn.Module:
     from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
     name = base_of(name) or name
-    with _explained(name, "config"):
+    with explaining_open(name, "config"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     # transformers gives BERT and its kin a causal head too, but their attention would see the answers.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not any(
@@ -179,41 +168,9 @@ def build_model(name: str | Path, device: str = "meta") -> nn.Module:
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     if find_file(name, "generation_config.json"):
-        with _explained(name, "generation config"):
+        with explaining_open(name, "generation config"):
             model.generation_config = GenerationConfig.from_pretrained(name)
     return model
-
-
-def open_tokenizer(name: str | Path) -> Any:
-    from transformers import AutoTokenizer
-
-    if (base := base_of(name)) and not find_file(name, "tokenizer_config.json"):
-        name = base
-    with _explained(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # With a config but no tokenizer files, transformers builds a tokenizer that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    return tokenizer
-
-
-@dataclass(frozen=True)
-class StoredProcessor:
-    """A tokenizer with its processor's files. They are copied, since opening a processor can need torchvision."""
-
-    tokenizer: Any
-    files: dict[str, bytes]
-
-    def save_pretrained(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
-        for file_name, content in self.files.items():
-            (folder / file_name).write_bytes(content)
-
-
-def open_processor(name: str | Path, tokenizer: Any) -> StoredProcessor:
-    """What to export beside the model `name`: `tokenizer`, and the settings for images, video and audio, if any."""
-    found = {file_name: find_file(name, file_name) for file_name in PROCESSOR_FILES}
-    return StoredProcessor(tokenizer, {file_name: file.read_bytes() for file_name, file in found.items() if file})
 
 
 def stored_weights(model: nn.Module, name: str | Path) -> TensorFiles:
@@ -272,19 +229,19 @@ def weight_files(name: str | Path) -> list[Path]:
             f"{name} has no {WEIGHTS_FILE}. Only safetensors weights are read, since loading a pickle can run code: "
             "save the model with save_pretrained()."
         )
-    with _explained(name, "weights"):
+    with explaining_open(name, "weights"):
         file_names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     return [find_file(name, file_name) or index.with_name(file_name) for file_name in file_names]
 
 
 def find_file(name: str | Path, file_name: str) -> Path | None:
-    with _explained(name, file_name):
+    with explaining_open(name, file_name):
         path = _compat.find_model_file(name, file_name)
     return Path(path) if path else None
 
 
 @contextmanager
-def _explained(name: str | Path, what: str) -> Iterator[None]:
+def explaining_open(name: str | Path, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers and the hub client raise many unrelated types
@@ -294,32 +251,3 @@ def _explained(name: str | Path, what: str) -> Iterator[None]:
             f"Cannot open the {what} of the model {str(name)!r}{place}. ({reason})\n"
             "Give a folder written by save_pretrained(), or check the model's name."
         ) from None
-
-
-@dataclass(frozen=True)
-class ModelIdentity:
-    config: dict[str, Any]
-    weights: str
-    """A checksum of a sample, so that no large model has to be read."""
-
-    @classmethod
-    def of(cls, model: Any, files: TensorFiles | None) -> Self:
-        """Of what `open_model` returned."""
-        names = sorted(name for name, _ in model.named_parameters())
-        digest = xxhash.xxh3_128()
-        for name in names[:: -(-len(names) // _TENSORS_SAMPLED)]:
-            tensor = files.tensors[name].parts[0].mapped() if files else model.get_parameter(name).detach()
-            digest.update(tensor.flatten()[:_VALUES_SAMPLED].float().numpy().tobytes())
-        return cls(json.loads(model.config.to_json_string(use_diff=False)), digest.hexdigest())
-
-    def config_differences(self, other: "ModelIdentity") -> Iterator[tuple[str, Any, Any]]:
-        """Each key with both its values. A key that only one has comes from another release of transformers."""
-        return _differences(self.config, other.config)
-
-
-def _differences(first: dict[str, Any], second: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    for key in sorted(first.keys() & second.keys() - _INCIDENTAL):
-        if isinstance(first[key], dict) and isinstance(second[key], dict):
-            yield from ((f"{key}.{inner}", one, other) for inner, one, other in _differences(first[key], second[key]))
-        elif first[key] != second[key]:
-            yield key, first[key], second[key]

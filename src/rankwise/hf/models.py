@@ -13,6 +13,7 @@ from rankwise.ops.cross_entropy import IGNORED
 from rankwise.ops.layers import LayerKinds, Lora
 
 PEFT_PREFIX = "base_model.model."
+NO_CACHE: Mapping[str, Any] = {"use_cache": False}  # for a forward that no generation step follows
 # What PEFT inserts into the name of a layer that it wraps.
 _PEFT_INFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)")
 

@@ -11,7 +11,6 @@ from rankwise import _compat
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.errors import UnsupportedError
 from rankwise.hf.models import HF_LAYERS, base_model, is_transformers_model
-from rankwise.shards import Shard
 
 _CPU = torch.device("cpu")
 # The other methods of initialising LoRA need data, or rewrite the base model's weights.
@@ -29,10 +28,7 @@ def initialize_new_weights(model: nn.Module, files: TensorFiles) -> None:
         )
 
     def values(weight: nn.Parameter) -> torch.Tensor:
-        if weight not in stored:
-            return weight.detach().clone()
-        files.read(stored[weight], Shard.whole(weight.shape), whole := torch.empty_like(weight, device=_CPU))
-        return whole
+        return files.whole(stored[weight], weight.dtype) if weight in stored else weight.detach().clone()
 
     for module in model.modules():
         if HF_LAYERS.is_adapter(module) and HF_LAYERS.lora(module):

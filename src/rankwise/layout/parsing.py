@@ -3,7 +3,9 @@
 import json
 import re
 import reprlib
+import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,16 +97,6 @@ def _nested(leaves: Iterable[tuple[str, Any]], build: Callable[..., T]) -> T:
     return build(**tree)
 
 
-def _read_toml(text: str) -> Any:
-    import tomllib
-
-    return tomllib.loads(text)
-
-
-def _read_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_Pairs)
-
-
 def _read_yaml(text: str) -> Any:
     import yaml
 
@@ -124,4 +116,5 @@ def _read_yaml(text: str) -> Any:
         raise ValueError(str(error).partition("\n")[0]) from None
 
 
-_READERS = {".toml": _read_toml, ".json": _read_json, ".yaml": _read_yaml, ".yml": _read_yaml}
+_read_json = partial(json.loads, object_pairs_hook=_Pairs)
+_READERS: dict[str, Any] = {".toml": tomllib.loads, ".json": _read_json, ".yaml": _read_yaml, ".yml": _read_yaml}

@@ -1,7 +1,7 @@
 """`DataParallel`: a `ZeroEngine` driven by the user's own training loop."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +22,7 @@ from rankwise.parallel.data.buckets import Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.data.clipping import FiniteGuard, clip_gradients, sum_of_squares
 from rankwise.parallel.data.engine import ZeroEngine
+from rankwise.scoped import assigned
 
 
 class DataParallel(nn.Module):
@@ -81,14 +82,9 @@ class DataParallel(nn.Module):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.generate(*args, **kwargs)  # type: ignore[operator]
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes in here only accumulate. At zero=2 and 3, which keep no whole gradient, they still reduce."""
-        before, self._hooks.syncs = self._hooks.syncs, False
-        try:
-            yield
-        finally:
-            self._hooks.syncs = before
+        return assigned([(vars(self._hooks), "syncs", False)])
 
     def optimizer(self, factory: OptimizerFactory) -> Optimizer:
         """The optimizer that `factory` builds on this module's parameters, made to update only this rank's part."""

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
-from rankwise.hf.models import is_transformers_model, unwrapped
+from rankwise.hf.models import NO_CACHE, is_transformers_model, unwrapped
 
 Batch = Mapping[str, Any]
 
@@ -77,8 +77,7 @@ class ModelCall:
         self._required = {
             each.name for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
         }
-        has_cache = is_transformers_model(model) and (self._takes_any_keyword or "use_cache" in self._keywords)
-        self._constants = {"use_cache": False} if has_cache else {}
+        self._constants = self._accepted(NO_CACHE) if is_transformers_model(model) else {}
         passes_labels_on = self._takes_any_keyword and any(map(is_transformers_model, model.modules()))
         self.takes_labels = "labels" in self._keywords or is_transformers_model(model) or passes_labels_on
         self._withheld = ("labels", "shift_labels") if keeps_labels and not self.takes_labels else ()
@@ -111,8 +110,11 @@ class ModelCall:
         start_tracing()
         return output
 
+    def _accepted(self, inputs: Batch) -> dict[str, Any]:
+        return {key: value for key, value in inputs.items() if self._takes_any_keyword or key in self._keywords}
+
     def _forward(self, batch: Batch) -> Any:
-        named = {key: value for key, value in batch.items() if self._takes_any_keyword or key in self._keywords}
+        named = self._accepted(batch)
         if named and self._required <= named.keys():
             return self._model(**{**self._constants, **named})
         # The model has another name for its input.

@@ -1,7 +1,7 @@
 """Catches tp or pp peers that were given different inputs, in a step or when the user calls the model directly."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from rankwise.distributed.roles import ROLE_AXES
 from rankwise.errors import InputError
 from rankwise.hf.models import unwrapped
 from rankwise.ops.fingerprint import fingerprint
+from rankwise.scoped import assigned
 from rankwise.train.model_call import Batch
 
 _SAMPLES = 4096
@@ -51,14 +52,9 @@ class DirectCallGuard:
         for module in {model, unwrapped(model)} if self._group.size > 1 and mesh.roles.pipeline.size == 1 else ():
             module.register_forward_pre_hook(self._before_forward, with_kwargs=True)
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> AbstractContextManager[None]:
         """The trainer's own passes have their own random stream, and their own check of the batch."""
-        self._in_trainer = True
-        try:
-            yield
-        finally:
-            self._in_trainer = False
+        return assigned([(vars(self), "_in_trainer", True)])
 
     def _before_forward(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not self._in_trainer:

@@ -30,7 +30,8 @@ class SpinBarrier:
     """
 
     def __init__(self, control: Control) -> None:
-        cores = set().union(*control.all_gather_object(_usable_cores()))
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        cores = set().union(*control.all_gather_object(allowed))
         count = control.size * _COUNTER_STRIDE
         memory = control.empty_shared(count, torch.int64) if 1 < control.size <= len(cores) else None
         self._counters = None if memory is None else memory.numpy().data
@@ -55,10 +56,6 @@ def _yield_until(counters: memoryview, index: int, generation: int) -> None:
         os.sched_yield()
         if clock.now() > TIMEOUT_SECONDS:
             raise TimeoutError(f"rank {index // _COUNTER_STRIDE} did not come to the next call")
-
-
-def _usable_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def time_calls(call: BoundCall, prepare: Callable[[], object], times: int, device: torch.device) -> list[float]:

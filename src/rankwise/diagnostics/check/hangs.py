@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from traceback import StackSummary
@@ -27,6 +27,8 @@ from rankwise.diagnostics.check.history import NumberedCall
 from rankwise.diagnostics.check.session import Session
 from rankwise.diagnostics.communicators import summary
 from rankwise.errors import InputError, name_ranks, outvoted
+from rankwise.scoped import handling
+from rankwise.threads import ThreadFuture
 
 _TORCH = Path(torch.__file__).parent
 # A rank whose stack is in one of these has done its part, and waits for the others.
@@ -140,19 +142,14 @@ class HangMonitor:
         self._terminated = threading.Event()
         self._stopped = threading.Event()
 
-    @contextmanager
-    def deferring_sigterm(self) -> Iterator[None]:
+    def deferring_sigterm(self) -> AbstractContextManager[None]:
         """Launchers send it to the survivors of a rank's death, who have yet to report."""
-        previous = signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        return handling(lambda *_: self._terminated.set(), signal.SIGTERM)
 
     def watch(self, on_poll: Callable[[], None]) -> dict[int, RankStatus] | None:
         """Run the session. Return None if it ends, or else the status of each rank that still answers."""
-        worker, work = _in_background(self._session.run)
-        _in_background(self._poll_for_stop)
+        work = ThreadFuture(self._session.run, "rankwise-check")
+        ThreadFuture(self._poll_for_stop, "rankwise-check-stop")
         try:
             while not (work.done() or self._is_late() or self._terminated.is_set() or self._stopped.is_set()):
                 on_poll()
@@ -161,7 +158,7 @@ class HangMonitor:
             self._stopped.set()
         if work.done() and not work.exception():
             return None
-        return self._gather_statuses(worker, work)
+        return self._gather_statuses(work)
 
     def wait_for_report(self, reporter: int) -> None:
         """No rank may leave before the report is out: its launcher would end the others."""
@@ -180,12 +177,12 @@ class HangMonitor:
                 if self._store.check(["stopped"]):
                     self._stopped.set()
 
-    def _gather_statuses(self, worker: threading.Thread, work: Future[None]) -> dict[int, RankStatus]:
+    def _gather_statuses(self, work: ThreadFuture[None]) -> dict[int, RankStatus]:
         timed_out = self._is_late()
         self._try_store(lambda: self._store.set("stopped", ""))
         if not work.done():
             time.sleep(_GRACE_SECONDS)
-        mine = self._status(worker, work, timed_out)
+        mine = self._status(work, timed_out)
         return self._try_store(lambda: self._exchange(mine)) or {self._rank: mine}
 
     def _exchange(self, mine: RankStatus) -> dict[int, RankStatus]:
@@ -199,13 +196,13 @@ class HangMonitor:
 
     def _try_store(self, request: Callable[[], T]) -> T | None:
         """The store may itself be dead or cut off."""
-        _, answer = _in_background(request)
+        answer = ThreadFuture(request, "rankwise-check-store")
         wait_for(lambda seconds: wait([answer], seconds).done, _ANSWER_SECONDS + _GRACE_SECONDS)
         self.store_is_lost = not answer.done() or answer.exception() is not None
         return None if self.store_is_lost else answer.result()
 
-    def _status(self, worker: threading.Thread, work: Future[None], timed_out: bool) -> RankStatus:
-        frame = sys._current_frames().get(worker.ident or 0)
+    def _status(self, work: ThreadFuture[None], timed_out: bool) -> RankStatus:
+        frame = sys._current_frames().get(work.thread.ident or 0)
         error = work.exception() if work.done() else None
         stack = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack(frame)
         checker, refusal = self._session.checker, isinstance(error, InputError)
@@ -220,18 +217,3 @@ class HangMonitor:
             made=checker.calls_made() if checker else 0,
             findings=checker.pending_findings() if checker else {},
         )
-
-
-def _in_background(function: Callable[[], T]) -> tuple[threading.Thread, Future[T]]:
-    """On a daemon thread: an executor's would keep the process from ending."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    return thread, future

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from rankwise.diagnostics.collectives import COLLECTIVES, Case
-from rankwise.diagnostics.names import DTYPES, OPS, dtype_name, require_at_least
-from rankwise.errors import InputError
+from rankwise.diagnostics.names import DTYPES, OPS, dtype_name
+from rankwise.errors import InputError, require_range
 from rankwise.layout import WORLD
 
 
@@ -113,7 +113,7 @@ def read_decode(
         flag = next(iter(given), "model" if model else "tokens").replace("_", "-")
         raise InputError(f"--{flag} belongs to the decode workload, but this is {workload}. Add --workload decode.")
     for name, value in given.items():
-        require_at_least(f"--{name.replace('_', '-')}", value, 0 if name == "prefill" else 1)
+        require_range(f"--{name.replace('_', '-')}", value, 0 if name == "prefill" else 1)
     if tokens is not None:
         if not re.fullmatch(r"[1-9]\d{0,8}(, ?[1-9]\d{0,8})*", tokens):
             raise InputError(f"--tokens {tokens!r} must be whole numbers above 0, joined by commas, such as 1,8,64.")

@@ -13,6 +13,7 @@ from rankwise.distributed.group import Group
 from rankwise.errors import TrainingError
 from rankwise.parallel.data.interception import surround
 from rankwise.parallel.data.weights import FlatWeights, ParamInfo
+from rankwise.scoped import assigned
 
 TIMEOUT_SECONDS = 10.0
 
@@ -65,8 +66,8 @@ class FullStateDict:
                 _held(info, copies[info]).copy_(flat.master[info.in_slice])
         with self._swapped(module, copies) as swapped:
             yield
-            for info, holder, name in swapped:
-                info.slice.tensor.data.copy_(_held(info, _compat.own_parameters(holder)[name].detach()))
+            for info, table, key in swapped:
+                info.slice.tensor.data.copy_(_held(info, table[key].detach()))
         for flat, _ in wanted:
             flat.round_master()
 
@@ -77,23 +78,13 @@ class FullStateDict:
 
     @contextmanager
     def _swapped(self, module: nn.Module, values: dict[ParamInfo, Tensor]) -> Iterator[list]:
-        copies = {
-            id(info.parameter): (info, nn.Parameter(value, info.parameter.requires_grad))
-            for info, value in values.items()
-        }
-        swapped = []
-        for holder in module.modules() if values else ():
-            for name, parameter in list(_compat.own_parameters(holder).items()):
-                if id(parameter) in copies:
-                    info, _compat.own_parameters(holder)[name] = copies[id(parameter)]
-                    swapped.append((info, holder, name))
-        was_in_call, self._in_call = self._in_call, True
-        try:
-            yield swapped
-        finally:
-            self._in_call = was_in_call
-            for info, holder, name in swapped:
-                _compat.own_parameters(holder)[name] = info.parameter
+        """Yields each place that was swapped: its `ParamInfo`, its module's table of parameters, and its key."""
+        infos = {id(info.parameter): info for info in values}
+        copies = {info: nn.Parameter(value, info.parameter.requires_grad) for info, value in values.items()}
+        tables = map(_compat.own_parameters, module.modules() if values else ())
+        places = [(infos[id(held)], table, key) for table in tables for key, held in table.items() if id(held) in infos]
+        with assigned([(vars(self), "_in_call", True), *((table, key, copies[info]) for info, table, key in places)]):
+            yield places
 
 
 def _held(info: ParamInfo, whole: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ from rankwise.parallel.pipeline.structure import ModelStructure, drop_other_stag
 from rankwise.plan import Plan
 from rankwise.schedules import Action, Costs, Schedule, simulate
 
-Batch = dict[str, Any]
-ComputeLoss = Callable[[Batch], Tensor]
+Microbatch = Any  # a pytree
+ComputeLoss = Callable[[Microbatch], Tensor]
 
 
 def _no_reduction(names: list[str], final: list[str]) -> nullcontext[None]:
@@ -96,13 +96,13 @@ class Pipeline:
         """How long this rank waited for other stages in the last `run`. Not collective."""
         return self._timer.idle_seconds() if self._group.size > 1 else 0.0
 
-    def check(self, microbatch: Batch, compute_loss: ComputeLoss) -> None:
+    def check(self, microbatch: Microbatch, compute_loss: ComputeLoss) -> None:
         """Refuse, on every rank, a model that cannot be cut rightly. Changes no weight, buffer or random state."""
         self._forward([microbatch], compute_loss)
 
     def run(
         self,
-        microbatches: Sequence[Batch],
+        microbatches: Sequence[Microbatch],
         compute_loss: ComputeLoss,
         reducing_gradients: ReductionScope = _no_reduction,
     ) -> Tensor:
@@ -128,7 +128,7 @@ class Pipeline:
 
     @torch.inference_mode(False)  # it would hide the changes that blocks make in place
     @torch.no_grad()
-    def evaluate(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss, seeded: bool = False) -> Tensor:
+    def evaluate(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss, seeded: bool = False) -> Tensor:
         """The sum of the losses of any number of microbatches, by forward passes alone.
 
         `seeded` draws the random numbers that `run` would.
@@ -152,7 +152,7 @@ class Pipeline:
         )
         return sum((loss.float() for loss in losses), torch.zeros((), device=self._group.device))
 
-    def _forward(self, microbatches: Sequence[Batch], compute_loss: ComputeLoss) -> RunStage:
+    def _forward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss) -> RunStage:
         units = self._units
         if units is None:
             return lambda stage, number, record: compute_loss(microbatches[number])

@@ -57,7 +57,9 @@ def split_model(
     head_is_split = plan.head is not None and resolved.modules.get(plan.head) == "colwise_gather_output"
     loss = TokenLoss(model, plan, group if head_is_split else Group(), kinds)
     _wrap_modules(model, resolved, group, kinds)
-    _cut_parameters(model, resolved, shards)
+    for name, parameter in model.named_parameters():
+        if name in resolved.cuts:
+            shards[name].shrink(parameter)
     _shrink_attributes(model, resolved, group, kinds)
     if unsplit:
         unsplit.install()
@@ -129,12 +131,6 @@ def _collectives(module: Any, style: str, region: layers.TPRegion, kinds: LayerK
         case "rowwise_split_input":
             return partial(layers.scattered_row, region.group)
     return partial(layers.vocabulary_embedding, layers.Vocabulary(len(module.weight), region.group))
-
-
-def _cut_parameters(model: nn.Module, resolved: ResolvedPlan, shards: dict[str, Shard]) -> None:
-    for name, parameter in model.named_parameters():
-        if name in resolved.cuts:
-            shards[name].shrink(parameter)
 
 
 def _shrink_attributes(model: nn.Module, resolved: ResolvedPlan, group: Group, kinds: LayerKinds) -> None:

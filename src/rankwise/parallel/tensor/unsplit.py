@@ -20,6 +20,7 @@ from rankwise.parallel.tensor.layers import substituting
 from rankwise.parallel.tensor.mappings import Transform, gather_weight_from_tp_region
 from rankwise.parallel.tensor.resolve import ResolvedPlan, ancestors, join
 from rankwise.plan import Plan
+from rankwise.scoped import assigned
 from rankwise.shards import Shard
 
 Compare = Callable[[str, Any, Any], None]
@@ -104,11 +105,8 @@ class Unsplit:
 
     def _gathered(self, module: nn.Module, local: Forward, inputs: Any) -> Any:
         args, kwargs = _copies(inputs)
-        self._is_gathered = True
-        try:
+        with assigned([(vars(self), "_is_gathered", True)]):
             return substituting(self._gathers(module, recurse=True), local, *args, **kwargs)
-        finally:
-            self._is_gathered = False
 
     def _gathers(self, module: nn.Module, recurse: bool) -> list[tuple[nn.Module, str, Transform]]:
         return [

@@ -15,9 +15,8 @@ from rankwise.data.examples import Examples
 from rankwise.data.files import find_files
 from rankwise.data.rows import has_text, read_records
 from rankwise.errors import InputError
-from rankwise.hf.chat_template import set_chat_template
-from rankwise.hf.loading import open_tokenizer
 from rankwise.hf.models import context_length, embedding_shape, offsets_positions, takes_fixed_lengths
+from rankwise.hf.tokenizer import open_tokenizer, set_chat_template
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.train.run.options import Options
 

@@ -1,6 +1,5 @@
 """Exports a save with no trainer: each tensor goes from the save's files to the model's, and no model is filled."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,10 +16,10 @@ from rankwise.checkpoint.tensors import SavedTensors
 from rankwise.distributed.launch import DEFAULT_TIMEOUT, Job, world
 from rankwise.errors import InputError, TrainingError
 from rankwise.hf.adapters import Adapter, has_adapter
-from rankwise.hf.description import rebuild_model
+from rankwise.hf.description import config_differences, config_of, rebuild_model
 from rankwise.hf.export import write_folder
-from rankwise.hf.loading import ModelIdentity, open_processor, open_tokenizer
 from rankwise.hf.model_files import TrainedWeights
+from rankwise.hf.tokenizer import open_processor, open_tokenizer
 from rankwise.shards import Shard
 from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_defaults
 from rankwise.train.run.options import Options
@@ -56,9 +55,7 @@ class _SavedWeights:
 
     def _read(self, name: str) -> Tensor:
         if name in self._base.tensors:
-            values = torch.empty(self.shapes[name], dtype=self.dtypes[name])
-            self._base.read(name, Shard.whole(values.shape), values)
-            return values
+            return self._base.whole(name, self.dtypes[name])
         values = self._saved.whole(name)
         # Release 0.1.0 saved a run that had diverged.
         if values.is_floating_point() and values.itemsize > 1 and values.sum().isnan() and values.isnan().any():
@@ -118,8 +115,7 @@ def _open(
             model, files, _ = open_trained_model(options)
     model = model or build_trained_model(options)
     if run and run.model:
-        config = ModelIdentity(json.loads(model.config.to_json_string(use_diff=False)), "")  # type: ignore[union-attr,operator]
-        for key, was, now in run.model.config_differences(config):
+        for key, was, now in config_differences(run.model.config, config_of(model)):
             raise InputError(f"{options.model} is not the model of {save}, whose {key} is {was}, not {now}.")
     return model, files or TensorFiles({}), _processor(options.model)
 

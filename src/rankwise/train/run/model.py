@@ -9,7 +9,8 @@ from rankwise.distributed.launch.resources import has_bf16
 from rankwise.errors import InputError
 from rankwise.hf import lora
 from rankwise.hf.balancing import default_balancing_weight
-from rankwise.hf.loading import ModelIdentity, base_of, build_model, open_model
+from rankwise.hf.description import ModelIdentity
+from rankwise.hf.loading import base_of, build_model, open_model
 from rankwise.train.run.options import Options, flag
 
 # An adapter starts at zero and has few weights, so it needs larger steps.

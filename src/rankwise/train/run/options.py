@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from cyclopts import Group, Parameter
 
-from rankwise.errors import InputError
+from rankwise.errors import InputError, require_range
 from rankwise.schedules.actions import MAX_FORWARDS, MAX_STAGES
 
 _INPUT, _TRAINING, _ADAPTER, _LAYOUT, _OUTPUT, _CHECKS = (
@@ -189,10 +189,7 @@ class Options:
 
     def check(self) -> None:
         for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not least <= value <= most:
-                limit = f" and at most {most:,}" if isinstance(most, int) else ""
-                raise InputError(f"{flag(name)} is {value}, and must be a finite number, at least {least}{limit}.")
+            require_range(flag(name), getattr(self, name), least, most)
         for name, values in (("betas", self.betas), ("lora_dropout", [self.lora_dropout])):
             if not all(0 <= value < 1 for value in values):
                 raise InputError(f"{flag(name)} is {' '.join(map(str, values))}, and must be at least 0 and below 1.")

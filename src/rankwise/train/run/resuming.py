@@ -10,8 +10,10 @@ from rankwise.checkpoint.values import decode
 from rankwise.data.batches import Dataset
 from rankwise.data.files import is_hub_name
 from rankwise.distributed.launch import Job
+from rankwise.distributed.roles import AXES
 from rankwise.errors import InputError
-from rankwise.hf.loading import ModelIdentity, absolute_name
+from rankwise.hf.description import ModelIdentity, config_differences
+from rankwise.hf.loading import absolute_name
 from rankwise.schedules import KINDS
 from rankwise.train.run.options import Options, flag
 from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_stream
@@ -26,7 +28,6 @@ _MUST_MATCH = ("data", "packing", "mix", "eval_fraction", "seq", "seed", *_STATE
 # A new phase has its own length, schedule and files.
 _OF_ONE_PHASE = ("steps", "epochs", "warmup", "decay_steps", "final_lr", "resume", "log", "trace")
 _HELD_OUT = {"eval_data", "eval_fraction"}
-_AXES = ("dp", "tp", "cp", "ep", "pp")
 
 
 def save_to_resume(options: Options) -> Path | None:
@@ -100,9 +101,9 @@ class SavedRun:
     def complete(self, options: Options, job: Job | None) -> Options:
         """`options`, with this run's value for each flag that was not given and still makes sense."""
         dropped = {"out"}
-        is_other_layout = any(getattr(options, axis) != self.flags.get(axis) for axis in options.given & {*_AXES})
+        is_other_layout = any(getattr(options, axis) != self.flags.get(axis) for axis in options.given & {*AXES})
         if is_other_layout or (job and job.world_size) != self.launcher_ranks:
-            dropped |= {*_AXES, "schedule"}
+            dropped |= {*AXES, "schedule"}
         if options.given & {"steps", "epochs"}:
             dropped |= {"steps", "epochs"}
         if options.out is None:
@@ -154,7 +155,8 @@ class SavedRun:
     def require_same_model(self, options: Options, model: ModelIdentity) -> None:
         if self.model is None:
             return
-        reasons = [f"whose {key} is {was}, not {now}" for key, was, now in self.model.config_differences(model)]
+        differences = config_differences(self.model.config, model.config)
+        reasons = [f"whose {key} is {was}, not {now}" for key, was, now in differences]
         # The run's own export has other weights, and so may its starting model by now. The save replaces them.
         own = (self.flags["model"], str(self.flags["out"]), str(self.path.resolve().parent.parent))
         if model.weights != self.model.weights and absolute_name(options.model) not in own:

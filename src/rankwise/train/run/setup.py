@@ -16,10 +16,12 @@ from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks
+from rankwise.hf.description import ModelIdentity
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.generation import also_stop_at
-from rankwise.hf.loading import ModelIdentity, open_processor, register_unpickled
+from rankwise.hf.loading import register_unpickled
 from rankwise.hf.models import HF_LAYERS
+from rankwise.hf.tokenizer import open_processor
 from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.tensor.partition import SplitError

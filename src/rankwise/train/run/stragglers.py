@@ -1,7 +1,7 @@
 """Names the rank that keeps the others waiting, from how long each one computes in a step."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ class StragglerDetector:
         self._seconds += seconds
         self._own = replace(self._own, busy=self._own.busy + busy, cpu=self._own.cpu + cpu)
         if self._steps >= _WINDOW_STEPS and self._seconds >= _WINDOW_SECONDS:
-            self.judge([Load(*fields) for fields in gather_from_all(astuple(self._own))], self._seconds)
+            self.judge(gather_from_all(self._own), self._seconds)
             self._own, self._steps, self._seconds = self._idle, 0, 0.0
 
     def judge(self, loads: Sequence[Load], seconds: float) -> None:

@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rankwise.distributed import rng
 from rankwise.hf.balancing import balancing_coefficients
+from rankwise.scoped import assigned
 
 _BALANCING_COEFFICIENT = 100.0
 
@@ -46,14 +47,9 @@ def random_modules(model: nn.Module, run: Callable[[], object], device: torch.de
     return found
 
 
-@contextmanager
-def amplified_balancing(model: nn.Module) -> Iterator[None]:
+def amplified_balancing(model: nn.Module) -> AbstractContextManager[None]:
     """Raise a router's balancing coefficient, which is usually so small that rounding would hide a wrong term."""
-    with ExitStack() as stack:
-        for table, key in list(balancing_coefficients(model)):
-            stack.callback(table.__setitem__, key, table[key])
-            table[key] = _BALANCING_COEFFICIENT
-        yield
+    return assigned([(table, key, _BALANCING_COEFFICIENT) for table, key in balancing_coefficients(model)])
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.hf.balancing import balancing_coefficients
-from rankwise.hf.models import can_generate, is_causal_language_model, is_transformers_model, pad_token
+from rankwise.hf.models import NO_CACHE, can_generate, is_causal_language_model, is_transformers_model, pad_token
 from rankwise.plan import Plan
 
 Batch = Mapping[str, Any]
@@ -103,7 +103,7 @@ class Reference:
 
     def _call(self, batch: Batch) -> Any:
         if is_transformers_model(self.model) and self.plan.loss is None:
-            return self.model(**{"use_cache": False, **batch} if can_generate(self.model) else batch)
+            return self.model(**{**NO_CACHE, **batch} if can_generate(self.model) else batch)
         arguments = inspect.signature(_compat.uncompiled(self.model).forward).parameters
         takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
         given = {key: value for key, value in batch.items() if takes_all or key in arguments}
@@ -112,7 +112,7 @@ class Reference:
             given.pop("labels", None)
         first = next(iter(arguments.values()))
         if first.name in given or (first.default is not first.empty and given) or first.kind is first.VAR_KEYWORD:
-            return self.model(**{"use_cache": False, **given} if is_causal_language_model(self.model) else given)
+            return self.model(**{**NO_CACHE, **given} if is_causal_language_model(self.model) else given)
         key = "input_ids" if "input_ids" in batch else next(key for key in batch if key != "labels")
         return self.model(batch[key], **{name: value for name, value in given.items() if name != key})
 
