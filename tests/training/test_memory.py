@@ -32,7 +32,7 @@ def test_optimizer_memory_is_that_of_a_real_run(ranks, layout, zero):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_activations_are_what_autograd_keeps(family):
-    model, kept = tiny_model(family, layers=12), {}
+    model, kept = rw.optimize(tiny_model(family, layers=12)), {}
     weights = {parameter.data_ptr() for parameter in model.parameters()}
 
     def keep(tensor):
@@ -40,8 +40,8 @@ def test_activations_are_what_autograd_keeps(family):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
-        model(**batches(1, size=5, length=48)[0], use_cache=False)
-    (memory,) = estimate(meta_model(family, layers=12), rw.Layout(dp=1), Settings(), sequences=5, length=48)
+        model(**batches(1, size=24, length=48)[0], use_cache=False)
+    (memory,) = estimate(meta_model(family, layers=12), rw.Layout(dp=1), Settings(), sequences=24, length=48)
     assert memory.activations == pytest.approx(sum(storage.nbytes() for storage in kept.values()), rel=0.15)
 
 
@@ -66,9 +66,9 @@ def test_a_gpu_adds_its_libraries_and_the_scores_of_grouped_heads_in_fp32():
     scores = 4 * 2 * 4 * 2048**2 * 4  # layers, rows, heads, pairs and bytes
     assert scores <= on("cuda").activations - on("cpu").activations < 3 * scores
     for fused in (dict(family="gpt2"), dict(precision="bf16")):
-        assert on("cuda", **fused).activations == on("cpu", **fused).activations
+        assert 0 <= on("cuda", **fused).activations - on("cpu", **fused).activations < scores / 8
     alone, one_group, three_groups = (
         on("cuda", "gpt2", **axes).overhead - on("cpu", "gpt2", **axes).overhead
         for axes in ({}, dict(dp=2), dict(tp=2, dp=2))
     )
-    assert 0 < alone < one_group and three_groups - alone == pytest.approx(3 * (one_group - alone))
+    assert 0 < alone < one_group and three_groups - alone == pytest.approx(3 * (one_group - alone), rel=0.01)

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.distributed.roles import ROLE_AXES, axis_sizes, role_ranks
+from rankwise.hf.attention import keeps_documents_apart
+from rankwise.hf.attention_masks import Rows, describing
 from rankwise.hf.context import split_context
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.models import HF_LAYERS, block_count, embedding_shape, head_shape
@@ -25,12 +27,14 @@ from rankwise.ops.cross_entropy import chunks_of
 from rankwise.parallel.data import footprint
 from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import preview
-from rankwise.parallel.pipeline.tracing import ActivationMeter, tracing
+from rankwise.parallel.pipeline.tracing import storages, tracing
 from rankwise.parallel.tensor import split_model
 from rankwise.schedules import Schedule
 from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
 
 _PROBE_LENGTHS = (2, 4, 6)
+_KERNEL_PROBE_ELEMENTS = 1 << 15  # hidden states large enough for the kernels to take them
+_SHORTEST_PROBE, _LONGEST_PROBE = 8, 64
 _TOKENS_FOR_FULL_CHUNKS = 1 << 24  # More tokens only make a longer list of the same chunks.
 _KEPT_FOR_W = 0.7  # of a recomputed block's activations, while its weight gradients wait
 # Both as measured on CPU ranks by benchmarks/dry_run.py.
@@ -75,6 +79,8 @@ def estimate(
     tp, cp, ep, dp, pp = itemgetter("tp", "cp", "ep", "dp", "pp")(axis_sizes(layout))
     plan = complete_plan(model, None, tp, pp, settings.recompute)
     experts = expert_layers(model, ep)
+    if device == "cpu":
+        optimize(model)
     # An upper bound: if any module needs whole rows, all count as if they did.
     is_split = cp > 1 and not split_context(optimize(model), plan.blocks, Group.dry_run(0, cp)).gathered
     split_model(model, plan, Group.dry_run(0, tp), HF_LAYERS)
@@ -82,8 +88,7 @@ def estimate(
 
     dtype = settings.compute_dtype or torch.float32
     rows = math.ceil(sequences / (ep * dp) / settings.microbatches) / (cp if is_split else 1)
-    with _CudaAttention() if device == "cuda" else nullcontext():
-        block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype))
+    block, boundary = (rows * size for size in _bytes_per_sequence(model, blocks, length, dtype, device))
     # After the activations are measured: under even routing, a rank's experts get as many tokens as it sends.
     group_sizes = dict.fromkeys(split_experts(model, experts, Group.dry_run(0, ep), [0] * ep), cp * dp)
     replicas = cp * ep * dp
@@ -164,9 +169,9 @@ class _CudaAttention(TorchFunctionMode):
 
 
 def _bytes_per_sequence(
-    model: nn.Module, blocks: list[nn.Module], length: int, dtype: torch.dtype
+    model: nn.Module, blocks: list[nn.Module], length: int, dtype: torch.dtype, device: str
 ) -> tuple[float, float]:
-    """What the first block keeps for backward, and its input. Attention is at most quadratic, so 3 lengths fit it."""
+    """What the first block keeps for backward, and its input."""
     if not blocks:
         return 0, 0
     later = {parameter for block in blocks[1:] for parameter in block.parameters()} - set(blocks[0].parameters())
@@ -176,7 +181,18 @@ def _bytes_per_sequence(
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
         if tensor.is_meta and tensor not in later
     }
-    measured = np.array([_run_first_block(model, blocks[0], tensors, probe) for probe in _PROBE_LENGTHS])
+    run = partial(_run_first_block, model, blocks[0], tensors)
+    if device == "cpu" and keeps_documents_apart(model):  # Our attention is linear in the tokens, as all else is.
+        tokens = math.ceil(_KERNEL_PROBE_ELEMENTS / embedding_shape(model)[1])
+        probe = min(max(tokens, _SHORTEST_PROBE), _LONGEST_PROBE, length)
+        rows = math.ceil(tokens / probe)
+        with describing(Rows(torch.arange(probe)[None])):  # or rows so short would get torch's
+            once, twice = (np.array(run(count, probe)) for count in (rows, 2 * rows))
+        kept, boundary = (twice - once) * length / (rows * probe)
+        return float(kept), float(boundary)
+    # Any other is at most quadratic. Tracing turns the kernels off, since one that began midway would spoil the fit.
+    with tracing(lambda *_: None), _CudaAttention() if device == "cuda" else nullcontext():
+        measured = np.array([run(1, probe) for probe in _PROBE_LENGTHS])
     kept, boundary = (float(np.polyval(np.polyfit(_PROBE_LENGTHS, sizes, 2), length)) for sizes in measured.T)
     return kept, boundary
 
@@ -186,26 +202,28 @@ def _lazy_zeros(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return zeros.view(dtype).view(tensor.shape).requires_grad_(tensor.requires_grad)
 
 
-def _run_first_block(model: nn.Module, block: nn.Module, tensors: dict[str, Tensor], length: int) -> tuple[int, int]:
+def _run_first_block(
+    model: nn.Module, block: nn.Module, tensors: dict[str, Tensor], rows: int, length: int
+) -> tuple[int, int]:
     """The bytes that the block saves for backward, and those of its output."""
-    sizes = []
+    sizes: list[tuple[int, int]] = []
+    saved: list[Tensor] = []
+
+    def save(tensor: Tensor) -> Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
 
     def measure(module: nn.Module, call: patch.Forward, /, *args: Any, **kwargs: Any) -> NoReturn:
-        meter = ActivationMeter()
-        with tracing(meter.observe):
-            for hidden in args[:1]:
-                hidden.requires_grad_()  # as in every later block, even where the embedding is frozen
-            args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))  # so that saved inputs count
+        for hidden in args[:1]:
+            hidden.requires_grad_()  # as in every later block, even where the embedding is frozen
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             output = call(*args, **kwargs)
+        kept = set(storages(saved)) - set(storages([*model.parameters(), *model.buffers()]))
         hidden = output if isinstance(output, Tensor) else output[0]
-        graph, boundary = hidden.grad_fn, hidden.nbytes
-        del args, kwargs, output, hidden
-        saved = meter.live()
-        del graph
-        sizes.append((meter.freed_bytes(saved), boundary))
+        sizes.append((sum(storage.nbytes() for storage in kept), hidden.nbytes))
         raise patch.StopForward
 
-    ids = torch.ones((1, length), dtype=torch.long)
+    ids = torch.ones((rows, length), dtype=torch.long)
     with patch.intercepted([block], measure):
         torch.func.functional_call(model, tensors, (), {"input_ids": ids, "use_cache": False})
     return sizes[0]
