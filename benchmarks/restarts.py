@@ -1,20 +1,23 @@
 """What a killed rank costs `rankwise train` on distilgpt2, with 4 sequences of 128 tokens a step.
 
     python -m benchmarks.restarts recovery [--layouts "--dp 2" ...]    # about 25 s a layout
-    python -m benchmarks.restarts speed [--period 60] [--kills 4]      # about 8 minutes; --period 20 --kills 1 takes 1
+    python -m benchmarks.restarts speed [--period 60] [--kills 4] [--save-every N]    # a period a kill, and one more
 
 `recovery` is the time from SIGKILL to the start of the next step, from a save, and to its end. `speed` runs for
-`--kills` periods with one kill in the middle of each, and then leaves the same run alone for as long. It compares the
-steps that each reached, counted from the end of its first. Only the run that is killed saves.
+`--kills` periods with one kill in the middle of each, and then leaves the same run alone for one period. It compares
+the steps that each gained in a period, counted from the end of its first. Only the run that is killed gets
+`--save-every`. Without it, the first kill finds no save, and so costs all that was done.
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -30,6 +33,11 @@ class Training:
         log = self.folder / "log"
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
         return json.loads(lines[-1]) if lines else None
+
+    def steps_done(self):
+        """With the part of the step under way, as the last one's time suggests."""
+        record, since = self.until(self.last_record), time.time() - (self.folder / "log").stat().st_mtime
+        return record["step"] + min(since / record["seconds"], 1)
 
     def until(self, condition):
         while not (found := condition()):
@@ -79,20 +87,26 @@ def recovery(arguments):
 
 
 def speed(arguments):
-    def steps(flags, is_killed):
+    def steps_by_period(flags, kills):
         with training(arguments.model, f"{arguments.layouts[0]} {flags}") as run:
             run.until(run.last_record)
-            began = time.monotonic()
-            for period in range(arguments.kills if is_killed else 0):
-                time.sleep(max(began + (period + 0.5) * arguments.period - time.monotonic(), 0))
-                run.kill_a_rank()
-            time.sleep(max(began + arguments.kills * arguments.period - time.monotonic(), 0))
-            return run.until(run.last_record)["step"] - 1
+            began, reached = time.monotonic(), [1]
+            for period in range(max(kills, 1)):
+                if kills:
+                    time.sleep(max(began + (period + 0.5) * arguments.period - time.monotonic(), 0))
+                    run.kill_a_rank()
+                time.sleep(max(began + (period + 1) * arguments.period - time.monotonic(), 0))
+                reached.append(run.steps_done())
+        return [after - before for before, after in pairwise(reached)]
 
-    killed, calm = steps(f"--save-every {arguments.save_every}", True), steps("", False)
-    if not calm:
+    killed = steps_by_period(f"--save-every {arguments.save_every}" if arguments.save_every else "", arguments.kills)
+    (calm,) = steps_by_period("", 0)
+    if calm < 1:
         sys.exit("No step ended in that time. Raise --period.")
-    print(f"{killed} steps with a kill every {arguments.period:g} s, and {calm} undisturbed: {killed / calm:.0%}")
+    print(f"| {arguments.period:g} s | Steps | Of the undisturbed speed |\n|---|---|---|")
+    rows = {f"with kill {number}": steps for number, steps in enumerate(killed, 1)} | {"mean": statistics.mean(killed)}
+    for label, steps in (rows | {"undisturbed": calm}).items():
+        print(f"| {label} | {steps:.1f} | {steps / calm:.0%} |")
 
 
 def main():
@@ -102,7 +116,7 @@ def main():
     parser.add_argument("--layouts", nargs="+", default=LAYOUTS)
     parser.add_argument("--period", type=float, default=60)
     parser.add_argument("--kills", type=int, default=4)
-    parser.add_argument("--save-every", type=int, default=4)
+    parser.add_argument("--save-every", type=int)
     arguments = parser.parse_args()
     {"recovery": recovery, "speed": speed}[arguments.mode](arguments)
 

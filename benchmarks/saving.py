@@ -4,7 +4,8 @@
 
 Each contender has its own ranks and AdamW state, and the allocator settings that its users get. The figure is the time
 until the slowest rank may go on: for the first save, and the median of the later ones. Each save is finished before
-the next begins. "cached" is `async_save` with a stager that keeps its buffers between saves.
+the next begins. "cached" is `async_save` with a stager that keeps its buffers between saves. rankwise leaves the copy
+of the optimizer's state to its writer's thread, which has until the next update; the last column is the whole save.
 """
 
 import argparse
@@ -64,10 +65,11 @@ def waits(contender, name, folder, rounds):
             dist.barrier()
             began = time.perf_counter()
             finish = save()
-            waited = torch.tensor(time.perf_counter() - began)
+            waited = time.perf_counter() - began
             finish()
-            dist.all_reduce(waited, dist.ReduceOp.MAX)
-            seconds.setdefault(label, []).append(waited.item())
+            times = torch.tensor([waited, time.perf_counter() - began])
+            dist.all_reduce(times, dist.ReduceOp.MAX)
+            seconds.setdefault(label, []).append(times.tolist())
     return seconds
 
 
@@ -85,9 +87,10 @@ def main():
             seconds = launch.run(waits, rankwise, local, Path(root), arguments.rounds, ranks=2)
         with tempfile.TemporaryDirectory() as root, mock.patch.object(resources, "keep_freed_memory", lambda: None):
             seconds |= launch.run(waits, fsdp2, local, Path(root), arguments.rounds, ranks=2, backend="gloo")
-        print(f"{name}: seconds of waiting for the first save, and for later ones")
+        print(f"| {name}, seconds | First wait | Later waits | Until on disk |\n|---|---|---|---|")
         for label, (first, *later) in seconds.items():
-            print(f"  {label:20}{first:7.3f}{statistics.median(later):7.3f}", flush=True)
+            waited, whole = map(statistics.median, zip(*later, strict=True))
+            print(f"| {label} | {first[0]:.2f} | {waited:.2f} | {whole:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,14 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """A copy that shares memory until either is written. None if torch did not allocate that memory."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return None
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import signal
 import time
 from pathlib import Path
@@ -8,10 +9,11 @@ import pytest
 import torch.distributed as dist
 
 from rankwise.checkpoint import folder as saves
+from rankwise.checkpoint import snapshots
 from rankwise.checkpoint.values import decode
 from rankwise.errors import CheckpointError
 from rankwise.parallel.pipeline.tuning import ScheduleTuner
-from rankwise.train.run import restarts, stragglers
+from rankwise.train.run import saving, stragglers
 from rankwise.train.run.stragglers import Load, StragglerDetector
 from rankwise.train.trainer import Trainer
 from tests.models import assert_same_weights
@@ -114,19 +116,76 @@ def test_automatic_saves_are_used_and_then_removed(folder, capfd, monkeypatch):
         if saves.saves_in(folder / "out/checkpoints") and is_first_time("killed"):
             die()
 
-    def write(*args, write=saves.write_tensors):
+    def write(*args, write=saves.write_staged):
         if is_first_time("full"):
             raise CheckpointError("The disk is full.")
-        write(*args)
+        return write(*args)
 
     before_step(monkeypatch, act)
-    monkeypatch.setattr(restarts, "AUTOMATIC_SECONDS", 0)
-    monkeypatch.setattr(saves, "write_tensors", write)
+    monkeypatch.setattr(saving, "AUTOMATIC_SECONDS", 0)
+    monkeypatch.setattr(saves, "write_staged", write)
     assert train(f"{SGD} --steps 20 --warmup 0 --out out") == 0
     said = capfd.readouterr()
     assert "Restarting from the save of step" in said.err and "An automatic save failed" in said.out
     assert not (folder / "out/checkpoints").exists()
     assert_same_weights(weights("out"), one_process(folder, steps=20)[0].state_dict())
+
+
+@pytest.mark.parametrize(
+    ("free", "places"),
+    [
+        (1 << 40, ["the beginning", "the snapshot of step 2", "the snapshot of step 3"]),
+        (1000, ["the beginning", "the beginning", "the beginning"]),
+    ],
+)
+def test_after_a_failure_restarts_are_from_memory_if_there_is_room(folder, capfd, monkeypatch, free, places):
+    def write_header(self, memory, write=snapshots.FileLayout.write_header):
+        if Path("killed at 3").exists() and is_first_time("torn"):  # in the snapshot of step 4
+            memory.fill_(255)
+            die()
+        write(self, memory)
+
+    def act(steps):
+        if steps in (1, 2) and is_first_time(f"killed at {steps}"):
+            die()
+        if steps == 3 and is_first_time("killed at 3") and free == 1000:
+            die()
+
+    before_step(monkeypatch, act)
+    monkeypatch.setattr(saving.Failures, "interval", lambda *_: 0)
+    monkeypatch.setattr(snapshots, "available_memory", lambda: free)
+    monkeypatch.setattr(snapshots.FileLayout, "write_header", write_header)
+    assert train(f"{SGD} --steps 5 --warmup 0 --log log") == 0
+    assert re.findall(r"Restarting from (.*) \(", capfd.readouterr().err) == places
+    expected = [loss for loss, _ in one_process(folder, steps=5)[1]]
+    assert [line["loss"] for line in logged(folder / "log")] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_restart_from_a_snapshot_passes_over_no_save(folder, capfd, monkeypatch):
+    def begin(self, extra, begin=saving.Saves.begin):
+        if is_first_time("before the save"):
+            die()
+        begin(self, extra)
+
+    before_step(monkeypatch, lambda _: is_first_time("killed") and die())
+    monkeypatch.setattr(saving.Failures, "interval", lambda *_: 0)
+    monkeypatch.setattr(saving.Saves, "begin", begin)
+    assert train(f"{SGD} --steps 4 --save-every 2 --out out") == 0
+    assert "the snapshot of step 2" in capfd.readouterr().err
+    assert [saves.read_manifest(save)["progress"]["steps"] for save in saves.saves_in(folder / "out/checkpoints")] == [
+        2,
+        4,
+    ]
+
+
+def test_a_run_that_gives_up_leaves_its_snapshot_as_a_save(folder, capfd, monkeypatch):
+    before_step(monkeypatch, lambda steps: steps in (0, 2) and is_first_time(f"killed at {steps}") and die())
+    monkeypatch.setattr(saving.Failures, "interval", lambda *_: 0)
+    assert train(f"{SGD} --steps 3 --warmup 0 --out out --max-restarts 1") == 1
+    assert "Add --resume" in capfd.readouterr().err
+    assert train("--out out --resume") == 0
+    assert "after step 2" in capfd.readouterr().out and not (folder / "out/checkpoints").exists()
+    assert_same_weights(weights("out"), one_process(folder, steps=3)[0].state_dict())
 
 
 def test_the_slow_rank_is_named_and_saves_are_kept(folder, capfd, monkeypatch):

@@ -2,10 +2,12 @@ import resource
 import threading
 
 import pytest
+import safetensors.torch
+import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.checkpoint import background, folder
+from rankwise.checkpoint import folder, staging
 from tests.models import assert_same_weights
 from tests.training.test_checkpoints import DATA, make, steps
 
@@ -13,12 +15,12 @@ from tests.training.test_checkpoints import DATA, make, steps
 def save_while_training(path, has_room):
     trainer = make(dict(dp=2), zero=3, dropout=0.1, layers=2)
     steps(trainer, DATA[:1])
-    may_write, write = threading.Event(), folder.write_tensors
+    may_write, write = threading.Event(), folder.write_staged
     with pytest.MonkeyPatch.context() as patch:
         if has_room:  # The files are written only after the state has changed.
-            patch.setattr(folder, "write_tensors", lambda *args: may_write.wait(30) and write(*args))
+            patch.setattr(folder, "write_staged", lambda *args: may_write.wait(30) and write(*args))
         elif dist.get_rank() == 1:
-            patch.setattr(background, "available_memory", lambda: 1000)
+            patch.setattr(staging, "available_memory", lambda: 1000)
         pending = trainer.save_in_background(path, "first", keep=1, hold=True)
         assert any(path.glob(f"*/rank-0000{dist.get_rank()}*")) != has_room
         losses, expected = steps(trainer, DATA[1:3]), trainer.full_state_dict()
@@ -37,6 +39,45 @@ def save_while_training(path, has_room):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_save_holds_the_state_as_it_was_when_it_began(ranks, tmp_path, has_room):
     assert_same_weights(*ranks.run(2, save_while_training, tmp_path, has_room)[0], tolerance=0)
+
+
+def edit_before_the_copy(path):
+    trainer = make(dict(dp=2), zero=1, layers=1)
+    steps(trainer, DATA[:1])
+
+    def states():
+        return [value for state in trainer.optimizer.state.values() for value in state.values()]
+
+    expected, is_edited, finish = [value.clone() for value in states()], threading.Event(), staging.StagingBuffer.finish
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(staging.StagingBuffer, "finish", lambda self: is_edited.wait(30) and finish(self))
+        patch.setattr(folder, "_DIRECT_BYTES", 1 << 16)
+        pending = trainer.save_in_background(path)
+        for value in states():
+            value.data.fill_(7)
+        is_edited.set()
+        pending.wait()
+    trainer.load(path)
+    torch.testing.assert_close(states(), expected, rtol=0, atol=0)
+
+
+def test_optimizer_state_that_is_edited_before_the_writer_copies_it_is_saved_as_it_was(ranks, tmp_path):
+    ranks.run(2, edit_before_the_copy, tmp_path)
+
+
+def test_a_staged_file_is_one_that_safetensors_reads():
+    tensors = {
+        "odd": torch.tensor([True, False, True]),
+        "half": torch.arange(3).bfloat16(),
+        "empty": torch.empty(0, 2),
+        "transposed é": torch.arange(6.0).view(2, 3).t(),
+        "scalar": torch.tensor(5),
+    }
+    layout = staging.FileLayout(tensors)
+    layout.write_header(memory := torch.empty(layout.nbytes, dtype=torch.uint8))
+    for key, tensor in tensors.items():
+        layout.view(memory, key, tensor).copy_(tensor)
+    torch.testing.assert_close(safetensors.torch.load(memory.numpy().tobytes()), tensors, rtol=0, atol=0)
 
 
 def run_out_of_space(path):

@@ -7,69 +7,20 @@ on rank 0 commits once all have.
 import atexit
 import json
 import math
-import mmap
-import socket
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from rankwise.checkpoint.tensors import Index
-from rankwise.distributed.agreement import gather_from_all, on_all_ranks, on_first_rank
+from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.errors import CheckpointError, TrainingError
-from rankwise.limits import available_memory
 
-_ALIGNMENT = 64
-_SHARE_OF_FREE_MEMORY = 0.5  # the next step's activations need room too
 _POLL_SECONDS = 0.01
 _EXIT_WAIT_SECONDS = 60
-
-
-class StagingBuffer:
-    """Host memory for a rank's copy. It is reused, since faulting pages in takes longer than filling them."""
-
-    def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
-
-    def copy(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """Collective. None on every rank if some host lacks the room."""
-        offsets = [0, *accumulate(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values())]
-        if not _fits_on_every_host(offsets[-1]):
-            self._memory = None
-            return None
-        if self._memory is None or len(self._memory) < offsets[-1]:
-            self._memory = mmap.mmap(-1, max(offsets[-1], 1), mmap.MAP_PRIVATE)
-            self._advise("MADV_HUGEPAGE")
-        buffer = torch.frombuffer(self._memory, dtype=torch.uint8)
-        return {
-            key: buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-            for (key, tensor), offset in zip(tensors.items(), offsets, strict=False)
-        }
-
-    def release(self) -> None:
-        """The kernel may take the pages back until the next copy, if it needs them."""
-        self._advise("MADV_FREE")
-
-    def _advise(self, advice: str) -> None:
-        if self._memory is not None and hasattr(mmap, advice):
-            with suppress(OSError):
-                self._memory.madvise(getattr(mmap, advice))
-
-
-def _fits_on_every_host(nbytes: int) -> bool:
-    ranks = gather_from_all((socket.gethostname(), nbytes, available_memory()))
-    needed: Counter[str] = Counter()
-    for host, size, _ in ranks:
-        needed[host] += size
-    return all(needed[host] <= _SHARE_OF_FREE_MEMORY * free for host, _, free in ranks)
 
 
 class PendingSave:

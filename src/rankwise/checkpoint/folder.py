@@ -1,12 +1,13 @@
 """A checkpoint folder: numbered saves, each committed by one rename and covered by checksums."""
 
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ MANIFEST = "manifest.json"
 SAVES_KEPT = 2
 _SAVE_NAME = re.compile(r"save-(\d+)")
 _UNFINISHED = ".unfinished-save-"
+_DIRECT_BYTES = 8 << 20  # a multiple of any disk's block, and so short a write that a kill need not wait for it
 
 
 def saves_in(folder: Path) -> list[Path]:
@@ -65,6 +67,24 @@ def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
         save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, file, {"format": "pt"})
         file.chmod(usual_mode)
         sync(file)
+
+
+def write_staged(file: Path, content: memoryview) -> dict[str, Any]:
+    """Write page-aligned bytes, and `describe` them.
+
+    They bypass the page cache where the file system allows it: copying them there takes the step's CPU time.
+    """
+    with writing(file), file.open("wb", buffering=0) as opened:
+        flags = fcntl.fcntl(opened, fcntl.F_GETFL)
+        with suppress(OSError):  # If the cause is another, the plain writes meet it again.
+            fcntl.fcntl(opened, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+            while (start := opened.tell()) + _DIRECT_BYTES <= len(content):
+                opened.write(content[start : start + _DIRECT_BYTES])
+        fcntl.fcntl(opened, fcntl.F_SETFL, flags)
+        while (start := opened.tell()) < len(content):
+            opened.write(content[start : start + _DIRECT_BYTES])
+        os.fsync(opened)
+    return {"bytes": len(content), "xxh3_128": xxhash.xxh3_128_hexdigest(content)}
 
 
 def describe(file: Path) -> dict[str, Any]:

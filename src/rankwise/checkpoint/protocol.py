@@ -14,13 +14,16 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise.checkpoint import folder, modules, tensors
-from rankwise.checkpoint.background import PendingSave, StagingBuffer
+from rankwise.checkpoint.background import PendingSave
 from rankwise.checkpoint.base import FrozenBase, base_files, read_base, without_base
 from rankwise.checkpoint.finite import require_finite, require_finite_part
 from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.snapshots import Snapshots
+from rankwise.checkpoint.staging import StagingBuffer
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.checkpoint.values import decode, encode
-from rankwise.distributed.agreement import on_all_ranks, on_first_rank
+from rankwise.distributed.agreement import on_all_ranks, on_each_rank, on_first_rank
+from rankwise.distributed.group import Group
 from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import CheckpointError, InputError
 
@@ -125,26 +128,40 @@ def save_in_background(
     path: Path, state: TrainingState, progress: dict[str, Any], keep: int, staging: StagingBuffer, hold: bool
 ) -> PendingSave:
     draft, name = _begin(path, state, progress, keep), on_first_rank(lambda: uuid.uuid4().hex)
-    if (copies := staging.copy(draft.contents)) is not None:
-        draft = replace(draft, contents=copies)
     untrained = {local.name for local in state.sharded_state.local_shards if not local.tensor.requires_grad}
+    if is_staged := staging.begin(draft.contents):
+        draft = replace(draft, contents={})
 
     def write() -> tensors.Index:
         try:
-            require_finite_part(draft.contents, draft.index["optimizer_state"], untrained)
-            return draft.write()
+            contents, staged = staging.finish() if is_staged else (draft.contents, None)
+            require_finite_part(contents, draft.index["optimizer_state"], untrained)
+            return draft.write() if staged is None else tensors.write_staged_part(draft.path, staged, draft.index)
         finally:
             staging.release()
 
     pending = PendingSave(name, write, draft.commit, draft.discard, hold)
-    if copies is None:
+    if not is_staged:
         pending.wait_for_own_file()
     return pending
+
+
+def snapshot(snapshots: Snapshots, state: TrainingState, progress: dict[str, Any]) -> bool:
+    """False if there is no room."""
+    return snapshots.write(*_collect(state, progress))
 
 
 def _begin(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> _Draft:
     if not isinstance(keep, int) or keep < 1:
         raise InputError(f"keep is {keep!r}, and must be a whole number of saves, at least 1.")
+    collected = _collect(state, progress)
+    return _Draft(on_first_rank(lambda: folder.begin_save(path)), *collected, keep)
+
+
+def _collect(
+    state: TrainingState, progress: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], tensors.Index]:
+    """The manifest's keys that all ranks share, and this rank's `own_part`."""
     settings = on_all_ranks(lambda: describe(state))
     reference = state.base.reference(state.sharded_state) if state.base else None
     own = without_base(state.sharded_state, reference)
@@ -158,30 +175,31 @@ def _begin(path: Path, state: TrainingState, progress: dict[str, Any], keep: int
         **modules.merge(on_all_ranks(lambda: modules.describe(state.sharded_state))),
         "optimizer_settings": list({repr(each): each for each in settings}.values()),
     }
-    part: list[Any] = []
-    on_all_ranks(lambda: part.extend(tensors.own_part(own, state.optimizer, state.rng.state_dict())))
-    return _Draft(on_first_rank(lambda: folder.begin_save(path)), header, part[0], part[1], keep)
+    return header, *on_each_rank(lambda: tensors.own_part(own, state.optimizer, state.rng.state_dict()))
 
 
-def load(path: Path, state: TrainingState) -> dict[str, Any]:
+def load(path: Path | Snapshots, state: TrainingState) -> dict[str, Any]:
     """Returns the saved `progress`. Every check has passed on every rank before anything changes."""
-    source = on_first_rank(lambda: folder.latest_save(path))
-    manifest = on_first_rank(lambda: folder.read_manifest(source))
+    if isinstance(path, Snapshots):
+        source, manifest = Path(), on_first_rank(path.newest)
+        assert manifest is not None
+    else:
+        source = on_first_rank(lambda: folder.latest_save(path))
+        manifest = on_first_rank(lambda: folder.read_manifest(source))
     saved = tensors.SavedTensors(source, manifest)
     saved_modules = modules.SavedModules(saved, manifest, state.sharded_state)
-    own, base = without_base(state.sharded_state, manifest.get("base")), TensorFiles({})
+    own = without_base(state.sharded_state, manifest.get("base"))
 
-    def check() -> OptimizerSettings:
-        nonlocal base
+    def check() -> tuple[TensorFiles, OptimizerSettings]:
         base = base_files(state.base, manifest.get("base"))
         saved.check_compatible(own)
         saved_modules.check_compatible()
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
                 folder.verify_file(source / name, recorded)
-        return closest(manifest["optimizer_settings"], describe(replace(state, scheduler=None)))
+        return base, closest(manifest["optimizer_settings"], describe(replace(state, scheduler=None)))
 
-    settings = on_all_ranks(check)[dist.get_rank()]
+    base, settings = on_each_rank(check)
     with state.editing():
         read_base(state.sharded_state, base)
         for local in own.parameters:
@@ -193,5 +211,5 @@ def load(path: Path, state: TrainingState) -> dict[str, Any]:
     state.rng.reseed(manifest["seed"], progress["steps"])
     if manifest["layout"] == state.layout:
         state.rng.load_state_dict(saved.random_state())
-    dist.barrier()  # a save that follows at once must not prune what a slower rank still reads
+    Group.world().barrier()  # a save that follows at once must not prune what a slower rank still reads
     return progress

@@ -42,7 +42,7 @@ def own_part(
     sharded_state: ShardedState, optimizer: torch.optim.Optimizer, random: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], Index]:
     """Views of what this rank's file holds, and its share of the manifest's `tensors` and `optimizer_state`."""
-    file = _own_file()
+    file = file_name(dist.get_rank())
     contents: dict[str, Tensor] = {}
     tensors: dict[str, Any] = {}
     states: dict[str, Any] = {}
@@ -78,12 +78,18 @@ def own_part(
 
 def write_part(draft: Path, contents: dict[str, Tensor], index: Index) -> Index:
     """Write this rank's file. Returns `index` with its `files`."""
-    folder.write_tensors(file := draft / _own_file(), contents)
+    folder.write_tensors(file := draft / file_name(dist.get_rank()), contents)
     return index | {"files": {file.name: folder.describe(file)}}
 
 
-def _own_file() -> str:
-    return f"rank-{dist.get_rank():05}.safetensors"
+def write_staged_part(draft: Path, content: memoryview, index: Index) -> Index:
+    """As `write_part`, from the file's bytes."""
+    name = file_name(dist.get_rank())
+    return index | {"files": {name: folder.write_staged(draft / name, content)}}
+
+
+def file_name(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
 
 
 def merge(parts: list[Index]) -> Index:

@@ -20,9 +20,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from rankwise import _compat
 from rankwise.backend.process_group import check_cuda_calls
 from rankwise.checkpoint import protocol
-from rankwise.checkpoint.background import PendingSave, StagingBuffer
+from rankwise.checkpoint.background import PendingSave
 from rankwise.checkpoint.folder import SAVES_KEPT
 from rankwise.checkpoint.sharded_state import ShardedState
+from rankwise.checkpoint.snapshots import Snapshots
+from rankwise.checkpoint.staging import StagingBuffer
 from rankwise.distributed.agreement import on_all_ranks
 from rankwise.distributed.mesh import Mesh
 from rankwise.distributed.rng import RNGTracker
@@ -163,6 +165,7 @@ class Trainer:
 
     def _update(self, norm: float) -> None:
         self._replicas.equalize()  # only now, so that `verify` sees what each rank computed
+        self._staging.copy_deferred()
         self._engine.clip_and_step(self.optimizer, norm, self.settings.clip or math.inf)
         if self.scheduler is not None:
             self.scheduler.step()
@@ -253,9 +256,17 @@ class Trainer:
         self._pending_save = protocol.save_in_background(Path(path), state, progress, keep, self._staging, hold)
         return self._pending_save
 
+    def snapshot(self, snapshots: Snapshots, extra: Any = None) -> bool:
+        """Save to the launcher's memory, as `rankwise train` does for its restarts. False if there is no room."""
+        self.audit()
+        return protocol.snapshot(snapshots, self._training_state(), self._progress(extra))
+
     def _prepare_save(self, extra: Any) -> dict[str, Any]:
         self._wait_for_save()
         self.audit()
+        return self._progress(extra)
+
+    def _progress(self, extra: Any) -> dict[str, Any]:
         model = describe_model(self.model)
         progress = {"steps": self.steps, "schedule": self.pipeline.choice(), "own_dropout": self._has_own_dropout}
         return progress | {"model": model, "extra": extra}
@@ -265,10 +276,10 @@ class Trainer:
         if pending:
             pending.wait()
 
-    def load(self, path: str | Path) -> Any:
+    def load(self, path: str | Path | Snapshots) -> Any:
         """Resume from the newest save in `path`, written at any layout, and return its `extra`."""
         self._wait_for_save()
-        progress = protocol.load(Path(path), self._training_state())
+        progress = protocol.load(path if isinstance(path, Snapshots) else Path(path), self._training_state())
         self.steps, self._skips = progress["steps"], SkipCounter()
         self.pipeline.restore(progress["schedule"])
         self._has_own_dropout = progress.get("own_dropout", True)  # a run that 0.1.0 began keeps its masks

@@ -1,6 +1,7 @@
 """The device, cores and memory of each rank. Importing this does not import torch."""
 
 import ctypes
+import mmap
 import os
 import platform
 import sys
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 DEVICE_FLAG, DEVICE_ARGUMENT = "--device {}", 'device="{}"'
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_HARD = 2
+_HEAP_BLOCKS, _HEAP_BLOCK_BYTES = 3, 1 << 29  # each below the mmap threshold, and all below the trim threshold
 
 
 def choose_device(name: str | None = None, syntax: str = DEVICE_FLAG) -> str:
@@ -99,3 +101,17 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def prefer_huge_pages() -> None:
+    """After `keep_freed_memory`: have the heap's next growth use huge pages, which are quicker to fault in and to free.
+
+    For restarted ranks, whose predecessors have just freed such pages. A virtual machine gives those that stay free
+    back to its host, and then they are slower to get than small ones.
+    """
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = size = ctypes.c_size_t
+        for block in [libc.malloc(size(_HEAP_BLOCK_BYTES)) for _ in range(_HEAP_BLOCKS)]:
+            libc.madvise(size(block & -mmap.PAGESIZE), size(_HEAP_BLOCK_BYTES if block else 0), mmap.MADV_HUGEPAGE)
+            libc.free(size(block))

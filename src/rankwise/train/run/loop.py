@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from rankwise.checkpoint.folder import writing
 from rankwise.data.batches import Sequences
 from rankwise.distributed.agreement import on_first_rank, require_same
-from rankwise.distributed.launch.resources import threads_per_rank, usable_cores
+from rankwise.distributed.group import Group
+from rankwise.distributed.launch.resources import prefer_huge_pages, threads_per_rank, usable_cores
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.hf.balancing import BalancingWeight, balancing_coefficients
@@ -67,6 +67,8 @@ class Run:
 
     def __init__(self, setup: Setup, attempt: Attempt) -> None:
         self.setup, self._options, self.attempt = setup, setup.options, attempt
+        if attempt.is_restart:
+            prefer_huge_pages()
         self.mesh = init(setup.sizes.layout, device=setup.device)
         # mpirun, unlike torchrun, leaves each rank a thread for every core.
         neighbours = self.mesh.hosts.ranks[self.mesh.hosts.of_rank[self.mesh.rank()]]
@@ -95,8 +97,9 @@ class Run:
         share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, widest
         self._training = Sequences(setup.data.training, *share, masks_padding=is_balanced)
         self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
-        self._sequences_done = self.trainer.load(setup.saved.path)["sequences"] if setup.saved else 0
-        if self._options.new_phase and not setup.saved:
+        source = attempt.snapshots if attempt.from_snapshot else resumed
+        self._sequences_done = self.trainer.load(source)["sequences"] if source else 0
+        if self._options.new_phase and not source:
             self.trainer.load(self._options.new_phase)
             self.trainer.steps = 0
         self._last_update_position = max(self._sequences_done - setup.sizes.batch, 0)
@@ -104,8 +107,8 @@ class Run:
         self._signalled = False
         self.stopped = False
         """Whether SIGTERM, on any rank, ended the run before its last step."""
-        self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.save_seconds)
-        self._is_save_overdue = self._is_save_written = False
+        self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.failures, attempt.snapshots)
+        self._is_save_overdue = self._is_save_written = self._is_snapshot_due = False
         self.stragglers = StragglerDetector(self._idle_load(len(neighbours)))
         self.trainer.pipeline.choice_to_repeat = attempt.progress.schedule if attempt.progress else None
         self._note_progress()
@@ -151,18 +154,26 @@ class Run:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ was skipped")  # The record says so, once for all ranks.
             try:
+                # A step's snapshot comes before its save, so the kill may have come between them.
+                if self.attempt.from_snapshot and self.trainer.steps != (self.setup.saved and self.setup.saved.step):
+                    self._save_if_due()
                 while not self._is_over():
                     self._last_step = self._step()
                     yield self._last_step
                     self._note_progress()
                     if self._is_save_written and not self._is_over():
                         self.saves.wait()
-                    is_due = self._is_due(self._options.save_every) or self._is_save_overdue
-                    if is_due and self._options.out and not (self._is_over() or self._last_step.skipped):
-                        self.saves.begin(self._extra())
+                    if not (self._is_over() or self._last_step.skipped):
+                        if self._is_snapshot_due:
+                            self.saves.snapshot(self._extra())
+                        self._save_if_due()
             except (Exception, GeneratorExit):
                 self.saves.close()
                 raise
+
+    def _save_if_due(self) -> None:
+        if self._options.out and (self._is_due(self._options.save_every) or self._is_save_overdue):
+            self.saves.begin(self._extra())
 
     def _is_over(self) -> bool:
         return self.stopped or self.trainer.steps >= self.setup.steps
@@ -250,11 +261,12 @@ class Run:
             self._last_update_position = self._sequences_done
         tokens = self._training.tokens(self._sequences_done, self.setup.sizes.batch, self._options.seed)
         self._sequences_done = self.setup.data.training.position_after(self._sequences_done, self.setup.sizes.batch)
-        states = self._signalled, self.saves.is_writing, self.saves.is_overdue
+        states = self._signalled, self.saves.is_writing, self.saves.is_overdue, self.saves.is_snapshot_due
         totals = torch.tensor([result.wait_seconds, own_seconds, *states], dtype=torch.float64)
-        dist.all_reduce(totals)
-        waited, all_seconds, signalled, writing_ranks, overdue = totals.tolist()
+        Group.world().all_reduce(totals)
+        waited, all_seconds, signalled, writing_ranks, overdue, snapshot_due = totals.tolist()
         self._is_save_overdue, self._is_save_written = overdue > 0, writing_ranks == 0
+        self._is_snapshot_due = snapshot_due == self.mesh.size()
         self.stragglers.record(all_seconds / self.mesh.size(), own_seconds - result.wait_seconds, cpu_seconds)
         straggler = self.stragglers.straggler
         self.stopped = signalled > 0 and self.trainer.steps < self.setup.steps

@@ -5,23 +5,23 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any
 
 from rankwise.checkpoint.folder import saves_in
+from rankwise.checkpoint.snapshots import Snapshots, open_snapshots
 from rankwise.distributed.launch.supervisor import RankLost
-from rankwise.errors import RankwiseError
+from rankwise.errors import CheckpointError, RankwiseError, TrainingError
 from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.saving import AUTOMATIC_SECONDS, saves_to_replace
+from rankwise.train.run.saving import Failures, saves_to_replace
 from rankwise.train.run.setup import Setup
 
 _STARTING = -1
 _FIELD_BYTES = 8
-# Once ranks fail, an automatic save comes this often between two failures, so that little work is lost to each.
-_SAVES_A_FAILURE, _SHORTEST_SAVE_SECONDS = 12, 2.0
 
 
 class Progress:
@@ -68,7 +68,10 @@ class Attempt:
     """The last step that earlier attempts reached."""
     saves_to_replace: tuple[Path, ...] = ()
     """Another run's saves, as they were before the first attempt."""
-    save_seconds: float = AUTOMATIC_SECONDS
+    failures: Failures = Failures()  # noqa: RUF009
+    snapshots: Snapshots | None = None
+    """Only after a failure, since they cost time and memory."""
+    from_snapshot: bool = False
 
     @property
     def is_restart(self) -> bool:
@@ -81,10 +84,10 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
     options, began = setup.options, time.monotonic()
     earlier, model_files = _saves(setup), _model_files(setup)
     failures: list[tuple[int, list[int]]] = []
-    with tempfile.TemporaryFile() as file:
-        progress = Progress(file.fileno())
+    with ExitStack() as stack:
+        progress = Progress(stack.enter_context(tempfile.TemporaryFile()).fileno())
         is_in_place = continues_in_place(options, setup.saved.path if setup.saved else None)
-        attempt = Attempt(progress, _STARTING, saves_to_replace(options, is_in_place), AUTOMATIC_SECONDS)
+        attempt = Attempt(progress, _STARTING, saves_to_replace(options, is_in_place))
         while True:
             progress.steps = _STARTING
             try:
@@ -94,19 +97,22 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
                 reason = _why_not_restart(failures, options.max_restarts)
                 if _model_files(setup) != model_files:
                     reason = f"The weights in {options.model} have changed, so the run was not restarted."
-                if reason is not None:
-                    resume = " Add --resume to continue from the last save." if reason and _saves(setup) else ""
-                    raise RankwiseError(f"{error} {reason}{resume}".rstrip()) from None
                 if own := [save for save in _saves(setup) if save not in earlier]:
                     setup = replace(setup, saved=SavedRun.read(own[-1]))
-                place = f"the save of step {setup.saved.step}" if setup.saved else "the beginning"
+                saved_step = setup.saved.step if setup.saved else 0
+                if reason is not None:
+                    if attempt.snapshots and attempt.snapshots.steps > saved_step:
+                        _persist(attempt.snapshots, setup)
+                    resume = " Add --resume to continue from the last save." if reason and _saves(setup) else ""
+                    raise RankwiseError(f"{error} {reason}{resume}".rstrip()) from None
+                snapshots = attempt.snapshots or stack.enter_context(open_snapshots(setup.sizes.layout.world_size))
+                place = f"the save of step {saved_step}" if setup.saved else "the beginning"
+                from_snapshot = False
+                if snapshots and (step := snapshots.steps) >= saved_step:
+                    place, from_snapshot = f"the snapshot of step {step}", True
                 report(f"{error}\nRestarting from {place} ({len(failures)} of at most {options.max_restarts}).")
-            seconds = (time.monotonic() - began) / len(failures) / _SAVES_A_FAILURE
-            attempt = replace(
-                attempt,
-                furthest=max(attempt.furthest, progress.steps),
-                save_seconds=min(max(seconds, _SHORTEST_SAVE_SECONDS), AUTOMATIC_SECONDS),
-            )
+            furthest, lost = max(attempt.furthest, progress.steps), Failures(len(failures), began)
+            attempt = Attempt(progress, furthest, attempt.saves_to_replace, lost, snapshots, from_snapshot)
 
 
 def _why_not_restart(failures: list[tuple[int, list[int]]], max_restarts: int) -> str | None:
@@ -119,6 +125,13 @@ def _why_not_restart(failures: list[tuple[int, list[int]]], max_restarts: int) -
         place = "while starting" if steps == _STARTING else f"after step {steps}"
         return f"The run has failed {place} before, with no progress since, so it was not restarted."
     return None
+
+
+def _persist(snapshots: Snapshots, setup: Setup) -> None:
+    if setup.options.out:
+        trained = [name for name, weight in setup.model.named_parameters() if weight.requires_grad]
+        with suppress(CheckpointError, TrainingError):  # The earlier saves remain.
+            snapshots.persist(setup.options.out / CHECKPOINTS, trained)
 
 
 def _saves(setup: Setup) -> list[Path]:

@@ -1,12 +1,14 @@
-"""A run's saves in --out: the one being written, the automatic ones, and those of a run that it replaces."""
+"""A run's saves in --out, those of a run that it replaces, its snapshots in memory, and when each is due."""
 
+import math
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.checkpoint.background import PendingSave
 from rankwise.checkpoint.folder import clear_unfinished, read_manifest, remove_save, saves_in, writing
+from rankwise.checkpoint.snapshots import Snapshots
 from rankwise.checkpoint.values import decode
 from rankwise.distributed.agreement import on_first_rank
 from rankwise.errors import CheckpointError, TrainingError
@@ -16,6 +18,17 @@ from rankwise.train.trainer import Trainer
 
 AUTOMATIC_SECONDS = 15 * 60
 _FAILURE_WAIT_SECONDS = 2
+
+
+class Failures(NamedTuple):
+    """How often the run has lost a rank since it `began`, by the monotonic clock."""
+
+    count: int = 0
+    began: float = 0.0
+
+    def interval(self, cost: float) -> float:
+        """The seconds between checkpoints that lose least, if each takes `cost`: the formula of Young and Daly."""
+        return math.sqrt(2 * cost * (time.monotonic() - self.began) / self.count) if self.count else math.inf
 
 
 def saves_to_replace(options: Options, continues_in_place: bool) -> tuple[Path, ...]:
@@ -38,15 +51,23 @@ def remove_automatic_saves(out: Path) -> None:
 
 
 class Saves:
-    """Methods are collective, and properties are not. `seconds` is the time between automatic saves."""
+    """Methods are collective, and properties are not."""
 
     def __init__(
-        self, options: Options, trainer: Trainer, last: Path | None, to_replace: tuple[Path, ...], seconds: float
+        self,
+        options: Options,
+        trainer: Trainer,
+        last: Path | None,
+        to_replace: tuple[Path, ...],
+        lost: Failures,
+        snapshots: Snapshots | None,
     ) -> None:
-        self._options, self._trainer, self._to_replace, self._seconds = options, trainer, to_replace, seconds
+        self._options, self._trainer, self._to_replace = options, trainer, to_replace
+        self._lost, self._snapshots = lost, snapshots
         self._folder = (options.out or Path()) / CHECKPOINTS
         self._pending: PendingSave | None = None
-        self._begun_at = time.monotonic()
+        self._begun_at = self._snapshot_at = time.monotonic()
+        self._save_seconds = self._snapshot_seconds = 0.0
         self.last = last
         """The newest save that is known to be committed."""
         self.held_step: int | None = None
@@ -61,7 +82,24 @@ class Saves:
     @property
     def is_overdue(self) -> bool:
         is_automatic = self._options.out is not None and self._options.save_every is None
-        return is_automatic and self._pending is None and time.monotonic() - self._begun_at >= self._seconds
+        seconds = min(AUTOMATIC_SECONDS, math.inf if self._snapshots else self._lost.interval(self._save_seconds))
+        return is_automatic and self._pending is None and time.monotonic() - self._begun_at >= seconds
+
+    @property
+    def is_snapshot_due(self) -> bool:
+        seconds = self._lost.interval(self._snapshot_seconds)
+        return self._snapshots is not None and time.monotonic() - self._snapshot_at >= seconds
+
+    def snapshot(self, extra: dict[str, Any]) -> None:
+        """Not while a save that the user asked for is unfinished, since a restart from here would pass over it."""
+        if self._snapshots is None or (self._pending and self._options.save_every):
+            return
+        began, is_written = time.monotonic(), False
+        with suppress(CheckpointError):  # Nobody asked for it.
+            is_written = self._trainer.snapshot(self._snapshots, extra | {"automatic": True})
+        self._snapshot_at = time.monotonic()
+        self._snapshot_seconds = self._snapshot_at - began - self._snapshots.mapping_seconds
+        self._snapshots = self._snapshots if is_written else None
 
     def begin(self, extra: dict[str, Any]) -> None:
         """Save in the background. It is committed only after `release`."""
@@ -95,6 +133,7 @@ class Saves:
             self._fail(error)
         else:
             self._committed()
+        self._save_seconds = time.monotonic() - self._begun_at
 
     def save(self, extra: dict[str, Any]) -> None:
         """Returns once it is committed."""
@@ -126,4 +165,5 @@ class Saves:
     def _fail(self, error: CheckpointError) -> None:
         if self._options.save_every:
             raise error
+        self._lost = self._lost if self._snapshots else Failures()  # A full disk is not tried again at every step.
         self.failures.append(str(error))
