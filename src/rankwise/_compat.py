@@ -115,6 +115,9 @@ def in_forward_ad() -> bool:
 
 # Modules and optimizers
 
+# Those whose forwards and hooks our patches are written for. `kernels` decorates transformers' forwards.
+STOCK_PACKAGES = ("torch", "transformers", "kernels", "peft", "rankwise")
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormBase = nn.modules.batchnorm._NormBase
 # Keys of a module's `__dict__`, and of its `state_dict`.

@@ -7,7 +7,6 @@ on rank 0 commits once all have.
 import atexit
 import json
 import math
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -18,6 +17,7 @@ import torch.distributed as dist
 from rankwise.checkpoint.tensors import Index
 from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.errors import CheckpointError, TrainingError
+from rankwise.threads import ThreadFuture
 
 _POLL_SECONDS = 0.01
 _EXIT_WAIT_SECONDS = 60
@@ -36,14 +36,15 @@ class PendingSave:
     ) -> None:
         assert dist.group.WORLD is not None
         self._store = dist.PrefixStore(f"save/{name}", dist.group.WORLD.get_group_store())
+        self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         self._discard, self._is_over = discard, False
         self._allowed: Future[bool] = Future()
         self._give_up_at = math.inf
         if not hold:
             self.allow()
-        self._written = self._committed = _in_thread(partial(self._write, write, str(dist.get_rank())))
-        if dist.get_rank() == 0:
-            self._committed = _in_thread(partial(self._commit, commit, list(map(str, range(dist.get_world_size())))))
+        self._written = self._committed = ThreadFuture(partial(self._write, write), "rankwise save")
+        if self._rank == 0:
+            self._committed = ThreadFuture(partial(self._commit, commit), "rankwise save")
         atexit.register(self.close, _EXIT_WAIT_SECONDS)
 
     @property
@@ -86,14 +87,15 @@ class PendingSave:
         self._give_up_at = time.monotonic() + seconds
         wait([self._committed])
 
-    def _write(self, write: Callable[[], Index], key: str) -> None:
+    def _write(self, write: Callable[[], Index]) -> None:
         index = None
         try:
             index = write()
         finally:
-            self._store.set(key, json.dumps(index))
+            self._store.set(str(self._rank), json.dumps(index))
 
-    def _commit(self, commit: Callable[[list[Index]], None], keys: list[str]) -> None:
+    def _commit(self, commit: Callable[[list[Index]], None]) -> None:
+        keys = list(map(str, range(self._world_size)))
         # Polled, because a store's `wait` would block its other users.
         while not self._store.check(keys):
             if time.monotonic() > self._give_up_at:
@@ -108,18 +110,3 @@ class PendingSave:
     def _clean_up(self) -> None:
         wait([self._committed])
         self._discard()
-
-
-def _in_thread(work: Callable[[], None]) -> Future[None]:
-    """A daemon, unlike an executor's threads, so that Ctrl-C or a dead peer does not keep the process alive."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="rankwise save", daemon=True).start()
-    return future

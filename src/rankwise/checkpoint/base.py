@@ -10,7 +10,7 @@ import xxhash
 
 from rankwise.checkpoint.sharded_state import LocalShard, ShardedState
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
-from rankwise.checkpoint.tensors import unwrapped
+from rankwise.checkpoint.tensors import plain_name
 from rankwise.distributed.agreement import on_all_ranks
 from rankwise.errors import CheckpointError, InputError
 from rankwise.ops.fingerprint import checksums
@@ -34,8 +34,8 @@ class FrozenBase:
             try:
                 files = self._open_files(self._name) if self._name else TensorFiles({})
                 names = {name for name in self._frozen if name in files.tensors}
-                held = (local for local in sharded_state.parameters if unwrapped(local.name) in names)
-                edited = {unwrapped(local.name) for local in held if not self._is_stored(local, files)}
+                held = (local for local in sharded_state.parameters if plain_name(local.name) in names)
+                edited = {plain_name(local.name) for local in held if not self._is_stored(local, files)}
                 for name in _own_share(self._frozen) & names - self._digests.keys():
                     self._digests[name] = _digest(files.tensors[name])
             except (InputError, OSError):
@@ -51,7 +51,10 @@ class FrozenBase:
         """The files are read again only if this rank's values have changed."""
         now = int(checksums([local.tensor])) if local.tensor.numel() else 0
         if local.name not in self._compared or self._compared[local.name][0] != now:
-            self._compared[local.name] = now, files.holds(unwrapped(local.name), local.shard, local.tensor, local.start)
+            self._compared[local.name] = (
+                now,
+                files.holds(plain_name(local.name), local.shard, local.tensor, local.start),
+            )
         return self._compared[local.name][1]
 
     def verified_files(self, reference: Reference) -> TensorFiles:
@@ -86,7 +89,7 @@ def without_base(sharded_state: ShardedState, reference: Reference | None) -> Sh
     """What a save with this reference holds itself."""
     left_out: Mapping[str, str] = reference["tensors"] if reference else {}
     shapes = {
-        name: shape for name, shape in sharded_state.metadata.parameters.items() if unwrapped(name) not in left_out
+        name: shape for name, shape in sharded_state.metadata.parameters.items() if plain_name(name) not in left_out
     }
     parameters = [local for local in sharded_state.parameters if local.name in shapes]
     return replace(sharded_state, metadata=replace(sharded_state.metadata, parameters=shapes), parameters=parameters)
@@ -94,8 +97,8 @@ def without_base(sharded_state: ShardedState, reference: Reference | None) -> Sh
 
 def read_base(sharded_state: ShardedState, files: TensorFiles) -> None:
     for local in sharded_state.parameters:
-        if unwrapped(local.name) in files.tensors:
-            files.read(unwrapped(local.name), local.shard, local.tensor, local.start)
+        if plain_name(local.name) in files.tensors:
+            files.read(plain_name(local.name), local.shard, local.tensor, local.start)
 
 
 def _own_share(names: Collection[str]) -> set[str]:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise.checkpoint.sharded_state import ShardedState
-from rankwise.checkpoint.tensors import WRAPPED, SavedTensors, unwrapped
+from rankwise.checkpoint.tensors import WRAPPED, SavedTensors, plain_name
 from rankwise.checkpoint.values import decode, encode
 from rankwise.errors import CheckpointError
+from rankwise.module_names import join
 from rankwise.module_state import read_extra_state, read_state, write_extra_state
 
 
@@ -37,11 +38,11 @@ class SavedModules:
     def __init__(self, tensors: SavedTensors, manifest: Mapping[str, Any], sharded_state: ShardedState) -> None:
         self._tensors, self._sharded_state = tensors, sharded_state
         self._has_extra_state = "module_state" in manifest  # the first release saved none
-        self._values = {unwrapped(name): value for name, value in manifest.get("module_state", {}).items()}
-        self._resized = set(map(unwrapped, manifest.get("resized", ())))
+        self._values = {plain_name(name): value for name, value in manifest.get("module_state", {}).items()}
+        self._resized = set(map(plain_name, manifest.get("resized", ())))
         # For each module's path, the names of its entries in the checkpoint.
         self._names: dict[str, dict[str, str]] = {}
-        parameters = set(map(unwrapped, sharded_state.metadata.parameters))
+        parameters = set(map(plain_name, sharded_state.metadata.parameters))
         for name in (*tensors.names, *self._values):
             if name not in parameters:
                 path, _, key = name.rpartition(".")
@@ -49,11 +50,11 @@ class SavedModules:
 
     def check_compatible(self) -> None:
         """As strict as `load_state_dict`, but for entries that either model has resized, or has not yet filled."""
-        known = set(map(unwrapped, self._sharded_state.metadata.modules))
+        known = set(map(plain_name, self._sharded_state.metadata.modules))
         for path, names in self._names.items():
             for name in names.values() if path not in known else ():
                 raise self._tensors.mismatch(name, "absent")
-        resized = self._resized | set(map(unwrapped, self._sharded_state.resized()))
+        resized = self._resized | set(map(plain_name, self._sharded_state.resized()))
         for module, key, name in self._entries():
             is_saved = name in self._tensors.shapes or name in self._values
             if (buffer := _compat.own_buffers(module).get(key)) is not None:
@@ -84,9 +85,9 @@ class SavedModules:
         """Each entry that a module on this rank has, here or in the checkpoint: its module, key and whole name."""
         for path, module in self._sharded_state.modules():
             if not _compat.own_modules(module).keys() & WRAPPED:
-                plain = unwrapped(path)
+                plain = plain_name(path)
                 keys = read_state(module).keys() | self._names.get(plain, {}).keys()
-                yield from ((module, key, f"{plain}.{key}".lstrip(".")) for key in sorted(keys))
+                yield from ((module, key, join(plain, key)) for key in sorted(keys))
 
 
 def _is_unregistered(module: nn.Module, key: str) -> bool:

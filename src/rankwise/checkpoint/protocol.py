@@ -103,9 +103,6 @@ class _Draft:
     index: tensors.Index
     keep: int
 
-    def write(self) -> tensors.Index:
-        return tensors.write_part(self.path, self.contents, self.index)
-
     def commit(self, parts: list[tensors.Index]) -> None:
         folder.commit(self.path, self.header | tensors.merge(parts), self.keep)
 
@@ -117,7 +114,7 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) 
     require_finite(state.sharded_state, state.optimizer)
     draft = _begin(path, state, progress, keep)
     try:
-        parts = on_all_ranks(draft.write)
+        parts = on_all_ranks(partial(tensors.write_part, draft.path, draft.contents, draft.index))
         on_first_rank(partial(draft.commit, parts))
     except CheckpointError:
         on_first_rank(draft.discard)
@@ -136,7 +133,7 @@ def save_in_background(
         try:
             contents, staged = staging.finish() if is_staged else (draft.contents, None)
             require_finite_part(contents, draft.index["optimizer_state"], untrained)
-            return draft.write() if staged is None else tensors.write_staged_part(draft.path, staged, draft.index)
+            return tensors.write_part(draft.path, staged or contents, draft.index)
         finally:
             staging.release()
 

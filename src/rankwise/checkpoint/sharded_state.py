@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rankwise import _compat
 from rankwise.distributed.agreement import gather_from_all
 from rankwise.distributed.roles import Roles
+from rankwise.module_names import join
 from rankwise.module_state import read_state
 from rankwise.parallel.data import ZeroEngine
 from rankwise.parallel.pipeline import Pipeline
@@ -107,7 +108,7 @@ class ShardedState:
     def module_state(self, owned_only: bool = True) -> dict[str, Any]:
         """Buffers and extra state by their paths, read anew since a forward may add, replace or resize them."""
         return {
-            f"{path}.{key}".lstrip("."): value
+            join(path, key): value
             for path, module in self.modules()
             if self._owns[path] or not owned_only
             for key, value in read_state(module).items()

@@ -23,7 +23,7 @@ Index = dict[str, dict[str, Any]]
 WRAPPED = set(_compat.WRAPPED_CHILDREN)
 
 
-def unwrapped(name: str) -> str:
+def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
@@ -76,16 +76,13 @@ def own_part(
     return contents, {"tensors": tensors, "optimizer_state": states}
 
 
-def write_part(draft: Path, contents: dict[str, Tensor], index: Index) -> Index:
-    """Write this rank's file. Returns `index` with its `files`."""
-    folder.write_tensors(file := draft / file_name(dist.get_rank()), contents)
+def write_part(draft: Path, contents: dict[str, Tensor] | memoryview, index: Index) -> Index:
+    """Write this rank's file, from its tensors or from its staged bytes. Returns `index` with its `files`."""
+    file = draft / file_name(dist.get_rank())
+    if isinstance(contents, memoryview):
+        return index | {"files": {file.name: folder.write_staged(file, contents)}}
+    folder.write_tensors(file, contents)
     return index | {"files": {file.name: folder.describe(file)}}
-
-
-def write_staged_part(draft: Path, content: memoryview, index: Index) -> Index:
-    """As `write_part`, from the file's bytes."""
-    name = file_name(dist.get_rank())
-    return index | {"files": {name: folder.write_staged(draft / name, content)}}
 
 
 def file_name(rank: int) -> str:
@@ -113,12 +110,12 @@ class SavedTensors:
     def __init__(self, save: Path, manifest: dict[str, Any]) -> None:
         self._save, self._entries = save, manifest["tensors"]
         self._files = TensorFiles({name: self._stored(entry) for name, entry in self._entries.items()})
-        stored = {unwrapped(name[len("model/") :]): name for name in self._entries if name.startswith("model/")}
-        ties = {unwrapped(key): stored.get(unwrapped(name)) for key, name in manifest["ties"].items()}
+        stored = {plain_name(name[len("model/") :]): name for name in self._entries if name.startswith("model/")}
+        ties = {plain_name(key): stored.get(plain_name(name)) for key, name in manifest["ties"].items()}
         self._stored_names = {key: name for key, name in ties.items() if name} | stored
         self.names = stored.keys()
         """The model's tensors in the checkpoint. `shapes` also has the further names of ties."""
-        self._states = {unwrapped(name): state for name, state in manifest["optimizer_state"].items()}
+        self._states = {plain_name(name): state for name, state in manifest["optimizer_state"].items()}
         self.shapes = {key: self._files.tensors[name].shape for key, name in self._stored_names.items()}
 
     def _stored(self, entry: dict[str, Any]) -> Stored:
@@ -129,8 +126,8 @@ class SavedTensors:
 
     def check_compatible(self, sharded_state: ShardedState) -> None:
         for name, shape in sharded_state.metadata.parameters.items():
-            if unwrapped(name) not in self.names or self.shapes[unwrapped(name)] != shape:
-                raise self.mismatch(unwrapped(name), list(shape))
+            if plain_name(name) not in self.names or self.shapes[plain_name(name)] != shape:
+                raise self.mismatch(plain_name(name), list(shape))
 
     def mismatch(self, name: str, here: Any) -> CheckpointError:
         there = list(self.shapes[name]) if name in self.names else "present" if here == "absent" else "absent"
@@ -139,11 +136,11 @@ class SavedTensors:
         )
 
     def read_weights(self, local: LocalShard) -> None:
-        self._files.read(self._stored_names[unwrapped(local.name)], local.shard, local.tensor, local.start)
+        self._files.read(self._stored_names[plain_name(local.name)], local.shard, local.tensor, local.start)
 
     def first_name(self, name: str) -> str:
         """Under which a tied tensor is stored."""
-        return unwrapped(self._stored_names[name].removeprefix("model/"))
+        return plain_name(self._stored_names[name].removeprefix("model/"))
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype(self._stored_names[name])
@@ -152,7 +149,7 @@ class SavedTensors:
         return self._whole(self._stored_names[name])
 
     def optimizer_state(self, local: LocalShard) -> dict[str, Any]:
-        return {key: self._state(local, place) for key, place in self._states.get(unwrapped(local.name), {}).items()}
+        return {key: self._state(local, place) for key, place in self._states.get(plain_name(local.name), {}).items()}
 
     def random_state(self) -> dict[str, Tensor]:
         prefix = f"random/{dist.get_rank()}/"
@@ -168,9 +165,7 @@ class SavedTensors:
         return values
 
     def _whole(self, name: str) -> Tensor:
-        values = torch.empty(self._files.tensors[name].shape, dtype=self._dtype(name))
-        self._files.read(name, Shard.whole(values.shape), values)
-        return values
+        return self._files.whole(name, self._dtype(name))
 
     def _dtype(self, name: str) -> torch.dtype:
         return getattr(torch, self._entries[name]["dtype"])

@@ -22,7 +22,7 @@ from rankwise.ops.attention.blockwise import blockwise_attention
 from rankwise.ops.patch import Level
 
 AROUND = "_rankwise_around_attention"
-"""A layer's attribute that wraps its attention: `around(attend, own name, query, key, value, mask, **options)`."""
+"""A layer's attribute that wraps its attention: `around(attend, impl, query, key, value, mask, **options)`."""
 
 _REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _VERDICTS, _OWN_DROPOUT = "_rankwise_attention_verdicts", "_rankwise_own_dropout"
@@ -48,7 +48,8 @@ class _Name(str):
         return not self == other
 
 
-_NAMES = {own: _Name(f"rankwise_{own}") for own in ("sdpa", "eager")}
+_NAMES = {impl: _Name(f"rankwise_{impl}") for impl in ("sdpa", "eager")}
+"""Our name for each of transformers' attention implementations that we can stand in for."""
 
 
 def use_attention(model: nn.Module) -> None:
@@ -58,9 +59,9 @@ def use_attention(model: nn.Module) -> None:
         if _compat.attention_name(_config_of(module)) in _NAMES:
             by_config.setdefault(id(_config_of(module)), []).append(module)
     for modules in by_config.values():
-        own = _compat.attention_name(_config_of(modules[0]))
+        impl = _compat.attention_name(_config_of(modules[0]))
         layers = [module for module in modules if _calls_registry(module)]
-        if layers and all(patch.is_stock(layer) and _own_function(own, layer) for layer in layers):
+        if layers and all(patch.is_stock(layer) and _own_function(impl, layer) for layer in layers):
             for module in modules:
                 if module in layers or _makes_masks(module):
                     run = _run_layer if module in layers else _run_model
@@ -101,9 +102,9 @@ def _outer_modules(module: nn.Module) -> list[nn.Module]:
 def _register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    for own, name in _NAMES.items():
-        AttentionInterface.register(str(name), partial(_attend, own))
-        AttentionMaskInterface.register(str(name), partial(make_mask, own))
+    for impl, name in _NAMES.items():
+        AttentionInterface.register(str(name), partial(_attend, impl))
+        AttentionMaskInterface.register(str(name), partial(make_mask, impl))
 
 
 # What a class's code refers to.
@@ -132,11 +133,11 @@ def _makes_masks(module: Any) -> bool:
     return any(name.startswith("create_") and "mask" in name for name in names)
 
 
-def _own_function(own: str, layer: Any) -> Any:
+def _own_function(impl: str, layer: Any) -> Any:
     """What the layer would call under its own name, or None if that cannot be told."""
     caller = next(each for each in _methods(layer.__class__) if _REGISTRY in each.__code__.co_names)
-    if own == "sdpa":
-        return caller.__globals__.get(_REGISTRY, {}).get(own)
+    if impl == "sdpa":
+        return caller.__globals__.get(_REGISTRY, {}).get(impl)
     return caller.__globals__.get(_EAGER) if _EAGER in caller.__code__.co_names else None
 
 
@@ -166,26 +167,26 @@ def _run_layer(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
 def _run_renamed(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     config = _config_of(module)
-    own = _compat.attention_name(config)
-    if own not in _NAMES:  # it is ours already, or the user has chosen another
+    impl = _compat.attention_name(config)
+    if impl not in _NAMES:  # it is ours already, or the user has chosen another
         return forward(*args, **kwargs)
     _register()
-    _compat.set_attention_name(config, _NAMES[own])
+    _compat.set_attention_name(config, _NAMES[impl])
     try:
         return forward(*args, **kwargs)
     finally:
-        _compat.set_attention_name(config, own)
+        _compat.set_attention_name(config, impl)
 
 
-def _attend(own: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+def _attend(impl: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """Our entry in `AttentionInterface`."""
-    attend = partial(_attend_plain, own, module)
+    attend = partial(_attend_plain, impl, module)
     around = vars(module).get(AROUND)
-    return attend(*args, **kwargs) if around is None else around(attend, own, *args, **kwargs)
+    return attend(*args, **kwargs) if around is None else around(attend, impl, *args, **kwargs)
 
 
 def _attend_plain(
-    own: str,
+    impl: str,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -194,7 +195,7 @@ def _attend_plain(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    function, mask = _own_function(own, module), attention_mask
+    function, mask = _own_function(impl, module), attention_mask
     if torch.compiler.is_compiling():
         return function(module, query, key, value, mask, *args, **kwargs)
     is_lazy, is_long = isinstance(mask, LazyMask), query.shape[-2] >= _LEAST_TOKENS
@@ -204,14 +205,14 @@ def _attend_plain(
     else:
         applies = mask is None and query.is_cpu and query.shape[2] == key.shape[2] and is_long
         applies = applies and query.numel() * key.shape[2] >= _LEAST_MULTIPLICATIONS
-    dropout = kwargs.get("dropout", 0.0) if own == "sdpa" or module.training else 0.0
+    dropout = kwargs.get("dropout", 0.0) if impl == "sdpa" or module.training else 0.0
     if dropout and vars(module).get(_OWN_DROPOUT):
         applies = False
-    if not (applies and not args and _is_equal(function, own, module, query, key, value, kwargs)):
+    if not (applies and not args and _is_equal(function, impl, module, query, key, value, kwargs)):
         own_mask = mask.dense() if is_lazy else mask
         return function(module, query, key, value, own_mask, *args, **kwargs)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    ranges = mask.ranges if is_lazy else _triangle(query) if own == "sdpa" and is_causal else None
+    ranges = mask.ranges if is_lazy else _triangle(query) if impl == "sdpa" and is_causal else None
     if is_lazy and mask.rows and (tree := mask.rows.tree):
         key, value = (each.transpose(1, 2).index_select(1, tree.nodes).transpose(1, 2) for each in (key, value))
     scale, softcap, sinks = (kwargs.get(name) for name in ("scaling", "softcap", "s_aux"))
@@ -225,7 +226,7 @@ def _triangle(query: Tensor) -> Mask:
 
 def _is_equal(
     function: Callable[..., Any],
-    own: str,
+    impl: str,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -235,7 +236,7 @@ def _is_equal(
     """Whether the model's own function, given these options, is the attention that we compute."""
     tensors = {name for name, each in kwargs.items() if isinstance(each, Tensor)} - UNUSED_OPTIONS
     wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
-    if own == "eager":  # a user's hook may read the weights that it returns
+    if impl == "eager":  # a user's hook may read the weights that it returns
         wants_weights = wants_weights or not all(map(patch.is_stock_hook, _compat.module_hooks(module)))
     if tensors - {"s_aux"} or wants_weights or query.is_meta:
         return False
@@ -245,12 +246,12 @@ def _is_equal(
     case = (function, *tensors, *(each for each in scalars.items() if each[0] not in UNUSED_OPTIONS))
     verdicts = vars(module).setdefault(_VERDICTS, {})
     if case not in verdicts:
-        verdicts[case] = _agrees_on_sample(function, own, module, (query, key, value), kwargs)
+        verdicts[case] = _agrees_on_sample(function, impl, module, (query, key, value), kwargs)
     return verdicts[case]
 
 
 def _agrees_on_sample(
-    function: Callable[..., Any], own: str, module: nn.Module, operands: tuple[Tensor, ...], kwargs: dict[str, Any]
+    function: Callable[..., Any], impl: str, module: nn.Module, operands: tuple[Tensor, ...], kwargs: dict[str, Any]
 ) -> bool:
     """Tries small scores, where a sink shows, and large ones, where a cap does."""
     generator, device, tokens = torch.Generator().manual_seed(0), operands[0].device, 6
@@ -259,7 +260,7 @@ def _agrees_on_sample(
         query, key, value = (draw(1, each.shape[1], tokens, each.shape[3]).to(device) for each in operands)
         query = query * torch.logspace(-1, 1.5, tokens, dtype=torch.float32, device=device)[:, None]
         mask = causal_mask(torch.arange(tokens, device=device), window=4)
-        dense = LazyMask(mask, None, (1, 1, tokens, tokens), torch.bool if own == "sdpa" else torch.float32).dense()
+        dense = LazyMask(mask, None, (1, 1, tokens, tokens), torch.bool if impl == "sdpa" else torch.float32).dense()
         scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
         try:
             expected = function(module, query, key, value, dense, **kwargs | {"dropout": 0.0})[0]

@@ -6,13 +6,15 @@ f has no gradient, so once the whole batch's is known, each microbatch adds its 
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from rankwise.scoped import assigned
 
 _NAME = "load_balancing_loss_func"
 _WEIGHT, _SWITCH = "aux_loss_coef", "output_router_logits"
@@ -55,19 +57,10 @@ class BalancingWeight:
 
     def zeroed(self) -> AbstractContextManager[None]:
         """The routers' logits are still returned, since a pipeline has traced that path."""
-        return _assigned([(table, key, 0.0) for table, key in self._weights])
+        return assigned([(table, key, 0.0) for table, key in self._weights])
 
     def undone(self) -> AbstractContextManager[None]:
-        return _assigned(self._originals)
-
-
-@contextmanager
-def _assigned(values: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for table, key, value in values:
-            stack.callback(table.__setitem__, key, table[key])
-            table[key] = value
-        yield
+        return assigned(self._originals)
 
 
 def find_balancing(model: nn.Module) -> list[ModuleType]:
@@ -78,8 +71,7 @@ def find_balancing(model: nn.Module) -> list[ModuleType]:
     return [module for module, found in functions.items() if list(inspect.signature(found).parameters) == _ARGUMENTS]
 
 
-@contextmanager
-def listening(module: ModuleType, listener: Listener) -> Iterator[None]:
+def listening(module: ModuleType, listener: Listener) -> AbstractContextManager[None]:
     """Tell `listener` of each balancing loss that `module` computes."""
     original = getattr(module, _NAME)
 
@@ -89,11 +81,7 @@ def listening(module: ModuleType, listener: Listener) -> Iterator[None]:
             listener(loss, *_statistics(*args, **kwargs))
         return loss
 
-    setattr(module, _NAME, reporting)
-    try:
-        yield
-    finally:
-        setattr(module, _NAME, original)
+    return assigned([(vars(module), _NAME, reporting)])
 
 
 def _statistics(
@@ -116,3 +104,8 @@ def share_of_loss(probabilities: Tensor, whole_load: Tensor) -> Tensor:
     """A microbatch's share of the whole batch's loss."""
     weights = len(probabilities) * whole_load[:-1] / whole_load[-1].clamp(min=1).square()
     return (probabilities * weights.float()).sum()
+
+
+def has_balancing_loss(output: Any) -> bool:
+    found = output.get("aux_loss") if isinstance(output, Mapping) else getattr(output, "aux_loss", None)
+    return isinstance(found, Tensor)

@@ -9,6 +9,7 @@ from rankwise import _compat
 from rankwise.blocks import find_block_list
 from rankwise.distributed import rng
 from rankwise.hf.models import NO_CACHE, is_causal_language_model
+from rankwise.module_names import is_within
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward
 
@@ -41,10 +42,8 @@ def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:
     weighted = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if name
-        and (_compat.own_parameters(module) or _compat.own_buffers(module))
-        and not f"{name}.".startswith(f"{blocks}.")
-        and not blocks.startswith(f"{name}.")
+        if (_compat.own_parameters(module) or _compat.own_buffers(module))
+        and not (is_within(name, blocks) or is_within(blocks, name))
     }
     early = _called_before(model, model.get_submodule(blocks))
     return {name: "first" if module in early else "last" for name, module in weighted.items()}

@@ -10,11 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rankwise import _compat
 from rankwise.checkpoint import publishing
-from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.folder import writing
-from rankwise.checkpoint.sharded_state import LocalShard, ShardedState, StateMetadata
+from rankwise.checkpoint.sharded_state import LocalShard, StateMetadata
 from rankwise.distributed.agreement import on_all_ranks, on_first_rank
 from rankwise.distributed.roles import Roles
 from rankwise.errors import InputError, RankwiseError, UnsupportedError
@@ -96,32 +94,20 @@ def _save_given_weights(
     type(model).save_pretrained(meta_copy(adapter.meta_model, state) if adapter else model, *args, **kwargs)
 
 
-def export(
-    model: Any,
-    adapter: Adapter | None,
-    sharded_state: ShardedState,
-    path: Path,
-    dtype: Any,
-    tokenizer: Any,
-    merge: bool = False,
-) -> None:
-    """Collective. All files are written aside and published at once, so `path` holds the old model or the new."""
-    require_finite(sharded_state)
-    weights = TrainedWeights(sharded_state.weights(), dist.get_world_size())
-    write_folder(_compat.uncompiled(model), adapter, weights, sharded_state.parameters, path, dtype, tokenizer, merge)
-
-
 def write_folder(
     model: Any,
     adapter: Adapter | None,
     weights: TrainedWeights,
-    own_shards: Iterable[LocalShard],
+    local_shards: Iterable[LocalShard],
     path: Path,
     dtype: Any,
     tokenizer: Any,
     merge: bool,
 ) -> None:
-    """`export`, for weights from anywhere. `own_shards` are read only to recognise an adapter's base in `path`."""
+    """Collective. All files are written aside and published at once, so `path` holds the old model or the new.
+
+    `local_shards` are read only to recognise an adapter's base in `path`.
+    """
     dtype = on_first_rank(partial(_check_arguments, dtype, tokenizer))
     if merge:
         weights = MergedWeights(adapter, weights)
@@ -131,7 +117,7 @@ def write_folder(
         obsolete: tuple[str, ...]
         if adapter:
             _write_adapter(adapter, weights, dtype, draft)
-            obsolete = _ADAPTER_FILES + (() if _holds_base_model(path, adapter, own_shards) else _MODEL_FILES)
+            obsolete = _ADAPTER_FILES + (() if _holds_base_model(path, adapter, local_shards) else _MODEL_FILES)
         else:
             _write_model(model, weights, dtype, draft)
             obsolete = _ADAPTER_FILES + _MODEL_FILES if is_transformers_model(model) else _WEIGHT_FILES
@@ -187,7 +173,7 @@ def _write_adapter(adapter: Adapter, weights: TrainedWeights, dtype: torch.dtype
     _write_once(draft, lambda: adapter.write({key: cast(key, it, dtype) for key, it in tensors.items()}, draft))
 
 
-def _holds_base_model(path: Path, adapter: Adapter, own_shards: Iterable[LocalShard]) -> bool:
+def _holds_base_model(path: Path, adapter: Adapter, local_shards: Iterable[LocalShard]) -> bool:
     """Whether the model in `path` is the one that the adapter applies to, and so must stay."""
 
     def compare() -> bool:
@@ -198,7 +184,7 @@ def _holds_base_model(path: Path, adapter: Adapter, own_shards: Iterable[LocalSh
         except InputError:
             return False
 
-        frozen = (each for each in own_shards if each.name not in adapter.keys and each.name in files.tensors)
+        frozen = (each for each in local_shards if each.name not in adapter.keys and each.name in files.tensors)
         return bool(files.tensors) and all(files.holds(it.name, it.shard, it.tensor, it.start) for it in frozen)
 
     return all(on_all_ranks(compare))

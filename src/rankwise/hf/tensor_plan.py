@@ -14,9 +14,10 @@ from torch import nn
 
 from rankwise import _compat
 from rankwise.hf.models import HF_LAYERS
+from rankwise.module_names import join, matches
 from rankwise.ops import patch
 from rankwise.parallel.tensor.partition import SplitError
-from rankwise.parallel.tensor.resolve import GRAD_ALLREDUCE, join, matches
+from rankwise.parallel.tensor.resolve import GRAD_ALLREDUCE
 from rankwise.plan import Heads, Plan, Split
 
 Entries = dict[str, str | Split]

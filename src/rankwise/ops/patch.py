@@ -20,7 +20,6 @@ Forward = Callable[..., Any]
 Wrapper = Callable[..., Any]
 
 _STACKS = "_rankwise_patches"
-_STOCK_PACKAGES = ("torch", "transformers", "kernels", "peft", "rankwise")  # kernels decorates transformers' forwards
 
 
 class Level(IntEnum):
@@ -147,7 +146,7 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def is_stock_package(name: str | None) -> bool:
-    return (name or "").partition(".")[0] in _STOCK_PACKAGES
+    return (name or "").partition(".")[0] in _compat.STOCK_PACKAGES
 
 
 def is_stock_hook(hook: Callable[..., Any]) -> bool:

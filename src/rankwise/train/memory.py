@@ -19,7 +19,7 @@ from rankwise.hf.attention import keeps_documents_apart
 from rankwise.hf.attention_masks import Rows, describing
 from rankwise.hf.context import split_context
 from rankwise.hf.expert_plan import expert_layers
-from rankwise.hf.models import HF_LAYERS, block_count, embedding_shape, head_shape
+from rankwise.hf.models import HF_LAYERS, NO_CACHE, block_count, embedding_shape, head_shape
 from rankwise.hf.optimize import optimize
 from rankwise.layout import Layout
 from rankwise.ops import patch
@@ -225,5 +225,5 @@ def _run_first_block(
 
     ids = torch.ones((rows, length), dtype=torch.long)
     with patch.intercepted([block], measure):
-        torch.func.functional_call(model, tensors, (), {"input_ids": ids, "use_cache": False})
+        torch.func.functional_call(model, tensors, (), {"input_ids": ids, **NO_CACHE})
     return sizes[0]

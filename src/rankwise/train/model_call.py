@@ -15,6 +15,7 @@ from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
 from rankwise.hf.models import NO_CACHE, is_transformers_model, unwrapped
+from rankwise.module_names import ancestors
 
 Batch = Mapping[str, Any]
 
@@ -81,8 +82,8 @@ class ModelCall:
         passes_labels_on = self._takes_any_keyword and any(map(is_transformers_model, model.modules()))
         self.takes_labels = "labels" in self._keywords or is_transformers_model(model) or passes_labels_on
         self._withheld = ("labels", "shift_labels") if keeps_labels and not self.takes_labels else ()
-        path = blocks.split(".") if blocks else []
-        self._block_ancestors = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        paths = [blocks, *ancestors(blocks)] if blocks else [""]
+        self._block_ancestors = [model.get_submodule(path) for path in reversed(paths)]
         self._last_block = [] if blocks is None else list(self._block_ancestors[-1].children())[-1:]
 
     def hides_loss(self) -> bool:

@@ -21,6 +21,7 @@ from rankwise import _compat
 from rankwise.backend.process_group import check_cuda_calls
 from rankwise.checkpoint import protocol
 from rankwise.checkpoint.background import PendingSave
+from rankwise.checkpoint.finite import require_finite
 from rankwise.checkpoint.folder import SAVES_KEPT
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.snapshots import Snapshots
@@ -31,7 +32,8 @@ from rankwise.distributed.rng import RNGTracker
 from rankwise.hf.adapters import Adapter
 from rankwise.hf.attention import set_own_dropout
 from rankwise.hf.description import describe_model
-from rankwise.hf.export import export
+from rankwise.hf.export import write_folder
+from rankwise.hf.model_files import TrainedWeights
 from rankwise.module_state import evaluating, preserved, read_extra_state, snapshot
 from rankwise.parallel.context import ContextParallel
 from rankwise.parallel.data import SkipCounter, ZeroEngine, sum_of_squares
@@ -296,7 +298,9 @@ class Trainer:
             tokenizer: a tokenizer or processor, which is published together with the weights.
             merge: write a PEFT model as a plain one, with its adapter merged into the weights.
         """
-        export(self.model, self._adapter, self._current_state(), Path(path), dtype, tokenizer, merge)
+        require_finite(state := self._current_state())
+        model, weights = _compat.uncompiled(self.model), TrainedWeights(state.weights(), self.mesh.size())
+        write_folder(model, self._adapter, weights, state.parameters, Path(path), dtype, tokenizer, merge)
 
     def _current_state(self) -> ShardedState:
         """With whatever the user has written to the model since the last step."""

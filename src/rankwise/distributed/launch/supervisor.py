@@ -7,10 +7,7 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -25,6 +22,7 @@ from rankwise.distributed.launch.worker import FORWARDED_SIGNALS, Entrypoint, Ra
 from rankwise.distributed.launch.world import GroupSettings
 from rankwise.errors import InputError, RankwiseError
 from rankwise.limits import open_file_shortage, raise_open_file_limit
+from rankwise.scoped import handling
 
 _MAX_RANKS = 512
 _FILES_PER_RANK, _SPARE_FILES = 4, 32  # the last rank inherits three pipes for each of the others, and adds a socket
@@ -72,7 +70,7 @@ def supervise(
         spec = WorkerSpec(entrypoint, world_size, threads, settings, folder, (reader, writer), is_script)
         ranks = _Workers(is_script, restartable)
         try:
-            with _handling(ranks.forward):
+            with handling(ranks.forward, *FORWARDED_SIGNALS):
                 ranks.start(spec)
                 ranks.wait(settings.timeout.total_seconds() if restartable and world_size == 1 else math.inf)
                 ranks.terminate()
@@ -202,14 +200,3 @@ class _Workers:
 def _likeliest_cause_first(failure: RankFailure) -> tuple[bool, bool, float]:
     # A communication error is what a rank sees of a peer's failure, and may be reported before it.
     return failure.time == float("inf"), isinstance(failure.error, dist.DistError), failure.time
-
-
-@contextmanager
-def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    numbers = FORWARDED_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, original in previous.items():
-            signal.signal(number, original)

@@ -14,13 +14,14 @@ from rankwise._compat import tensors_in, tree_map_only
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import RankwiseError, TrainingError, UnsupportedError
+from rankwise.module_names import is_within
 from rankwise.module_state import preserved
 from rankwise.ops.attention.mask import is_cached_mask
 from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.replay import RecordedOutputs, Slot, StageForward, Units
 from rankwise.parallel.pipeline.serialization import TensorMeta
-from rankwise.parallel.pipeline.structure import ModelStructure, is_within
+from rankwise.parallel.pipeline.structure import ModelStructure
 from rankwise.parallel.pipeline.tracing import storages, tracing
 from rankwise.schedules import Action
 

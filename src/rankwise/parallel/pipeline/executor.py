@@ -30,12 +30,13 @@ class Executor:
         stages: Sequence[Stage],
         actions: Sequence[Action],
         p2p: P2P,
-        forward: RunStage,
+        run_stage: RunStage,
         reducing_gradients: ReductionScope,
     ) -> None:
         self._stages, self._actions, self._p2p = stages, actions, p2p
-        self._run_stage, self._weight_pass = forward, reducing_gradients
+        self._run_stage, self._reducing_gradients = run_stage, reducing_gradients
         # The inputs and outputs of each forward. Holding edges lets the outputs be freed once they are sent.
+        # Keyed, as `_stores` is, by `action[1:]`: the stage and the microbatch.
         self._graphs: dict[tuple[int, int], tuple[list[Tensor], list[GradientEdge]]] = {}
         self._stores = {action[1:]: WeightGradStore() for action in actions if action.kind == "W"}
         self._passes_left = Counter(action.stage for action in actions if action.kind == "B")
@@ -43,7 +44,11 @@ class Executor:
 
     def run(self, context: ActionContext) -> list[Tensor]:
         """Run each action inside `context`, once its input has arrived. Return the last stage's losses, if any."""
-        handlers: dict[str, Callable[..., None]] = {"F": self._forward, "B": self._backward, "W": self._weights}
+        handlers: dict[str, Callable[..., None]] = {
+            "F": self._forward,
+            "B": self._backward,
+            "W": self._weight_gradients,
+        }
         try:
             for action in self._actions:
                 received = self._receive(action)
@@ -79,7 +84,7 @@ class Executor:
 
     def _backward(self, action: Action, gradients: list[Tensor | None]) -> None:
         (inputs, outputs), store = self._graphs.pop(action[1:]), self._stores.get(action[1:])
-        with self._completing(action.stage) if store is None else nullcontext():
+        with self._finishing_gradients(action.stage) if store is None else nullcontext():
             if self._stages[action.stage].is_last:
                 gradients = [torch.ones_like(self._losses[-1]) for _ in outputs]
             pairs = [(edge, grad) for edge, grad in zip(outputs, gradients, strict=True) if grad is not None]
@@ -90,17 +95,18 @@ class Executor:
         if store is not None:
             store.flush()
 
-    def _weights(self, action: Action, _received: Any) -> None:
-        with self._completing(action.stage):
+    def _weight_gradients(self, action: Action, _received: Any) -> None:
+        with self._finishing_gradients(action.stage):
             self._stores[action[1:]].pop()
 
-    def _completing(self, stage: int) -> AbstractContextManager[Any]:
+    def _finishing_gradients(self, stage: int) -> AbstractContextManager[Any]:
+        """Surrounds a microbatch's W, or its B where the schedule has no W."""
         self._passes_left[stage] -= 1
         names, final = list(self._stages[stage].parameters), []
         if not self._passes_left[stage]:
             unfinished = {name for other in +self._passes_left for name in self._stages[other].parameters}
             final = [name for name in names if name not in unfinished]
-        return self._weight_pass(names, final)
+        return self._reducing_gradients(names, final)
 
 
 def _differentiable(record: RecordedOutputs) -> list[Tensor]:

@@ -69,20 +69,20 @@ class Pipeline:
         self._timer = ActionTimer(group.device)
         self._live: dict[Any, list[set[Slot]]] = {}
 
-        own = [stage for stage in self.stages if stage.rank == group.rank]
+        local = [stage for stage in self.stages if stage.rank == group.rank]
         holders = self._partition.parameter_ranks()
-        self.stage_parameters = [list(stage.parameters) for stage in own]
+        self.stage_parameters = [list(stage.parameters) for stage in local]
         self.modules = {name: True for name, _ in model.named_modules(remove_duplicate=False)}
         self.ties = {name: ranks for name, ranks in holders.items() if len(ranks) > 1}
         self.blocks: list[nn.Module] = []
         self._units: Units | None = None
         if plan.blocks is not None or len(self.stages) > 1:
             structure = ModelStructure(model, plan)
-            self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in own for number in stage.blocks))
+            self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in local for number in stage.blocks))
         if len(self.stages) > 1:
             self._units = Units(structure, group.device)
-            numbers = [number for stage in own for number in stage.blocks]
-            self.modules = structure.held_modules(numbers, first=own[0].index == 0, last=own[-1].is_last)
+            numbers = [number for stage in local for number in stage.blocks]
+            self.modules = structure.held_modules(numbers, first=local[0].index == 0, last=local[-1].is_last)
             names = {name for name, ranks in holders.items() if group.rank in ranks}
             self._placeholders = drop_other_stages(structure, self.blocks, names, group.device)
 
@@ -98,7 +98,7 @@ class Pipeline:
 
     def check(self, microbatch: Microbatch, compute_loss: ComputeLoss) -> None:
         """Refuse, on every rank, a model that cannot be cut rightly. Changes no weight, buffer or random state."""
-        self._forward([microbatch], compute_loss)
+        self._stage_runner([microbatch], compute_loss)
 
     def run(
         self,
@@ -113,7 +113,7 @@ class Pipeline:
         count = len(microbatches)
         if not 0 < count <= self.schedule.microbatches:
             raise InputError(f"A step takes 1 to {self.schedule.microbatches} microbatches, not {count}.")
-        forward = self._forward(microbatches, compute_loss)
+        forward = self._stage_runner(microbatches, compute_loss)
         order = [action for action in self._order if action.microbatch < count]
         tuner = None if self._is_tuned or count == 1 else self._tuner
         profiler = CostProfiler(len(self.stages), self._group.device) if tuner else None
@@ -137,7 +137,7 @@ class Pipeline:
         for start in range(0, len(microbatches), most):
             some = microbatches[start : start + most]
             order = [action for action in self._order if action.kind == "F" and action.microbatch < len(some)]
-            forward = self._forward(some, compute_loss)
+            forward = self._stage_runner(some, compute_loss)
             with self._seeded(forward) if seeded else nullcontext(forward) as forward:
                 total = total + self._execute(order, forward, _no_reduction, nullcontext)
         return total
@@ -147,12 +147,11 @@ class Pipeline:
     ) -> Tensor:
         stage_ranks = self.schedule.stage_ranks
         actions = [action for action in order if stage_ranks[action.stage] == self._group.rank]
-        losses = Executor(self.stages, actions, P2P(self._group, order, stage_ranks), forward, reducing_gradients).run(
-            context
-        )
+        p2p = P2P(self._group, order, stage_ranks)
+        losses = Executor(self.stages, actions, p2p, forward, reducing_gradients).run(context)
         return sum((loss.float() for loss in losses), torch.zeros((), device=self._group.device))
 
-    def _forward(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss) -> RunStage:
+    def _stage_runner(self, microbatches: Sequence[Microbatch], compute_loss: ComputeLoss) -> RunStage:
         units = self._units
         if units is None:
             return lambda stage, number, record: compute_loss(microbatches[number])
@@ -214,8 +213,8 @@ class Pipeline:
 
     def report(self) -> Report:
         """The timeline of the last `run`, from every rank of the pipeline."""
-        if not (own := self._timer.intervals()):
+        if not (intervals := self._timer.intervals()):
             raise InputError("There is no step to report yet. Run one first.")
-        intervals = self._group.all_gather_object(own)
+        of_ranks = self._group.all_gather_object(intervals)
         # What ran, which may have had fewer microbatches, or have been the step that `auto` measured.
-        return Report(Schedule([[each.action for each in row] for row in intervals], self.schedule.name), intervals)
+        return Report(Schedule([[each.action for each in row] for row in of_ranks], self.schedule.name), of_ranks)

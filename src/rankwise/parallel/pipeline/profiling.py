@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.ops.wgrad_store import WeightGradStore
-from rankwise.parallel.pipeline.tracing import ActivationMeter, tracing
+from rankwise.parallel.pipeline.tracing import storages, tracing
 from rankwise.schedules import Action, Costs, Schedule, simulate
 
 _PASS_NAMES = {"F": "forward", "B": "backward", "W": "weight gradient"}
@@ -124,7 +125,7 @@ class _StageMemory:
     """One microbatch's activations in one stage: the bytes that F leaves, and those that a deferred W would keep."""
 
     def __init__(self) -> None:
-        self._meter = ActivationMeter()
+        self._keys = WeakIdKeyDictionary()  # for each storage that the stage allocated, a key that outlives it
         self._after_forward: dict[object, int] = {}
         self._read_by_w: dict[object, int] = {}
         self.in_w = False
@@ -135,17 +136,25 @@ class _StageMemory:
         with tracing(self._observe):
             yield
         if kind == "F":
-            self._after_forward = self._meter.live()
-        else:
-            self.after_f, self.kept_for_w = map(self._meter.freed_bytes, (self._after_forward, self._read_by_w))
+            self._after_forward = self._sizes(list(self._keys))
+            return
+        live = set(self._keys.values())  # what outlives the graph, as a cache does, is no activation
+        self.after_f, self.kept_for_w = (
+            sum(size for key, size in sizes.items() if key not in live)
+            for sizes in (self._after_forward, self._read_by_w)
+        )
+
+    def _sizes(self, found: list[UntypedStorage]) -> dict[object, int]:
+        return {self._keys[storage]: storage.nbytes() for storage in found if storage in self._keys}
 
     def _observe(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if not self.in_w:
-            self._meter.observe(operator, inputs, outputs)
+            aliased = set(map(id, storages(inputs)))
+            self._keys.update({storage: object() for storage in storages(outputs) if id(storage) not in aliased})
             return
-        self._read_by_w |= self._meter.live(inputs)
-        for gradient in self._meter.live(outputs) if _compat.is_mutating(operator) else ():  # what W writes is no input
-            self._read_by_w.pop(gradient, None)
+        self._read_by_w |= self._sizes(storages(inputs))
+        for gradient in self._sizes(storages(outputs)) if _compat.is_mutating(operator) else ():
+            self._read_by_w.pop(gradient, None)  # what W writes is no input
 
 
 class CostProfiler:

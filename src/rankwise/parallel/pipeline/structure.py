@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise.errors import InputError, TrainingError, UnsupportedError
+from rankwise.module_names import is_within, join
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.pipeline.serialization import TensorMeta
@@ -18,10 +19,6 @@ from rankwise.plan import Plan
 PLACES = ("first", "last", "both", "every")
 _LOOKUP_DISCOUNT = 64  # an embedding lookup costs about this many times less than a matmul of its size
 _BLOCK_OVERHEAD = 1.1  # attention, norms and activations, which have few weights or none
-
-
-def is_within(name: str, ancestor: str) -> bool:
-    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
 class ModelStructure:
@@ -38,7 +35,7 @@ class ModelStructure:
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._path = self._find_list(plan.blocks)
         members = _compat.own_modules(self._modules[self._path]).items()
-        self.blocks = [(f"{self._path}.{key}".lstrip("."), block) for key, block in members if block is not None]
+        self.blocks = [(join(self._path, key), block) for key, block in members if block is not None]
         self.ancestors = [module for name, module in self._modules.items() if is_within(self._path, name)]
         self.outer = [
             (name, module)
@@ -163,7 +160,7 @@ def drop_other_stages(
                     del table[name]
                     # The model's own code may still ask for a weight's shape, dtype or device.
                     placeholder = vars(module)[name] = TensorMeta((), tensor.dtype).fill(device).expand(tensor.shape)
-                    placeholders[placeholder] = f"{path}.{name}".lstrip(".")
+                    placeholders[placeholder] = join(path, name)
     return placeholders
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.module_names import ancestors, matches
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import IGNORED, Logits, cross_entropy
 from rankwise.ops.layers import LayerKinds, SplitLinear
@@ -19,7 +20,6 @@ from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.tensor.layers import Vocabulary
 from rankwise.parallel.tensor.mappings import copy_to_tp_region, gather_from_tp_region
 from rankwise.parallel.tensor.pending import HeadCall, PendingLogits
-from rankwise.parallel.tensor.resolve import ancestors, matches
 from rankwise.plan import Plan
 
 

@@ -1,13 +1,12 @@
 """Resolve a `Plan` against a model: how each module and parameter is split. Changes nothing; refuses a wrong plan."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
 
-from rankwise import _compat
+from rankwise.module_names import ancestors, join, matches
 from rankwise.ops.layers import LayerKinds, Lora
 from rankwise.parallel.tensor.partition import Cut, SplitError, cut_features, cut_heads
 from rankwise.plan import Heads, Plan, Split
@@ -36,29 +35,6 @@ class ResolvedPlan:
 
     def covers(self, parameter: str) -> bool:
         return parameter in self.cuts or parameter in self.replicas
-
-
-def join(*names: str) -> str:
-    return ".".join(name for name in names if name)
-
-
-def ancestors(name: str) -> Iterator[str]:
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
-
-
-def matches(module: nn.Module, pattern: str) -> list[str]:
-    """The names of the modules and parameters under `module` that `pattern` matches."""
-    if not pattern:
-        return [""]
-    first, _, tail = pattern.partition(".")
-    found = [name for name, value in _compat.own_parameters(module).items() if value is not None and not tail]
-    found = [name for name in found if fnmatchcase(name, first)]
-    for name in _compat.own_modules(module) if "*" in first else [first]:
-        if (child := _compat.own_modules(module).get(name)) is not None and fnmatchcase(name, first):
-            found.extend(join(name, inner) for inner in matches(child, tail))
-    return found
 
 
 def resolve_plan(model: nn.Module, plan: Plan, rank: int, size: int, kinds: LayerKinds) -> ResolvedPlan:

@@ -10,6 +10,7 @@ from torch import nn
 
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
+from rankwise.module_names import ancestors, join
 from rankwise.ops import patch
 from rankwise.ops.layers import TORCH_LAYERS, LayerKinds, convert
 from rankwise.ops.patch import Level
@@ -22,7 +23,7 @@ from rankwise.parallel.tensor.mappings import (
     keep_on_first_tp_rank,
 )
 from rankwise.parallel.tensor.partition import even_range, share_heads
-from rankwise.parallel.tensor.resolve import GRAD_ALLREDUCE, ResolvedPlan, ancestors, join, resolve_plan
+from rankwise.parallel.tensor.resolve import GRAD_ALLREDUCE, ResolvedPlan, resolve_plan
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
 from rankwise.shards import Shard

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
+from rankwise.module_names import ancestors, join
 from rankwise.ops import patch
 from rankwise.ops.patch import Forward, Level
 from rankwise.parallel.tensor.layers import substituting
 from rankwise.parallel.tensor.mappings import Transform, gather_weight_from_tp_region
-from rankwise.parallel.tensor.resolve import ResolvedPlan, ancestors, join
+from rankwise.parallel.tensor.resolve import ResolvedPlan
 from rankwise.plan import Plan
 from rankwise.scoped import assigned
 from rankwise.shards import Shard

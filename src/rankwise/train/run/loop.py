@@ -6,8 +6,8 @@ import signal
 import socket
 import time
 import warnings
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.hf.balancing import BalancingWeight, balancing_coefficients
 from rankwise.hf.expert_load import ExpertLoad
 from rankwise.hf.models import context_length, for_next_tokens, longest_packed_row
+from rankwise.scoped import handling
 from rankwise.train.parallelize import parallelize
 from rankwise.train.run.data import describe
 from rankwise.train.run.optimizer import build_optimizer, set_rates
@@ -127,12 +128,12 @@ class Run:
 
     def _require_same_recipe(self) -> None:
         pauses = ("save_every", "eval_every", "eval_batches", "verify", "export_dtype", "merge")
-        own = self.setup.recipe | {name: getattr(self._options, name) for name in pauses}
-        own["new_phase"] = self._options.new_phase and self._options.new_phase.name
-        own["out"] = self._options.out is not None
-        own["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
-        own["eval_data"] = self.setup.data.held_out and describe(self.setup.data.held_out)
-        require_same({flag(name): value for name, value in own.items()}, "Give every rank the same flags and files.")
+        values = self.setup.recipe | {name: getattr(self._options, name) for name in pauses}
+        values["new_phase"] = self._options.new_phase and self._options.new_phase.name
+        values["out"] = self._options.out is not None
+        values["resume"] = self.setup.saved and f"from step {self.setup.saved.step}"
+        values["eval_data"] = self.setup.data.held_out and describe(self.setup.data.held_out)
+        require_same({flag(name): value for name, value in values.items()}, "Give every rank the same flags and files.")
 
     def _check_outputs(self, resumed: Path | None) -> tuple[Path, ...]:
         """Returns another run's saves in --out, of which only --overwrite allows any."""
@@ -304,15 +305,6 @@ class Run:
             results = [self.trainer.evaluate(for_next_tokens(self.trainer.model, batch)) for batch in batches]
         return sum(result.loss * result.tokens for result in results) / sum(result.tokens for result in results)
 
-    @contextmanager
-    def deferring_sigterm(self) -> Iterator[None]:
+    def deferring_sigterm(self) -> AbstractContextManager[None]:
         """SIGTERM ends `steps` after the one under way, with a save, and lets an export finish."""
-
-        def note(*_: object) -> None:
-            self._signalled = True
-
-        before = signal.signal(signal.SIGTERM, note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        return handling(lambda *_: setattr(self, "_signalled", True), signal.SIGTERM)

@@ -97,8 +97,8 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
                 reason = _why_not_restart(failures, options.max_restarts)
                 if _model_files(setup) != model_files:
                     reason = f"The weights in {options.model} have changed, so the run was not restarted."
-                if own := [save for save in _saves(setup) if save not in earlier]:
-                    setup = replace(setup, saved=SavedRun.read(own[-1]))
+                if new_saves := [save for save in _saves(setup) if save not in earlier]:
+                    setup = replace(setup, saved=SavedRun.read(new_saves[-1]))
                 saved_step = setup.saved.step if setup.saved else 0
                 if reason is not None:
                     if attempt.snapshots and attempt.snapshots.steps > saved_step:

@@ -32,13 +32,13 @@ _HELD_OUT = {"eval_data", "eval_fraction"}
 
 def save_to_resume(options: Options) -> Path | None:
     """A bare --resume takes the newest save in --out, if there is one. So does a repeat of the command that made it."""
-    own = saves_in(options.out / CHECKPOINTS) if options.out and options.resume is not None else []
+    in_out = saves_in(options.out / CHECKPOINTS) if options.out and options.resume is not None else []
     if not options.resume:
-        return own[-1] if own else None
+        return in_out[-1] if in_out else None
     folder = options.resume[0]
-    may_be_repeat = own and not options.overwrite and not continues_in_place(options, folder)
-    if may_be_repeat and SavedRun.read(own[-1]).flags.get("resume") == [folder.absolute()]:
-        return own[-1]
+    may_be_repeat = in_out and not options.overwrite and not continues_in_place(options, folder)
+    if may_be_repeat and SavedRun.read(in_out[-1]).flags.get("resume") == [folder.absolute()]:
+        return in_out[-1]
     return newest_save(folder)
 
 
@@ -158,8 +158,8 @@ class SavedRun:
         differences = config_differences(self.model.config, model.config)
         reasons = [f"whose {key} is {was}, not {now}" for key, was, now in differences]
         # The run's own export has other weights, and so may its starting model by now. The save replaces them.
-        own = (self.flags["model"], str(self.flags["out"]), str(self.path.resolve().parent.parent))
-        if model.weights != self.model.weights and absolute_name(options.model) not in own:
+        allowed = (self.flags["model"], str(self.flags["out"]), str(self.path.resolve().parent.parent))
+        if model.weights != self.model.weights and absolute_name(options.model) not in allowed:
             reasons.append("which has other weights")
         if reasons:
             raise InputError(

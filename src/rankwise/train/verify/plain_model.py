@@ -16,6 +16,7 @@ from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
 from rankwise.hf.dtypes import widened
+from rankwise.module_names import join
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 
@@ -95,7 +96,7 @@ class _ModuleChanges:
         parameters = {key: name and tensors[name] for key, name in self._names[_compat.PARAMETERS].items()}
         buffers = self._unsaved | dict(_compat.own_buffers(module).items())
         for key in self._names[_compat.BUFFERS].keys() | buffers.keys():
-            name = self._names[_compat.BUFFERS].get(key) or f"{self.path}.{key}".lstrip(".")
+            name = self._names[_compat.BUFFERS].get(key) or join(self.path, key)
             held = tensors.get(name, buffers.get(key))
             buffers[key] = None if held is None else widened(held.detach()).to(device, copy=True)
         return {_compat.PARAMETERS: parameters, _compat.BUFFERS: buffers}

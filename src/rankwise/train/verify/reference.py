@@ -54,12 +54,12 @@ class Reference:
         if self.plan.loss is not None:
             return self.plan.loss(output, batch), output
         auxiliary = self.plan.auxiliary_loss and self.plan.auxiliary_loss(output)
-        loss = field(output, "loss")
+        loss = _field(output, "loss")
         leading = output[0] if isinstance(output, tuple | list) else output
         if loss is None and isinstance(leading, Tensor) and leading.dim() == 0:
             loss = leading
         if loss is None:
-            logits = field(output, "logits")
+            logits = _field(output, "logits")
             logits = leading if logits is None else logits
             loss = F.cross_entropy(logits.flatten(0, -2), _next_tokens(batch).flatten().long())
         return loss if auxiliary is None else loss + auxiliary, output
@@ -148,7 +148,7 @@ class Reference:
         return list(padded)
 
 
-def field(output: Any, name: str) -> Any:
+def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 

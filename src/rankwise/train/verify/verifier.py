@@ -15,6 +15,7 @@ from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, RankwiseError, TrainingError
+from rankwise.hf.balancing import has_balancing_loss
 from rankwise.hf.dtypes import widened
 from rankwise.module_state import evaluating
 from rankwise.parallel.tensor.unsplit import Unsplit
@@ -23,7 +24,7 @@ from rankwise.train.settings import Settings
 from rankwise.train.verify.perturbations import amplified_balancing, random_modules, rounding_noise
 from rankwise.train.verify.plain_model import PlainModel
 from rankwise.train.verify.plan_check import check_plan
-from rankwise.train.verify.reference import Batch, Reference, field, microbatches
+from rankwise.train.verify.reference import Batch, Reference, microbatches
 from rankwise.train.verify.tolerances import (
     TOLERANCE,
     Gradients,
@@ -135,7 +136,7 @@ class _OneProcess:
             for _, batch in reference.weighted(reference.whole(shares)):
                 loss, output = reference.run(batch)
                 losses[-1] += loss.item()
-                balances |= isinstance(field(output, "aux_loss"), Tensor)
+                balances |= has_balancing_loss(output)
 
         with suppress(RankwiseError):  # the step names a bad batch better, and `compare` meets any other error again
             while len(losses) < 2:
