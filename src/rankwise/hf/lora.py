@@ -18,8 +18,7 @@ from rankwise.distributed import rng
 from rankwise.errors import InputError
 from rankwise.hf.dtypes import pretrained_dtypes
 from rankwise.hf.loading import ADAPTER_FILE, absolute_name, base_of, find_file, open_model
-from rankwise.hf.merging import merged_copy
-from rankwise.hf.merging_files import MergingFiles
+from rankwise.hf.merging import MergingFiles, merged_copy
 from rankwise.hf.models import embedding_shape, read_sizes
 from rankwise.hf.new_weights import PLAIN_INITS, initialize_new_weights
 from rankwise.shards import Shard

@@ -3,16 +3,20 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from rankwise import _compat
+from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, meta_copy
 from rankwise.hf.dtypes import widened
 from rankwise.hf.model_files import TrainedWeights
-from rankwise.hf.models import PEFT_PREFIX, base_model
+from rankwise.hf.models import HF_LAYERS, PEFT_PREFIX, base_model
+from rankwise.shards import Shard, whole_box, within
 
 
 def merged_copy(model: Any, values: Mapping[str, Tensor]) -> Any:
@@ -62,3 +66,41 @@ class MergedWeights(TrainedWeights):
         values = {key: widened(gathered.pop(key)) for key in list(gathered)}
         merged = merged_copy(self._adapter.meta_model, values).state_dict()
         return {key: merged[key] for key in sources}
+
+
+@dataclass(frozen=True)
+class MergingFiles(TensorFiles):
+    """A base model's files by the plain model's names, read as if merged. Only one layer is ever whole in memory."""
+
+    layers: Mapping[str, nn.Module]
+    """PEFT's, by their paths in the plain model."""
+
+    @classmethod
+    def of(cls, model: nn.Module, weights: TensorFiles) -> Self:
+        """`weights` are those of the PEFT `model` that are on the meta device."""
+        outermost = ((path, each) for path, each in model.named_modules() if "base_layer" not in path)
+        layers = {_plain(path): each for path, each in outermost if HF_LAYERS.is_adapter(each)}
+        return cls({_plain(name): stored for name, stored in weights.tensors.items()}, layers)
+
+    @torch.no_grad()
+    def read(self, name: str, shard: Shard, out: Tensor, start: int = 0) -> None:
+        path, _, attribute = name.rpartition(".")
+        if path not in self.layers:
+            return super().read(name, shard, out, start)
+        values = {}
+        for key, tensor in self.layers[path].state_dict().items():
+            values[key] = torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
+            if tensor.is_meta:
+                super().read(_plain(f"{path}.{key}"), Shard.whole(tensor.shape), values[key])
+        layer: Any = meta_copy(self.layers[path], values)
+        with warnings.catch_warnings(action="ignore"):
+            for each in filter(HF_LAYERS.is_adapter, layer.modules()):
+                each.merge()
+        merged = getattr(layer.get_base_layer(), attribute)
+        for box, view in shard.boxes(out.detach(), start):
+            view.copy_(merged[within(box, whole_box(merged.shape))])
+        return None
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix(PEFT_PREFIX).replace(".base_layer", "")

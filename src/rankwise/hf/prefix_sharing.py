@@ -182,7 +182,8 @@ def _kept_tokens(inputs: dict[str, Any], needed: Tensor) -> tuple[Tensor, Tensor
 
 def _prefix_tree(ids: Tensor, positions: Tensor) -> PrefixTree:
     children: dict[tuple[int, int], int] = {}
-    nodes, firsts, node = [], [], -1
+    firsts: list[int] = []
+    nodes, node = [], -1
     for index, (token, position) in enumerate(zip(ids.tolist(), positions.tolist(), strict=True)):
         node = children.setdefault((node if position else -1, token), len(children))
         nodes.append(node)
