@@ -92,6 +92,20 @@ def test_a_tool_call_that_the_template_leaves_out_is_named(style, calls):
         found(chat_tokenizer(style), Chat(messages, {}))
 
 
+@pytest.mark.parametrize("length", [2, 4])
+def test_a_call_may_end_in_two_special_tokens(length):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }}[/RESULTS]{% else %}<turn>{{ m.role }}:"
+        "{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments | tojson }}<|call|>[RESULTS]"
+        "{% else %}{{ m.content }}</turn>{% endif %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+    )
+    ((_, labels),) = found(tokenizer, Chat([*turns("Sum?"), *call({"a": 1}), *turns("", "3")[1:]][:length], {}))
+    wanted = '{"a": 1}<|call|>[RESULTS]' + "3</turn>" * (length == 4)
+    assert tokenizer.decode([each for each in labels if each >= 0]) == wanted
+
+
 def test_a_template_may_take_content_only_as_parts():
     tokenizer = chat_tokenizer()
     wanted = found(tokenizer, Chat(CHATS[1], {}))

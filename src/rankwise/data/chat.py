@@ -129,12 +129,25 @@ class ChatTemplate:
         if self.stop_token and text.startswith(self.stop_token, end):
             return self.stop_token
         between = self._between(chat, text, turn, end)
-        if (ending := self._through_stop(between, self.stop_token)) or turn == len(chat.messages) - 1:
-            return ending or between
-        # With no special token, it is what the turn ends with when it is the last, or else the next role's marker.
+        ending = self._through_stop(between, self.stop_token)
+        # A call may be closed by one special token, and handed to the tool by another, as in Gemma 4.
+        may_go_on = "tool_calls" in chat.messages[turn] and not (self.stop_token and ending.endswith(self.stop_token))
+        if ending and not may_go_on:
+            return ending
+        if turn == len(chat.messages) - 1:
+            return self._through_last_special(between) or ending or between
         shorter = chat._replace(messages=chat.messages[: turn + 1])
         alone = self._render(shorter)
-        return _shared_start(between, alone[self._content_end(shorter, alone, turn) :]) or between.rstrip(" ")
+        as_last = alone[self._content_end(shorter, alone, turn) :]
+        if ending:
+            return max(ending, self._through_last_special(as_last) if between.startswith(as_last) else "", key=len)
+        # With no special token, it is what the turn ends with when it is the last, or else the next role's marker.
+        return _shared_start(between, as_last) or between.rstrip(" ")
+
+    def _through_last_special(self, text: str) -> str:
+        """Empty unless one ends the text."""
+        text = text.rstrip()
+        return text if any(each.special and text.endswith(each.content) for each in self._added_in(text)) else ""
 
     def _between(self, chat: Chat, text: str, turn: int, end: int) -> str:
         return text[end : self._content_start(chat, text, turn + 1) if turn + 1 < len(chat.messages) else None]
