@@ -26,9 +26,10 @@ from rich.table import Table
 from rankwise.distributed.launch.resources import has_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEQ, ROWS, HELD_OUT = 640, 2, 32
+SEQ, ROWS = 640, 2
+PEERS = {"grouped": "TRL, grouped by length", "packed": "TRL, packed"}
 RATES = {0: 1e-4, 16: 5e-4}  # by LoRA rank
-SAMPLE_SECONDS = 0.25
+SAMPLE_SECONDS = 1  # reading PSS takes a core for tens of milliseconds
 
 
 def make_chats(words, count, tokenizer, generator):
@@ -89,10 +90,10 @@ def measure(arguments):
     return seconds, peak
 
 
-def commands(model, data, folder, lora, tokens, chats):
+def commands(model, data, folder, lora, tokens, chats, peers):
     """Each contender's arguments and output folder."""
     warmup, lr = tokens // (ROWS * SEQ) // 10, RATES[lora]
-    for name, packed in (("TRL, grouped by length", False), ("TRL, packed", True)):
+    for name, packed in ((PEERS[peer], peer == "packed") for peer in peers):
         out, batch = folder / f"trl-{packed}-{lora}", ROWS if packed else round(ROWS * SEQ * chats / tokens)
         run = dict(model=model, data=str(data), out=str(out), seq=SEQ, batch=batch, packed=packed, lora=lora)
         run |= dict(lr=lr, warmup=warmup, bf16=has_bf16("cpu"))
@@ -101,8 +102,8 @@ def commands(model, data, folder, lora, tokens, chats):
     yield "rankwise", [*rankwise(model, data, lora), "--warmup", warmup, "--out", out], out
 
 
-def rankwise(model, data, lora):
-    flags = f"--device cpu --seq {SEQ} --batch {ROWS} --lr {RATES[lora]}" + (f" --lora {lora}" if lora else "")
+def rankwise(model, data, lora, seq=SEQ):
+    flags = f"--device cpu --seq {seq} --batch {ROWS} --lr {RATES[lora]}" + (f" --lora {lora}" if lora else "")
     return ["-m", "rankwise", "train", "--model", model, "--data", data, *flags.split()]
 
 
@@ -111,13 +112,15 @@ def main():
     parser.add_argument("--chats", type=int, default=256, help="how many to train on; each has about 160 tokens")
     parser.add_argument("--tiny", action="store_true", help="a model of two small random layers, to check the script")
     parser.add_argument("--only", choices=["whole", "lora"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="TRL's ways of batching")
+    parser.add_argument("--held-out", type=int, default=32, help="how many chats the loss is measured on")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     tokenizer, generator = transformers.AutoTokenizer.from_pretrained(MODEL), random.Random(0)
     words = " ".join(dict.fromkeys(topics.values())).split()
     cut = len(words) * 9 // 10
     chats = make_chats(words[:cut], options.chats, tokenizer, generator)
-    held_out = make_chats(words[cut:], min(HELD_OUT, options.chats), tokenizer, generator)
+    held_out = make_chats(words[cut:], options.held_out, tokenizer, generator)
     tokens = sum(len(tokens_of(messages, tokenizer)) for messages in chats)
     table = Table("trained", "contender", "seconds", "peak memory (GB)", "held-out loss", "speed-up", box=None)
     with tempfile.TemporaryDirectory() as name:
@@ -130,13 +133,16 @@ def main():
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
             tokenizer.save_pretrained(model)
         before = held_out_loss(model, model, held_out, tokenizer)  # This also downloads the model.
+        # Untimed: it compiles our kernels, which a machine does once.
+        measure([*rankwise(model, data, 16, seq=128), "--steps", 1])
         for kind, lora in (("whole", 0), ("lora", 16)):
             if options.only not in (None, kind):
                 continue
-            # Untimed: it compiles our kernels, which a machine does once.
-            measure([*rankwise(model, data, lora), "--steps", 1])
-            contenders = commands(model, data, folder, lora, tokens, len(chats))
-            rows = [(name, *measure(arguments), out) for name, arguments, out in contenders]
+            contenders = commands(model, data, folder, lora, tokens, len(chats), options.peers)
+            rows = []
+            for name, arguments, out in contenders:
+                rows.append((name, *measure(arguments), out))
+                print(f"{kind}, {name}: {rows[-1][1]:.1f} s", file=sys.stderr)
             best = min(seconds for _, seconds, _, _ in rows[:-1])
             for name, seconds, peak, out in rows:
                 loss = held_out_loss(model, out, held_out, tokenizer)

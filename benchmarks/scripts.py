@@ -35,6 +35,7 @@ def measure(launcher, kind, options):
         if done.returncode:
             sys.exit(done.stderr)
         metrics = json.loads(Path(out, "metrics.json").read_text())
+    print(f"{kind}, {' '.join(launcher[1:]) or 'one process'}: {seconds:.1f} s", file=sys.stderr)
     return metrics["train_runtime"], seconds, metrics["train_loss"]
 
 
