@@ -59,8 +59,7 @@ def meta_copy(model: nn.Module, values: Mapping[str, Tensor]) -> Any:
         if inner := [children[name] for name in _compat.WRAPPED_CHILDREN if name in children]:
             return copied(inner[0], prefix)
         clone = object.__new__(type(module))
-        own = vars(module).items()
-        vars(clone).update({name: it.copy() if isinstance(it, dict | list) else it for name, it in own})
+        vars(clone).update({key: it.copy() if isinstance(it, dict | list) else it for key, it in vars(module).items()})
         for table in (_compat.own_parameters(clone), _compat.own_buffers(clone)):
             table.update({name: tensor_for(prefix + name, it) for name, it in table.items() if it is not None})
         _compat.own_modules(clone).update({name: copied(child, f"{prefix}{name}.") for name, child in children.items()})
@@ -77,15 +76,15 @@ class Adapter:
         """Those that fill the model, if it is on the meta device."""
         self.meta_model = meta_model = meta_copy(model, {})
         state = meta_model.state_dict(keep_vars=True)
-        own = {key for key in state if not meta_model.peft_config.keys().isdisjoint(key.split("."))}
+        of_adapter = {key for key in state if not meta_model.peft_config.keys().isdisjoint(key.split("."))}
         trained = {key for key, tensor in state.items() if getattr(tensor, "requires_grad", False)}
         changed = set(trained)
         resized = _resized_embeddings(meta_model)
         for path, module in meta_model.named_modules():
             if getattr(module, "track_running_stats", False) or module in resized:
                 changed |= module.state_dict(prefix=f"{path}.").keys()
-        self._changed_base = {key for key in changed - own if ".original_module." not in key or key in trained}
-        self.keys = sorted(own | self._changed_base)
+        self._changed_base = {key for key in changed - of_adapter if ".original_module." not in key or key in trained}
+        self.keys = sorted(of_adapter | self._changed_base)
         """The adapter's keys, and those of base weights that a newly loaded base model would not have."""
         frozen = {name for name, _ in meta_model.named_parameters()} - set(self.keys)
         sources = self.base_names() or {str(stored.parts[0].file) for stored in files.tensors.values()}

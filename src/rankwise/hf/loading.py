@@ -1,4 +1,4 @@
-"""Opens transformers models and tokenizers without reading their weights, and never unpickles a file."""
+"""Opens transformers models without reading their weights, and never unpickles a file."""
 
 import json
 import textwrap

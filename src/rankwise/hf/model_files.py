@@ -34,17 +34,17 @@ class TrainedWeights:
     """The trained tensors by `state_dict` key. They are written in about so many `shares`, one at a time."""
 
     def __init__(self, tensors: WholeTensors, shares: int) -> None:
-        self._sharded, self.shares = tensors, shares
+        self._tensors, self.shares = tensors, shares
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
-        self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._sharded.names.items()}
+        self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._tensors.names.items()}
 
     def meta(self, key: str) -> Tensor:
         name = self.names[key]
-        return torch.empty(self._sharded.shapes[name], dtype=self._sharded.dtypes[name], device="meta")
+        return torch.empty(self._tensors.shapes[name], dtype=self._tensors.dtypes[name], device="meta")
 
     def gather(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Collective. Only rank 0 gets them. Tied keys get a copy each, since safetensors stores no aliases."""
-        return {key: tensor for key in keys for tensor in self._sharded.gather([self.names[key]]).values()}
+        return {key: tensor for key in keys for tensor in self._tensors.gather([self.names[key]]).values()}
 
 
 class ModelFiles:
@@ -56,11 +56,11 @@ class ModelFiles:
             towers = Towers(model, {key: key for key in weights.names}, {})
         self._model, self._towers, self._draft = model, towers, draft
         whole = towers.whole
-        meta = {key: weights.meta(own) for key, own in towers.keys.items()}
+        meta = {key: weights.meta(trained) for key, trained in towers.keys.items()}
         # Towers are stored as narrowly as the hub has them, and are widened with the rest.
         self._dtype = dtype or _widest(whole, meta)
         meta |= {key: cast(key, tensor.to("meta"), self._dtype) for key, tensor in towers.tensors.items()}
-        for key in _left_out(whole, {key: weights.names[own] for key, own in towers.keys.items()}):
+        for key in _left_out(whole, {key: weights.names[trained] for key, trained in towers.keys.items()}):
             meta.pop(key, None)
         dtypes = pretrained_dtypes(whole, dtype, meta) if dtype else {}
         self._meta = {key: cast(key, tensor, dtypes.get(key)) for key, tensor in meta.items()}
@@ -85,9 +85,9 @@ class ModelFiles:
         return [[self._towers.keys[key] for key in keys if key in self._towers.keys] for keys in self._files]
 
     def write(self, number: int, gathered: dict[str, Tensor]) -> None:
-        own, count, tensors = self._towers.keys, len(self._files), {}
+        trained, count, tensors = self._towers.keys, len(self._files), {}
         for key in self._files[number]:
-            tensor = gathered.pop(own[key]) if key in own else self._towers.tensors[key].clone()
+            tensor = gathered.pop(trained[key]) if key in trained else self._towers.tensors[key].clone()
             tensors[key] = cast(key, tensor, self._meta[key].dtype)
         tensors = self._stored.convert(tensors) if self._stored else tensors
         file_name = WEIGHTS_FILE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
@@ -120,7 +120,7 @@ def _widest(model: Any, meta: Mapping[str, Tensor]) -> torch.dtype:
     floats = {key: tensor.dtype for key, tensor in meta.items() if tensor.is_floating_point()}
     for dtype in sorted(set(floats.values()), key=lambda dtype: dtype.itemsize):
         loaded = pretrained_dtypes(model, dtype, floats)
-        if all(own == loaded[key] or own.itemsize < loaded[key].itemsize for key, own in floats.items()):
+        if all(held == loaded[key] or held.itemsize < loaded[key].itemsize for key, held in floats.items()):
             return dtype
     return torch.float32
 

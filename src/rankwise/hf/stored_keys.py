@@ -22,9 +22,9 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
     """
     base = base_model(model)
     prefix = "" if base is model else PEFT_PREFIX
-    own = {_WRAPPED.sub("", key.removeprefix(prefix)): key for key in model.state_dict()}
+    model_keys = {_WRAPPED.sub("", key.removeprefix(prefix)): key for key in model.state_dict()}
     if not is_transformers_model(model):
-        yield from ((own.get(key, key), tensor) for key, tensor in stored.items())
+        yield from ((model_keys.get(key, key), tensor) for key, tensor in stored.items())
         return
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -35,11 +35,11 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
 
     sources: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
-        new, pattern = loading.rename_source_key(key, renamings, converters, base.base_model_prefix, own)
+        new, pattern = loading.rename_source_key(key, renamings, converters, base.base_model_prefix, model_keys)
         if pattern is None:
-            yield own.get(new) or own.get(key, key), stored[key]
-        elif new in own:
-            sources[own[new]][pattern].append(stored[key])
+            yield model_keys.get(new) or model_keys.get(key, key), stored[key]
+        elif new in model_keys:
+            sources[model_keys[new]][pattern].append(stored[key])
     _compat.set_weight_conversions(base, [transform for transform in transforms if transform.was_used()])
     for key, by_pattern in sources.items():
         converter = next((each for each in converters if set(each.source_patterns) == set(by_pattern)), None)

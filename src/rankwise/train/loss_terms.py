@@ -183,10 +183,10 @@ class LossTracer(TorchFunctionMode):
             return None
         if kwargs.get("reduction") == "sum":
             return [_term(TermKind.LOSS_SUM, result)]
-        return [_term(TermKind.MEAN, result, _count(name, args[0], args[1], kwargs))]
+        return [_term(TermKind.MEAN, result, _divisor_of(name, args[0], args[1], kwargs))]
 
 
-def _count(name: str, scores: Tensor, target: Tensor, options: dict[str, Any]) -> Any:
+def _divisor_of(name: str, scores: Tensor, target: Tensor, options: dict[str, Any]) -> Any:
     """What torch's loss function `name` divides its sum by."""
     if name in _CLASS_LOSSES and target.is_floating_point():
         return target.numel() // target.shape[min(1, target.dim() - 1)]

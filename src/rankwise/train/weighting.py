@@ -1,6 +1,6 @@
-"""The weight of each microbatch in each mean of the loss: its count over the global batch's.
+"""The scale of each microbatch in each mean of the loss: its count over the global batch's.
 
-Backward needs the weights before later microbatches have run. So they are predicted from a size of the batch, such as
+Backward needs the scales before later microbatches have run. So they are predicted from a size of the batch, such as
 its number of labels, and checked afterwards against the counts that the loss really used.
 """
 
@@ -69,18 +69,20 @@ def number(value: Tensor | float, device: torch.device) -> Tensor:
     return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
-def shares(table: Tensor) -> Tensor:
+def _fractions(table: Tensor) -> Tensor:
     total = table.sum(0)
     return table / total.where(total != 0, 1)
 
 
 def agree(first: Tensor, second: Tensor) -> bool:
-    """Whether two ways of counting give each microbatch the same weight."""
-    return torch.allclose(shares(first), shares(second), rtol=1e-6, atol=1e-7)
+    """Whether two ways of counting give each microbatch the same scale."""
+    return torch.allclose(_fractions(first), _fractions(second), rtol=1e-6, atol=1e-7)
 
 
 class LossScales:
-    """One global batch's weights. Tables have a row for each microbatch of each dp rank.
+    """The scales of one global batch's losses.
+
+    Tables have a row for each microbatch of each dp rank, found by its `index`.
 
     Args:
         sizes: each microbatch's `Divisor`s.
@@ -91,38 +93,38 @@ class LossScales:
     def __init__(self, sizes: Tensor, counts: Tensor, fixed: bool, is_plan_loss: bool) -> None:
         self.sizes, self.counts, self.fixed, self._is_plan_loss = sizes, counts, fixed, is_plan_loss
         self.observed = sizes.new_zeros((len(sizes), len(Observed) + MAX_MEANS))
-        self._by_size, self._by_mean = shares(sizes), shares(counts)
+        self._by_size, self._by_mean = _fractions(sizes), _fractions(counts)
 
-    def of(self, row: int, terms: Terms) -> list[Tensor]:
-        """The weight of each term of a microbatch's loss. Notes their counts in `observed`."""
-        observed, is_real, weights, means = self.observed[row], self.sizes[row, Divisor.ONE], [], 0
+    def of(self, index: int, terms: Terms) -> list[Tensor]:
+        """The scale of each term of a microbatch's loss. Notes their counts in `observed`."""
+        observed, is_real, scales, means = self.observed[index], self.sizes[index, Divisor.ONE], [], 0
         for term in terms:
             if term.kind is TermKind.SHARE or (term.kind is TermKind.LOSS_SUM and not self._is_plan_loss):
-                weight, observed[Observed.OTHER] = is_real, is_real
+                scale, observed[Observed.OTHER] = is_real, is_real
             elif self.fixed:
-                weight = self._by_mean[row, 0] * (term.count != 0)
+                scale = self._by_mean[index, 0] * (term.count != 0)
             elif term.kind is TermKind.CONSTANT:
-                weight = self._by_size[row, Divisor.ROWS]
+                scale = self._by_size[index, Divisor.ROWS]
             elif term.kind is TermKind.ROW_MEAN:
-                weight, observed[Observed.OTHER] = self._by_size[row, Divisor.ROWS], is_real
+                scale, observed[Observed.OTHER] = self._by_size[index, Divisor.ROWS], is_real
             elif term.kind in (TermKind.MEAN, TermKind.RATIO) and means < MAX_MEANS:
-                weight, observed[len(Observed) + means] = self._by_mean[row, means], self._count(row, term) * is_real
+                scale, observed[len(Observed) + means] = self._by_mean[index, means], self._count(index, term) * is_real
                 means += 1
             else:
-                weight = self._by_size[row, Divisor.LABELLED_ROWS]
-                observed[Observed.UNKNOWN] = self.sizes[row, Divisor.TARGETS]
-            weights.append(weight)
+                scale = self._by_size[index, Divisor.LABELLED_ROWS]
+                observed[Observed.UNKNOWN] = self.sizes[index, Divisor.TARGETS]
+            scales.append(scale)
         observed[Observed.MEANS].fill_(means)  # an assignment would copy from the host, and wait for a GPU
-        return weights
+        return scales
 
-    def of_targets(self, row: int) -> Tensor:
-        """The weight of a mean over the targets."""
-        return self._by_mean[row, 0] if self.fixed else self._by_size[row, Divisor.TARGETS]
+    def of_targets(self, index: int) -> Tensor:
+        """The scale of a mean over the targets."""
+        return self._by_mean[index, 0] if self.fixed else self._by_size[index, Divisor.TARGETS]
 
-    def _count(self, row: int, term: Term) -> Tensor:
+    def _count(self, index: int, term: Term) -> Tensor:
         count = number(term.count, self.sizes.device)
         if term.kind is TermKind.RATIO:  # a divisor that was clamped to avoid 0 / 0
-            count = count.where((self.sizes[row, Divisor.TARGETS] > 0) | (count > 1), 0)
+            count = count.where((self.sizes[index, Divisor.TARGETS] > 0) | (count > 1), 0)
         return count
 
 
@@ -170,7 +172,7 @@ class CountPredictor:
 
     @property
     def needs_forward(self) -> bool:
-        """Whether only a forward pass can tell the weights."""
+        """Whether only a forward pass can tell the scales."""
         return self._needs_load or not all(self._candidates)
 
     def predict(self, sizes: Tensor) -> Tensor:

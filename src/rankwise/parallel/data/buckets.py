@@ -56,10 +56,10 @@ class ClassifiedParameter(NamedTuple):
     kind: BucketKind
 
 
-def plan_buckets(entries: Sequence[ClassifiedParameter], bucket_mb: float, shards: Sequence[int]) -> list[Bucket]:
+def plan_buckets(entries: Sequence[ClassifiedParameter], bucket_mb: float, slice_counts: Sequence[int]) -> list[Bucket]:
     """Fill buckets from the last parameter to the first, and list them in the order that backward completes them.
 
-    `shards` says, for each reduction group, into how many equal parts its buckets must split. A subgroup's
+    `slice_counts` says, for each reduction group, into how many equal parts its buckets must split. A subgroup's
     parameter is alone in its bucket, so that all ranks number the buckets alike even if their parts differ in size.
     """
     filled: list[list[int]] = []
@@ -73,16 +73,16 @@ def plan_buckets(entries: Sequence[ClassifiedParameter], bucket_mb: float, shard
         positions.append(position)
         filling[kind] = positions, room - nbytes
     filled.sort(key=lambda positions: -positions[-1])
-    return [_lay_out([entries[position] for position in positions], shards) for positions in filled]
+    return [_lay_out([entries[position] for position in positions], slice_counts) for positions in filled]
 
 
-def _lay_out(entries: Sequence[ClassifiedParameter], shards: Sequence[int]) -> Bucket:
+def _lay_out(entries: Sequence[ClassifiedParameter], slice_counts: Sequence[int]) -> Bucket:
     bounds, start, kind = [], 0, entries[0].kind
     for entry in entries:
         bounds.append((start, start + entry.parameter.numel()))
         start += _round_up(entry.parameter.numel(), ALIGNMENT)
     names = tuple(entry.name for entry in entries)
-    return Bucket(names, tuple(bounds), _round_up(start, ALIGNMENT * shards[kind.group]), kind)
+    return Bucket(names, tuple(bounds), _round_up(start, ALIGNMENT * slice_counts[kind.group]), kind)
 
 
 def _round_up(number: int, step: int) -> int:

@@ -42,7 +42,7 @@ class _SliceState:
 
 
 @dataclass(eq=False)
-class _Provenance:
+class _Origin:
     """How a tensor and its views derive from a slice."""
 
     state: _SliceState
@@ -56,7 +56,7 @@ class EditGuard:
 
     def __init__(self, parameter: nn.Parameter, name: str, span: Span) -> None:
         self._parameter, self._class = parameter, type(parameter)
-        self._origin = _Provenance(_SliceState(name, span), is_weight=True)
+        self._origin = _Origin(_SliceState(name, span), is_weight=True)
 
     def switch(self, is_on: bool) -> None:
         self._origin.state.was_summarized = False
@@ -72,8 +72,8 @@ class EditGuard:
         return edited
 
 
-def _record(value: object) -> tuple[_Provenance, bool] | None:
-    """The tensor's provenance, and whether it covers all of its storage, in order."""
+def _record(value: object) -> tuple[_Origin, bool] | None:
+    """The tensor's origin, and whether it covers all of its storage, in order."""
     return vars(value).get("_slice_record") if isinstance(value, Tensor) else None
 
 
@@ -136,7 +136,7 @@ class _TorchCall:
             if record := _record(target):
                 self._check_write(record[0])
 
-    def _check_write(self, origin: _Provenance) -> None:
+    def _check_write(self, origin: _Origin) -> None:
         if not origin.is_weight:
             origin.is_elementwise &= self._is_elementwise
         elif not self._is_elementwise or origin.state.was_summarized:
@@ -162,7 +162,7 @@ class _TorchCall:
     def _track(self, output: Tensor) -> None:
         is_statistic = output.is_floating_point() and not self._is_elementwise
         is_statistic |= any(origin.is_statistic for origin, _ in self._records)
-        record = _Provenance(self._records[0][0].state, False, self._is_elementwise, is_statistic), True
+        record = _Origin(self._records[0][0].state, False, self._is_elementwise, is_statistic), True
         for tensor in self._tensors:
             if (source := _record(tensor)) and _compat.is_alias_of(output, tensor):
                 record = source[0], self._is_elementwise

@@ -40,7 +40,7 @@ def classify_parameters(
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise UnsupportedError(DDP_REFUSAL)
     scope_of = {name: index for index, names in enumerate(bucket_scopes) for name in names}
-    block_of = _sole_blocks(model, blocks)
+    block_of = _block_of_each_parameter(model, blocks)
     dtypes = _compute_dtypes(model, compute_dtype, kinds)
     found: dict[int, ClassifiedParameter] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -55,18 +55,18 @@ def classify_parameters(
     return list(found.values())
 
 
-def _sole_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int | None]:
+def _block_of_each_parameter(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int | None]:
     """For each parameter the one block that has it, or None if it is tied across blocks or lies outside them."""
-    owners: dict[int, int | None] = {}
+    block_of: dict[int, int | None] = {}
     for index, block in enumerate(blocks):
         for parameter in block.parameters():
-            owners[id(parameter)] = None if id(parameter) in owners else index
+            block_of[id(parameter)] = None if id(parameter) in block_of else index
     outside = [model] if blocks else []
     while outside:
         if (module := outside.pop()) not in blocks:
-            owners.update(dict.fromkeys(map(id, module.parameters(recurse=False))))
+            block_of.update(dict.fromkeys(map(id, module.parameters(recurse=False))))
             outside.extend(module.children())
-    return owners
+    return block_of
 
 
 def _require_plain(name: str, parameter: nn.Parameter) -> None:

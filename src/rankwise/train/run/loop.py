@@ -24,7 +24,7 @@ from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.hf.balancing import BalancingWeight, balancing_coefficients
 from rankwise.hf.expert_load import ExpertLoad
-from rankwise.hf.models import context_length, for_next_tokens, longest_packed_row
+from rankwise.hf.models import for_next_tokens, widest_row
 from rankwise.scoped import handling
 from rankwise.train.parallelize import parallelize
 from rankwise.train.run.data import describe
@@ -94,8 +94,7 @@ class Run:
             weights=setup.weights,
             **asdict(settings_of(self._options, setup.sizes)),
         )
-        widest = min(filter(None, (context_length(setup.model), longest_packed_row(setup.model))), default=None)
-        share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, widest
+        share = self.trainer.data_rank, self.trainer.data_size, setup.sizes.microbatches, widest_row(setup.model)
         self._training = Sequences(setup.data.training, *share, masks_padding=is_balanced)
         self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
         source = attempt.snapshots if attempt.from_snapshot else resumed

@@ -24,11 +24,8 @@ def resolve_defaults(options: Options, device: str) -> Options:
         found |= _stored_settings(options)
     elif options.lora:
         found["lora_alpha"] = options.lora_alpha or 2.0 * options.lora
-    else:
-        for name in (
-            name for name in ("lora_alpha", "lora_dropout", "lora_targets", "merge") if getattr(options, name)
-        ):
-            raise InputError(f"{flag(name)} needs an adapter. Add --lora with its rank, such as --lora 16.")
+    elif given := [name for name in ("lora_alpha", "lora_dropout", "lora_targets", "merge") if getattr(options, name)]:
+        raise InputError(f"{flag(given[0])} needs an adapter. Add --lora with its rank, such as --lora 16.")
     if options.lr is None:
         found["lr"] = _DEFAULT_LORA_LR if found else _DEFAULT_LR
     if options.precision == "auto":
