@@ -59,6 +59,10 @@ class FaultyGpu(MockGpu):
     def execute(self, func, args, kwargs):
         if func is torch.ops.aten.copy_.default and args[1].untyped_storage().data_ptr() == self._link:
             self._copies += 1
+            if self._fault == "order" and self._copies == 1:
+                func(*args, **kwargs)
+                dist.barrier()  # with `LateGpu`
+                return args[0]
             if self._fault == "zeros":
                 return args[0].zero_()
             if self._fault == "drop" and self._copies == 3:
@@ -69,9 +73,15 @@ class FaultyGpu(MockGpu):
         return super().execute(func, args, kwargs)
 
 
-class SlowGpu(MockGpu):
+class LateGpu(MockGpu):
+    """Copies nothing until rank 2 has read from rank 1."""
+
+    _has_waited = False
+
     def execute(self, func, args, kwargs):
-        time.sleep(0.02 * (func is torch.ops.aten.copy_.default))
+        if func is torch.ops.aten.copy_.default and not self._has_waited:
+            self._has_waited = True
+            dist.barrier()
         return super().execute(func, args, kwargs)
 
 
@@ -88,7 +98,7 @@ def chosen(path, gpu=None, **options):
 def with_fault(path, fault):
     rank = dist.get_rank()
     identity = "shared" if path == IPC else str(rank)
-    usual = SlowGpu if fault == "order" else MockGpu
+    usual = LateGpu if fault == "order" else MockGpu
     with mock.patch.object(ipc, "SELF_TEST_SECONDS", 1.5 if fault == "stall" else 20):
         return chosen(path, FaultyGpu(identity, fault) if rank == 2 else usual(identity))
 
@@ -165,6 +175,7 @@ def mismatches(kind, path):
         assert isinstance(error, rw.MismatchError) and f"rank {last}: all_reduce(count=5" in str(error)
         assert rig.read(rig.place(torch.ones(1))).item() == 1  # the caller's stream goes on
     with open_rig(kind, path) as rig:
+        dist.barrier()  # or rank 2 may meet the error while it is still making the group
         if rank < 2:
             start = dist.recv if rank else dist.send
             error = failure_of(start, rig.place(torch.ones(4 + rank)), 1 - rank, rig.group)
@@ -210,6 +221,7 @@ def late_mismatches():
         with mock_rig(NCCL) as rig:
             Case("all_reduce").check(rig.group, rig.place)
             dist.barrier(rig.group)
+            dist.barrier()  # or a slow rank may meet the error in the barrier above
             errors.append(failure_of(run, fault, rig))
             assert isinstance(failure_of(check_cuda_calls), rw.MismatchError)
             dist.barrier()
