@@ -16,7 +16,7 @@ from rankwise._compat import tree_map_only
 from rankwise.ops.attention import Mask, causal_mask, document_starts
 from rankwise.ops.attention.mask import mark_cached
 
-_BLANK = "_rankwise_blank"
+_BLANK, _CONSECUTIVE = "_rankwise_blank", "_rankwise_consecutive"
 _KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packed_sequence_mask", "position_ids"}
 
 
@@ -89,10 +89,16 @@ class LazyMask(Tensor):
         return func(*args, **kwargs)
 
 
+def mark_consecutive(positions: Tensor) -> None:
+    """Note that each position is one more than the last, so that nobody need search them for documents."""
+    vars(positions)[_CONSECUTIVE] = True
+
+
 def with_blank_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     """Given no mask, transformers waits for the GPU to search its positions for documents. This hides nothing."""
     tokens = next((arguments[key] for key in ("input_ids", "inputs_embeds") if arguments.get(key) is not None), None)
-    is_plain = all(arguments.get(key) is None for key in ("attention_mask", "position_ids", "past_key_values"))
+    is_plain = all(arguments.get(key) is None for key in ("attention_mask", "past_key_values"))
+    is_plain &= (positions := arguments.get("position_ids")) is None or hasattr(positions, _CONSECUTIVE)
     if tokens is None or tokens.is_cpu or not is_plain or "attention_mask" not in arguments:
         return arguments
     blank = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)

@@ -14,7 +14,7 @@ from rankwise.distributed import rng
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf import balancing
-from rankwise.hf.attention_masks import describing
+from rankwise.hf.attention_masks import describing, mark_consecutive
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
 from rankwise.hf.prefix_sharing import Needs, computing_only
 from rankwise.module_state import evaluating
@@ -132,7 +132,9 @@ class Objective:
     def _prepare(self, batch: Batch, forward_only: Execute) -> tuple[list[Microbatch], Tensor, Tensor]:
         """This rank's microbatches; and for those of all dp ranks, their sizes and their `Plan.count`."""
         rows = model_call.count_rows(batch)
-        batch = model_call.to_device(batch, self._device, self._dtype)
+        # Finding documents reads values, which on a GPU would make the host wait once for each microbatch.
+        moves_later = self._device.type != "cpu" and "position_ids" in batch and _is_on_host(batch)
+        batch = model_call.to_device(batch, torch.device("cpu") if moves_later else self._device, self._dtype)
         if self.plan.loss is None and self._is_causal:
             batch = self._with_token_labels(batch)
         table = torch.zeros((self._parts, len(Divisor) + 2), dtype=torch.float64, device=self._device)
@@ -140,6 +142,7 @@ class Objective:
         first_row = self._roles.data.rank * self._count
         for row, (part, held) in enumerate(model_call.cut(batch, rows, self._count), first_row):
             packed, is_unsettled = self._with_documents_apart(part)
+            packed = _to_device(packed, self._device) if moves_later else packed
             table[row, -2].fill_(is_unsettled)  # an assignment would copy from the host, and wait for a GPU
             part = packed["batch"]
             table[row, :-2] = weighting.sizes_of(part, held, self._is_causal, self._device)
@@ -147,7 +150,9 @@ class Objective:
                 table[row, -1] = self._given_count(self.plan.count(part))
             parts.append(packed | {"row": row, "is_filler": not held})
         self._roles.tokens.all_reduce(table)
-        if self.packing is not None and table[:, -2].any():
+        may_be_unsettled = self.packing is not None and not (self.packing.is_proved and self.plan.loss is None)
+        unsettled, given = table[:, -2:].T.tolist() if may_be_unsettled or self.plan.count is not None else ([], [])
+        if self.packing is not None and any(unsettled):
             if self.packing.is_proved:
                 raise UnsupportedError(
                     f"{type(self._model).__name__} lets the documents of this packed row see each other, and "
@@ -156,7 +161,6 @@ class Objective:
             self.packing.prove(partial(self._prover.global_loss, forward_only))
             return self._prepare(batch, forward_only)
         if self.plan.count is not None:
-            given = table[:, -1].tolist()
             if not all(count >= 0 for count in given):
                 raise InputError("Plan.count must return one number, 0 or more, for each microbatch.")
             parts = [part | {"is_empty": given[part["row"]] == 0} for part in parts]
@@ -282,6 +286,19 @@ class Objective:
         was_right = not is_stale and weighting.agree(counts, used[:, : counts.shape[1]])
         common = weighting.common_counts(observed, counts, sizes, self._default)
         return corrected, was_right, None if common is None else common.to(self._device, non_blocking=True)
+
+
+def _is_on_host(batch: Batch) -> bool:
+    return all(leaf.is_cpu for leaf in tree_leaves(dict(batch)) if isinstance(leaf, Tensor))
+
+
+def _to_device(microbatch: Microbatch, device: torch.device) -> Microbatch:
+    moved = model_call.to_device(microbatch, device, None)
+    if (layout := microbatch["layout"]) is not None:
+        moved["layout"] = replace(layout, **model_call.to_device(vars(layout), device, None))
+    elif isinstance(positions := microbatch["batch"].get("position_ids"), Tensor) and positions.diff().eq(1).all():
+        mark_consecutive(moved["batch"]["position_ids"])
+    return moved
 
 
 def _stop_gradients(output: Any) -> None:

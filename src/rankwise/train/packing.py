@@ -46,7 +46,7 @@ class Packing:
         scale_by_document(model)
 
     def needs_proof(self, batch: Batch) -> bool:
-        return _first_tokens(batch) is not None and not self.is_proved
+        return not self.is_proved and _first_tokens(batch) is not None
 
     def in_place(self, batch: Batch) -> tuple[Batch, Rows | None] | None:
         """As `prepare`, for a user's loss, which needs the rows and labels as they are. None if that cannot be done."""
@@ -131,9 +131,9 @@ class Packing:
     def _unpacked(self, batch: Batch, is_first: Tensor, visible: Tensor) -> Batch:
         """One document a row, padded on the right."""
         shape = is_first.shape
-        is_first = is_first | (torch.arange(shape[1], device=self._device) == 0)
+        is_first = is_first | (torch.arange(shape[1], device=is_first.device) == 0)
         row = is_first.flatten().cumsum(0) - 1
-        column = (torch.arange(shape[1], device=self._device) - document_starts(~is_first)).flatten()
+        column = (torch.arange(shape[1], device=is_first.device) - document_starts(~is_first)).flatten()
         # A document with no label is left out, unless its tokens count in a router's balancing loss.
         counts = visible
         if not balancing_coefficients(self._model):
