@@ -40,7 +40,7 @@ def parts_of_tests():
     """Only files that have GPU tests are imported, since others need optional packages."""
     files = {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()}
     commands = {"tests/cuda/test_commands.py"}
-    training = {"tests/cuda/test_steps.py", "tests/training/test_layouts.py"}
+    training = {"tests/cuda/test_steps.py", "tests/cuda/test_prediction.py", "tests/training/test_layouts.py"}
     return [
         Part(name, ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", *sorted(chosen)], share)
         for name, chosen, share in [

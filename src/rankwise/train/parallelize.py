@@ -17,16 +17,18 @@ from rankwise.distributed.agreement import on_all_ranks, on_each_rank, require_s
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
+from rankwise.hf.balancing import find_balancing
 from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.export import refuse_partial_saves
 from rankwise.hf.loading import compute_buffers, find_weights
-from rankwise.hf.models import HF_LAYERS, is_causal_language_model, unwrapped
+from rankwise.hf.models import HF_LAYERS, is_causal_language_model, is_transformers_model, unwrapped
 from rankwise.hf.optimize import optimize
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import OptimizerFactory, ZeroEngine, require_no_aliases
+from rankwise.parallel.data.prediction import PredictedLockstep
 from rankwise.parallel.data.weights import Slice
 from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import Pipeline
@@ -123,6 +125,7 @@ def parallelize(
         blocks=pipeline.blocks,
         compute_dtype=settings.compute_dtype,
         kinds=HF_LAYERS,
+        lockstep=_predicted_lockstep(model, user_plan, mesh, settings),
     )
     sharded_state = ShardedState.of(model, metadata, shards, engine, pipeline, roles)
     held_shards = {local.name: local.shard for local in sharded_state.parameters}
@@ -168,6 +171,21 @@ def _open_weights(model: nn.Module, weights: str | Path | TensorFiles | None) ->
     files = weights if isinstance(weights, TensorFiles) else find_weights(model, weights)
     compute_buffers(model)
     return files
+
+
+def _predicted_lockstep(model: nn.Module, user_plan: Plan, mesh: Mesh, settings: Settings) -> PredictedLockstep | None:
+    """None on CPUs, where a round trip is no dearer than any other collective."""
+    roles = mesh.roles
+    if mesh.device.type == "cpu" or roles.gradient.size == 1:
+        return None
+    may_communicate = (
+        roles.same_batch.size * roles.expert.size > 1
+        or not is_transformers_model(model)
+        or bool(user_plan.loss or user_plan.auxiliary_loss)
+        or (settings.microbatches == 1 and bool(find_balancing(model)))
+        or any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+    )
+    return PredictedLockstep(roles.gradient, predicts_order=not may_communicate)
 
 
 def _read_slice(files: TensorFiles, shards: dict[str, Shard], part: Slice) -> None:

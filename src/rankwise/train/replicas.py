@@ -8,7 +8,6 @@ from math import prod
 import torch
 from torch import Tensor
 
-from rankwise import _compat
 from rankwise.checkpoint.sharded_state import LocalShard
 from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
@@ -21,7 +20,6 @@ class TiedGradients:
     """Sums, once a step, the gradients of the weights that several pipeline ranks hold. `holders` has those ranks."""
 
     def __init__(self, holders: Mapping[str, tuple[int, ...]], parameters: Sequence[LocalShard], mesh: Mesh) -> None:
-        self._device = _compat.object_collective_device()
         trained = {local.name: local for local in parameters if local.tensor.requires_grad}
         self._tied: list[tuple[Group, list[LocalShard]]] = []
         for positions in sorted(set(holders.values())):
@@ -32,9 +30,13 @@ class TiedGradients:
     def sum_gradients(self) -> None:
         for group, tied in self._tied:
             has_gradient = [local.tensor.grad is not None for local in tied]
-            users = group.all_reduce(torch.tensor(has_gradient, dtype=torch.int32, device=self._device))
-            for local in compress(tied, users.tolist()):
-                local.tensor.grad = group.all_reduce(_gradient(local))
+            users = torch.tensor(has_gradient, dtype=torch.int32, device="cpu").to(group.device, non_blocking=True)
+            group.all_reduce(users)
+            sums = [group.all_reduce(_gradient(local)) for local in tied]
+            # Only a rank that lacks a gradient has to read whether a peer had one, which waits for a GPU.
+            is_used = has_gradient if all(has_gradient) else users.tolist()
+            for local, total in compress(zip(tied, sums, strict=True), is_used):
+                local.tensor.grad = total
 
 
 class ReplicatedGradients:

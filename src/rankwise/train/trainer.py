@@ -6,7 +6,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,7 @@ from rankwise.module_state import evaluating, preserved, read_extra_state, snaps
 from rankwise.parallel.context import ContextParallel
 from rankwise.parallel.data import SkipCounter, ZeroEngine, sum_of_squares
 from rankwise.parallel.data.buffers import BufferBroadcast
+from rankwise.parallel.data.prediction import Misprediction, PredictedLockstep
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.train import audit, same_batch
 from rankwise.train.metrics import Metrics, MetricSums
@@ -98,6 +99,7 @@ class Trainer:
         self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
         self._direct_calls = DirectCallGuard(model, mesh)
         self._skips = SkipCounter()
+        self._prediction = lockstep if isinstance(lockstep := self._engine.lockstep, PredictedLockstep) else None
         self._staging = StagingBuffer()
         self._pending_save: PendingSave | None = None
         self._has_own_dropout = False
@@ -112,7 +114,7 @@ class Trainer:
         if self._verifier.unsplit:
             self._check_plan(batch)
         waited = self._roles.wait_seconds
-        result = self._compute_gradients(batch)
+        result = self._with_prediction(batch, self._prediction) if self._prediction else self._compute_gradients(batch)
         self._broadcast_buffers()
         self.steps += 1
         if not result.skipped:
@@ -122,6 +124,17 @@ class Trainer:
         if self.settings.audit_every and self.steps % self.settings.audit_every == 0:
             self.audit()
         return replace(result, wait_seconds=self._roles.wait_seconds - waited + self.pipeline.wait_seconds)
+
+    def _with_prediction(self, batch: Batch, prediction: PredictedLockstep) -> StepResult:
+        restore_buffers, rng_state = snapshot(self._stateful), self._rng.state_dict()
+        with suppress(Misprediction), prediction.step():
+            return self._compute_gradients(batch)
+        if self._engine.gatherer:
+            self._engine.gatherer.abandon()
+        restore_buffers()
+        self._rng.load_state_dict(rng_state)
+        with prediction.step():
+            return self._compute_gradients(batch)
 
     def _compute_gradients(self, batch: Batch) -> StepResult:
         """Run all microbatches, and leave the global batch's gradient on this rank's shards."""
@@ -154,15 +167,18 @@ class Trainer:
         return loss
 
     def _reduce_totals(self, batch: Batch, loss: Tensor, tokens: Tensor, gradients: Iterable[Tensor]) -> StepResult:
-        """One all-reduce carries the loss, the squared gradient norm and each rank's batch fingerprint."""
+        """One all-reduce carries the loss, the squared norm, whether the step changed, and the batch fingerprints."""
         squares = sum_of_squares(gradients, self.mesh.device)
-        totals = torch.stack([loss.detach().double() * (self._roles.tensor.rank == 0), squares])
+        has_changed = torch.full_like(squares, bool(self._prediction and self._prediction.has_changed))
+        totals = torch.stack([loss.detach().double() * (self._roles.tensor.rank == 0), squares, has_changed])
         if self._roles.same_batch.size > 1:
             totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
         self._roles.world.all_reduce(totals)
-        count, mean, square, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()
+        count, mean, square, changes, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()
         if fingerprints:
             same_batch.require_same_batch(fingerprints, self.mesh)
+        if self._prediction:
+            self._prediction.confirm_step(changes > 0)
         return StepResult(mean, math.sqrt(square), int(count))
 
     def _update(self, norm: float) -> None:

@@ -62,6 +62,7 @@ class ZeroEngine:
         share_weights: bool = True,
         average: bool = False,
         kinds: LayerKinds = TORCH_LAYERS,
+        lockstep: Lockstep | None = None,
     ) -> None:
         check_settings(zero, bucket_mb, compute_dtype)
         self.group, self._reduce_groups = group, dict(reduce_groups or {})
@@ -71,7 +72,7 @@ class ZeroEngine:
         self._world = group
         self._is_large: bool | None = None
         self.zero = zero = zero if group.size > 1 else 0
-        self.lockstep = Lockstep(group)
+        self.lockstep = lockstep or Lockstep(group)
         bucket_scopes = [list(dict(model.named_parameters()))] if bucket_scopes is None else bucket_scopes
         found = classify_parameters(
             model, bucket_scopes, blocks if zero == 3 else (), compute_dtype, kinds, group_numbers

@@ -7,6 +7,7 @@ ahead. Freeing only drops our reference, so a view that user code still holds st
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -80,8 +81,7 @@ class Gatherer:
             yield
         except BaseException:
             if self._leave(unit):
-                self._reshard()
-                self._writes.end_pass()
+                self.abandon()
             raise
         if self._leave(unit):
             self.close()
@@ -135,6 +135,9 @@ class Gatherer:
             self._lockstep.sync(NextOp.RESHARD)  # any rank may write to our slices until its own pass ends
             for flat, _ in self._shared:
                 self._writes.compare(flat)
+        elif self._lockstep.confirm_pass(partial(self._writes.any_change, self._group.device)):
+            self._writes.reset()
+            return
         first_changed = min(self._lockstep.sync(NextOp.RESHARD, self._writes.end_pass()))
         # A write to the shared copy would apply once for each rank, and one to a gathered copy would be lost.
         if first_changed < len(infos := self._writes.infos):
@@ -142,6 +145,12 @@ class Gatherer:
                 f"The model changes {infos[first_changed].slice.name} in place while it runs, which zero=3 cannot "
                 "keep. Change it between steps, make it a buffer, or use zero=2."
             )
+
+    def abandon(self) -> None:
+        """End a pass that raised, on this rank alone."""
+        self._reshard()
+        self._writes.end_pass()
+        self._wanted = None
 
     def _reshard(self) -> None:
         """Make the parameters slices again."""
@@ -259,18 +268,29 @@ class WriteDetector:
             if info.parameter.data_ptr() != view.data_ptr() and not info.parameter.equal(view):
                 self._changed.add(info)
 
+    def any_change(self, device: torch.device) -> Tensor:
+        """Whether `end_pass` would find one. It does not wait for a GPU."""
+        self._compare_versions()
+        with disable_dispatch_modes():
+            return torch.cat([torch.full((1,), bool(self._changed), device=device), *self._differences.values()]).any()
+
     def end_pass(self) -> int:
         """The index among `infos` of the first that has changed, or their number if none has."""
-        versions, changed = self._versions, self._changed
-        self._versions, self._changed, self._before = [], set(), {}
-        changed.update(info for flat in self._flats for info in flat.take_backward_edits())
-        if differences := self._differences:
-            self._differences, infos = {}, [info for flat in differences for info in flat.infos]
+        self._compare_versions()
+        changed, differences = self._changed, self._differences
+        self.reset()
+        if differences:
+            infos = [info for flat in differences for info in flat.infos]
             with disable_dispatch_modes():
                 flags = torch.cat(list(differences.values())).tolist()  # one wait for a GPU
             changed.update(info for info, flag in zip(infos, flags, strict=True) if flag)
-        with _compat.disable_torch_function():
-            changed.update(
-                info for info, old in zip(self.infos, versions, strict=False) if _compat.version(info.parameter) != old
-            )
         return min(map(self.infos.index, changed), default=len(self.infos))
+
+    def reset(self) -> None:
+        self._versions, self._changed, self._before, self._differences = [], set(), {}, {}
+
+    def _compare_versions(self) -> None:
+        self._changed.update(info for flat in self._flats for info in flat.take_backward_edits())
+        with _compat.disable_torch_function():
+            versions = zip(self.infos, self._versions, strict=False)
+            self._changed.update(info for info, old in versions if _compat.version(info.parameter) != old)

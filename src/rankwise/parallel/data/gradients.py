@@ -124,6 +124,11 @@ class FlatGradients:
             self.sliced.add_(self.whole[self._range])
         self._adds = False
 
+    def join_reduction(self) -> None:
+        """Collective: match the peers' reduction of this bucket with zeros, and discard the result."""
+        if len(whole := self.sliced.new_zeros(self.bucket.numel)):
+            self._group.wait(self._group.reduce_bucket(whole[self._range], whole, self._average))
+
     def reduce_late(self, gradient: Gradient) -> None:
         """Collective: add what came too late for the bucket's reduction."""
         late = (gradient.new_buffer() if gradient.late is None else gradient.late).view(-1)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from enum import Enum
 
+from torch import Tensor
+
 from rankwise.distributed.group import Group
 from rankwise.errors import TrainingError
 
@@ -25,6 +27,16 @@ class Lockstep:
     def __init__(self, group: Group) -> None:
         self._group = group
         self.gather: Callable[[int], None] | None = None  # set where weights are gathered on demand
+        self.join_reduction: Callable[[int], None] | None = None  # for a bucket whose result will be discarded
+        self.paths_differed = False
+
+    def sum_flags(self, flags: list[bool]) -> list[int]:
+        """On how many ranks each of `flags` is set."""
+        return self._group.all_reduce_ints(flags)
+
+    def confirm_pass(self, has_problem: Callable[[], Tensor]) -> bool:
+        """Whether all ranks are known, with no `sync`, to have ended a pass in which none `has_problem`."""
+        return False
 
     def sync(self, op: NextOp, index: int = 0) -> list[int]:
         """Wait until every rank is at `op` or, for a gather, until it has started. Return each rank's index."""
@@ -36,6 +48,7 @@ class Lockstep:
                 if op is NextOp.GATHER and self.gather:
                     self.gather(index)
                 return [index] * self._group.size
+            self.paths_differed = True
             codes = self._group.all_gather_ints(own)
             ops = [(_OPS[code % len(_OPS)], code // len(_OPS)) for (code,) in codes]
             blocks = sorted({block for kind, block in ops if kind is NextOp.GATHER})

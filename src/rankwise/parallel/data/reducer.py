@@ -35,6 +35,8 @@ class Reducer:
             wholes = [torch.empty_like(flat.master) if flat.group.size == 1 else None for flat in weights]
             self._staging = StagingBuffers([flat.bucket for flat in weights if flat.group.size > 1], self._group)
         self.flats = [FlatGradients(flat, whole, average) for flat, whole in zip(weights, wholes, strict=True)]
+        flats = self.flats  # not `self`, which would make a reference cycle
+        lockstep.join_reduction = lambda index: flats[index].join_reduction()
         self.gradients = [gradient for flat in self.flats for gradient in flat.gradients]
         self.visible = VisibleGradients(self.gradients, is_sliced=zero > 0)
         self.on_gradient: Callable[[], None] | None = None
@@ -73,7 +75,7 @@ class Reducer:
         self._wait()
         left = [flat.unreduced or any(g.early is not None for g in flat.gradients) for flat in self.flats]
         late = [gradient.late is not None for gradient in self.gradients]
-        anywhere = iter(self._group.all_reduce_ints([*left, *late, *(gradient.used for gradient in self.gradients)]))
+        anywhere = iter(self._lockstep.sum_flags([*left, *late, *(gradient.used for gradient in self.gradients)]))
         for flat in [flat for flat in self.flats if next(anywhere)]:
             self._start(flat, announce=False)
         self._wait()
