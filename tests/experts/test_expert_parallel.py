@@ -84,7 +84,7 @@ def train_on_hosts(hosts, experts):
     trainer = rw.parallelize(choosing_first_two(experts), mesh, SGD, clip=CLIP)
     with mock.patch.object(Group, "all_to_all", autospec=True, side_effect=Group.all_to_all) as spy:
         trainer.evaluate(share(BATCHES[0], trainer.data_rank, trainer.data_size))
-    sent = [call.args[2] for call in spy.call_args_list if call.args[1].shape[1] == 32]
+    sent = [call.args[2] for call in spy.call_args_list if call.args[1].shape[1:] == (32,)]
     held = len(trainer.model.model.layers[0].mlp.experts.down_proj)
     return [step(trainer, batch) for batch in BATCHES], trainer.full_state_dict(), held, sent
 

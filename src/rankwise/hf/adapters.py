@@ -1,7 +1,6 @@
 """Writes a PEFT adapter with PEFT's own code, on an unsplit copy of the model that holds only the weights it needs."""
 
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +13,12 @@ from rankwise.checkpoint.base import FrozenBase
 from rankwise.checkpoint.folder import write_tensors
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.hf.loading import ADAPTER_FILE, absolute_name, stored_weights
-from rankwise.hf.models import HF_LAYERS, PEFT_PREFIX, base_model, is_peft_model, is_transformers_model
-from rankwise.ops import patch
-from rankwise.ops.patch import Level
+from rankwise.hf.models import PEFT_PREFIX, base_model, is_peft_model, is_transformers_model
 
 
 def has_adapter(model: Any) -> bool:
     """Whether `save_pretrained` writes an adapter: after `get_peft_model`, or transformers' `add_adapter`."""
     return is_peft_model(model) or _compat.has_injected_adapter(model)
-
-
-def alias_targeted_parameters(model: nn.Module) -> None:
-    """For LoRA on a bare parameter, such as stacked experts, PEFT parametrizes that parameter in every forward.
-
-    torch does so with `set_`, which counts as a write to the weights. So PEFT is given an alias of it instead.
-    """
-    for module in model.modules():
-        if HF_LAYERS.lora(module) and hasattr(module, "parameter_name") and Level.KERNEL not in patch.levels(module):
-            patch.wrap(module, Level.KERNEL, partial(_on_alias, module))
-
-
-def _on_alias(wrapper: Any, inner: patch.Forward, /, *args: Any, **kwargs: Any) -> Any:
-    parameters, name = _compat.own_parameters(wrapper.get_base_layer()), wrapper.parameter_name
-    if name not in parameters or (weight := parameters[name]) is None or weight.requires_grad:
-        return inner(*args, **kwargs)
-    parameters[name] = nn.Parameter(weight.data, requires_grad=False)
-    try:
-        return inner(*args, **kwargs)
-    finally:
-        parameters[name] = weight
 
 
 def meta_copy(model: nn.Module, values: Mapping[str, Tensor]) -> Any:

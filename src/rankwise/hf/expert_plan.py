@@ -10,7 +10,7 @@ from rankwise.errors import UnsupportedError
 from rankwise.hf.experts import grouped_kernel, has_experts_interface, is_stock_experts
 from rankwise.hf.models import HF_LAYERS
 from rankwise.ops import patch
-from rankwise.parallel.expert import Cut, ExpertLayer
+from rankwise.parallel.expert import ExpertLayer, Stacking
 
 _STACKED = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias")
 
@@ -34,8 +34,8 @@ def _layer(model: nn.Module, path: str, module: Any, ep: int) -> ExpertLayer:
         raise _refusal(ep, path, "its forward is not transformers' own")
     if (count := module.num_experts) < ep:
         raise _refusal(ep, path, f"it has {count} experts", f"ep={count} or less, and dp for the other ranks")
-    cuts = {
-        f"{path}.{name}": Cut()
+    stackings = {
+        f"{path}.{name}": Stacking()
         for name, weight in module.named_parameters()
         if name in _STACKED or (name == "post_expert_norm.weight" and weight.dim() == 2)
     }
@@ -50,8 +50,8 @@ def _layer(model: nn.Module, path: str, module: Any, ep: int) -> ExpertLayer:
             raise _refusal(ep, path, "its adapter is not LoRA on a stacked weight")
         # The first factor is [experts * rank, inputs], and the second [outputs, rank * experts].
         for name, rank in adapter.r.items():
-            cuts |= {f"{path}.lora_A.{name}.weight": Cut(), f"{path}.lora_B.{name}.weight": Cut(1, rank)}
-    return ExpertLayer(module, count, cuts, partial(_shrink, module, adapters))
+            stackings |= {f"{path}.lora_A.{name}.weight": Stacking(), f"{path}.lora_B.{name}.weight": Stacking(1, rank)}
+    return ExpertLayer(module, count, stackings, partial(_shrink, module, adapters))
 
 
 def _shrink(module: Any, adapters: list[Any], count: int) -> None:

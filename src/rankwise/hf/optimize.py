@@ -5,8 +5,8 @@ from typing import TypeVar
 from torch import nn
 
 from rankwise.errors import InputError
-from rankwise.hf.adapters import alias_targeted_parameters
 from rankwise.hf.attention import use_attention
+from rankwise.hf.expert_lora import convert_parameter_adapters
 from rankwise.hf.experts import convert_experts
 from rankwise.hf.fusion import fuse
 from rankwise.hf.models import HF_LAYERS
@@ -26,5 +26,5 @@ def optimize(model: Model) -> Model:
     convert_experts(model)
     fuse(model)
     use_attention(model)
-    alias_targeted_parameters(model)
+    convert_parameter_adapters(model)
     return model

@@ -46,11 +46,11 @@ def _hop(
     group: Group, destinations: Sequence[int], inner: Forward, tokens: Tensor, index: Tensor, weights: Tensor
 ) -> Tensor:
     """An index of `len(destinations)`, past the last expert, marks a slot that another rank serves."""
-    slot_ranks = index.new_tensor([*destinations, group.size])[index]
+    slot_ranks = torch.tensor([*destinations, group.size], device="cpu").to(index.device, non_blocking=True)[index]
     ranks = index.new_full((len(index), group.size + 1), group.size).scatter_(1, slot_ranks, slot_ranks)[:, :-1]
-    permutation = Permutation(ranks, group.size)
-    sent = permutation.counts
-    received = [counts[group.rank] for counts in group.all_gather_ints(*sent)]
+    counts, ones = (ranks != group.size).sum(0), [1] * group.size
+    sent, received = torch.stack([counts, group.all_to_all(counts, ones, ones)]).tolist()
+    permutation = Permutation(ranks, group.size, sent)
 
     is_for_receiver = slot_ranks[permutation.tokens] == (permutation.slots % group.size).unsqueeze(1)
     sent_index = index[permutation.tokens].where(is_for_receiver, len(destinations))

@@ -14,7 +14,7 @@ from rankwise.parallel.expert.dispatch import expert_parallel_forward, plan_hops
 from rankwise.shards import Shard
 
 
-class Cut(NamedTuple):
+class Stacking(NamedTuple):
     """Along `dim` a weight is `parts` equal parts, each of which runs over all the experts."""
 
     dim: int = 0
@@ -26,13 +26,13 @@ class ExpertLayer:
     """`module(tokens, index, weights)` runs `count` experts.
 
     Attributes:
-        cuts: the parameters that hold something for each expert, by their names in the model.
+        stackings: the parameters that hold something for each expert, by their names in the model.
         shrink: prepares the module to run so many experts, and to skip the slots whose index is that number.
     """
 
     module: nn.Module
     count: int
-    cuts: Mapping[str, Cut]
+    stackings: Mapping[str, Stacking]
     shrink: Callable[[int], None]
 
 
@@ -43,20 +43,19 @@ def split_experts(
 
     `hosts` names the host of each rank of `group`. Collective; a `Group.dry_run` gives just the shapes.
     """
-    group.open_side_channel()
     shards, done = {}, set()
     for layer in layers:
         owners = [expert * group.size // layer.count for expert in range(layer.count)]
         first = owners.index(group.rank)
         held = range(first, first + owners.count(group.rank))
-        for name, cut in layer.cuts.items():
+        for name, stacking in layer.stackings.items():
             parameter = model.get_parameter(name)
             if parameter in done:  # tied to an earlier layer's
                 continue
             done.add(parameter)
             if not parameter.is_meta:
                 group.broadcast(parameter.data)
-            shards[name] = _shard(tuple(parameter.shape), cut, layer.count, held)
+            shards[name] = _shard(tuple(parameter.shape), stacking, layer.count, held)
             shards[name].shrink(parameter)
         layer.shrink(len(held))
         hops = plan_hops(owners, hosts, group.rank)
@@ -64,8 +63,8 @@ def split_experts(
     return shards
 
 
-def _shard(shape: tuple[int, ...], cut: Cut, count: int, held: range) -> Shard:
-    width = shape[cut.dim] // (cut.parts * count)
-    starts = range(0, cut.parts * count, count)
+def _shard(shape: tuple[int, ...], stacking: Stacking, count: int, held: range) -> Shard:
+    width = shape[stacking.dim] // (stacking.parts * count)
+    starts = range(0, stacking.parts * count, count)
     ranges = tuple(((start + held.start) * width, (start + held.stop) * width) for start in starts)
-    return Shard(shape, cut.dim, ranges, ranges)
+    return Shard(shape, stacking.dim, ranges, ranges)
