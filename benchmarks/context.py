@@ -5,7 +5,7 @@
     python -m benchmarks.context speed --seq 4096
 
 memory: a rank's activations at cp=2 and cp=4, as a multiple of 1/cp of one process's. The target is at most 1.15.
-  "saved" is what a step keeps for backward. "peak" adds temporaries; following them replaces our kernels with torch's.
+  "saved" is what a step keeps for backward. "peak" is the most that torch's allocator holds during a step.
 speed: one row at cp=2 against one rank, each rank with one thread. The target is at least 1.8x at 8,192 tokens.
 long: one step on a row of 32,768 tokens at cp=2 with recompute, with its time and each rank's peak resident memory.
 """
@@ -15,12 +15,12 @@ import resource
 import statistics
 import time
 from functools import partial
+from itertools import accumulate
 
 import torch
 import transformers
 
 import rankwise as rw
-from benchmarks.pipeline_memory import peak_activations
 from benchmarks.workloads import ADAMW
 from rankwise.distributed import launch
 from rankwise.distributed.agreement import gather_from_all
@@ -49,6 +49,14 @@ def prepare(sizes, seq, zero=3, **settings):
     return trainer, {"input_ids": ids, "labels": ids}
 
 
+def peak_bytes(step, batch):
+    """From the profiler, since a dispatch mode would replace our kernels with torch's."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step(batch)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
 def activations(sizes, seq):
     trainer, batch = prepare(sizes, seq, zero=0)
     storages = {}
@@ -63,7 +71,7 @@ def activations(sizes, seq):
         storages.pop(weight.untyped_storage().data_ptr(), None)
     saved = sum(storage.nbytes() for storage in storages.values())
     storages.clear()
-    return [max(gather_from_all(each)) for each in (saved, peak_activations(trainer.step, batch))]
+    return [max(gather_from_all(each)) for each in (saved, peak_bytes(trainer.step, batch))]
 
 
 def timed(sizes, seq, steps, **settings):

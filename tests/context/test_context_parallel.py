@@ -9,6 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 import rankwise as rw
 from benchmarks import tiny_configs
+from rankwise.distributed.group import Group
+from rankwise.hf.context import split_context
 from tests.models import assert_same_weights, batches, share, tiny_model, train_in_one_process
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.5)
@@ -82,6 +84,20 @@ def test_a_hybrid_gathers_the_row_around_its_convolutions(ranks):
     outcome = ranks.run(2, train, dict(cp=2), model, PADDED, dict(recompute=True), backend="gloo")[0]
     assert_matches(outcome, build(**model), rows(**PADDED))
     assert outcome[2] == ["model.layers.0.conv"]
+
+
+def gathered_in(model):
+    return split_context(rw.optimize(model), "model.layers", Group.dry_run(0, 2)).gathered
+
+
+def test_a_reshape_that_mixes_tokens_is_gathered():
+    assert gathered_in(build("doge", num_hidden_layers=1, is_moe=True, num_experts=9))[-1] == "model.layers.0.mlp"
+
+
+def test_a_block_that_draws_for_whole_rows_is_gathered():
+    model = build()
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out * torch.rand(len(out), 1, 1).round())
+    assert gathered_in(model) == ["model.layers.1"]
 
 
 def last_token_loss(output, batch):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rankwise import _compat
-from rankwise._compat import tree_leaves
+from rankwise._compat import tensors_in, tree_leaves
 from rankwise.distributed import rng
 from rankwise.errors import UnsupportedError
 from rankwise.module_state import evaluating
@@ -36,7 +36,7 @@ from rankwise.parallel.context.plan import (
 )
 
 _PRIMES = (47, 43, 41, 37, 31, 29, 23, 19, 17, 13, 11, 7, 5)
-_ROWS, _KEYS = 2, 4
+_KEYS = 4
 
 
 def trace_model(model: nn.Module, blocks: Sequence[nn.Module], family: Family) -> ContextPlan:
@@ -48,13 +48,15 @@ def trace_model(model: nn.Module, blocks: Sequence[nn.Module], family: Family) -
     if len(primes) < 2:
         trace.refuse(f"its rows hold at most {longest} tokens, which is too few to trace")
     long, short = primes[0], primes[len(primes) // 2]
-    for length, has_options, is_training in ((long, False, True), (short, True, True), (short, True, False)):
+    # With one number of rows, a reshape that mixes tokens could pass for one that only splits off the rows.
+    batches = (2, long, False, True), (3, short, True, True), (2, short, True, False)
+    for rows, length, has_options, is_training in batches:
         try:
-            trace.run(length, has_options, is_training)
+            trace.run(rows, length, has_options, is_training)
         except UnsupportedError:
             raise
         except Exception as error:  # the model's own code
-            trace.refuse(f"its forward fails on {_ROWS} rows of {length} token ids ({type(error).__name__}: {error})")
+            trace.refuse(f"its forward fails on {rows} rows of {length} token ids ({type(error).__name__}: {error})")
     return trace.plan()
 
 
@@ -99,7 +101,7 @@ class _Trace(_compat.TorchDispatchMode):
         self._numbers: dict[tuple[nn.Module, bool], dict[int, list[Any]]] = defaultdict(dict)
         self._current = self._outside = _Call(model, None)
         self._owners, self._unwritten = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._length, self._is_training = 0, True
+        self._rows, self._length, self._is_training = 0, 0, True
         self._after_blocks: _Call | None = None
 
     def refuse(self, reason: str) -> NoReturn:
@@ -107,15 +109,15 @@ class _Trace(_compat.TorchDispatchMode):
             f"The rows of {type(self._model).__name__} cannot be split over cp: {reason}. Use tp, dp or pp instead."
         )
 
-    def run(self, length: int, has_options: bool, is_training: bool) -> None:
-        self._length, self._is_training, model = length, is_training, self._model
+    def run(self, rows: int, length: int, has_options: bool, is_training: bool) -> None:
+        self._rows, self._length, self._is_training, model = rows, length, is_training, self._model
         device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
         tensors = {
             name: torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
             for name, tensor in (*model.named_parameters(), *model.named_buffers())
         }
         tensors |= {name: held.to(device, copy=True) for name, held in model.named_buffers() if not held.is_meta}
-        args, kwargs = self._family.call(model, torch.full((_ROWS, length), 2, device=device), has_options)
+        args, kwargs = self._family.call(model, torch.full((rows, length), 2, device=device), has_options)
         with (
             torch.no_grad(),
             nullcontext() if is_training else evaluating(model),
@@ -151,9 +153,14 @@ class _Trace(_compat.TorchDispatchMode):
             result = args[0]  # a weight, whose elements all share one address here
         else:
             result = operator(*args, **kwargs)
-        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
-        if torch.Tag.nondeterministic_seeded in operator.tags and outputs[0].dim() == 0:
-            outputs[0].fill_(1)  # no layer drop
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        if torch.Tag.nondeterministic_seeded in operator.tags and not self._has_tokens(outputs[0]):
+            if (
+                call.region is not None
+            ):  # a draw for a whole row, as in stochastic depth, needs the ranks' common stream
+                self._mixers.add(call.region.module)
+            if outputs[0].dim() == 0:
+                outputs[0].fill_(1)  # no layer drop
         if name == "expand" and not self._has_tokens(inputs[0]):
             outputs = [result := result.clone()] if self._has_tokens(result) else outputs
 
@@ -218,7 +225,7 @@ class _Trace(_compat.TorchDispatchMode):
     def _call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         parent = self._current
         is_region = parent.region is None and (module in self._blocks or parent is self._after_blocks)
-        call = _Call(module, parent, is_region, has_rows=input_shape(args, kwargs) == (_ROWS, self._length))
+        call = _Call(module, parent, is_region, has_rows=input_shape(args, kwargs) == (self._rows, self._length))
         self._calls.append(call)
         if call.region is not None:
             args, kwargs = map_arguments(lambda place, each: self._enter(call, parent, place, each), args, kwargs)
@@ -227,7 +234,7 @@ class _Trace(_compat.TorchDispatchMode):
         self._current = call
         try:
             if self._family.is_routed_experts(module):
-                for tensor in filter(self._has_tokens, inputs := _tensors((args, kwargs))):
+                for tensor in filter(self._has_tokens, inputs := tensors_in((args, kwargs))):
                     self._read(tensor, call)
                 output: Any = torch.zeros_like(inputs[0])
             else:
@@ -267,7 +274,9 @@ class _Trace(_compat.TorchDispatchMode):
 
     def _collect(self, dim: int | None, _place: Place, tensor: Tensor) -> Tensor:
         size = tensor.shape[dim or 0] if tensor.dim() > abs(dim or 0) else 0
-        return self._copy(tensor, self._outside) if size == self._length * (_ROWS if dim is None else 1) else tensor
+        return (
+            self._copy(tensor, self._outside) if size == self._length * (self._rows if dim is None else 1) else tensor
+        )
 
     def _cuttable_dim(self, tensor: Tensor) -> int | None:
         dims = tokenwise.token_dims(tensor, self._length)
@@ -318,10 +327,6 @@ class _Trace(_compat.TorchDispatchMode):
             boundary.arguments |= call.boundary.arguments
             boundary.results |= results
         return plan
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 @contextmanager
