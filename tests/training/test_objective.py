@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 import rankwise as rw
+from benchmarks import tiny_configs
 from rankwise.hf.models import for_next_tokens
 from rankwise.ops import cross_entropy
 from tests.models import VOCABULARY, assert_same_weights, batches, tiny_model
@@ -323,15 +324,35 @@ def mixtral():
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=VOCABULARY, **sizes, **routing))
 
 
-def balanced():
+def balanced(build):
     first, second = batches(2, size=7)
     steps = [first, second | {"attention_mask": (second["labels"] != -100).long().index_fill(1, torch.tensor(0), 1)}]
-    for axis, microbatches in (("dp", 1), ("dp", 4), ("pp", 3), ("tp", 2)):
-        assert_same_training(mixtral, steps, axis, microbatches=microbatches)
+    for axis, microbatches in (("dp", 1), ("dp", 4), ("pp", 3), ("tp", 2))[: 4 if build is mixtral else 2]:
+        assert_same_training(build, steps, axis, microbatches=microbatches)
 
 
-def test_the_balancing_loss_is_the_whole_batchs(ranks):
-    ranks.run(2, balanced)
+def splitting_doge():
+    model = tiny_configs.tiny_model("doge", num_hidden_layers=1, is_moe=True, num_experts=9)
+    with pytest.raises(rw.UnsupportedError, match="DogeCDMoE routes each token by other rows"):
+        rw.parallelize(model, rw.init(rw.Layout(dp=2), device="cpu"), torch.optim.SGD)
+
+
+def test_a_router_that_mixes_rows_is_refused(ranks):
+    ranks.run(2, splitting_doge)
+
+
+def switch():
+    torch.manual_seed(0)
+    sizes = dict(d_model=16, d_kv=8, d_ff=16, num_heads=2, num_layers=2, num_decoder_layers=2, num_experts=3)
+    sizes |= dict(num_sparse_encoder_layers=1, num_sparse_decoder_layers=1, vocab_size=VOCABULARY)
+    routing = dict(output_router_logits=True, router_aux_loss_coef=0.5, router_z_loss_coef=0.1, router_jitter_noise=0.0)
+    config = transformers.SwitchTransformersConfig(dropout_rate=0.0, decoder_start_token_id=0, **sizes, **routing)
+    return transformers.SwitchTransformersForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("build", [mixtral, switch])
+def test_the_balancing_loss_is_the_whole_batchs(ranks, build):
+    ranks.run(2, balanced, build)
 
 
 def tagger():

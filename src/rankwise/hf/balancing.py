@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.errors import UnsupportedError
+from rankwise.hf.experts import is_experts
 from rankwise.scoped import assigned
 
 _NAME = "load_balancing_loss_func"
@@ -38,7 +40,7 @@ def _attributes(model: nn.Module, suffix: str) -> list[tuple[dict[str, Any], str
 
 def default_balancing_weight(model: nn.Module) -> float | None:
     """The config's weight, or else the usual one. None for a model that has no such loss, or no experts."""
-    has_experts = any("Experts" in type(module).__name__ for module in model.modules())
+    has_experts = any(map(is_experts, model.modules()))
     if not (has_experts and find_balancing(model) and _attributes(model, _WEIGHT) and _attributes(model, _SWITCH)):
         return None
     return next((float(table[key]) for table, key in balancing_coefficients(model)), _USUAL_WEIGHT)
@@ -61,6 +63,15 @@ class BalancingWeight:
 
     def undone(self) -> AbstractContextManager[None]:
         return assigned(self._originals)
+
+
+def refuse_routing_across_rows(model: nn.Module, parts: int) -> None:
+    """For a batch that is cut into `parts`. Doge's router reshapes its logits so that tokens get other rows' scores."""
+    if parts > 1 and any(type(module).__name__ == "DogeCDMoE" for module in model.modules()):
+        raise UnsupportedError(
+            f"DogeCDMoE routes each token by other rows of its batch, so {parts} parts of a batch would not train what "
+            "the whole does. Use dp=1 and microbatches=1."
+        )
 
 
 def find_balancing(model: nn.Module) -> list[ModuleType]:
