@@ -2,6 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rankwise.train.run.optimizer import StackedMuon, hidden_matrices
+from tests.experts.mixtures import mixture
 from tests.train.command import sequences, train, weights
 
 
@@ -25,3 +27,21 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(folder, layout):
     before, after = weights("model"), weights("out")
     for name, wanted in named.items():  # Muon rounds to bf16
         assert (after[name] - wanted).norm() < 0.03 * (wanted - before[name]).norm(), name
+
+
+def test_each_stacked_expert_is_orthogonalised_alone():
+    model = mixture("gpt_oss", layers=1)
+    chosen = {name.partition("mlp.")[2] for name, each in model.named_parameters() if each in hidden_matrices(model)}
+    assert chosen == {"", "router.weight", "experts.gate_up_proj", "experts.down_proj"}
+
+    stacked = torch.nn.Parameter(torch.zeros(2, 96, 80))  # large enough for our GEMM
+    matrices = [torch.nn.Parameter(torch.zeros(96, 80)) for _ in stacked]
+    ours, torchs = StackedMuon([stacked]), torch.optim.Muon(matrices, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    for _ in range(2):
+        stacked.grad = torch.randn(2, 96, 80) * torch.tensor([1, 1e-3]).view(2, 1, 1)
+        for matrix, grad in zip(matrices, stacked.grad, strict=True):
+            matrix.grad = grad
+        ours.step()
+        torchs.step()
+    for got, wanted in zip(stacked, matrices, strict=True):
+        assert (got - wanted).norm() < 0.05 * wanted.norm()

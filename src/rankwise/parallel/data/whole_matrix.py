@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -102,6 +101,16 @@ class OwnerExchange:
         return dict(shard.boxes(values.detach(), local.start, owned_only))
 
 
+def owner_footprint(sizes: Sequence[int], ranks: int, states: int) -> int:
+    """The most bytes that one of `ranks` needs for fp32 tensors of these `sizes`, with so many `states` an element."""
+    total, largest = sum(sizes), max(sizes, default=0)
+    if ranks == 1:
+        return 4 * states * total
+    owned = max(total // ranks, largest) + largest // 2  # owners are balanced by work, and not by size
+    in_transit = min(total // ranks, _BATCH_ELEMENTS_A_RANK) + largest
+    return 4 * (states + 2) * owned + 2 * 4 * in_transit  # with a copy of the weights and of their gradients
+
+
 def _balanced_owners(shapes: Mapping[str, tuple[int, ...]], holders: Mapping[str, Iterable[int]]) -> dict[str, int]:
     """The costliest tensor first, each to its least loaded holder. The cost is that of orthogonalising it."""
     work = {name: math.prod(shape) * (min(shape[-2:]) if len(shape) > 1 else 1) for name, shape in shapes.items()}
@@ -142,27 +151,25 @@ class _Transfers:
             target.copy_(source)
         self._sent[group.rank], self._received[group.rank] = [], []
         for dtype in dtypes:
-            outgoing, sent_sizes, sent = self._buffer(self._sent, dtype)
-            incoming, received_sizes, received = self._buffer(self._received, dtype)
-            for view, part in sent:
+            (sent, sent_sizes), (received, sizes) = _of_dtype(self._sent, dtype), _of_dtype(self._received, dtype)
+            outgoing = torch.empty(sum(sent_sizes), dtype=dtype, device=group.p2p_device)
+            for view, part in _with_parts(sent, outgoing):
                 part.copy_(view)
-            with group.waiting():
-                dist.all_to_all_single(incoming, outgoing, received_sizes, sent_sizes, group.process_group)
-            for view, part in received:
+            for view, part in _with_parts(received, group.all_to_all(outgoing, sent_sizes, sizes)):
                 view.copy_(part)
         for views in (*self._sent, *self._received):
             views.clear()
 
-    def _buffer(
-        self, by_rank: list[list[Tensor]], dtype: torch.dtype
-    ) -> tuple[Tensor, list[int], list[tuple[Tensor, Tensor]]]:
-        """A flat buffer for the views of one dtype, the size of each rank's run, and each view with its part."""
-        by_rank = [[view for view in views if view.dtype == dtype] for views in by_rank]
-        views = [view for of_rank in by_rank for view in of_rank]
-        sizes = [sum(view.numel() for view in of_rank) for of_rank in by_rank]
-        buffer = torch.empty(sum(sizes), dtype=dtype, device=self._group.p2p_device)
-        parts = buffer.split_with_sizes([view.numel() for view in views])
-        return buffer, sizes, [(view, part.view(view.shape)) for view, part in zip(views, parts, strict=True)]
+
+def _of_dtype(by_rank: list[list[Tensor]], dtype: torch.dtype) -> tuple[list[Tensor], list[int]]:
+    """The views of one dtype, and how many elements each rank has of them."""
+    by_rank = [[view for view in views if view.dtype == dtype] for views in by_rank]
+    return [view for views in by_rank for view in views], [sum(view.numel() for view in views) for views in by_rank]
+
+
+def _with_parts(views: list[Tensor], flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+    parts = flat.split_with_sizes([view.numel() for view in views])
+    return [(view, part.view(view.shape)) for view, part in zip(views, parts, strict=True)]
 
 
 class CombinedOptimizer(Optimizer):

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn, optim
 
 from rankwise.errors import InputError
+from rankwise.hf.experts import is_experts
+from rankwise.ops.bf16_mode import widening_bf16
 from rankwise.train.run.options import Options
 
 _KINDS = {"adamw": optim.AdamW, "sgd": optim.SGD, "muon": optim.AdamW}
@@ -24,13 +27,32 @@ def build_optimizer(
         return _KINDS[options.optimizer](parameters, fused=True)
     exempt = _norms_and_biases(model)
     decayed, others = ([each for each in parameters if (each in exempt) == side] for side in (False, True))
-    hidden = _hidden_matrices(model) if options.optimizer == "muon" else set()
+    hidden = hidden_matrices(model) if options.optimizer == "muon" else set()
     matrices, decayed = ([each for each in decayed if (each in hidden) == side] for side in (True, False))
     elementwise = _KINDS[options.optimizer]([{"params": decayed}, {"params": others}], fused=True)
-    if options.optimizer != "muon":
-        return elementwise
-    # This scaling lets one rate serve both, and is the same for Conv1D's transposed weights.
-    return [elementwise, optim.Muon([{"params": matrices}], adjust_lr_fn="match_rms_adamw")]
+    return [elementwise, StackedMuon(matrices)] if options.optimizer == "muon" else elementwise
+
+
+class StackedMuon(optim.Optimizer):
+    """torch's Muon, which takes only matrices, on each matrix of a tensor. So each expert is orthogonalised alone."""
+
+    def __init__(self, tensors: list[nn.Parameter]) -> None:
+        super().__init__([{"params": tensors}], {"lr": 1e-3, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for tensor in (each for each in group["params"] if each.grad is not None):
+                if not (state := self.state[tensor]):
+                    state["momentum_buffer"] = torch.zeros_like(tensor)
+                stacks = tensor.detach(), tensor.grad, state["momentum_buffer"]
+                matrices, grads, momenta = (each.view(-1, *tensor.shape[-2:]).unbind() for each in stacks)
+                # This scaling lets AdamW's rate serve, and is the same for transposed weights.
+                muon = optim.Muon(matrices, group["lr"], group["weight_decay"], adjust_lr_fn="match_rms_adamw")
+                for matrix, grad, momentum in zip(matrices, grads, momenta, strict=True):
+                    matrix.grad, muon.state[matrix]["momentum_buffer"] = grad, momentum
+                with widening_bf16(tensor.device):
+                    muon.step()
 
 
 def set_rates(optimizer: optim.Optimizer, lr: float, options: Options) -> None:
@@ -41,11 +63,13 @@ def set_rates(optimizer: optim.Optimizer, lr: float, options: Options) -> None:
             group.update(betas=options.betas, eps=options.eps)
 
 
-def _hidden_matrices(model: Any) -> set[nn.Parameter]:
-    """All but the embeddings and the head. Stacked experts are left out too: torch's Muon takes only matrices."""
+def hidden_matrices(model: Any) -> set[nn.Parameter]:
+    """What Muon updates: matrices and stacked experts, but not embeddings, the head, norms or biases."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     outer = {each for module in filter(None, [*tables, model.get_output_embeddings()]) for each in module.parameters()}
-    return {each for each in model.parameters() if each.ndim == 2} - outer
+    experts = {each for module in model.modules() if is_experts(module) for each in module.parameters()}
+    matrices = {each for each in model.parameters() if each.ndim == 2 or (each.ndim == 3 and each in experts)}
+    return matrices - outer - _norms_and_biases(model)
 
 
 def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
