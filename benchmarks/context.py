@@ -2,7 +2,7 @@
 
     python -m benchmarks.context                        # all three
     python -m benchmarks.context --small                # the same measurements on a tiny model, in under a minute
-    python -m benchmarks.context speed --seq 4096
+    python -m benchmarks.context speed --layers 2 --vocabulary 3277
 
 memory: a rank's activations at cp=2 and cp=4, as a multiple of 1/cp of one process's. The target is at most 1.15.
   "saved" is what a step keeps for backward. "peak" is the most that torch's allocator holds during a step.
@@ -110,11 +110,11 @@ def main():
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--seq", type=int)
     parser.add_argument("--layers", type=int, help="by default 30, or 4 with --small")
+    parser.add_argument("--vocabulary", type=int, help="cut it with the layers, to keep the head's share of a step")
     parser.add_argument("--steps", type=int, default=1, help="timed steps for speed; default: 1")
     options = parser.parse_args()
-    sizes = (SMALL if options.small else SMOLLM2_135M) | (
-        {"num_hidden_layers": options.layers} if options.layers else {}
-    )
+    given = {"num_hidden_layers": options.layers, "vocab_size": options.vocabulary}
+    sizes = (SMALL if options.small else SMOLLM2_135M) | {name: size for name, size in given.items() if size}
     for target in options.targets:
         seq = options.seq or LENGTHS[target] // (8 if options.small else 1)
         {"memory": memory, "speed": speed, "long": long}[target](sizes, seq, options.steps)

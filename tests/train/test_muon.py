@@ -2,8 +2,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rankwise import Layout
+from rankwise.train.memory import estimate
 from rankwise.train.run.optimizer import StackedMuon, hidden_matrices
+from rankwise.train.settings import Settings
 from tests.experts.mixtures import mixture
+from tests.models import tiny_model
 from tests.train.command import sequences, train, weights
 
 
@@ -45,3 +49,11 @@ def test_each_stacked_expert_is_orthogonalised_alone():
         torchs.step()
     for got, wanted in zip(stacked, matrices, strict=True):
         assert (got - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_dry_run_counts_the_owners_copies_of_weights_and_gradients():
+    with torch.device("meta"):
+        model = tiny_model(layers=8)
+    hidden = hidden_matrices(model)
+    (memory,) = estimate(model, Layout(dp=2), Settings(zero=3), sequences=2, length=8, muon_weights=hidden)
+    assert memory.optimizer >= 3 * sum(each.nbytes for each in hidden) / 2

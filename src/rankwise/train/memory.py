@@ -1,6 +1,7 @@
 """What each rank of a layout would hold, worked out from a model on the meta device, with no processes."""
 
 import math
+from collections.abc import Set
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,7 @@ from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
 from rankwise.parallel.data import footprint
+from rankwise.parallel.data.whole_matrix import owner_footprint
 from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.pipeline.tracing import storages, tracing
@@ -71,6 +73,7 @@ def estimate(
     length: int,
     schedule: str | Schedule = "auto",
     optimizer_states: int = 2,
+    muon_weights: Set[nn.Parameter] = frozenset(),
     shares_host: bool = False,
     device: str = "cpu",
 ) -> list[RankMemory]:
@@ -79,6 +82,8 @@ def estimate(
     tp, cp, ep, dp, pp = itemgetter("tp", "cp", "ep", "dp", "pp")(axis_sizes(layout))
     plan = complete_plan(model, None, tp, pp, settings.recompute)
     experts = expert_layers(model, ep)
+    trained = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
+    whole = {name: each.numel() for name, each in trained if each in muon_weights}
     if device == "cpu":
         optimize(model)
     # An upper bound: if any module needs whole rows, all count as if they did.
@@ -123,15 +128,16 @@ def estimate(
         elements = sum(
             model.get_parameter(name).numel() / (group_sizes.get(name, replicas) if settings.zero else 1)
             for name in part.parameters
-            if model.get_parameter(name).requires_grad
+            if model.get_parameter(name).requires_grad and name not in whole
         )
+        owned = owner_footprint([whole[name] for name in part.parameters if name in whole], tp * replicas, states=1)
         kept = len(held) * part.live_microbatches * (boundary if settings.recompute else block)
         # A block's backward works on gradients the size of its activations, which recomputing also brings back.
         working = block * (1.5 if settings.recompute else 0.5) if held else 0
         activations = kept + working + part.live_heads * (logits + 3 * boundary)
         # On the CPU, activations that are freed to be recomputed fragment the heap too.
         allocated = max(activations, len(held) * block) if shares_host else activations
-        sizes = 4 * optimizer_states * elements, activations, libraries + _ALLOCATOR_SLACK * allocated
+        sizes = 4 * optimizer_states * elements + owned, activations, libraries + _ALLOCATOR_SLACK * allocated
         found.append(RankMemory(part.blocks, weights, gradients, *map(int, sizes)))
     return found
 

@@ -55,7 +55,6 @@ class Objective:
         self._count, self._parts = settings.microbatches, settings.microbatches * mesh.roles.data.size
         self._call = ModelCall(model, plan.blocks, keeps_labels=plan.loss is None)
         self._is_causal = is_causal_language_model(model) if is_transformers_model(model) else plan.loss is None
-        balancing.refuse_routing_across_rows(model, self._parts)
         self._balancing = balancing.find_balancing(model) if self._parts > 1 else []
         self._default = Divisor.TARGETS if plan.loss is None else Divisor.LABELLED_ROWS
         self._predictor = CountPredictor(self._default)

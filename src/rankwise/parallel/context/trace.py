@@ -155,9 +155,7 @@ class _Trace(_compat.TorchDispatchMode):
             result = operator(*args, **kwargs)
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         if torch.Tag.nondeterministic_seeded in operator.tags and not self._has_tokens(outputs[0]):
-            if (
-                call.region is not None
-            ):  # a draw for a whole row, as in stochastic depth, needs the ranks' common stream
+            if call.region is not None:  # all ranks must make the same draw for a row, as in stochastic depth
                 self._mixers.add(call.region.module)
             if outputs[0].dim() == 0:
                 outputs[0].fill_(1)  # no layer drop
@@ -274,9 +272,8 @@ class _Trace(_compat.TorchDispatchMode):
 
     def _collect(self, dim: int | None, _place: Place, tensor: Tensor) -> Tensor:
         size = tensor.shape[dim or 0] if tensor.dim() > abs(dim or 0) else 0
-        return (
-            self._copy(tensor, self._outside) if size == self._length * (self._rows if dim is None else 1) else tensor
-        )
+        tokens = self._length * (self._rows if dim is None else 1)
+        return self._copy(tensor, self._outside) if size == tokens else tensor
 
     def _cuttable_dim(self, tensor: Tensor) -> int | None:
         dims = tokenwise.token_dims(tensor, self._length)

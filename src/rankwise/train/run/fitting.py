@@ -17,7 +17,7 @@ from rankwise.schedules import Schedule
 from rankwise.train.memory import RankMemory, estimate, upper_bound
 from rankwise.train.run.data import sequence_length
 from rankwise.train.run.model import build_trained_model
-from rankwise.train.run.optimizer import STATES_A_PARAMETER
+from rankwise.train.run.optimizer import STATES_A_PARAMETER, hidden_matrices
 from rankwise.train.run.options import Options, flag
 from rankwise.train.run.sizes import MAX_DEFAULT_MICROBATCHES, Sizes, settings_of
 
@@ -60,6 +60,7 @@ def estimate_run(options: Options, sizes: Sizes, schedule: str | Schedule) -> li
         length=sequence_length(options, model),
         schedule=schedule,
         optimizer_states=STATES_A_PARAMETER[options.optimizer],
+        muon_weights=hidden_matrices(model) if options.optimizer == "muon" else set(),
         shares_host=sizes.shares_host,
         device=options.device or choose_device(),
     )
