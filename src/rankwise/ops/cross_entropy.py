@@ -22,6 +22,7 @@ from rankwise.ops.wgrad_store import WeightGradStore, active_store
 
 IGNORED = -100
 _CHUNK_BYTES = 64 << 20
+_LEAST_PART = 128  # tokens; with fewer, the matmuls would wait for memory
 _CPU_BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 
@@ -57,6 +58,8 @@ class Logits:
     weight: Tensor | None = None
     bias: Tensor | None = None
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    parts: int = 1
+    """How many ranks share these rows of tokens. Each then holds that much less of the logits at once."""
 
 
 def cross_entropy(
@@ -71,17 +74,19 @@ def cross_entropy(
         # Prompts and padding then cost nothing. On an accelerator, this would wait for the device.
         counted = (targets != IGNORED).nonzero().squeeze(1)
         source, targets = source.index_select(0, counted), targets[counted]
-    spec = _LossSpec(targets, logits.vocabulary, logits.steps, scale, may_defer and torch.is_grad_enabled())
+    defers = may_defer and torch.is_grad_enabled()
+    spec = _LossSpec(targets, logits.vocabulary, logits.steps, scale, defers, logits.parts)
     with torch.autocast(source.device.type, enabled=False):
         return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, spec)
 
 
-def chunks_of(tokens: int, rows: int, width: int, itemsize: int) -> list[slice]:
+def chunks_of(tokens: int, rows: int, width: int, itemsize: int, parts: int = 1) -> list[slice]:
     """Equal spans of `tokens`, at least one, for a head whose weight has the shape (`rows`, `width`).
 
     Each chunk passes over that weight and its gradient, so logits smaller than those would cost time and save little.
     """
-    count = max(-(-tokens // max(_CHUNK_BYTES // (rows * itemsize), width)), 1)
+    most = max(_CHUNK_BYTES // (rows * itemsize), width)
+    count = max(-(-tokens // max(most // parts, min(most, _LEAST_PART))), 1)
     return [slice(*bounds) for bounds in pairwise(-(-tokens * index // count) for index in range(count + 1))]
 
 
@@ -92,12 +97,13 @@ class _LossSpec:
     steps: tuple[Callable[[Tensor], Tensor], ...]
     scale: Tensor | float
     defers: bool
+    parts: int
 
     def spans(self, source: Tensor, weight: Tensor | None) -> list[slice]:
         if weight is None:
             return [slice(None)]
         rows = -(-self.vocabulary.size // self.vocabulary.group.size)  # not this rank's: all ranks need the same chunks
-        return chunks_of(len(source), rows, source.shape[1], source.element_size())
+        return chunks_of(len(source), rows, source.shape[1], source.element_size(), self.parts)
 
 
 class _Chunk:
@@ -181,7 +187,7 @@ class _CrossEntropy(torch.autograd.Function):
             ctx.incomplete = total.detach()
             return total
         matrix = None if weight is None else weight.to(source.dtype)
-        for span in spans:
+        for span in reversed(spans):  # the chunk that is kept must be the first that backward needs
             ctx.chunk = None  # free one before making the next
             ctx.chunk = _Chunk(source, matrix, bias, spec, span)
             total += ctx.chunk.loss * spec.scale
