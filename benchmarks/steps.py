@@ -2,20 +2,25 @@
 
     python -m benchmarks.steps                                      # every row, with the default contenders
     python -m benchmarks.steps lora long --contenders eager-fp32 rankwise-bf16
+    python -m benchmarks.steps --scale 0.15                         # that share of the blocks and the vocabulary
     python -m benchmarks.steps --small                              # two blocks and no compiled peers, as a check
 
-Contenders run one at a time, on the same weights and batches. A step's arithmetic is that of its matmuls, with causal
-attention and only the chosen experts. The matmul rate is the best of torch's and ours on one core, times the ranks.
-Without bf16 instructions torch's bf16 is many times slower than its fp32, so there bf16 peers run only when named.
+Contenders get the same weights and batches. Each first takes two steps alone with the default malloc, in which it
+compiles and its memory is found. Then all keep freed memory, take steps in turn, and each one's best step counts.
+torch.compile keeps its cache between runs (TORCHINDUCTOR_CACHE_DIR), and the first run takes minutes longer.
+
+A step's arithmetic is that of its matmuls, with causal attention and only the chosen experts. The matmul rate is the
+best of torch's and ours on one core in that precision, times the ranks. Without bf16 instructions torch's bf16 is many
+times slower than its fp32, so there bf16 peers run only when named.
 """
 
 import argparse
 import json
-import statistics
 import tempfile
 import time
 import timeit
 import warnings
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -23,14 +28,15 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks.contenders.steps import CONTENDERS
-from benchmarks.training import measure_memory, preload, time_steps
+from benchmarks.teams import Team
+from benchmarks.training import preload
 from benchmarks.workloads import Workload
+from rankwise.distributed.launch.resources import keep_freed_memory
 from rankwise.hf.models import HF_LAYERS
 from rankwise.ops.matmul import has_fast_bf16, matmul
+from rankwise.tables import format_table
 
 
 def _sizes(vocabulary, hidden, intermediate, blocks, heads, key_value_heads, **others):
@@ -63,6 +69,11 @@ ROWS = {  # the models, sequences, their length, and the LoRA rank
     "long": (("llama-42m", "gemma3-38m"), 2, 4096, 0),
     "experts": (("mixtral-24x", "qwen3-64x"), 4, 512, 0),
 }
+LAYOUTS = {  # further contenders of a row
+    "dense": ("rankwise-threads-bf16", "rankwise-tp-bf16", "rankwise-pp-bf16"),
+    "experts": ("rankwise-ep-bf16",),
+}
+MEMORY_STEPS = 2
 PEERS = ("eager", "compiled", "ddp-eager", "ddp-compiled")
 
 
@@ -70,10 +81,17 @@ PEERS = ("eager", "compiled", "ddp-eager", "ddp-compiled")
 class Step(Workload):
     lora: int = 0
     small: bool = False
+    scale: float = 1.0
 
     def config(self):
         kind, sizes = MODELS[self.model]
-        sizes = sizes | ({"num_hidden_layers": 2, "vocab_size": 1024} if self.small else {})
+        whole = sizes["num_hidden_layers"]
+        blocks = 2 if self.small else max(round(whole * self.scale), 2)
+        # The vocabulary shrinks with the blocks, so that the head keeps its share of the work.
+        vocabulary = 1024 if self.small else sizes["vocab_size"] * blocks // whole // 64 * 64
+        if kinds := getattr(transformers.AutoConfig.for_model(kind, **sizes), "layer_types", None):
+            sizes = sizes | {"layer_types": (kinds * blocks)[-blocks:]}  # only Gemma's last has no window
+        sizes = sizes | {"num_hidden_layers": blocks, "vocab_size": vocabulary}
         tokens = dict(bos_token_id=1, eos_token_id=2, pad_token_id=None)
         return transformers.AutoConfig.for_model(kind, max_position_embeddings=4096, use_cache=False, **tokens, **sizes)
 
@@ -83,6 +101,12 @@ class Step(Workload):
         if self.lora:
             model = peft.get_peft_model(model, peft.LoraConfig(r=self.lora, target_modules="all-linear"))
         return model.train()
+
+    def batches(self):
+        for index, batch in enumerate(super().batches()):  # on each rank
+            if index == MEMORY_STEPS:
+                keep_freed_memory()
+            yield batch
 
     def matmul_flops(self):
         """A product forward and two backward, or one for a frozen weight."""
@@ -100,40 +124,57 @@ class Step(Workload):
         return 2 * self.batch * self.seq * products
 
 
-def matmul_rate():
-    """The best FLOP/s of one core on a large square matrix."""
-    fp32, bf16 = (torch.ones(1536, 1536, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
-    calls = [partial(torch.mm, fp32, fp32), partial(matmul, fp32, fp32), partial(matmul, bf16, bf16)]
-    return (
-        2 * len(fp32) ** 3 / min(min(timeit.repeat(call, timer=time.thread_time, number=1, repeat=4)) for call in calls)
-    )
+def matmul_rates():
+    """For each precision, the best FLOP/s of one core on a large square matrix."""
+
+    def rate(multiply, dtype):
+        matrix = torch.ones(1536, 1536, dtype=dtype)
+        seconds = timeit.repeat(partial(multiply, matrix, matrix), timer=time.thread_time, number=1, repeat=6)
+        return 2 * len(matrix) ** 3 / min(seconds)
+
+    fp32 = max(rate(torch.mm, torch.float32), rate(matmul, torch.float32))
+    return {"fp32": fp32, "bf16": max(fp32, rate(matmul, torch.bfloat16))}
 
 
-def measure(name, workload, options):
-    with tempfile.TemporaryDirectory() as timing, tempfile.TemporaryDirectory() as weighing:
-        result = time_steps([name], workload, timing, options)[name]
-        if options.memory:
-            brief = argparse.Namespace(warmup=1, steps=1)
-            result["megabytes"] = measure_memory(name, workload, weighing, brief)["megabytes"][0]
-    return result
+def peak_megabytes(team):
+    """The highest PSS in the first steps, above that of the same ranks before they built a model."""
+    bare, samples = team.pss(), []
+    team.advance()
+    for _ in range(MEMORY_STEPS):
+        team.advance(while_waiting=lambda: (samples.append(team.pss()), time.sleep(0.02)))
+    return (max(samples) - bare) / 1e6
 
 
-def show(row, workload, results, rate):
-    least = workload.matmul_flops() / workload.ranks / rate
-    seconds = {name: statistics.median(result["seconds"]) for name, result in results.items()}
+def measure(names, workload, steps):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        results = {}
+        for name in names:
+            team = stack.enter_context(closing(Team(name, workload, folder, tune_malloc=False)))
+            results[team] = {"megabytes": peak_megabytes(team), "seconds": []}
+        for _ in range(steps):
+            for team, result in results.items():
+                result["seconds"].append(team.advance())
+    return {team.name: result | {"loss": team.loss} for team, result in results.items()}
+
+
+def show(row, workload, results, rates):
+    config, flops = workload.config(), workload.matmul_flops()
+    seconds = {name: min(result["seconds"]) for name, result in results.items()}
     peers = [name for name in results if not CONTENDERS[name].ours] or list(results)
-    fastest, leanest = min(seconds[name] for name in peers), min(results[name].get("megabytes", 0) for name in peers)
-    table = Table(
-        *("contender", "seconds", "over the fastest peer", "of the matmul rate", "MB", "of the leanest peer", "loss"),
-        title=f"{row}: {workload.model}, {workload.batch} x {workload.seq} tokens",
-        caption=f"At {rate / 1e9:.0f} GFLOP/s a core, the arithmetic alone takes {least:.3g} s.",
-        box=None,
-    )
+    fastest, leanest = min(seconds[name] for name in peers), min(results[name]["megabytes"] for name in peers)
+    lines = [
+        ("contender", "seconds", "over the fastest peer", "of the matmul rate", "MB", "of the leanest peer", "loss")
+    ]
     for name, result in results.items():
+        least = flops / workload.ranks / rates[name.rpartition("-")[2]]
         speed = f"{seconds[name]:.3f}", f"{fastest / seconds[name]:.2f}x", f"{least / seconds[name]:.0%}"
-        memory = (f"{result['megabytes']:.0f}", f"{result['megabytes'] / leanest:.2f}x") if leanest else ("", "")
-        table.add_row(name, *speed, *memory, f"{result['loss']:.4f}")
-    Console(width=120).print(table)
+        memory = f"{result['megabytes']:.0f}", f"{result['megabytes'] / leanest:.2f}x"
+        lines.append((name, *speed, *memory, f"{result['loss']:.4f}"))
+    title = (
+        f"{row}: {workload.model} with {config.num_hidden_layers} blocks and a vocabulary of {config.vocab_size:,}, "
+        f"{workload.batch} x {workload.seq} tokens, {flops / 1e9:.0f} GFLOP a step"
+    )
+    print("", title, *format_table(lines, "<>>>>>>"), sep="\n", flush=True)
 
 
 def parse_arguments():
@@ -141,20 +182,19 @@ def parse_arguments():
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
     parser.add_argument("--model", nargs="+", choices=MODELS, help="in place of each row's two")
-    for name, default in dict(ranks=2, steps=3, warmup=2).items():
+    for name, default in dict(ranks=2, steps=3).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--no-memory", dest="memory", action="store_false", help="skip the second run, which finds PSS")
+    parser.add_argument("--scale", type=float, default=1.0, help="the share of each model to keep, at least two blocks")
     parser.add_argument("--small", action="store_true", help="each row's first model, cut down, for one step")
     parser.add_argument("--json", type=Path, help="also write every sample here")
-    parser.set_defaults(tune_malloc=True)
     options = parser.parse_args()
     if unknown := [row for row in options.rows if row not in ROWS]:
         parser.error(f"unknown row {unknown[0]}; choose from {', '.join(ROWS)}")
     if options.small:
-        options.steps, options.warmup, options.memory = 1, 1, False
+        options.steps = 1
     precisions = ("bf16", "fp32") if has_fast_bf16() else ("fp32",)
     peers = [f"{peer}-{precision}" for peer in PEERS[: 1 if options.small else None] for precision in precisions]
-    options.contenders = options.contenders or [*peers, "rankwise-bf16", "rankwise-fp32"]
+    options.defaults = [*peers, "rankwise-bf16", "rankwise-fp32"]
     return options
 
 
@@ -163,17 +203,18 @@ def main():
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)  # ranks are forked from this process
-    rate, runs = matmul_rate(), []
+    rates, runs = matmul_rates(), []
+    print("GFLOP/s of one core:", ", ".join(f"{rate / 1e9:.0f} in {name}" for name, rate in rates.items()))
     for row in options.rows:
         models, batch, seq, lora = ROWS[row]
+        names = options.contenders or [*options.defaults, *LAYOUTS.get(row, ())]
         for model in options.model or models[: 1 if options.small else None]:
-            workload = Step(
-                model, batch, seq // (4 if options.small else 1), 4, options.ranks, "cpu", lora, options.small
-            )
-            preload(options.contenders, [workload])
-            results = {name: measure(name, workload, options) for name in options.contenders}
-            show(row, workload, results, rate)
-            runs.append({"row": row, "workload": asdict(workload), "matmul_rate": rate, "results": results})
+            length = seq // 4 if options.small else seq
+            workload = Step(model, batch, length, 4, options.ranks, "cpu", lora, options.small, options.scale)
+            preload(names, [workload])
+            results = measure(names, workload, options.steps)
+            show(row, workload, results, rates)
+            runs.append({"row": row, "workload": asdict(workload), "matmul_rates": rates, "results": results})
             if options.json:
                 options.json.write_text(json.dumps(runs, indent=1))
 

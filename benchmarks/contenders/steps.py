@@ -58,7 +58,9 @@ _KINDS = {
     "ddp-compiled": (partial(own_loop, prepare=torch.compile), {}),
     "rankwise": (partial(trainer, axis="dp", zero=3), {"ours": True}),
     "rankwise-zero1": (partial(trainer, axis="dp", zero=1), {"ours": True}),
-    **{f"rankwise-{axis}": (partial(trainer, axis=axis, zero=0), {"ours": True}) for axis in ("tp", "pp", "ep")},
+    **{f"rankwise-{axis}": (partial(trainer, axis=axis, zero=0), {"ours": True}) for axis in ("tp", "pp")},
+    "rankwise-ep": (partial(trainer, axis="ep", zero=3), {"ours": True}),
+    "rankwise-threads": (partial(trainer, axis="dp", zero=0), {"ours": True, **_ONE_PROCESS}),
     "rankwise-optimize": (partial(own_loop, prepare=rw.optimize), {"ours": True, **_ONE_PROCESS}),
 }
 CONTENDERS = {
