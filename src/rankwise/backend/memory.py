@@ -69,24 +69,33 @@ def empty_pages(numel: int, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
 
 
-def deduplicate(pages: Tensor, group: dist.ProcessGroup | None) -> None:
+def offload(pages: Tensor) -> None:
+    """Move `empty_pages` to a temporary file, if there is room. They take memory again only where they are used."""
+    with suppress(OSError), SharedFile.create_on_disk(pages.nbytes) as file:
+        file.write(pages.view(torch.uint8).numpy().data)
+        file.map_private_at(pages.data_ptr(), pages.nbytes)
+
+
+def deduplicate(pages: Tensor, group: dist.ProcessGroup | None, offloads: bool = False) -> None:
     """Collective. Each rank shares the `empty_pages` of its host's first rank, if it can and their bits are equal.
 
     They are shared copy-on-write. So the tensor behaves as private memory does, and a write costs only its pages.
+    With `offloads`, the one copy is kept as `offload` keeps it.
     """
     data = pages.view(torch.uint8)
     with ExitStack() as cleanup:
         own = source = None
         with suppress(OSError):
-            own = cleanup.enter_context(SharedFile.create())
+            own = cleanup.enter_context(SharedFile.create_on_disk(len(data))) if offloads else None
+        with suppress(OSError):
+            own = own or cleanup.enter_context(SharedFile.create())
         handles = _gather(own and own.handle, group)
         with suppress(OSError):
             source = next(filter(None, map(SharedFile.open, filter(None, handles))), None)
             if source is not None:
                 cleanup.enter_context(source)
             if own is not None and source is not None and source.handle[1] == own.handle[1]:
-                with open(own.descriptor, "wb", closefd=False) as file:
-                    file.write(data.numpy().data)
+                own.write(data.numpy().data)
         _gather(None, group)  # a barrier, after which no file changes
         if source is not None and os.fstat(source.descriptor).st_size == len(data):
             theirs = torch.from_file(source.handle[0], size=len(data), dtype=torch.uint8, device="cpu")

@@ -8,7 +8,9 @@ import errno
 import mmap
 import os
 import secrets
+import shutil
 import sys
+import tempfile
 import weakref
 from functools import cache
 from typing import Any, Self
@@ -18,6 +20,7 @@ from torch import UntypedStorage
 from rankwise.backend.shm.kernels.records import PAGE, round_up
 
 FileHandle = tuple[str, str]  # a path under /proc, and the random name that it must lead to
+_SPARE_DISK = 0.25  # the share that is left for checkpoints and other programs
 _HUGE_PAGE = 2 << 20  # allocated several times faster than small pages, and with fewer TLB misses
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 _PROT_NONE, _MAP_NORESERVE, _MREMAP_TO_ADDRESS = 0, 0x4000, 3
@@ -38,12 +41,22 @@ class SharedFile:
         return cls(descriptor, name)
 
     @classmethod
+    def create_on_disk(cls, nbytes: int) -> Self:
+        """One in the temporary folder, whose pages the kernel can drop. `nbytes` must leave the disk room to spare."""
+        disk, name = shutil.disk_usage(folder := tempfile.gettempdir()), f"rankwise-{secrets.token_hex(16)}"
+        if sys.platform != "linux" or disk.free - nbytes < _SPARE_DISK * disk.total:
+            raise OSError(errno.ENOSPC, f"it needs Linux, and room in {folder}")
+        file = cls(os.open(path := os.path.join(folder, name), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), name)
+        os.unlink(path)
+        return file
+
+    @classmethod
     def open(cls, handle: FileHandle) -> Self | None:
         """None if the file's creator is not visible in /proc: that is how ranks tell that their hosts differ."""
         path, name = handle
         try:
             # On another host or in another PID namespace, this path is an unrelated file. Check before opening.
-            if os.readlink(path) != f"/memfd:{name} (deleted)":
+            if not os.readlink(path).endswith(f"{name} (deleted)"):
                 return None
         except OSError:
             return None
@@ -63,6 +76,10 @@ class SharedFile:
         if own:
             os.posix_fallocate(self.descriptor, own.start, len(own))
         return storage
+
+    def write(self, content: memoryview) -> None:
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.write(content)
 
     def map_private_at(self, address: int, nbytes: int) -> None:
         """Replace the pages at `address` with the file's, copy-on-write."""

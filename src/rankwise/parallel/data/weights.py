@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rankwise.backend.memory import deduplicate, empty_pages
+from rankwise.backend.memory import deduplicate, empty_pages, offload
 from rankwise.distributed.group import Group
 from rankwise.parallel.data.buckets import Bucket
 from rankwise.parallel.data.edits import EditGuard, refuse_conversion
@@ -51,16 +51,19 @@ class FlatWeights:
         kind, numel = bucket.kind, bucket.numel // (group.size if zero else 1)
         first = group.rank * numel if zero else 0
         self.slice_range = slice(first, first + numel)
-        self._pages: list[Tensor] = []
-        if has_pages := group.device.type == "cpu" and is_deduplicated(bucket, group.size, zero):
-            self.whole = whole = self._new_pages(kind.dtype)
+        is_cpu = group.device.type == "cpu"
+        self._is_shared = is_cpu and is_deduplicated(bucket, group.size, zero)
+        if self._is_shared:
+            self.whole = whole = empty_pages(bucket.numel, kind.dtype)
         self.sliced = (
             torch.empty(numel, dtype=kind.dtype, device=group.device) if whole is None else whole[self.slice_range]
         )
         self.master = self.sliced
-        if kind.has_master:
-            is_whole, dtype = has_pages and not zero, kind.master_dtype
-            self.master = self._new_pages(dtype) if is_whole else torch.empty_like(self.sliced, dtype=dtype)
+        self._is_offloaded = is_cpu and kind.has_master and _is_large_and_frozen(bucket)
+        if self._is_offloaded:
+            self.master = empty_pages(numel, kind.master_dtype)
+        elif kind.has_master:
+            self.master = torch.empty_like(self.sliced, dtype=kind.master_dtype)
         self.infos = [
             self._locate(name, parameters[name], *bounds)
             for name, bounds in zip(bucket.parameters, bucket.bounds, strict=True)
@@ -75,14 +78,17 @@ class FlatWeights:
         ]
         self._guard(True)
 
-    def _new_pages(self, dtype: torch.dtype) -> Tensor:
-        self._pages.append(empty_pages(self.bucket.numel, dtype))
-        return self._pages[-1]
-
     def deduplicate(self) -> None:
-        """Collective: keep one copy of frozen weights on each host. Call it again after they have been written."""
-        for pages in self._pages:
-            deduplicate(pages, self.group.process_group)
+        """Collective: keep one copy of frozen weights on each host. Call it again after they have been written.
+
+        Their master is read only to be saved, so it goes to a temporary file.
+        """
+        if self._is_shared and self.whole is not None:
+            deduplicate(self.whole, self.group.process_group)
+        if self._is_offloaded and self._is_shared and not self._zero:
+            deduplicate(self.master, self.group.process_group, offloads=True)
+        elif self._is_offloaded:
+            offload(self.master)
 
     def _locate(self, name: str, parameter: nn.Parameter, start: int, stop: int) -> ParamInfo:
         first, last = self.slice_range.start, self.slice_range.stop
@@ -164,7 +170,11 @@ class FlatWeights:
 
 def is_deduplicated(bucket: Bucket, replicas: int, zero: int) -> bool:
     """Whether a host's CPU ranks share the bucket's pages. At zero=3 they share all weights in another way."""
-    return not bucket.kind.trainable and replicas > 1 and zero < 3 and bucket.nbytes >= _LEAST_DEDUPLICATED_BYTES
+    return replicas > 1 and zero < 3 and _is_large_and_frozen(bucket)
+
+
+def _is_large_and_frozen(bucket: Bucket) -> bool:
+    return not bucket.kind.trainable and bucket.nbytes >= _LEAST_DEDUPLICATED_BYTES
 
 
 def _with_own_storage(view: Tensor) -> Tensor:
