@@ -1,10 +1,10 @@
-import sys
 from functools import cache
 
 import pytest
 import torch
 
-from rankwise.ops import gemm, jit, matmul, rowwise, simd
+from rankwise.ops import jit, matmul, rowwise, simd
+from rankwise.ops.variant import Variant
 
 
 @pytest.fixture(params=["torch", "ours", "onednn"])
@@ -20,6 +20,25 @@ def kernel(request, monkeypatch):
 
 
 @pytest.fixture
+def dot_product(monkeypatch):
+    """Chooses matmuls as on AMD with AVX512-BF16, and emulates that. Returns the variants of our GEMM that have run."""
+    if not matmul.has_avx2():
+        pytest.skip("the kernels need x86 with AVX2")
+    variants, gemm_into = [], matmul.gemm_into
+    for name, replacement in {
+        "_is_amd_with": lambda feature: feature == "avx2",
+        "has_fast_bf16": lambda: True,
+        "has_amx": lambda: False,
+        "native_variant": lambda is_bf16=False: Variant(16, is_bf16, is_bf16),
+        "gemm_into": lambda *arguments: (variants.append(arguments[-1]), gemm_into(*arguments)),
+        "_LEAST_MULTIPLICATIONS": 1,
+        "_LEAST_SIDE": 1,
+    }.items():
+        monkeypatch.setattr(matmul, name, replacement)
+    return variants
+
+
+@pytest.fixture
 def small_kernels(monkeypatch):
     """The row-wise kernels take tensors of any size, and split even those into several tasks."""
     if not rowwise.is_available():
@@ -31,13 +50,9 @@ def small_kernels(monkeypatch):
 @pytest.fixture(scope="module", params=[8, 16], ids="{} lanes".format)
 def lanes(request):
     """Kernels of the other width are compiled anew and not cached. LLVM splits vectors that are too wide."""
-    gemm.load_gemm()
     with pytest.MonkeyPatch.context() as patch:
         if request.param != simd.LANES:
             patch.setattr(simd, "LANES", request.param)
             patch.setattr(jit, "_cache_folder", lambda _: None)
-            for name in ("vectors", "blocks"):
-                patch.delitem(sys.modules, f"rankwise.ops.gemm.{name}")
-            for module, loader in ((gemm, "load_gemm"), (rowwise, "load_rowwise")):
-                patch.setattr(module, loader, cache(getattr(module, loader).__wrapped__))
+            patch.setattr(rowwise, "load_rowwise", cache(rowwise.load_rowwise.__wrapped__))
         yield

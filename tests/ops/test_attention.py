@@ -8,7 +8,7 @@ import torch
 import rankwise.ops.attention as operator
 from rankwise.errors import InputError
 from rankwise.ops.attention import Mask, attention, causal_mask, cpu, document_starts
-from rankwise.ops.attention.job import Variant
+from rankwise.ops.variant import Variant
 
 VARIANTS = {"torch": None, "8 lanes": Variant(8), "16 lanes": Variant(16), "bf16 pairs": Variant(16, True, True)}
 

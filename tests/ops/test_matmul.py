@@ -61,6 +61,22 @@ def test_bf16_without_its_instructions_is_widened(kernel, monkeypatch):
     assert out.equal(left @ right)
 
 
+def test_bf16_dot_product_sums_into_fp32_unrounded(dot_product):
+    left, right, out = integers(900, 20).abs().t(), integers(900, 30).abs(), torch.ones(20, 30)
+    matmul_into(out, left.bfloat16(), right.bfloat16(), add=True)
+    assert out.equal(left @ right + 1)
+    assert matmul(left + 1 / 1024, right.bfloat16(), dtype=torch.float32).equal((left + 1 / 1024) @ right)
+    assert [each.is_paired for each in dot_product] == [True, False]
+
+
+def test_with_amx_torch_multiplies_in_blocks(dot_product, monkeypatch):
+    for name, value in dict(has_amx=lambda: True, _BLOCK_ELEMENTS=50, _LARGE_SIDE=1).items():
+        monkeypatch.setattr(f"rankwise.ops.matmul.{name}", value)
+    left, right, out = integers(9, 23).t(), integers(9, 7), torch.ones(23, 7)
+    matmul_into(out, left.bfloat16(), right.bfloat16(), add=True)
+    assert out.equal(left @ right + 1) and not dot_product
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_tools_that_watch_torch_still_see_the_matmul(kernel):
     layer, x = nn.Linear(7, 9), integers(5, 7)

@@ -10,7 +10,6 @@ from rankwise.distributed.group import Group
 from rankwise.ops import rowwise
 from rankwise.ops.activations import GELU_TANH, SILU, gated
 from rankwise.ops.cross_entropy import Logits, cross_entropy
-from rankwise.ops.gemm import gemm_into
 from rankwise.ops.rms_norm import rms_norm
 from rankwise.ops.rotary import can_rotate, rotary
 from rankwise.parallel.tensor.layers import Vocabulary
@@ -111,35 +110,22 @@ def test_nan_is_not_hidden():
     assert cross_entropy(Logits(x, Vocabulary(19, Group())), torch.tensor([0, 0]), torch.zeros(()), 1.0).isnan()
 
 
-@quick
-@given(
-    st.tuples(*[st.sampled_from([1, 5, 16, 24, 37, most]) for most in (263, 530, 801)]),
-    st.tuples(dtypes, dtypes, dtypes),
-    st.tuples(layouts, layouts),
-    st.sampled_from([None, "bias", "out"]),
-)
-def test_gemm(shape, kinds, both_layouts, start):
-    rows, depth, columns = shape
-    left = tensor((rows, depth), kinds[0], both_layouts[0])
-    right = tensor((depth, columns), kinds[1], both_layouts[1])
-    guarded = tensor((rows + 2, columns), kinds[2], scale=3.0)
-    out, before = guarded[1:-1], guarded.double()
-    addend = {None: None, "bias": tensor((columns,), kinds[0]), "out": out}[start]
-    exact = left.double() @ right.double() + (0 if addend is None else addend.double())
-    gemm_into(out, left, right, addend)
-    assert_rounded(out, exact)
-    assert guarded[[0, -1]].double().equal(before[[0, -1]])
+@pytest.mark.parametrize("may_defer", [True, False])
+def test_cross_entropy_with_a_head_in_several_chunks(monkeypatch, may_defer):
+    monkeypatch.setattr("rankwise.ops.cross_entropy._CHUNK_BYTES", 1)
+    x, weight = (tensor(shape, torch.float32).requires_grad_() for shape in ((12, 4), (19, 4)))
+    targets = torch.arange(12)
+    loss = cross_entropy(Logits(x, Vocabulary(19, Group()), weight), targets, torch.zeros(()), 1.0, may_defer)
+    wanted = functional.cross_entropy(x @ weight.t(), targets, reduction="sum")
+    torch.testing.assert_close(*([*torch.autograd.grad(each, (x, weight)), each] for each in (loss, wanted)))
 
 
 def test_bits_do_not_depend_on_the_threads(monkeypatch):
-    left, right = tensor((263, 530), torch.bfloat16), tensor((530, 801), torch.bfloat16, "reversed")
+    x = tensor((263, 530), torch.bfloat16)
     weight = tensor((530,), torch.float32).requires_grad_()
 
     def results(threads):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-        gemm_into(out := torch.empty(263, 801, dtype=torch.bfloat16), left, right, None)
-        return out, *torch.autograd.grad(rms_norm(left, weight, 0.1, 0.0, torch.float32), weight, left.float())
+        return torch.autograd.grad(rms_norm(x, weight, 0.1, 0.0, torch.float32), weight, x.float())
 
-    alone = results(1)
-    assert_rounded(alone[0], left.double() @ right.double())
-    assert all(map(torch.equal, results(4), alone))
+    assert all(map(torch.equal, results(4), results(1)))

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -99,7 +100,7 @@ def test_lora_in_each_of_its_states():
     plain.load_state_dict(optimized.state_dict())
     assert_same(optimized, plain)
     layer = optimized.base_model.model.model.layers[0].mlp.up_proj
-    assert layer(torch.ones(600, 32)).grad_fn.name() == "_LinearBackward"
+    assert layer(torch.ones(600, 32)).grad_fn.name() == "_LoraLinearBackward"
     for model in (optimized, plain):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(optimized, plain)
@@ -238,3 +239,18 @@ def _frozen_weights(folder):
 def test_ranks_share_frozen_weights_and_an_edit_on_each_applies_once(ranks, tmp_path):
     tiny_model(layers=1, intermediate_size=6001).save_pretrained(tmp_path)
     ranks.run(2, _frozen_weights, tmp_path)
+
+
+def _frozen_masters():
+    original = tiny_model(layers=1, intermediate_size=6001)
+    original.requires_grad_(False).model.norm.requires_grad_(True)
+    for zero, spare_disk in ((0, 0), (3, 0), (0, 1), (3, 1)):
+        with mock.patch("rankwise.backend.shm.files._SPARE_DISK", spare_disk):
+            model = rw.DataParallel(copy.deepcopy(original), zero=zero, compute_dtype=torch.bfloat16)
+        name = _mapped_file(next(each.tensor for each in model._engine.slices if "up_proj" in each.name))
+        assert ("/rankwise-" in name) == (not spare_disk)
+        torch.testing.assert_close(model.full_state_dict(), original.state_dict(), atol=0, rtol=0)
+
+
+def test_the_masters_of_frozen_weights_go_to_disk_where_it_has_room(ranks):
+    ranks.run(2, _frozen_masters)

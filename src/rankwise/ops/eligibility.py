@@ -56,9 +56,14 @@ def has_avx2() -> bool:
 
 
 @cache
-def loads(load_kernel: Callable[[], object]) -> bool:
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+@cache
+def loads(load_kernel: Callable[..., object], *arguments: object) -> bool:
     try:
-        load_kernel()
+        load_kernel(*arguments)
     except Exception:  # Numba is broken or switched off, which the backend survives too
         return False
     return True

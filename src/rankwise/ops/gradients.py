@@ -38,7 +38,7 @@ def route_gradient(
     return None
 
 
-def _destination(weight: Tensor) -> tuple[Tensor, bool]:
+def destination(weight: Tensor) -> tuple[Tensor, bool]:
     """The buffer for this weight's gradient, and whether it is fresh: uninitialised, and so to be overwritten."""
     if (sink := getattr(weight, "grad_sink", None)) is not None:
         return sink()
@@ -55,7 +55,7 @@ def add_matmul(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False)
 
     Gradients must be off, as they are in `route_gradient`'s `write`.
     """
-    buffer, fresh = _destination(weight)
+    buffer, fresh = destination(weight)
     with _compat.disable_autocast():  # a tenth of the cost of torch.autocast(enabled=False)
         if exact:
             (buffer.copy_ if fresh else buffer.add_)(left.mm(right))
@@ -65,7 +65,7 @@ def add_matmul(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False)
 
 def add_grouped_matmul(weight: Tensor, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> None:
     """`add_matmul` for each matrix of a stacked weight. A factor may be empty."""
-    buffer, fresh = _destination(weight)
+    buffer, fresh = destination(weight)
     with _compat.disable_autocast():
         for matrix, left, right in zip(buffer, lefts, rights, strict=True):
             if len(right):
@@ -77,7 +77,7 @@ def add_grouped_matmul(weight: Tensor, lefts: Sequence[Tensor], rights: Sequence
 @torch.no_grad()
 def add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
     """Add each of `rows` to the row of the weight's gradient that `indices` names."""
-    buffer, fresh = _destination(weight)
+    buffer, fresh = destination(weight)
     if fresh:
         buffer.zero_()
     if buffer.is_cuda:

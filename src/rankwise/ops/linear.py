@@ -11,8 +11,8 @@ from rankwise import _compat
 from rankwise.errors import TrainingError
 from rankwise.ops.eligibility import is_eager
 from rankwise.ops.gradients import add_matmul, add_rows, route_gradient
-from rankwise.ops.matmul import matmul, matmul_into, widens_bf16
-from rankwise.ops.wgrad_store import active_store
+from rankwise.ops.matmul import matmul, widens_bf16
+from rankwise.ops.wgrad_store import WeightGradStore, active_store
 
 
 def linear(
@@ -30,31 +30,13 @@ def linear(
         bias = None if bias is None else bias.to(dtype)
     elif x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return functional.linear(x, weight.t() if transposed else weight, bias)  # for its error
-    return _linear(x, weight, bias, dtype, transposed, exact)
+    x = x.to(dtype) if exact else cast_input(x, weight, transposed, dtype)
+    return (_Linear.apply if torch.is_grad_enabled() else _affine)(x, weight, bias, dtype, transposed, exact)
 
 
-def add_low_rank(out: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """Add `scale * x @ down.T @ up.T` to the dense `out` in place, as LoRA does. The operands are `is_plain`."""
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else down.dtype
-    return _linear(_linear(x, down, None, dtype) * scale, up, None, dtype, into=out)
-
-
-def _linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    transposed: bool = False,
-    exact: bool = False,
-    into: Tensor | None = None,
-) -> Tensor:
-    """Computes in `dtype`, whatever those of `x` and `weight`."""
-    if x.dtype != dtype and (exact or not widens_bf16(x, weight if transposed else weight.t(), dtype)):
-        x = x.to(dtype)
-    if torch.is_grad_enabled():
-        return _Linear.apply(into, x, weight, bias, dtype, transposed, exact)
-    return _affine(into, x, weight, bias, dtype, transposed, exact)
+def cast_input(x: Tensor, weight: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
+    """To the `dtype` that a layer computes in, unless the matmul can read it as it is."""
+    return x if x.dtype == dtype or widens_bf16(x, weight if transposed else weight.t(), dtype) else x.to(dtype)
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -84,15 +66,16 @@ def _is_plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, transposed:
     )
 
 
-def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, result: torch.dtype) -> Tensor:
-    """In `dtype`, unless the matmul can skip the casts to it and the caller's cast to `result`."""
-    if not left.dtype == right.dtype == dtype == result and widens_bf16(left, right, dtype):
-        return matmul(left, right, bias, result)
-    return matmul(left.to(dtype), right.to(dtype), bias)
+def multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, result: torch.dtype) -> Tensor:
+    """In `dtype`, unless the matmul can skip the casts to it. The product has the dtype `result`."""
+    if left.dtype == right.dtype == dtype == result:
+        return matmul(left, right, bias)
+    if not widens_bf16(left, right, dtype):
+        left, right = left.to(dtype), right.to(dtype)
+    return matmul(left, right, bias, result)
 
 
 def _affine(
-    into: Tensor | None,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -100,11 +83,8 @@ def _affine(
     transposed: bool,
     exact: bool,
 ) -> Tensor:
-    if into is not None:
-        matmul_into(into.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.t().to(dtype), add=True)
-        return into
     if not exact:
-        return _multiply(x, weight if transposed else weight.t(), bias, dtype, dtype)
+        return multiply(x, weight if transposed else weight.t(), bias, dtype, dtype)
     weight = weight.to(dtype)
     if transposed:
         flat = functional.linear(x.reshape(-1, x.shape[-1]), weight.t(), bias)
@@ -116,7 +96,6 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        into: Tensor | None,  # first, where autograd requires a view that is changed in place to be
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -128,14 +107,10 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.weight, ctx.store, ctx.x_shape = weight, active_store(), x.shape
         ctx.transposed, ctx.exact, ctx.dtype, ctx.x_dtype = transposed, exact, dtype, x.dtype
-        ctx.weight_edge = 1 if into is None else 2
         ctx.x_by_columns = x.dim() == 2 and x.stride() == (1, x.shape[0])
         # Unless it can view the input as a matrix, torch adds the bias to the whole batch, and so sums it that way.
         ctx.sums_batch = exact and not (transposed or x.is_contiguous())
-        out = _affine(into, x, weight, bias, dtype, transposed, exact)
-        if into is not None:
-            ctx.mark_dirty(into)
-            return into
+        out = _affine(x, weight, bias, dtype, transposed, exact)
         return out.detach() if _compat.is_view(out) else out  # a view made in here could not be changed in place
 
     @staticmethod
@@ -143,29 +118,41 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows = grad.reshape(ctx.x_shape[:-1].numel(), grad.shape[-1])
         x_grad = weight_grad = bias_grad = None
-        needs_into, needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         if needs_x:
             x_grad = _input_gradient(ctx, grad, rows, weight.t() if ctx.transposed else weight)
         if needs_weight:
-            weight_grad = _weight_gradient(ctx, rows, x.reshape(rows.shape[0], x.shape[-1]))
+            x = x.reshape(rows.shape[0], x.shape[-1])
+            factors = (x.t(), rows) if ctx.transposed else (rows.t(), x)
+            weight_grad = weight_gradient(
+                ctx.weight, ctx.store, *factors, ctx.dtype, ctx.next_functions[1][0], ctx.exact
+            )
         if needs_bias:
             bias_grad = grad.sum_to_size(grad.shape[-1]) if ctx.sums_batch else rows.sum(0)
-        return grad if needs_into else None, x_grad, weight_grad, bias_grad, None, None, None
+        return x_grad, weight_grad, bias_grad, None, None, None
 
 
 def _input_gradient(ctx: Any, grad: Tensor, rows: Tensor, matrix: Tensor) -> Tensor:
     if not (ctx.exact or torch.is_grad_enabled()):
-        return _multiply(grad, matrix, None, ctx.dtype, ctx.x_dtype)
+        return multiply(grad, matrix, None, ctx.dtype, ctx.x_dtype)
     matrix, rows = matrix.to(ctx.dtype), rows.to(ctx.dtype)
     return (matrix.t().mm(rows.t()).t() if ctx.x_by_columns else rows.mm(matrix)).view(ctx.x_shape)
 
 
-def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
-    weight, exact, versions = ctx.weight, ctx.exact, (_compat.version(x), _compat.version(rows))
-    left, right = (x.t(), rows) if ctx.transposed else (rows.t(), x)
+def weight_gradient(
+    weight: Tensor,
+    store: WeightGradStore | None,
+    left: Tensor,
+    right: Tensor,
+    dtype: torch.dtype,
+    accumulator: Any,
+    exact: bool = False,
+) -> Tensor | None:
+    """`route_gradient` for `left @ right`, computed in `dtype`."""
+    versions = _compat.version(left), _compat.version(right)
 
     def write() -> None:
-        if (_compat.version(x), _compat.version(rows)) != versions:
+        if (_compat.version(left), _compat.version(right)) != versions:
             raise TrainingError(
                 "A layer's input or output gradient was changed in place while its weight gradient was deferred. "
                 "Call pop() before you reuse that tensor, or give the layer a copy."
@@ -174,10 +161,10 @@ def _weight_gradient(ctx: Any, rows: Tensor, x: Tensor) -> Tensor | None:
 
     def compute() -> Tensor:
         if exact or torch.is_grad_enabled():
-            return left.to(ctx.dtype).mm(right.to(ctx.dtype))
-        return _multiply(left, right, None, ctx.dtype, weight.dtype)
+            return left.to(dtype).mm(right.to(dtype))
+        return multiply(left, right, None, dtype, weight.dtype)
 
-    return route_gradient(weight, ctx.store, write, compute, ctx.next_functions[ctx.weight_edge][0])
+    return route_gradient(weight, store, write, compute, accumulator)
 
 
 class _Embedding(torch.autograd.Function):

@@ -2,6 +2,8 @@
 
 torch multiplies fp32 with MKL, which is not tuned for AMD, so there we use our own GEMM, and oneDNN for thin operands.
 On any x86 processor without bf16 instructions our GEMM also takes bf16, alone or with fp32, and widens it as it packs.
+With AVX512-BF16 and no AMX it takes what oneDNN does badly: fp32 results, sums into a tensor, and small or thin shapes,
+for each of which oneDNN would generate code.
 `torch.backends.mkldnn.enabled = False` turns these off.
 Decoding on one thread uses our matvec kernel, on any processor.
 """
@@ -12,12 +14,14 @@ import torch
 from torch import Tensor
 
 from rankwise import _compat
-from rankwise.ops.eligibility import KERNEL_DTYPES, has_avx2, is_readable, loads
+from rankwise.ops.eligibility import KERNEL_DTYPES, has_amx, has_avx2, is_readable, loads
 from rankwise.ops.gemm import gemm_into, gemv, load_gemm, load_matvec
+from rankwise.ops.variant import Variant, native_variant
 
 _LEAST_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
 _LEAST_SIDE = 16  # a thinner matmul is memory-bound, and packing its operands is a loss
-_BLOCK_ELEMENTS = 1 << 19  # oneDNN has no `out=`; a block this size is copied out while still in cache
+_LARGE_SIDE = 512  # from here on, oneDNN's cost of reordering an operand is small
+_BLOCK_ELEMENTS = 1 << 21
 _MOST_MATVEC_TOKENS = 24  # more are compute-bound, where a GEMM is faster
 
 
@@ -29,9 +33,9 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch
     operands = (left, right) if bias is None else (left, right, bias)
     is_bias_dense = bias is None or _is_dense(bias, right.shape[1:])  # neither kernel reads its strides
     is_valid = dtype is not None or all(each.dtype == left.dtype for each in operands)
-    if is_valid and is_bias_dense and _suits_gemm(left, right, dtype or left.dtype):
+    if is_valid and is_bias_dense and (variant := gemm_variant(left, right, dtype or left.dtype)):
         out = left.new_empty((*left.shape[:-1], right.shape[1]), dtype=dtype)
-        gemm_into(out, left if left.dim() == 2 else left.contiguous(), right, bias)
+        gemm_into(out, left if left.dim() == 2 else left.contiguous(), right, bias, variant)
         return out
     if dtype is not None:
         common = reduce(torch.promote_types, (each.dtype for each in operands))
@@ -50,35 +54,36 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch
 
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """Write `left @ right` to `out`, or add it. The three may differ in dtype."""
-    write = Tensor.add_ if add else Tensor.copy_
-    if _suits_gemm(left, right, out.dtype) and _is_dense(out, (*left.shape[:-1], right.shape[1])):
-        gemm_into(out, left, right, out if add else None)
+    variant = gemm_variant(left, right, out.dtype, add)
+    if variant and _is_dense(out, (*left.shape[:-1], right.shape[1])):
+        gemm_into(out, left, right, out if add else None, variant)
     elif not left.dtype == right.dtype == out.dtype:
         if left.is_cpu and not has_fast_bf16():
             left = left.to(torch.promote_types(left.dtype, out.dtype))
-        write(out, matmul(left, right, dtype=torch.promote_types(left.dtype, right.dtype)))
+        _write_blocks(out, left, right, add)
     elif _suits_onednn(left, right) and _is_thick(left, right, _LEAST_SIDE):
-        rows = max(_BLOCK_ELEMENTS // out.shape[1], 256)
-        for out_block, left_block in zip(out.split(rows), left.split(rows), strict=True):
-            write(out_block, matmul(left_block, right))
+        _write_blocks(out, left, right, add)
     elif add:
         out.addmm_(left, right)
     else:
         torch.mm(left, right, out=out)
 
 
+def _write_blocks(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    """For a matmul that cannot write to `out`. On a CPU each block of the result is copied while still in cache."""
+    dtype, write = torch.promote_types(left.dtype, right.dtype), Tensor.add_ if add else Tensor.copy_
+    if not out.is_cpu or out.numel() <= _BLOCK_ELEMENTS:
+        write(out, matmul(left, right, dtype=dtype))
+        return
+    rows, right = max(_BLOCK_ELEMENTS // out.shape[1], _LARGE_SIDE), right.to(dtype)
+    for out_block, left_block in zip(out.split(rows), left.split(rows), strict=True):
+        write(out_block, matmul(left_block, right, dtype=dtype))
+
+
 def widens_bf16(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
     """Whether `left @ right`, if due in `dtype`, is summed in fp32 from the operands as they are, so need no casts."""
-    dtypes = {left.dtype, right.dtype, dtype}
-    return (
-        torch.bfloat16 in dtypes
-        and dtypes.issubset(KERNEL_DTYPES)
-        and has_avx2()
-        and not has_fast_bf16()
-        and _may_bypass_torch(left, right, _LEAST_MULTIPLICATIONS // 8)  # torch's bf16 is that much slower here
-        and _is_thick(left, right, _LEAST_SIDE // 4)
-        and loads(load_gemm)
-    )
+    has_bf16 = torch.bfloat16 in (left.dtype, right.dtype, dtype)
+    return has_bf16 and (dtype == torch.float32 or not has_fast_bf16()) and bool(gemm_variant(left, right, dtype))
 
 
 def has_matvec(device: torch.device) -> bool:
@@ -104,15 +109,22 @@ def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     return gemv(x, weight, bias) if applies else None
 
 
-def _suits_gemm(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
-    if not left.dtype == right.dtype == dtype == torch.float32:
-        return widens_bf16(left, right, dtype)
-    return (
-        _is_amd_with("avx2")
-        and _may_bypass_torch(left, right, _LEAST_MULTIPLICATIONS)
-        and _is_thick(left, right, _LEAST_SIDE)
-        and loads(load_gemm)
-    )
+def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype, adds: bool = False) -> Variant | None:
+    """The variant of our GEMM for a result in `dtype`, or None where torch's should be as fast."""
+    dtypes, is_bf16 = (left.dtype, right.dtype, dtype), left.dtype == right.dtype == torch.bfloat16
+    is_paired = is_bf16 and has_fast_bf16()
+    if is_paired or (torch.bfloat16 in dtypes and not has_fast_bf16()):
+        least, side = _LEAST_MULTIPLICATIONS // 8, _LEAST_SIDE // 4  # torch's bf16 is slow, or slow to start
+    elif _is_amd_with("avx2"):
+        least, side = _LEAST_MULTIPLICATIONS, _LEAST_SIDE
+    else:
+        return None
+    if not (dtype in KERNEL_DTYPES and _may_bypass_torch(left, right, least) and _is_thick(left, right, side)):
+        return None
+    if is_paired and (has_amx() or (dtype == left.dtype and not adds and _is_thick(left, right, _LARGE_SIDE))):
+        return None
+    variant = native_variant(is_paired) if has_avx2() and loads(native_variant) else None
+    return variant if variant and variant.is_paired == is_paired and loads(load_gemm, variant) else None
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

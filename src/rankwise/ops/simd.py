@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from rankwise.ops.intrinsics import I32, I64, call_llvm, pointer, splat
+from rankwise.ops.variant import native_variant
 
-LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+LANES = native_variant().lanes
 
 F32, _I16 = ir.FloatType(), ir.IntType(16)
 Integer: TypeAlias = ir.Value | int
@@ -89,15 +89,20 @@ class Code:
     def when(self, condition: "Value") -> Any:
         return self.builder.if_then(condition.ir)
 
+    def branches(self, condition: "Value") -> Iterator[bool]:
+        """The loop's body is emitted twice: for where `condition` holds, and for where it does not."""
+        with self.builder.if_else(condition.ir) as branches:
+            for holds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield holds
+
     def each_itemsize(self, itemsize: Integer) -> Iterator[int]:
         """The loop's body is emitted for each size that `itemsize` may have."""
         if isinstance(itemsize, int):
             yield itemsize
             return
-        with self.builder.if_else(self.builder.icmp_signed("==", itemsize, I64(4))) as branches:
-            for size, branch in zip((4, 2), branches, strict=True):
-                with branch:
-                    yield size
+        for is_float in self.branches(Value(self, itemsize).compare("==", 4)):
+            yield 4 if is_float else 2
 
     def each(self, count: ir.Value) -> Iterator[tuple["Code", ir.Value]]:
         """A loop over `count` elements, whose body is emitted twice: for whole vectors, and for the rest singly."""
@@ -113,10 +118,11 @@ class Code:
         totals = {code.lanes: Variable(code.splat(identity)) for code in (self, single)}
         for code, index in self.each(count):
             totals[code.lanes].set(combine(term(code, index), totals[code.lanes].get()))
-        result, wide = totals[1].get(), totals[self.lanes].get().ir
-        for lane in range(self.lanes):
-            result = combine(single.splat(self.builder.extract_element(wide, I32(lane))), result)
-        return result
+        wide, lanes = totals[self.lanes].get(), self.lanes
+        while lanes := lanes // 2:
+            partners = self.integers([lane ^ lanes for lane in range(self.lanes)])
+            wide = combine(wide, Value(self, self.builder.shuffle_vector(wide.ir, wide.ir, partners)))
+        return combine(single.splat(wide), totals[1].get())
 
     def ints(self, value: int) -> ir.Value:
         return self.integers([value] * self.lanes)

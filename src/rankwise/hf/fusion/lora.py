@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise import _compat
 from rankwise.hf.fusion.probes import agrees, may_skip_call, samples, stand_in
+from rankwise.hf.models import HF_LAYERS
 from rankwise.ops import rowwise
 from rankwise.ops.eligibility import is_readable
-from rankwise.ops.linear import add_low_rank, is_plain
+from rankwise.ops.linear import is_plain
+from rankwise.ops.lora import lora_linear
 from rankwise.ops.patch import Forward
 
 
@@ -44,18 +47,27 @@ def _is_vanilla(module: Any) -> bool:
 
 
 def _forward(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not (args or kwargs) and rowwise.applies(x) and _is_vanilla(module) and may_skip_call(module.base_layer):
-        names = [name for name in module.active_adapters if name in module.lora_A]
-        if all(_is_plain_factor(x, factors[name]) for name in names for factors in (module.lora_A, module.lora_B)):
-            out = module.base_layer(x).contiguous()
-            for name in names:
-                down, up = module.lora_A[name].weight, module.lora_B[name].weight
-                out = add_low_rank(out, module.lora_dropout[name](x), down, up, module.scaling[name])
-            return out
+    names = module.active_adapters
+    if not (args or kwargs) and len(names) == 1 and rowwise.applies(x) and _is_vanilla(module):
+        children, name = _compat.own_modules(module), names[0]
+        base, tables = children["base_layer"], (children["lora_A"], children["lora_B"])
+        if name in tables[0] and (operands := _operands(x, base, tables[0][name], tables[1][name])):
+            return lora_linear(x, children["lora_dropout"][name](x), *operands, module.scaling[name])
     return type(module).forward(module, x, *args, **kwargs)
 
 
-def _is_plain_factor(x: Tensor, layer: nn.Module) -> bool:
-    if type(layer) is not nn.Linear or layer.bias is not None:
-        return False
-    return may_skip_call(layer) and is_plain(x, layer.weight) and is_readable(layer.weight)
+def _operands(x: Tensor, base: Any, down: Any, up: Any) -> tuple[Tensor, Tensor | None, bool, Tensor, Tensor] | None:
+    """Those of `lora_linear`, if the three layers are plain and the base is frozen."""
+    transposed = type(base) is not nn.Linear
+    if (transposed and not HF_LAYERS.is_transposed(base)) or not type(down) is type(up) is nn.Linear:
+        return None
+    if not (all(map(may_skip_call, (base, down, up))) and down.bias is up.bias is None):
+        return None
+    weight, bias, factors = base.weight, base.bias, (down.weight, up.weight)
+    frozen = (weight,) if bias is None else (weight, bias)
+    if not (is_plain(x, weight) and is_readable(*frozen, *factors)) or any(each.requires_grad for each in frozen):
+        return None
+    is_valid = factors[0].dtype == factors[1].dtype and x.shape[-1] == factors[0].shape[1]
+    if is_valid and (torch.is_autocast_enabled("cpu") or all(each.dtype == x.dtype for each in frozen)):
+        return weight, bias, transposed, *factors
+    return None

@@ -3,8 +3,7 @@
 import math
 import struct
 from array import array
-from functools import cache
-from itertools import compress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,13 @@ from torch import Tensor
 from rankwise import _compat
 from rankwise.errors import UnsupportedError
 from rankwise.ops.attention.blockwise import unfused_attention
-from rankwise.ops.attention.job import INTEGERS, QUERY_BLOCK, TENSORS, Variant, padded, scratch_bytes
+from rankwise.ops.attention.job import INTEGERS, QUERY_BLOCK, TENSORS, padded, scratch_bytes, strip_size
 from rankwise.ops.attention.mask import Mask
-from rankwise.ops.eligibility import has_avx2, loads
+from rankwise.ops.eligibility import has_amx, has_avx2, loads
 from rankwise.ops.jit import compile_kernel
+from rankwise.ops.rowwise import backward_by_torch
 from rankwise.ops.threads import has_threads, run_tasks
+from rankwise.ops.variant import Variant, native_variant
 
 
 class _Call(NamedTuple):
@@ -33,33 +34,18 @@ class _Call(NamedTuple):
 def choose_variant(dtype: torch.dtype, torch_can_fuse: bool) -> Variant | None:
     """None where torch's own kernels should run."""
     is_half = dtype == torch.bfloat16
-    if not (has_avx2() and loads(_features)) or (is_half and torch_can_fuse and _has_amx()):
+    if not (has_avx2() and loads(native_variant)) or (is_half and torch_can_fuse and has_amx()):
         return None
-    return Variant(16, is_half and "+avx512bf16" in _features()) if "+avx512f" in _features() else Variant(8)
-
-
-@cache
-def _features() -> list[str]:
-    """Those that Numba compiles for."""
-    from numba import config
-    from numba.core.registry import cpu_target
-
-    if vars(config)["DISABLE_JIT"]:
-        raise UnsupportedError("Numba is switched off.")
-    return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-
-
-@cache
-def _has_amx() -> bool:
-    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return native_variant(is_half)
 
 
 @cache
 def load_kernel(variant: Variant, is_backward: bool) -> Any:
-    from rankwise.ops import simd
+    from rankwise.ops import packed, simd
+    from rankwise.ops import variant as variants
     from rankwise.ops.attention.flash import make_kernel
 
-    return compile_kernel(make_kernel(variant, is_backward), for_c=True, uses=(simd,))
+    return compile_kernel(make_kernel(variant, is_backward), for_c=True, uses=(packed, simd, variants))
 
 
 def flash_attention(
@@ -82,7 +68,7 @@ class _FlashAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call) -> Tensor:
         rows, heads, length, _ = query.shape
         width = value.shape[3]
-        out = query.new_empty((rows, length, heads, padded(width, call.variant.strip)))
+        out = query.new_empty((rows, length, heads, padded(width, strip_size(call.variant))))
         statistics = query.new_empty((rows, heads, 3, padded(length, QUERY_BLOCK)), dtype=torch.float32)
         operands = [_readable(each, call) for each in (query, key, value)]
         _run(call, [*operands, out.transpose(1, 2)], sinks, statistics, _parts(query, key))
@@ -96,7 +82,9 @@ class _FlashAttention(torch.autograd.Function):
         query, key, value, sinks, out, statistics = ctx.saved_tensors
         call, parts = ctx.call, _parts(query, key)
         if torch.is_grad_enabled() or not _compat.has_storage(grad):  # a batch of gradients has none
-            return *_differentiable_grads(call, (query, key, value, sinks), grad), None
+            return tuple(
+                backward_by_torch(partial(_unfused, call), (query, key, value, sinks), ctx.needs_input_grad, grad)
+            )
         operands = [_readable(each, call) for each in (query, key, value, out.transpose(1, 2), grad.transpose(1, 2))]
 
         def empty(like: Tensor, copies: int) -> Tensor:
@@ -117,24 +105,17 @@ class _FlashAttention(torch.autograd.Function):
         return *grads, -(weights * expected).sum((0, 2)).view_as(sinks).to(sinks.dtype), None
 
 
-def _differentiable_grads(call: _Call, inputs: tuple[Any, ...], grad: Tensor) -> list[Tensor | None]:
+def _unfused(call: _Call, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
     """For a second derivative, from torch's operators, in memory that is quadratic in length."""
     if call.dropout:
         raise UnsupportedError("Attention with dropout has no second derivative on our kernels. Set its dropout to 0.")
-    with torch.enable_grad():
-        query, key, value, sinks = inputs = tuple(each if each is None else each.view_as(each) for each in inputs)
-        seen = None if call.mask is None else call.mask.dense(slice(None), range(key.shape[2]))
-        out = unfused_attention(query, key, value, seen, call.scale, call.softcap, sinks, 0.0).transpose(1, 2)
-    is_wanted = [each is not None and each.requires_grad for each in inputs]
-    found = iter(
-        torch.autograd.grad(out, list(compress(inputs, is_wanted)), grad, create_graph=torch.is_grad_enabled())
-    )
-    return [next(found) if each else None for each in is_wanted]
+    seen = None if call.mask is None else call.mask.dense(slice(None), range(key.shape[2]))
+    return unfused_attention(query, key, value, seen, call.scale, call.softcap, sinks, 0.0).transpose(1, 2)
 
 
 def _readable(tensor: Tensor, call: _Call) -> Tensor:
     """With dense heads, whose width is a multiple of the register tile's."""
-    if extra := -tensor.shape[3] % call.variant.strip:
+    if extra := -tensor.shape[3] % strip_size(call.variant):
         tensor = F.pad(tensor, (0, extra))
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 

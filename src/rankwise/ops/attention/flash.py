@@ -15,16 +15,18 @@ from numba import types
 from numba.extending import intrinsic
 
 from rankwise.ops.attention import tiles
-from rankwise.ops.attention.job import INTEGERS, KEY_BLOCK, QUERY_BLOCK, TENSORS, Variant
-from rankwise.ops.attention.tiles import LOG2_E, VariantCode, exp2, multiply_tile, row_bytes, scramble
+from rankwise.ops.attention.job import INTEGERS, KEY_BLOCK, QUERY_BLOCK, TENSORS, strip_size
+from rankwise.ops.attention.tiles import LOG2_E, exp2, multiply_tile, row_bytes, scramble
 from rankwise.ops.intrinsics import I8, I32, I64, pointer
+from rankwise.ops.packed import VariantCode, fill_zeros, multiply_add, round_up, transpose
 from rankwise.ops.simd import F32, Value, Variable
+from rankwise.ops.variant import Variant
 
 _LOWEST = -1e30  # the running maximum of a query with no sink, before any key
 
 
 def make_kernel(variant: Variant, is_backward: bool) -> Callable[[int, int], None]:
-    choice = variant.lanes << 3 | variant.is_paired << 2 | variant.is_emulated << 1 | is_backward
+    choice = variant.number << 1 | is_backward
 
     def attend(job: int, scratch: int) -> None:
         _emit(choice, job, scratch)
@@ -37,7 +39,7 @@ def make_kernel(variant: Variant, is_backward: bool) -> Callable[[int, int], Non
 def _emit(_typing: Any, choice: Any, job: Any, scratch: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> ir.Value:
         bits = choice.literal_value
-        code = VariantCode(builder, Variant(bits >> 3, bool(bits & 4), bool(bits & 2)))
+        code = VariantCode(builder, Variant.from_number(bits >> 1))
         (_Backward if bits & 1 else _Forward)(code, *(Value(code, each) for each in arguments[1:])).emit()
         return context.get_dummy_value()
 
@@ -80,9 +82,9 @@ class _Pass:
             code.splat(bits.cast("trunc", I32).cast("bitcast", F32))
             for bits in (job.scale, job.softcap, job.keep_scale)
         )
-        self.strip, self.tile, self.per_word = code.variant.strip, tiles.tile_rows(code), tiles.per_word(code)
+        self.strip, self.tile, self.per_word = strip_size(code.variant), tiles.tile_rows(code), code.variant.per_word
         self.line, self.vectors = 4 * self.strip, (0, 4 * code.lanes)  # the bytes of a strip; its vectors' offsets
-        self.all_keys, self.all_queries = _round_up(job.keys, KEY_BLOCK), _round_up(job.queries, QUERY_BLOCK)
+        self.all_keys, self.all_queries = round_up(job.keys, KEY_BLOCK), round_up(job.queries, QUERY_BLOCK)
         self.key_row, self.value_row = row_bytes(job.width), row_bytes(job.value_width)
         self.widest_row = self.key_row.max(self.value_row)
 
@@ -144,7 +146,7 @@ class _Pass:
                     lows.append(start.where(start < stop, code.splat(self.all_keys)))
                     highs.append(stop.where(start < stop, 0))
                 lowest = tiles.reduce(code, "smin", lows[0].min(lows[1])) // self.tile * self.tile
-                highest = _round_up(tiles.reduce(code, "smax", highs[0].max(highs[1])), self.tile)
+                highest = round_up(tiles.reduce(code, "smax", highs[0].max(highs[1])), self.tile)
                 code.write(self.spans + strip * 4, lowest)
                 code.write(self.spans + strip * 4 + 8, highest)
                 low.set(low.get().min(lowest))
@@ -162,12 +164,12 @@ class _Pass:
         tiles.load_rows(self.code, rows, source, *tensor[3:], block.size, QUERY_BLOCK, width)
         for strip in self.code.range(0, QUERY_BLOCK, self.strip):
             target, source = strips + strip * width * 4, rows + strip * row_bytes(width)
-            tiles.transpose(self.code, target, self.line, source, row_bytes(width), self.strip, width // self.per_word)
+            transpose(self.code, target, self.line, source, row_bytes(width), self.strip, width // self.per_word)
 
     def store_block(self, block: _Block, tensor: _Tensor, width: Value, strips: Value) -> None:
         for strip in self.code.range(0, QUERY_BLOCK, self.strip):
             target, source = self.staging + strip * row_bytes(width), strips + strip * width * 4
-            tiles.transpose(self.code, target, row_bytes(width), source, self.line, width, self.strip)
+            transpose(self.code, target, row_bytes(width), source, self.line, width, self.strip)
         target = tensor.at(block.row, block.head, block.first)
         tiles.store_rows(self.code, target, *tensor[3:], self.staging, block.size, width)
 
@@ -194,13 +196,6 @@ class _Pass:
             left = rows + low // self.per_word * row_bytes(width) + column * 4, 4, row_bytes(width)
             out = strips + strip * width * 4 + column * self.line, self.line
             multiply_tile(self.code, out, left, (self.scores, self.line), (high - low) // self.per_word, keep)
-
-    def specialized(self, is_on: Value) -> Iterator[bool]:
-        """Emit a body twice, so that the usual case pays nothing for an option."""
-        with self.code.builder.if_else(is_on.ir) as branches:
-            for branch, has_option in zip(branches, (True, False), strict=True):
-                with branch:
-                    yield has_option
 
     def logit(self, product: Value, key: Value, at: Value, may_cap: bool) -> tuple[Value, Value]:
         """The masked score of the queries at byte `at` of the block, and its natural form's slope by `product`."""
@@ -234,7 +229,7 @@ class _Forward(_Pass):
             for block in self.blocks(*unit):
                 maxima, sums = self.statistics(block, 0), self.statistics(block, 1)
                 self.load_block(block, job.query, job.width, self.staging, self.queries)
-                tiles.fill_zeros(code, outs, job.value_width * 4 * QUERY_BLOCK)
+                fill_zeros(code, outs, job.value_width * 4 * QUERY_BLOCK)
                 sink = Variable(code.value(_LOWEST, F32))
                 with code.when(job.sinks > 0):
                     sink.set(sink.get().max(code.read(job.sinks + block.head * 4, F32) * LOG2_E))
@@ -264,7 +259,7 @@ class _Forward(_Pass):
         code, job, places = self.code, self.job, [strip * 4 + offset for offset in self.vectors]
         before = [code.read(maxima + at) for at in places]
         highest = [Variable(each) for each in before]
-        for may_cap in self.specialized(job.softcap > 0):
+        for may_cap in code.branches(job.softcap > 0):
             for key in code.range(low, high):
                 for offset, at, running in zip(self.vectors, places, highest, strict=True):
                     place = self.scores + (key - low) * self.line + offset
@@ -272,7 +267,7 @@ class _Forward(_Pass):
                     code.write(place, score)
                     running.set(running.get().max(score))
         after, totals = [each.get() for each in highest], [Variable(code.value(0.0, code.floats)) for _ in places]
-        for drops in self.specialized(job.drop_below > 0):
+        for drops in code.branches(job.drop_below > 0):
             for key in code.range(low, high, 2):
                 for offset, at, maximum, total in zip(self.vectors, places, after, totals, strict=True):
                     place = self.scores + (key - low) * self.line + offset
@@ -303,13 +298,13 @@ class _Backward(_Pass):
         paired_keys = self.allocate(self.all_keys // 2 * self.key_row)
         for row, key_head, part in self.units():
             keys = self.by_depth(self.keys, self.all_keys, job.width, 1, paired_keys)
-            tiles.fill_zeros(code, key_grads, self.all_keys * (self.key_row + self.value_row))
+            fill_zeros(code, key_grads, self.all_keys * (self.key_row + self.value_row))
             for block in self.blocks(row, key_head, part):
                 self.load_block(block, job.query, job.width, query_rows, self.queries)
                 self.load_block(block, job.out_grad, job.value_width, out_grad_rows, out_grads)
                 self.load_block(block, job.out, job.value_width, self.staging, query_grads)
                 self._sum_products(self.statistics(block, 2), query_grads, out_grads)
-                tiles.fill_zeros(code, query_grads, job.width * 4 * QUERY_BLOCK)
+                fill_zeros(code, query_grads, job.width * 4 * QUERY_BLOCK)
                 queries = self.by_depth(query_rows, QUERY_BLOCK, job.width, code.lanes, paired[0])
                 grads = self.by_depth(out_grad_rows, QUERY_BLOCK, job.value_width, code.lanes, paired[1])
 
@@ -340,7 +335,7 @@ class _Backward(_Pass):
             for column in code.range(0, width // self.per_word):
                 for offset, total in zip(self.vectors, totals, strict=True):
                     at = strip * width * 4 + column * self.line + offset
-                    total.set(tiles.multiply_add(code, code.read(outs + at), code.read(out_grads + at), total.get()))
+                    total.set(multiply_add(code, code.read(outs + at), code.read(out_grads + at), total.get()))
             for offset, total in zip(self.vectors, totals, strict=True):
                 code.write(target + strip * 4 + offset, total.get())
 
@@ -369,7 +364,7 @@ class _Backward(_Pass):
             factor = self.dropout_factor(key, at)
             return weight * factor, weight * (grad * factor - expected) * slope
 
-        for has_options in self.specialized((job.softcap | job.drop_below) > 0):
+        for has_options in code.branches((job.softcap | job.drop_below) > 0):
             for key in code.range(low, high, self.per_word):
                 grads = []
                 for each in (key + step for step in range(self.per_word)):
@@ -402,7 +397,3 @@ class _Backward(_Pass):
                     multiply_tile(
                         code, (out + key * stride + column, stride), left, right, (last - first) // self.per_word
                     )
-
-
-def _round_up(size: Value, multiple: int) -> Value:
-    return (size + (multiple - 1)) // multiple * multiple

@@ -1,6 +1,6 @@
-"""What Python and the kernels agree on: block sizes, the processor's variant, and the record that describes a call."""
+"""What Python and the kernels agree on: block sizes, and the record that describes a call."""
 
-from typing import NamedTuple
+from rankwise.ops.variant import Variant
 
 QUERY_BLOCK = KEY_BLOCK = 64
 ROW_GAP = 64  # bytes after each packed row, so that a column does not fall into a few cache sets
@@ -15,18 +15,9 @@ INTEGERS = (
 """These follow the tensors. `scale`, `softcap` and `keep_scale` are the bits of a float."""
 
 
-class Variant(NamedTuple):
-    lanes: int
-    """Floats in a vector."""
-    is_paired: bool = False
-    """Whether operands stay in bf16, two to a 32-bit word, for a dot product instruction."""
-    is_emulated: bool = False
-    """Whether two FMAs stand in for that instruction, so that any processor can test the variant."""
-
-    @property
-    def strip(self) -> int:
-        """Queries in a register tile. Head widths are multiples of this."""
-        return 2 * self.lanes
+def strip_size(variant: Variant) -> int:
+    """Queries in a register tile. Head widths are multiples of this."""
+    return 2 * variant.lanes
 
 
 def padded(size: int, multiple: int) -> int:

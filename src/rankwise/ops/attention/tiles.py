@@ -1,48 +1,23 @@
-"""The kernels' building blocks: the register tile, packing, and elementwise functions.
-
-Operands are 32-bit words: one float, or in a paired variant two bf16 values that are neighbours in a product's depth.
-Addresses and strides are in bytes.
-"""
+"""The kernels' building blocks: the register tile, packing, and elementwise functions."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from rankwise.ops.attention.job import ROW_GAP, Variant
+from rankwise.ops.attention.job import ROW_GAP
 from rankwise.ops.intrinsics import I32
-from rankwise.ops.simd import F32, Code, Value, Variable, subroutine
+from rankwise.ops.packed import HIGH_HALF, VariantCode, fill_zeros, multiply_add, prefetch
+from rankwise.ops.simd import F32, Value, Variable, subroutine
 
-_HIGH_HALF = -1 << 16
 _ROUNDER = 1.5 * 2**23 + 127  # adding this leaves the biased exponent of 2^round(x) in a float's low bits
 _EXP2_TERMS = (1.535336e-4, 1.339887e-3, 9.618437e-3, 5.550332e-2, 2.402265e-1, 6.931472e-1)  # of (2^x - 1) / x
+_AHEAD = 8  # rows; the processor does not prefetch over a stride of several heads
 LOG2_E = 1.4426950408889634
-
-
-class VariantCode(Code):
-    def __init__(self, builder: ir.IRBuilder, variant: Variant) -> None:
-        super().__init__(builder, variant.lanes)
-        self.variant = variant
 
 
 def tile_rows(code: VariantCode) -> int:
     """A tile is this many rows of two vectors, and takes half of the registers."""
     return code.lanes // 2
-
-
-def per_word(code: VariantCode) -> int:
-    return 1 + code.variant.is_paired
-
-
-def multiply_add(code: VariantCode, first: Value, second: Value, total: Value) -> Value:
-    if not code.variant.is_paired:
-        return first.multiply_add(second, total)
-    words = [each.cast("bitcast", code.integers) for each in (first, second)]
-    if not code.variant.is_emulated:
-        return code.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * code.lanes}", code.floats, total, *words)
-    for half in (lambda word: word & _HIGH_HALF, lambda word: word << 16):
-        first, second = (half(word).cast("bitcast", code.floats) for word in words)
-        total = first.multiply_add(second, total)
-    return total
 
 
 def multiply_tile(
@@ -54,8 +29,10 @@ def multiply_tile(
     keep: list[Value] | bool = True,
 ) -> None:
     """`out = keep * out + left @ right`. Each is an address with its strides: by row, and for `left` then by depth."""
-    places = [(row, index) for row in range(tile_rows(code)) for index in range(2)]
-    addresses = {(row, index): out[0] + row * out[1] + index * 4 * code.lanes for row, index in places}
+    rows = tile_rows(code)
+    addresses = {
+        (row, index): out[0] + row * out[1] + index * 4 * code.lanes for row in range(rows) for index in (0, 1)
+    }
     totals = {}
     for place, address in addresses.items():
         initial = code.value(0.0, code.floats) if keep is False else code.read(address)
@@ -63,7 +40,7 @@ def multiply_tile(
     for first in code.range(0, depth, 2):
         for step in (first, first + 1):
             columns = [code.read(right[0] + step * right[1] + index * 4 * code.lanes) for index in range(2)]
-            for row in range(tile_rows(code)):
+            for row in range(rows):
                 factor = code.splat(code.read(left[0] + step * left[2] + row * left[1], F32))
                 for index, column in enumerate(columns):
                     totals[row, index].set(multiply_add(code, factor, column, totals[row, index].get()))
@@ -76,16 +53,6 @@ def multiply_tile(
 
 def row_bytes(width: Value) -> Value:
     return width * 4 + ROW_GAP
-
-
-def _halves(code: VariantCode) -> ir.Type:
-    return ir.VectorType(ir.IntType(16), code.lanes)
-
-
-@subroutine
-def fill_zeros(code: VariantCode, target: Value, size: Value) -> None:
-    for offset in code.range(0, size, 4 * code.lanes):
-        code.write(target + offset, code.value(0.0, code.floats))
 
 
 @subroutine
@@ -102,11 +69,12 @@ def load_rows(
     """Pack `count` rows as words, and zeros up to `total`."""
     for row in code.range(0, count):
         packed, given = target + row * row_bytes(width), source + row * stride
-        with code.builder.if_else((itemsize < 4 // per_word(code)).ir) as (widen, copy):
+        _prefetch_row(code, given + _AHEAD * stride, width * itemsize)
+        with code.builder.if_else((itemsize < 4 // code.variant.per_word).ir) as (widen, copy):
             with widen:
                 for at in code.range(0, width, code.lanes):
                     code.write(
-                        packed + at * 4, code.read(given + at * 2, _halves(code)).cast("zext", code.integers) << 16
+                        packed + at * 4, code.read(given + at * 2, code.halves).cast("zext", code.integers) << 16
                     )
             with copy:
                 for offset in code.range(0, width * itemsize, 4 * code.lanes):
@@ -118,33 +86,18 @@ def load_rows(
 def store_rows(
     code: VariantCode, target: Value, stride: Value, itemsize: Value, source: Value, count: Value, width: Value
 ) -> None:
-    """Unpack rows of floats. bf16 is rounded to the nearest, ties to even."""
+    """Unpack rows of floats."""
     for row in code.range(0, count):
+        _prefetch_row(code, target + (row + _AHEAD) * stride, width * itemsize)
         for at in code.range(0, width, code.lanes):
-            bits, place = code.read(source + row * row_bytes(width) + at * 4, code.integers), target + row * stride
-            with code.builder.if_else((itemsize < 4).ir) as (narrow, copy):
-                with narrow:
-                    rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-                    code.write(place + at * 2, rounded.cast("trunc", _halves(code)))
-                with copy:
-                    code.write(place + at * 4, bits)
+            code.store(
+                code.read(source + row * row_bytes(width) + at * 4), (target + row * stride).ir, at.ir, itemsize.ir
+            )
 
 
-@subroutine
-def transpose(
-    code: VariantCode, target: Value, target_stride: Value, source: Value, stride: Value, rows: Value, columns: Value
-) -> None:
-    """Of words, a square of vectors at a time, by interleaving its upper and lower halves again and again."""
-    lanes, half = code.lanes, code.lanes // 2
-    orders = [code.integers([first + lane // 2 + lane % 2 * lanes for lane in range(lanes)]) for first in (0, half)]
-    for top in code.range(0, rows, lanes):
-        for left in code.range(0, columns, lanes):
-            square = [code.read(source + (top + row) * stride + left * 4).ir for row in range(lanes)]
-            for _ in range(half.bit_length()):
-                pairs = zip(square[:half], square[half:], strict=True)
-                square = [code.builder.shuffle_vector(*pair, order) for pair in pairs for order in orders]
-            for row, vector in enumerate(square):
-                code.write(target + (left + row) * target_stride + top * 4, Value(code, vector))
+def _prefetch_row(code: VariantCode, address: Value, size: Value) -> None:
+    for offset in code.range(0, size, 64):
+        prefetch(address + offset)
 
 
 @subroutine
@@ -154,7 +107,7 @@ def pair_rows(code: VariantCode, target: Value, source: Value, count: Value, wid
         first = source + (row + row // distance * distance) * row_bytes(width)
         for at in code.range(0, width, code.lanes):
             low, high = (
-                code.read(each + at * 2, _halves(code)).cast("zext", code.integers)
+                code.read(each + at * 2, code.halves).cast("zext", code.integers)
                 for each in (first, first + distance * row_bytes(width))
             )
             code.write(target + row * row_bytes(width) + at * 4, low | (high << 16))
@@ -164,7 +117,7 @@ def store_words(code: VariantCode, target: Value, stride: Any, first: Value, sec
     """Store two neighbours in a product's depth."""
     if code.variant.is_paired:
         low, high = (each.cast("bitcast", code.integers) + 0x8000 for each in (first, second))
-        code.write(target, (low >> 16) | (high & _HIGH_HALF))
+        code.write(target, (low >> 16) | (high & HIGH_HALF))
     else:
         code.write(target, first)
         code.write(target + stride, second)

@@ -1,6 +1,6 @@
 """Our matmul kernels, in Numba, as functions of tensors. `ops/matmul.py` chooses when to use them.
 
-The GEMM has its loops in `blocks.py` and its microkernel in `vectors.py`. `matvec.py` is for decoding.
+The GEMM has its loops and microkernel in `blocks.py`. `matvec.py` is for decoding.
 """
 
 import math
@@ -14,16 +14,21 @@ from torch import Tensor
 
 from rankwise.ops.jit import compile_kernel
 from rankwise.ops.threads import run_tasks, split_evenly
+from rankwise.ops.variant import Variant, native_variant
 
 _PACKING_COST = 16  # packing an operand takes as long as so many more rows or columns
 
 
 @cache
-def load_gemm() -> Any:
-    from rankwise.ops import simd
-    from rankwise.ops.gemm.blocks import multiply
+def load_gemm(variant: Variant | None = None) -> Any:
+    """By default for this processor's fp32 instructions."""
+    from rankwise.ops import packed, simd
+    from rankwise.ops import variant as variants
+    from rankwise.ops.gemm.blocks import make_kernel
 
-    return compile_kernel(multiply, for_c=True, uses=(simd,))
+    if variant is None:
+        return load_gemm(native_variant())
+    return compile_kernel(make_kernel(variant), for_c=True, uses=(packed, simd, variants))
 
 
 @cache
@@ -44,11 +49,13 @@ def gemv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out if vectors is x else out.to(x.dtype)
 
 
-def gemm_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) -> None:
+def gemm_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None, variant: Variant) -> None:
     """`out = start + left @ right`, each in fp32 or bf16. `out` is dense, and so is `start`, which is `out` or one row.
 
     `left` is a matrix or a dense batch of rows. No views are made here: each would cost as much as a small matmul.
+    A paired `variant` takes only bf16 operands.
     """
+    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
     (depth, columns), out_size, left_size, right_size = right.shape, out.itemsize, left.itemsize, right.itemsize
     rows, out_stride = left.numel() // depth, columns * out_size
     left_row, left_step = (left_size * stride for stride in (left.stride() if left.dim() == 2 else (depth, 1)))
@@ -61,15 +68,15 @@ def gemm_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None) ->
             *(out.data_ptr() + top * out_stride + first * out_size, out_size, out_stride),
             *(base + top * base_stride + first * base_size, base_size, base_stride),
             *(left.data_ptr() + top * left_row, left_size, left_row, left_step),
-            *(right.data_ptr() + first * right_column, right_size, right_step, right_column),
+            *(right.data_ptr() + first * right_column, right_size, right_column, right_step),
         )
-        for (top, height), (first, width) in _parts(rows, columns, torch.get_num_threads())
+        for (top, height), (first, width) in _rectangles(rows, columns, torch.get_num_threads())
     ]
-    run_tasks(load_gemm(), tasks)
+    run_tasks(load_gemm(variant), tasks)
 
 
 @lru_cache(1024)
-def _parts(rows: int, columns: int, threads: int) -> list[tuple[tuple[int, int], ...]]:
+def _rectangles(rows: int, columns: int, threads: int) -> list[tuple[tuple[int, int], ...]]:
     """A rectangle of the result for each thread. The depth is never split, so the bits do not depend on the threads."""
     grids = [
         (split_evenly(rows, down, 8), split_evenly(columns, threads // down, 32)) for down in range(1, threads + 1)
