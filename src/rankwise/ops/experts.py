@@ -12,11 +12,9 @@ from rankwise import _compat
 from rankwise.ops import rowwise
 from rankwise.ops.activations import Activation, gated
 from rankwise.ops.gemm import gemm_into
-from rankwise.ops.gradients import _destination as destination
-from rankwise.ops.gradients import route_gradient
+from rankwise.ops.gradients import destination, route_gradient
 from rankwise.ops.linear import is_plain
-from rankwise.ops.matmul import _suits_gemm as suits_gemm
-from rankwise.ops.matmul import matmul, matmul_into
+from rankwise.ops.matmul import gemm_variant, matmul, matmul_into
 from rankwise.ops.rowwise import Kernel
 from rankwise.ops.wgrad_store import WeightGradStore, active_store
 
@@ -129,13 +127,13 @@ def _matmuls_into(outs: Sequence[Tensor], lefts: Sequence[Tensor], rights: Seque
     """`matmul_into` for each group. The largest chooses the kernel for all: a choice costs as much as a small group."""
     groups = list(zip(outs, lefts, rights, strict=True))
     out, left, right = max(groups, key=lambda group: group[1].numel())
-    on_gemm = suits_gemm(left, right, out.dtype) and out.is_contiguous()
+    variant = gemm_variant(left, right, out.dtype, add) if out.is_contiguous() else None
     for out, left, right in groups:
         if not left.numel():
             if not add:
                 out.zero_()
-        elif on_gemm:
-            gemm_into(out, left, right, out if add else None)
+        elif variant:
+            gemm_into(out, left, right, out if add else None, variant)
         else:
             matmul_into(out, left, right, add=add)
 

@@ -1,6 +1,6 @@
 """Where a weight's gradient goes: a bucket (`grad_sink`), else an fp32 `main_grad`, else `.grad`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,17 +61,6 @@ def add_matmul(weight: Tensor, left: Tensor, right: Tensor, exact: bool = False)
             (buffer.copy_ if fresh else buffer.add_)(left.mm(right))
         else:
             matmul_into(buffer, left, right, add=not fresh)
-
-
-def add_grouped_matmul(weight: Tensor, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> None:
-    """`add_matmul` for each matrix of a stacked weight. A factor may be empty."""
-    buffer, fresh = destination(weight)
-    with _compat.disable_autocast():
-        for matrix, left, right in zip(buffer, lefts, rights, strict=True):
-            if len(right):
-                matmul_into(matrix, left, right, add=not fresh)
-            elif fresh:
-                matrix.zero_()
 
 
 @torch.no_grad()
