@@ -108,7 +108,7 @@ def owner_footprint(sizes: Sequence[int], ranks: int, states: int) -> int:
         return 4 * states * total
     owned = max(total // ranks, largest) + largest // 2  # owners are balanced by work, and not by size
     in_transit = min(total // ranks, _BATCH_ELEMENTS_A_RANK) + largest
-    return 4 * (states + 2) * owned + 2 * 4 * in_transit  # with a copy of the weights and of their gradients
+    return 4 * ((states + 2) * owned + 4 * in_transit)  # weights and gradients are copied, sent and received
 
 
 def _balanced_owners(shapes: Mapping[str, tuple[int, ...]], holders: Mapping[str, Iterable[int]]) -> dict[str, int]:
