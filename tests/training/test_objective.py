@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 import rankwise as rw
+from benchmarks import tiny_configs
 from rankwise.hf.models import for_next_tokens
 from rankwise.ops import cross_entropy
 from tests.models import VOCABULARY, assert_same_weights, batches, tiny_model
@@ -328,6 +329,16 @@ def balanced(build):
     steps = [first, second | {"attention_mask": (second["labels"] != -100).long().index_fill(1, torch.tensor(0), 1)}]
     for axis, microbatches in (("dp", 1), ("dp", 4), ("pp", 3), ("tp", 2))[: 4 if build is mixtral else 2]:
         assert_same_training(build, steps, axis, microbatches=microbatches)
+
+
+def splitting_doge():
+    model = tiny_configs.tiny_model("doge", num_hidden_layers=1, is_moe=True, num_experts=9)
+    with pytest.raises(rw.UnsupportedError, match="DogeCDMoE routes each token by other rows"):
+        rw.parallelize(model, rw.init(rw.Layout(dp=2), device="cpu"), torch.optim.SGD)
+
+
+def test_a_router_that_mixes_rows_is_refused(ranks):
+    ranks.run(2, splitting_doge)
 
 
 def switch():

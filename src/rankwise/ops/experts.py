@@ -119,7 +119,8 @@ def _multiply(x: Tensor, matrices: Tensor, counts: Sequence[int], bias: Tensor |
         _matmuls_into(outs, parts, matrices.unbind(), add=False)
     else:
         for target, part, matrix, row in zip(outs, parts, matrices, bias, strict=True):
-            target.copy_(matmul(part, matrix, row))
+            if part.numel():
+                target.copy_(matmul(part, matrix, row))
     return out
 
 
@@ -130,7 +131,7 @@ def _matmuls_into(outs: Sequence[Tensor], lefts: Sequence[Tensor], rights: Seque
     variant = gemm_variant(left, right, out.dtype, add) if out.is_contiguous() else None
     for out, left, right in groups:
         if not left.numel():
-            if not add:
+            if not add and out.numel():
                 out.zero_()
         elif variant:
             gemm_into(out, left, right, out if add else None, variant)

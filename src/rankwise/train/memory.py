@@ -99,7 +99,7 @@ def estimate(
     replicas = cp * ep * dp
     vocabulary, width = head_shape(model)
     tokens = min(math.ceil(rows * length), _TOKENS_FOR_FULL_CHUNKS)
-    logits = chunks_of(tokens, vocabulary, width, dtype.itemsize)[0].stop * vocabulary * dtype.itemsize
+    logits = chunks_of(tokens, vocabulary, width, dtype.itemsize, cp)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
     parts = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)

@@ -18,6 +18,7 @@ from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.balancing import find_balancing
+from rankwise.hf.balancing import refuse_routing_across_rows
 from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
@@ -89,6 +90,7 @@ def parallelize(
     if not (model.training and unwrapped(model).training):  # as from_pretrained returns it
         model.train()
     user_plan, plan = plan or Plan(), complete_plan(model, plan, tp.size, pp.size, recompute)
+    refuse_routing_across_rows(model, microbatches * roles.data.size)
     experts = expert_layers(model, roles.expert.size)
     files = on_each_rank(partial(_open_weights, model, weights))
     # All start from rank 0's values. The engine broadcasts over each reduction group, once the model is smaller.

@@ -154,7 +154,7 @@ class ContextParallel:
         """
         rank, size = self._group.rank, self._group.size
         source = logits.source.reshape(targets.numel(), logits.source.shape[-1])[rank::size].contiguous()
-        own = replace(logits, source=source), targets.reshape(-1)[rank::size], extra / size
+        own = replace(logits, source=source, parts=size), targets.reshape(-1)[rank::size], extra / size
         if may_defer:
             return cross_entropy(*own, scale * size)
         return _AllReduce.apply(cross_entropy(*own, scale, may_defer=False), self._group)
