@@ -14,21 +14,13 @@ import torch.distributed as dist
 
 from rankwise.distributed.group import Group
 from rankwise.distributed.launch import find_job, resources
+from rankwise.distributed.launch.supervisor import RankExit
 from rankwise.distributed.launch.takeover import take_over_process_groups
-from rankwise.errors import RankwiseError
 
 _MPI_WORLD_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
-class ScriptError(RankwiseError):
-    """How a script failed, as text: the launcher could not unpickle an error whose class the script defines."""
-
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class _CollectiveScriptError(ScriptError, dist.DistError):
+class _CollectiveExit(RankExit, dist.DistError):
     """Likely to be another rank's fault, so the launcher prefers that rank's error."""
 
 
@@ -54,13 +46,14 @@ class Script:
             if os.getpid() != pid:  # a child that the script forked, whose status is for the script to read
                 raise
             if isinstance(error.code, int) and error.code:
-                raise ScriptError(f"rank {rank} exited with status {error.code}.", error.code % 256 or 1) from None
+                raise RankExit(f"rank {rank} exited with status {error.code}.", error.code % 256 or 1) from None
             if error.code:
-                raise ScriptError(f"rank {rank} exited: {error.code}") from None
+                raise RankExit(f"rank {rank} exited: {error.code}") from None
         except Exception as error:
             if os.getpid() != pid:
                 sys.exit(_script_traceback(error))
-            kind = _CollectiveScriptError if isinstance(error, dist.DistError) else ScriptError
+            # As text: the launcher could not unpickle an error whose class the script defines.
+            kind = _CollectiveExit if isinstance(error, dist.DistError) else RankExit
             raise kind(f"rank {rank} failed.\n{_script_traceback(error)}") from None
 
     def _run_as_main(self) -> None:

@@ -37,11 +37,11 @@ def run(
         raise InputError(f"The script {command[0]} does not exist. Give its path, or add -m to run a module.")
     with launch.importing():
         from rankwise.distributed.launch.supervisor import RankExit
-        from rankwise.script import Script, ScriptError
+        from rankwise.script import Script
 
     try:
         launch.run(Script(command, module, optimize).run, ranks=ranks, timeout=timeout, is_script=True)
-    except (ScriptError, RankExit) as error:
+    except RankExit as error:
         print(f"rankwise: {error}", file=sys.stderr)
         return error.status if error.status > 0 else 128 + signal.Signals(-error.status)
     return 0

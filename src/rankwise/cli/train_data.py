@@ -27,8 +27,8 @@ def data_settings(options: Options, data: RunData) -> Iterator[tuple[str, str]]:
     if counts["examples"]:
         yield "examples", _examples(data.training)
     if options.mix:
-        passes = zip(options.data, data.training.shares, data.training.sources, strict=True)
-        yield "mix", "; ".join(f"{name}: {share / len(each.rows):.3g} passes an epoch" for name, share, each in passes)
+        passes = zip(options.data, data.training.rows_per_source, data.training.sources, strict=True)
+        yield "mix", "; ".join(f"{name}: {rows / len(each.rows):.3g} passes an epoch" for name, rows, each in passes)
     if data.held_out and options.eval_data and counts_of(data.held_out)["examples"]:
         yield "held out", _examples(data.held_out)
     elif data.held_out:

@@ -61,7 +61,7 @@ class Dataset:
         return math.ceil(first / batch) + whole * math.ceil(self.count / batch) + math.ceil(rest / batch)
 
     @cached_property
-    def shares(self) -> list[int]:
+    def rows_per_source(self) -> list[int]:
         """How many of an epoch's rows each source gives."""
         weights = list(accumulate((source.weight or len(source.rows) for source in self.sources), initial=0))
         return [stop - start for start, stop in pairwise(round(each / weights[-1] * self.count) for each in weights)]
@@ -74,10 +74,10 @@ class Dataset:
     def shuffled(self, position: int, seed: int) -> tuple[int, int]:
         """Each epoch is another order. A source that is mixed with others gives all its rows before it repeats one."""
         epoch, index = divmod(position, self.count)
-        source, index = _locate(permuted(index, self.count, f"{seed} {epoch}"), self.shares)
+        source, index = _locate(permuted(index, self.count, f"{seed} {epoch}"), self.rows_per_source)
         rows = self.sources[source].rows
         if len(self.sources) > 1:
-            passes, index = divmod(epoch * self.shares[source] + index, len(rows))
+            passes, index = divmod(epoch * self.rows_per_source[source] + index, len(rows))
             index = permuted(index, len(rows), f"{seed} {passes} {source}")
         return source, rows[index]
 
@@ -91,7 +91,7 @@ def _locate(index: int, sizes: list[int]) -> tuple[int, int]:
 class Sequences:
     """The share of each batch that is for data rank `rank` of `ranks`.
 
-    A step's packed examples are dealt out again, into one row for each microbatch, so that all are equally long and
+    A step's examples are packed again, into one row for each microbatch, so that all are equally long and
     next to nothing is padding. More rows are used where those would be longer than `widest`. With `masks_padding`
     they have an `attention_mask`, for a loss that would count the padding otherwise.
     """
@@ -116,7 +116,7 @@ class Sequences:
     def shuffled(self, position: int, size: int, seed: int) -> dict[str, Tensor]:
         """The batch that follows `position` rows of training."""
         if self._data.is_packed:
-            return self._dealt(self._step_rows(position, size, seed), size)
+            return self._repacked(self._step_rows(position, size, seed), size)
         return _batch(self._read([self._data.shuffled(each, seed) for each in self._share(position, size)]))
 
     def tokens(self, position: int, size: int, seed: int) -> int:
@@ -130,7 +130,7 @@ class Sequences:
         for position in range(0, self.count, size)[:most_batches]:
             if self._data.is_packed:
                 positions = range(position, min(position + size, self.count))
-                yield self._dealt(self._read([self._data.in_order(each) for each in positions]), size)
+                yield self._repacked(self._read([self._data.in_order(each) for each in positions]), size)
                 continue
             positions = self._share(position, size)
             rows = self._read([self._data.in_order(each % self.count) for each in positions])
@@ -157,7 +157,7 @@ class Sequences:
             mapping.madvise(mmap.MADV_DONTNEED)
         return rows
 
-    def _dealt(self, packed: np.ndarray, size: int) -> dict[str, Tensor]:
+    def _repacked(self, packed: np.ndarray, size: int) -> dict[str, Tensor]:
         stored = [unpacked(row) for row in packed]
         examples = [example for row in stored for example in row]
         lengths, parts = [len(example) for example in examples], self._ranks * self._microbatches
@@ -167,9 +167,9 @@ class Sequences:
                 break
         else:
             rows = sorted(stored, key=lambda row: -sum(map(len, row))) + [[]] * (size - len(stored))
-        own = rows[self._rank :: self._ranks]
-        width = max(2, *(sum(map(len, row)) for row in own))
-        tokens = np.stack([padded(row, width) for row in own])
+        share = rows[self._rank :: self._ranks]
+        width = max(2, *(sum(map(len, row)) for row in share))
+        tokens = np.stack([padded(row, width) for row in share])
         mask = {"attention_mask": torch.from_numpy(tokens != PADDING).long()} if self._masks_padding else {}
         return _batch(tokens, self._data.length) | mask
 

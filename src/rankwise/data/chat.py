@@ -118,10 +118,10 @@ class ChatTemplate:
             return len(prompt)
         # Earlier turns render differently once more follow, or the prompt opens a block that this turn lacks.
         in_text, in_prompt = self._content_end(chat, text, turn - 1), self._content_end(before, prompt, turn - 1, True)
-        own = self._content_start(chat, text, turn)
+        content_start = self._content_start(chat, text, turn)
         if in_text is None or in_prompt is None:
-            return len(_shared_start(text, prompt)) if own is None else own
-        header = _shared_start(text[in_text:own], prompt[in_prompt:])
+            return len(_shared_start(text, prompt)) if content_start is None else content_start
+        header = _shared_start(text[in_text:content_start], prompt[in_prompt:])
         return in_text + len(header)
 
     def _ending(self, chat: Chat, text: str, turn: int, end: int) -> str:

@@ -5,7 +5,6 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,33 +26,24 @@ Opened = tuple[nn.Module, TensorFiles | None]
 """A model, and the files of those of its weights that are on the meta device."""
 
 
-@dataclass(frozen=True)
-class LoraSettings:
-    rank: int
-    alpha: float
-    dropout: float
-    targets: Sequence[str]
-    """Ends of module names. With none, every linear layer but the head."""
-
-
-def new_adapter(model: Any, settings: LoraSettings) -> Any:
-    """The PEFT config for `model`."""
+def new_adapter(model: Any, rank: int, alpha: float, dropout: float, names: Sequence[str]) -> Any:
+    """The PEFT config for `model`. `names` are ends of module names; with none, every linear layer but the head."""
     from peft import LoraConfig
 
     paths = [path for path, _ in model.named_modules()]
-    targets = [target for target in settings.targets if target != "all-linear"]
+    targets = [target for target in names if target != "all-linear"]
     for target in targets:
         if not any(f".{path}".endswith(f".{target}") for path in paths):
             layers = (path for path, it in model.named_modules() if getattr(getattr(it, "weight", 0), "ndim", 0) == 2)
             known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
             raise InputError(f"The LoRA target {target!r} is no layer of this model. Choose from {known}.")
-    if targets and len(targets) < len(settings.targets):
+    if targets and len(targets) < len(names):
         raise InputError("The LoRA target all-linear stands alone. Give it, or name each layer.")
     return LoraConfig(
         task_type="CAUSAL_LM",
-        r=settings.rank,
-        lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,  # type: ignore[arg-type]
-        lora_dropout=settings.dropout,
+        r=rank,
+        lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,  # type: ignore[arg-type]
+        lora_dropout=dropout,
         target_modules=targets or "all-linear",
     )
 
@@ -81,8 +71,8 @@ def attach(model: Any, weights: TensorFiles | None, config: Any, seed: int = 0) 
         # PEFT corrects fan_in_fan_out for each layer by itself, and says so. A tied target is untied when it is merged.
         with warnings.catch_warnings(action="ignore"), _explained("add the adapter"):
             model = get_peft_model(model, copy.deepcopy(config))
-        own = model.peft_config["default"]
-        own.base_model_name_or_path = absolute_name(own.base_model_name_or_path)  # so that it opens from any folder
+        config = model.peft_config["default"]
+        config.base_model_name_or_path = absolute_name(config.base_model_name_or_path)  # so that it opens anywhere
         if weights is not None:
             tensors = (*model.named_parameters(), *model.named_buffers())
             old_names = {name: names[tensor] for name, tensor in tensors if names.get(tensor) in weights.tensors}

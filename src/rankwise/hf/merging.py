@@ -34,7 +34,7 @@ class MergedWeights(TrainedWeights):
     def __init__(self, adapter: Adapter | None, trained: TrainedWeights) -> None:
         if adapter is None or not hasattr(adapter.meta_model, "merge_and_unload"):
             raise InputError("merge=True needs a model from get_peft_model() whose adapter PEFT can merge, as LoRA.")
-        self._adapter, self._trained, self.shares = adapter, trained, trained.shares
+        self._adapter, self._trained, self.file_count = adapter, trained, trained.file_count
         self.model = merged_copy(adapter.meta_model, {})
         self._meta = self.model.state_dict()
         wrappers = [
@@ -46,10 +46,10 @@ class MergedWeights(TrainedWeights):
         self._sources: dict[str, list[str]] = {}
         self.names = {}
         for key in self._meta:
-            own = PEFT_PREFIX + key
-            wrapper = next((wrapper for wrapper in wrappers if own.startswith(wrapper)), None)
-            self._sources[key] = inside[wrapper] if wrapper else [own]
-            self.names[key] = key if wrapper else trained.names[own]
+            peft_key = PEFT_PREFIX + key
+            wrapper = next((wrapper for wrapper in wrappers if peft_key.startswith(wrapper)), None)
+            self._sources[key] = inside[wrapper] if wrapper else [peft_key]
+            self.names[key] = key if wrapper else trained.names[peft_key]
         ties = getattr(self.model, "all_tied_weights_keys", {}).items()
         if any(self.names.get(target) != self.names.get(source) for target, source in ties):
             self.model.config.tie_word_embeddings = False

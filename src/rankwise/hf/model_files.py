@@ -31,10 +31,10 @@ class WholeTensors(Protocol):
 
 
 class TrainedWeights:
-    """The trained tensors by `state_dict` key. They are written in about so many `shares`, one at a time."""
+    """The trained tensors by `state_dict` key. They are written to about `file_count` files, one at a time."""
 
-    def __init__(self, tensors: WholeTensors, shares: int) -> None:
-        self._tensors, self.shares = tensors, shares
+    def __init__(self, tensors: WholeTensors, file_count: int) -> None:
+        self._tensors, self.file_count = tensors, file_count
         # `from_pretrained` would not know the name that torch.compile's wrapper adds.
         self.names = {key.replace(f"{_compat.COMPILED_CHILD}.", ""): name for key, name in self._tensors.names.items()}
 
@@ -65,12 +65,12 @@ class ModelFiles:
         dtypes = pretrained_dtypes(whole, dtype, meta) if dtype else {}
         self._meta = {key: cast(key, tensor, dtypes.get(key)) for key, tensor in meta.items()}
         self._stored = StoredKeys(whole, self._meta) if is_transformers_model(whole) else None
-        self._files = self._pack(self._stored.groups if self._stored else [[key] for key in meta], weights.shares)
+        self._files = self._pack(self._stored.groups if self._stored else [[key] for key in meta], weights.file_count)
         self._weight_map: dict[str, str] = {}
 
-    def _pack(self, groups: list[list[str]], shares: int) -> list[list[str]]:
+    def _pack(self, groups: list[list[str]], file_count: int) -> list[list[str]]:
         sizes = [sum(self._meta[key].nbytes for key in group) for group in groups]
-        limit = min(max(sum(sizes) / shares, _FILE_BYTES[0]), _FILE_BYTES[1])
+        limit = min(max(sum(sizes) / file_count, _FILE_BYTES[0]), _FILE_BYTES[1])
         files, room = [], -1.0
         for group, size in zip(groups, sizes, strict=True):
             if size > room:

@@ -37,9 +37,9 @@ class RankTraceback(Exception):
 
 
 class RankExit(RankwiseError):
-    """A rank ended without a report. `status` is its exit status, or minus the signal that killed it."""
+    """A rank died, or its script failed. `status` is its exit status, or minus the signal that killed it."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
 

@@ -90,10 +90,10 @@ class DataOpener:
                 f"{_named(options.data)} is too short: it has {counts_of(data)['tokens']:,} tokens, and one step needs "
                 f"{batch * self._seq:,}. Add text, or lower --batch or --seq."
             )
-        if 0 in data.shares:
+        if 0 in data.rows_per_source:
+            name = options.data[data.rows_per_source.index(0)]
             raise InputError(
-                f"--mix gives {options.data[data.shares.index(0)]} none of an epoch's {data.count:,} sequences. "
-                "Raise its weight, or lower --seq."
+                f"--mix gives {name} none of an epoch's {data.count:,} sequences. Raise its weight, or lower --seq."
             )
         if not held_out:
             return RunData(data, None)

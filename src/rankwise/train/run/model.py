@@ -90,5 +90,4 @@ def _adapter_config(options: Options, model: nn.Module) -> Any:
     if base_of(options.model):
         return lora.stored_adapter(options.model)
     assert options.lora and options.lora_alpha
-    settings = lora.LoraSettings(options.lora, options.lora_alpha, options.lora_dropout, options.lora_targets)
-    return lora.new_adapter(model, settings)
+    return lora.new_adapter(model, options.lora, options.lora_alpha, options.lora_dropout, options.lora_targets)
