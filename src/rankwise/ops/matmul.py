@@ -35,7 +35,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch
     is_valid = dtype is not None or all(each.dtype == left.dtype for each in operands)
     if is_valid and is_bias_dense and (variant := gemm_variant(left, right, dtype or left.dtype)):
         out = left.new_empty((*left.shape[:-1], right.shape[1]), dtype=dtype)
-        gemm_into(out, left if left.dim() == 2 else left.contiguous(), right, bias, variant)
+        gemm_into(out, left, right, bias, variant)
         return out
     if dtype is not None:
         common = reduce(torch.promote_types, (each.dtype for each in operands))

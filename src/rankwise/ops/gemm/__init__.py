@@ -52,10 +52,10 @@ def gemv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def gemm_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None, variant: Variant) -> None:
     """`out = start + left @ right`, each in fp32 or bf16. `out` is dense, and so is `start`, which is `out` or one row.
 
-    `left` is a matrix or a dense batch of rows. No views are made here: each would cost as much as a small matmul.
+    `left` is a matrix or a batch of rows. No views are made here: each would cost as much as a small matmul.
     A paired `variant` takes only bf16 operands.
     """
-    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
+    left, right = (each if each.dim() == 2 and 1 in each.stride() else each.contiguous() for each in (left, right))
     (depth, columns), out_size, left_size, right_size = right.shape, out.itemsize, left.itemsize, right.itemsize
     rows, out_stride = left.numel() // depth, columns * out_size
     left_row, left_step = (left_size * stride for stride in (left.stride() if left.dim() == 2 else (depth, 1)))
