@@ -27,7 +27,8 @@ def _embed(
 ) -> Any:
     """The cosines and sines."""
     tables = forward(x, position_ids, *args, **kwargs)
-    if (rows := current_rows()) is None or position_ids.shape != rows.positions.shape:
+    rows = None if torch.compiler.is_compiling() else current_rows()
+    if rows is None or position_ids.shape != rows.positions.shape:
         return tables
     starts = document_starts(position_ids, rows.visible)
     last = torch.zeros_like(starts).scatter_reduce(1, starts, position_ids.long(), "amax").gather(1, starts)
