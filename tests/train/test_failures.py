@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rankwise.checkpoint.background import PendingSave
 from rankwise.errors import CheckpointError, InputError
 from rankwise.train.run.outputs import locked
 from rankwise.train.trainer import Trainer
@@ -73,6 +74,21 @@ def test_overwrite_removes_nothing_before_its_replacement_exists(folder, capfd, 
     assert train(f"{flags} --steps 1") == 0
     assert [save.name for save in (folder / "out/checkpoints").iterdir()] == ["save-000003"]
     assert len(logged(folder / "out/log")) == 1
+
+
+def test_memory_that_runs_out_during_a_save_is_one_line_and_the_save_is_finished(folder, capfd, monkeypatch):
+    def step(self, batch, step=Trainer.step):
+        return torch.empty(1 << 60, dtype=torch.uint8) if self.steps else step(self, batch)
+
+    def close(self, seconds, close=PendingSave.close):
+        assert not (folder / "absent").exists()  # overwrites errno, as a wait may
+        close(self, seconds)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(PendingSave, "close", close)
+    assert train(f"{SGD} --steps 2 --save-every 1 --out out") == 1
+    assert capfd.readouterr().err.splitlines()[-1].startswith("rankwise: Out of memory")
+    assert (folder / "out/checkpoints/save-000001").is_dir()
 
 
 def test_the_model_is_written_though_the_log_and_the_trace_cannot_be(folder, capfd):

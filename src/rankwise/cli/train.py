@@ -163,6 +163,7 @@ def _train(run: "Run", display: "Display", unwritten: list[str]) -> None:
         records if run.mesh.rank() == 0 else nullcontext(lambda _: None) as report,
         display.progress(),
         closing(run.steps()) as steps,
+        run.saves.finishing_on_error(),
         explaining_out_of_memory(_LESS_MEMORY),
     ):
         for record in steps:

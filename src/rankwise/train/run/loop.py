@@ -153,23 +153,19 @@ class Run:
         """Train, up to `finish`. A step is yielded before it is saved, so that a log is never behind a checkpoint."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ was skipped")  # The record says so, once for all ranks.
-            try:
-                # A step's snapshot comes before its save, so the kill may have come between them.
-                if self.attempt.from_snapshot and self.trainer.steps != (self.setup.saved and self.setup.saved.step):
+            # A step's snapshot comes before its save, so the kill may have come between them.
+            if self.attempt.from_snapshot and self.trainer.steps != (self.setup.saved and self.setup.saved.step):
+                self._save_if_due()
+            while not self._is_over():
+                self._last_step = self._step()
+                yield self._last_step
+                self._note_progress()
+                if self._is_save_written and not self._is_over():
+                    self.saves.wait()
+                if not (self._is_over() or self._last_step.skipped):
+                    if self._is_snapshot_due:
+                        self.saves.snapshot(self._extra())
                     self._save_if_due()
-                while not self._is_over():
-                    self._last_step = self._step()
-                    yield self._last_step
-                    self._note_progress()
-                    if self._is_save_written and not self._is_over():
-                        self.saves.wait()
-                    if not (self._is_over() or self._last_step.skipped):
-                        if self._is_snapshot_due:
-                            self.saves.snapshot(self._extra())
-                        self._save_if_due()
-            except (Exception, GeneratorExit):
-                self.saves.close()
-                raise
 
     def _save_if_due(self) -> None:
         if self._options.out and (self._is_due(self._options.save_every) or self._is_save_overdue):

@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,10 +142,15 @@ class Saves:
         self._trainer.save(self._folder, extra, self._options.keep_saves)
         self._committed()
 
-    def close(self) -> None:
-        """After an error on any rank, so not collective. The save under way is still worth having."""
-        if self._pending:
-            self._pending.close(_FAILURE_WAIT_SECONDS)
+    @contextmanager
+    def finishing_on_error(self) -> Iterator[None]:
+        """The error may be one rank's, so this is not collective. The save under way is still worth having."""
+        try:
+            yield
+        except Exception:
+            if self._pending:
+                self._pending.close(_FAILURE_WAIT_SECONDS)
+            raise
 
     def remove_replaced(self) -> None:
         """Once this run has written something. Left in place, they are what a later --resume would continue."""
