@@ -6,7 +6,8 @@
 `recovery` is the time from SIGKILL to the start of the next step, from a save, and to its end. `speed` runs for
 `--kills` periods with one kill in the middle of each, and then leaves the same run alone for one period. It compares
 the steps that each gained in a period, counted from the end of its first. Only the run that is killed gets
-`--save-every`. Without it, the first kill finds no save, and so costs all that was done.
+`--save-every`. Without it, the first kill finds no save, and so costs all that was done. The last column goes by the
+killed run's own median step, so a machine whose speed drifts between the runs does not move it.
 """
 
 import argparse
@@ -29,10 +30,12 @@ class Training:
     def __init__(self, process, folder):
         self.process, self.folder = process, folder
 
-    def last_record(self):
+    def records(self):
         log = self.folder / "log"
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
-        return json.loads(lines[-1]) if lines else None
+        return list(map(json.loads, log.read_text().split("\n")[:-1])) if log.exists() else []
+
+    def last_record(self):
+        return (self.records() or [None])[-1]
 
     def steps_done(self):
         """With the part of the step under way, as the last one's time suggests."""
@@ -97,16 +100,19 @@ def speed(arguments):
                     run.kill_a_rank()
                 time.sleep(max(began + (period + 1) * arguments.period - time.monotonic(), 0))
                 reached.append(run.steps_done())
-        return [after - before for before, after in pairwise(reached)]
+            seconds = statistics.median(record["seconds"] for record in run.records())
+        return [after - before for before, after in pairwise(reached)], seconds
 
-    killed = steps_by_period(f"--save-every {arguments.save_every}" if arguments.save_every else "", arguments.kills)
-    (calm,) = steps_by_period("", 0)
+    saves = f"--save-every {arguments.save_every}" if arguments.save_every else ""
+    killed, seconds = steps_by_period(saves, arguments.kills)
+    (calm,), _ = steps_by_period("", 0)
     if calm < 1:
         sys.exit("No step ended in that time. Raise --period.")
-    print(f"| {arguments.period:g} s | Steps | Of the undisturbed speed |\n|---|---|---|")
+    print(f"| {arguments.period:g} s | Steps | Of an undisturbed run's {calm:.1f} | Time in steps that were kept |")
+    print("|---|---|---|---|")
     rows = {f"with kill {number}": steps for number, steps in enumerate(killed, 1)} | {"mean": statistics.mean(killed)}
-    for label, steps in (rows | {"undisturbed": calm}).items():
-        print(f"| {label} | {steps:.1f} | {steps / calm:.0%} |")
+    for label, steps in rows.items():
+        print(f"| {label} | {steps:.1f} | {steps / calm:.0%} | {steps * seconds / arguments.period:.0%} |")
 
 
 def main():

@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -114,7 +115,8 @@ def main(seed):
             hit = train_with_kills(f"{layout} {saves}", out, ["start", "step", "save", "restart", "export"], chance)
             assert_same_run(out, f"calm-{number}")
             kills.update(hit)
-            print(f"{layout} {saves}: the same bits after kills at {', '.join(hit)}", flush=True)
+            places = ", ".join(re.findall(r"Restarting from the (\w+)", Path(f"{out}.said").read_text()))
+            print(f"{layout} {saves}: the same bits after kills at {', '.join(hit)} (from {places})", flush=True)
     print(f"{kills.total()} kills: {dict(kills)}")
 
 
