@@ -123,10 +123,9 @@ class _Linear(torch.autograd.Function):
             x_grad = _input_gradient(ctx, grad, rows, weight.t() if ctx.transposed else weight)
         if needs_weight:
             x = x.reshape(rows.shape[0], x.shape[-1])
-            factors = (x.t(), rows) if ctx.transposed else (rows.t(), x)
-            weight_grad = weight_gradient(
-                ctx.weight, ctx.store, *factors, ctx.dtype, ctx.next_functions[1][0], ctx.exact
-            )
+            left, right = (x.t(), rows) if ctx.transposed else (rows.t(), x)
+            accumulator = ctx.next_functions[1][0]
+            weight_grad = weight_gradient(ctx.weight, ctx.store, left, right, ctx.dtype, accumulator, ctx.exact)
         if needs_bias:
             bias_grad = grad.sum_to_size(grad.shape[-1]) if ctx.sums_batch else rows.sum(0)
         return x_grad, weight_grad, bias_grad, None, None, None
