@@ -9,6 +9,7 @@ from torch import nn
 
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.blocks import find_blocks, find_places
+from rankwise.hf.models import HF_LAYERS
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.pipeline.balance import balance
 from rankwise.plan import Plan
@@ -50,7 +51,7 @@ def test_distilgpt2s_head_counts_for_five_of_its_blocks():
 
 
 def last_share(model):
-    return len(preview(model, language_plan(model), 2, "1f1b", 2)[1].blocks[0])
+    return len(preview(model, language_plan(model), 2, "1f1b", 2, kinds=HF_LAYERS)[1].blocks[0])
 
 
 def test_a_token_costs_only_the_experts_that_it_reaches():

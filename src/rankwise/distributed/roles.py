@@ -11,7 +11,6 @@ AXES = ("tp", "cp", "ep", "dp", "pp")
 
 ROLE_AXES = {
     "data": ("ep", "dp"),
-    "tokens": ("ep", "dp"),
     "gradient": ("cp", "ep", "dp"),
     "expert_gradient": ("cp", "dp"),
     "same_batch": ("tp", "cp", "pp"),
@@ -26,8 +25,7 @@ class Roles(NamedTuple):
     """This rank's group for each role: the ranks that differ from it only along that role's axes.
 
     Attributes:
-        data: take different rows of the global batch.
-        tokens: hold different tokens, so token counts and losses add up over them.
+        data: take different rows of the global batch, so token counts and losses add up over them.
         gradient: hold the same parameters. ZeRO shards over them, and by default they reduce every gradient.
         expert_gradient: hold the same experts, and take the place of `gradient` for those.
         same_batch: must be given the same rows.
@@ -39,7 +37,6 @@ class Roles(NamedTuple):
     """
 
     data: Group
-    tokens: Group
     gradient: Group
     expert_gradient: Group
     same_batch: Group

@@ -144,6 +144,14 @@ class _HfLayerKinds(LayerKinds):
             return None
         return Lora("base_layer", "lora_A.*", "lora_B.*", is_variant=bool(getattr(module, "lora_variant", None)))
 
+    def expert_fractions(self, model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
+        for mixture in model.modules():
+            if (experts := _compat.own_modules(mixture).get("experts")) is not None:
+                count = getattr(experts, "num_experts", len(_compat.own_modules(experts)))
+                chosen = next((each.top_k for each in mixture.modules() if hasattr(each, "top_k")), None)
+                if isinstance(chosen, int) and isinstance(count, int) and 0 < chosen < count:
+                    yield from ((module, chosen / count) for module in experts.modules())
+
     def kept_in_fp32(self, module: nn.Module) -> Iterator[nn.Parameter]:
         if globs := _compat.strict_fp32_globs(module):
             pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))

@@ -64,6 +64,10 @@ class LayerKinds:
         """The parameters under `module`, such as routers, that it wants computed in fp32 when the rest are in bf16."""
         return iter(())
 
+    def expert_fractions(self, model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
+        """Each module within a mixture's experts, with the fraction of tokens that reach it."""
+        return iter(())
+
     def has_linear_forward(self, module: nn.Module) -> bool:
         """Whether the module's class computes nothing but an affine map."""
         return self.is_transposed(module) or type(module).forward is nn.Linear.forward

@@ -1,6 +1,7 @@
 """What each rank of a layout would hold, worked out from a model on the meta device, with no processes."""
 
 import math
+from collections import Counter
 from collections.abc import Set
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -25,7 +26,10 @@ from rankwise.hf.optimize import optimize
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
-from rankwise.parallel.data import footprint
+from rankwise.parallel.data.buckets import plan_buckets
+from rankwise.parallel.data.gradients import staging_sizes
+from rankwise.parallel.data.parameters import classify_parameters
+from rankwise.parallel.data.weights import is_deduplicated
 from rankwise.parallel.data.whole_matrix import owner_footprint
 from rankwise.parallel.expert import split_experts
 from rankwise.parallel.pipeline import preview
@@ -102,7 +106,7 @@ def estimate(
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize, cp)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
-    parts = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory)
+    parts = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory, kinds=HF_LAYERS)
 
     libraries = _WORKSPACE_BYTES
     if device == "cuda":
@@ -113,17 +117,8 @@ def estimate(
     found = []
     for part in parts:
         held = [blocks[number] for stage in part.blocks for number in stage]
-        weights, gradients = footprint(
-            model,
-            part.parameters,
-            held,
-            replicas,
-            settings.zero,
-            BUCKET_MB,
-            settings.compute_dtype,
-            shares_host,
-            HF_LAYERS,
-            group_sizes,
+        weights, gradients = _weights_and_gradients(
+            model, part.parameters, held, settings, replicas, group_sizes, shares_host
         )
         elements = sum(
             model.get_parameter(name).numel() / (group_sizes.get(name, replicas) if settings.zero else 1)
@@ -140,6 +135,41 @@ def estimate(
         sizes = 4 * optimizer_states * elements + owned, activations, libraries + _ALLOCATOR_SLACK * allocated
         found.append(RankMemory(part.blocks, weights, gradients, *map(int, sizes)))
     return found
+
+
+def _weights_and_gradients(
+    model: nn.Module,
+    names: list[str],
+    blocks: list[nn.Module],
+    settings: Settings,
+    replicas: int,
+    group_sizes: dict[str, int],
+    shares_host: bool,
+) -> tuple[int, int]:
+    """A `ZeroEngine`'s peak bytes, with masters, gathers and staging. `group_sizes` are its `reduce_groups`' sizes."""
+    zero, compute_dtype = settings.zero if replicas > 1 else 0, settings.compute_dtype
+    sizes = list(dict.fromkeys([replicas, *group_sizes.values()]))
+    numbers = {name: sizes.index(size) for name, size in group_sizes.items()}
+    slice_counts = [size if zero else 1 for size in sizes]
+    found = classify_parameters(model, [names], blocks if zero == 3 else (), compute_dtype, HF_LAYERS, numbers)
+    buckets = plan_buckets(found, BUCKET_MB, slice_counts)
+    sliced = {bucket: bucket.numel // slice_counts[bucket.kind.group] for bucket in buckets}
+    by_block: Counter[int | None] = Counter()
+    for bucket in buckets:
+        by_block[bucket.kind.block] += bucket.numel * bucket.kind.dtype.itemsize
+    weights = sum(sliced[bucket] * bucket.kind.dtype.itemsize for bucket in buckets) if zero == 3 else by_block.total()
+    weights += sum(sliced[bucket] * bucket.kind.master_dtype.itemsize for bucket in buckets if bucket.kind.has_master)
+    for bucket in buckets if shares_host else ():
+        if is_deduplicated(bucket, size := sizes[bucket.kind.group], zero):
+            weights -= bucket.numel * bucket.kind.dtype.itemsize * (size - 1) // size
+    if zero == 3 and not shares_host:  # what lies outside the blocks, the running block and the next
+        weights += by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))
+    trained = [bucket for bucket in buckets if bucket.kind.trainable]
+    if zero < 2:
+        return weights, sum(bucket.nbytes for bucket in trained)
+    gradients = sum(sliced[bucket] * bucket.kind.master_dtype.itemsize for bucket in trained)
+    staged = [bucket for bucket in trained if slice_counts[bucket.kind.group] > 1]
+    return weights, gradients + sum(staging_sizes(staged))
 
 
 def lower_bound(model: Any, settings: Settings, tokens: int, optimizer_states: int) -> int:

@@ -17,15 +17,15 @@ class MetricSums:
         self._metrics = metrics
         self._by_microbatch: dict[int, Any] = {}
 
-    def observe(self, number: int, output: Any, batch: Mapping[str, Any]) -> None:
+    def observe(self, index: int, output: Any, batch: Mapping[str, Any]) -> None:
         """A microbatch that runs again replaces its earlier result."""
-        self._by_microbatch[number] = self._metrics(output, batch)
+        self._by_microbatch[index] = self._metrics(output, batch)
 
     def totals(self, is_counted: bool) -> dict[str, Any]:
         """Collective. Of ranks that saw the same output, only one `is_counted`."""
-        own = [_as_tensors(found) for found in self._by_microbatch.values()] if is_counted else []
+        local = [_as_tensors(found) for found in self._by_microbatch.values()] if is_counted else []
         totals: dict[str, torch.Tensor] = {}
-        for found in (found for of_rank in gather_from_all(own) for found in of_rank):
+        for found in (found for of_rank in gather_from_all(local) for found in of_rank):
             if found is None:
                 raise InputError('metrics= must return a dict of numbers or tensors, such as {"correct": count}.')
             for name, value in found.items():

@@ -17,8 +17,7 @@ from rankwise.distributed.agreement import on_all_ranks, on_each_rank, require_s
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
-from rankwise.hf.balancing import find_balancing
-from rankwise.hf.balancing import refuse_routing_across_rows
+from rankwise.hf.balancing import find_balancing, refuse_routing_across_rows
 from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
@@ -109,7 +108,7 @@ def parallelize(
     if context:
         split.token_loss.cross_entropy = context.cross_entropy
     shards = split.shards | {name: shard.cut(split.shards[name]) for name, shard in expert_shards.items()}
-    pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world)
+    pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world, HF_LAYERS)
     for block in pipeline.blocks if recompute else ():
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
 
@@ -200,5 +199,5 @@ def _bucket_scopes(pipeline: Pipeline) -> list[list[str]]:
     stages = pipeline.stage_parameters
     uses = Counter(name for names in stages for name in names)
     shared = [name for name, count in uses.items() if count > 1 or name in pipeline.ties]
-    own = ([name for name in names if name not in shared] for names in stages)
-    return [*([name] for name in shared), *filter(None, own)]
+    unshared = ([name for name in names if name not in shared] for names in stages)
+    return [*([name] for name in shared), *filter(None, unshared)]

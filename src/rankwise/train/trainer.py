@@ -95,7 +95,7 @@ class Trainer:
         self.data_size = roles.data.size
         """Into how many shares each global batch is divided."""
         self._ties = TiedGradients(self.pipeline.ties, self._sharded_state.parameters, mesh)
-        self._rng = RNGTracker((roles.tokens.rank, roles.pipeline.rank), mesh.device, single_process=mesh.size() == 1)
+        self._rng = RNGTracker((roles.data.rank, roles.pipeline.rank), mesh.device, single_process=mesh.size() == 1)
         self._broadcast_buffers = BufferBroadcast(model, roles.gradient)
         self._direct_calls = DirectCallGuard(model, mesh)
         self._skips = SkipCounter()
@@ -140,10 +140,10 @@ class Trainer:
         """Run all microbatches, and leave the global batch's gradient on this rank's shards."""
         restore_buffers, forward = snapshot(self._stateful), partial(self._forward, seeded=True)
         with self._rng.active(), self._running():
-            loss, tokens = self._objective.run(batch, self._forward_backward, forward, restore_buffers)
+            loss, count = self._objective.run(batch, self._forward_backward, forward, restore_buffers)
         with self._roles.pipeline.waiting():
             self._ties.sum_gradients()
-        result = self._reduce_totals(batch, loss, tokens, self._sharded_state.owned_gradients())
+        result = self._reduce_totals(batch, loss, count, self._sharded_state.owned_gradients())
         if math.isfinite(result.grad_norm):
             return result
         restore_buffers()  # running statistics would otherwise stay NaN
@@ -166,7 +166,7 @@ class Trainer:
         self._engine.reshard()
         return loss
 
-    def _reduce_totals(self, batch: Batch, loss: Tensor, tokens: Tensor, gradients: Iterable[Tensor]) -> StepResult:
+    def _reduce_totals(self, batch: Batch, loss: Tensor, count: Tensor, gradients: Iterable[Tensor]) -> StepResult:
         """One all-reduce carries the loss, the squared norm, whether the step changed, and the batch fingerprints."""
         squares = sum_of_squares(gradients, self.mesh.device)
         has_changed = torch.full_like(squares, bool(self._prediction and self._prediction.has_changed))
@@ -174,12 +174,12 @@ class Trainer:
         if self._roles.same_batch.size > 1:
             totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
         self._roles.world.all_reduce(totals)
-        count, mean, square, changes, *fingerprints = torch.cat([tokens.view(1), totals]).tolist()
+        tokens, mean, square, changes, *fingerprints = torch.cat([count.view(1), totals]).tolist()
         if fingerprints:
             same_batch.require_same_batch(fingerprints, self.mesh)
         if self._prediction:
             self._prediction.confirm_step(changes > 0)
-        return StepResult(mean, math.sqrt(square), int(count))
+        return StepResult(mean, math.sqrt(square), int(tokens))
 
     def _update(self, norm: float) -> None:
         self._replicas.equalize()  # only now, so that `verify` sees what each rank computed
@@ -198,8 +198,8 @@ class Trainer:
         self._broadcast_buffers()
         sums = MetricSums(metrics) if metrics else None
         with evaluating(self.model), self._running():
-            loss, tokens = self._objective.run(batch, self._forward, self._forward, snapshot(self._stateful), sums)
-        result = self._reduce_totals(batch, loss, tokens, [])
+            loss, count = self._objective.run(batch, self._forward, self._forward, snapshot(self._stateful), sums)
+        result = self._reduce_totals(batch, loss, count, [])
         has_output = self._roles.is_first_of_output and self.pipeline.stages[-1].rank == self._roles.pipeline.rank
         return replace(result, metrics=sums.totals(has_output)) if sums else result
 

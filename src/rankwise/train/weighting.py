@@ -108,7 +108,10 @@ class LossScales:
             elif term.kind is TermKind.ROW_MEAN:
                 scale, observed[Observed.OTHER] = self._by_size[index, Divisor.ROWS], is_real
             elif term.kind in (TermKind.MEAN, TermKind.RATIO) and means < MAX_MEANS:
-                scale, observed[len(Observed) + means] = self._by_mean[index, means], self._count(index, term) * is_real
+                scale, observed[len(Observed) + means] = (
+                    self._by_mean[index, means],
+                    self._count(index, term) * is_real,
+                )
                 means += 1
             else:
                 scale = self._by_size[index, Divisor.LABELLED_ROWS]

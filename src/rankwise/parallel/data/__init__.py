@@ -2,13 +2,6 @@
 
 from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.clipping import SkipCounter, sum_of_squares
-from rankwise.parallel.data.engine import OptimizerFactory, ZeroEngine, footprint
+from rankwise.parallel.data.engine import OptimizerFactory, ZeroEngine
 
-__all__ = [
-    "OptimizerFactory",
-    "SkipCounter",
-    "ZeroEngine",
-    "footprint",
-    "require_no_aliases",
-    "sum_of_squares",
-]
+__all__ = ["OptimizerFactory", "SkipCounter", "ZeroEngine", "require_no_aliases", "sum_of_squares"]

@@ -1,6 +1,5 @@
 """The ZeRO engine, under both `DataParallel` and `parallelize`."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,13 +20,12 @@ from rankwise.parallel.data.autograd import install_global_hooks, reducer_of
 from rankwise.parallel.data.buckets import Buckets, plan_buckets
 from rankwise.parallel.data.clipping import clip_gradients, clip_scale
 from rankwise.parallel.data.gatherer import Gatherer
-from rankwise.parallel.data.gradients import staging_sizes
 from rankwise.parallel.data.interception import intercept
 from rankwise.parallel.data.lockstep import Lockstep
 from rankwise.parallel.data.parameters import check_settings, classify_parameters, require_same_model
 from rankwise.parallel.data.reducer import Reducer
 from rankwise.parallel.data.state_dicts import FullStateDict
-from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights, is_deduplicated
+from rankwise.parallel.data.weights import FlatWeights, Slice, flatten_weights
 from rankwise.shards import Shard
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
@@ -325,43 +323,3 @@ class ZeroEngine:
                 clear_slices(set_to_none)
 
         optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
-
-
-def footprint(
-    model: nn.Module,
-    names: Sequence[str],
-    blocks: Sequence[nn.Module],
-    dp: int,
-    zero: int,
-    bucket_mb: float,
-    compute_dtype: torch.dtype | None,
-    shares_host: bool,
-    kinds: LayerKinds,
-    group_sizes: Mapping[str, int],
-) -> tuple[int, int]:
-    """From shapes alone, a rank's peak bytes of weights (with masters and gathers) and gradients (with staging).
-
-    `group_sizes` has the size of each of the engine's `reduce_groups`.
-    """
-    zero = zero if dp > 1 else 0
-    sizes = list(dict.fromkeys([dp, *group_sizes.values()]))
-    numbers = {name: sizes.index(size) for name, size in group_sizes.items()}
-    parts = [size if zero else 1 for size in sizes]
-    found = classify_parameters(model, [names], blocks if zero == 3 else (), compute_dtype, kinds, numbers)
-    buckets = plan_buckets(found, bucket_mb, parts)
-    own = {bucket: bucket.numel // parts[bucket.kind.group] for bucket in buckets}
-    by_block: Counter[int | None] = Counter()
-    for bucket in buckets:
-        by_block[bucket.kind.block] += bucket.numel * bucket.kind.dtype.itemsize
-    weights = sum(own[bucket] * bucket.kind.dtype.itemsize for bucket in buckets) if zero == 3 else by_block.total()
-    weights += sum(own[bucket] * bucket.kind.master_dtype.itemsize for bucket in buckets if bucket.kind.has_master)
-    for bucket in buckets if shares_host else ():
-        if is_deduplicated(bucket, size := sizes[bucket.kind.group], zero):
-            weights -= bucket.numel * bucket.kind.dtype.itemsize * (size - 1) // size
-    if zero == 3 and not shares_host:  # what lies outside the blocks, the running block and the next
-        weights += by_block.pop(None, 0) + sum(nbytes for _, nbytes in by_block.most_common(2))
-    trained = [bucket for bucket in buckets if bucket.kind.trainable]
-    if zero < 2:
-        return weights, sum(bucket.nbytes for bucket in trained)
-    gradients = sum(own[bucket] * bucket.kind.master_dtype.itemsize for bucket in trained)
-    return weights, gradients + sum(staging_sizes([bucket for bucket in trained if parts[bucket.kind.group] > 1]))

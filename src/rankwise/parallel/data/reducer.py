@@ -51,34 +51,34 @@ class Reducer:
         self._sinks = [GradientSink(gradient, self) for gradient in self.gradients]
 
     def open_window(self, flats: Iterable[FlatGradients]) -> None:
-        self._enter()
+        self._before_write()
         self._due = deque(flats)
         # Parameters that no step has used are not awaited, or an unused head would delay every later bucket.
         self._awaited = {flat: set(flat.gradients) - (self._never_used or set()) for flat in self._due}
 
     def close_window(self) -> None:
         while self._due:
-            self._start(self._due.popleft())
+            self._start_reduction(self._due.popleft())
         self.abandon_window()
 
     def abandon_window(self) -> None:
         self._due.clear()
         self._awaited, self._deferred = {}, None
 
-    def _wait(self) -> None:
+    def _wait_for_all(self) -> None:
         while self._in_flight:
-            self._retire_oldest()
+            self._wait_for_oldest()
 
     def finish(self) -> None:
         """Collective: reduce what is left on any rank, and leave each gradient where the optimizer looks for it."""
-        self._enter()
-        self._wait()
+        self._before_write()
+        self._wait_for_all()
         left = [flat.unreduced or any(g.early is not None for g in flat.gradients) for flat in self.flats]
         late = [gradient.late is not None for gradient in self.gradients]
         anywhere = iter(self._lockstep.sum_flags([*left, *late, *(gradient.used for gradient in self.gradients)]))
         for flat in [flat for flat in self.flats if next(anywhere)]:
-            self._start(flat, announce=False)
-        self._wait()
+            self._start_reduction(flat, announce=False)
+        self._wait_for_all()
         for gradient in [gradient for gradient in self.gradients if next(anywhere)]:
             gradient.flat.reduce_late(gradient)
         for gradient in self.gradients:
@@ -91,7 +91,7 @@ class Reducer:
 
     def clear(self, gradients: Iterable[Gradient], set_to_none: bool) -> None:
         self.abandon_window()
-        self._wait()
+        self._wait_for_all()
         self.visible.absorb_edits()
         for gradient in gradients:
             (gradient.clear if set_to_none else gradient.zero)()
@@ -101,7 +101,7 @@ class Reducer:
         """After a pass that raised: keep only the gradients that a user can still see."""
         self.clear([gradient for gradient in self.gradients if gradient.info.parameter.grad is None], True)
 
-    def _enter(self) -> None:
+    def _before_write(self) -> None:
         self._streams.follow()
         self.visible.absorb_edits()
         self.unfinished = True
@@ -112,7 +112,7 @@ class Reducer:
             self._note_deferred(gradient)
         elif self.on_gradient:
             self.on_gradient()
-        self._enter()
+        self._before_write()
         return self._destination(gradient)
 
     def _note_deferred(self, gradient: Gradient) -> None:
@@ -135,7 +135,7 @@ class Reducer:
             )
         if self.on_gradient:
             self.on_gradient()
-        self._enter()
+        self._before_write()
         if value is not None and self._staging and gradient.flat not in self._awaited:
             # The norms and biases of a split backward must not tie up a buffer each until its weight pass.
             gradient.early = gradient.new_buffer() if gradient.early is None else gradient.early
@@ -159,18 +159,18 @@ class Reducer:
     def _complete(self, gradient: Gradient) -> None:
         self._awaited[gradient.flat].discard(gradient)
         while self._due and not self._awaited[self._due[0]]:
-            self._start(self._due.popleft())
+            self._start_reduction(self._due.popleft())
 
     def _make_writable(self, flat: FlatGradients) -> None:
         while flat in self._in_flight:
-            self._retire_oldest()
+            self._wait_for_oldest()
         if flat.whole is None and self._staging:
             while (whole := self._staging.acquire(flat.bucket)) is None and self._in_flight:
-                self._retire_oldest()
+                self._wait_for_oldest()
             flat.whole = flat.sliced.new_empty(flat.bucket.numel) if whole is None else whole
 
     @torch.no_grad()
-    def _start(self, flat: FlatGradients, announce: bool = True) -> None:
+    def _start_reduction(self, flat: FlatGradients, announce: bool = True) -> None:
         if announce and self._lockstep.gather:
             self._lockstep.sync(NextOp.REDUCE, self.flats.index(flat))
         self._streams.follow()
@@ -178,7 +178,7 @@ class Reducer:
         flat.start_reduction()
         self._in_flight.append(flat)
 
-    def _retire_oldest(self) -> None:
+    def _wait_for_oldest(self) -> None:
         flat = self._in_flight.popleft()
         flat.finish_reduction()
         if self._staging and not flat.keeps_whole:

@@ -7,6 +7,7 @@ from torch import nn
 
 from rankwise import _compat
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.ops.layers import TORCH_LAYERS, LayerKinds
 from rankwise.parallel.pipeline.balance import balance
 from rankwise.parallel.pipeline.structure import ModelStructure
 from rankwise.parallel.pipeline.tuning import ScheduleTuner
@@ -47,7 +48,13 @@ class Partition:
 
 
 def partition_model(
-    model: nn.Module, plan: Plan, ranks: int, schedule: str | Schedule, microbatches: int, memory_limit: float | None
+    model: nn.Module,
+    plan: Plan,
+    ranks: int,
+    schedule: str | Schedule,
+    microbatches: int,
+    memory_limit: float | None,
+    kinds: LayerKinds,
 ) -> Partition:
     _check_request(ranks, schedule, microbatches, memory_limit)
     if ranks > 1:
@@ -59,7 +66,7 @@ def partition_model(
         names = tuple(name for name, _ in model.named_parameters())
         return Partition([Stage(0, 0, range(count), names, is_last=True)], schedule, Costs())
     structure = ModelStructure(model, plan)
-    work = structure.work()
+    work = structure.work(kinds)
     stage_ranks = schedule.stage_ranks if isinstance(schedule, Schedule) else _automatic_stage_ranks(work, ranks)
     tuner = ScheduleTuner(work, balance(work, stage_ranks), tuple(stage_ranks), microbatches, memory_limit)
     if not isinstance(schedule, Schedule):
@@ -142,12 +149,13 @@ def preview(
     microbatches: int = 1,
     memory_limit: float | None = None,
     w_memory: float = 1,
+    kinds: LayerKinds = TORCH_LAYERS,
 ) -> list[RankPartition]:
     """What `Pipeline` would give each rank. The model is left as it is, and may be on the meta device.
 
     `w_memory` is what a block holds while its W waits, as a multiple of what it holds after F.
     """
-    partition = partition_model(model, plan, ranks, schedule, microbatches, memory_limit)
+    partition = partition_model(model, plan, ranks, schedule, microbatches, memory_limit, kinds)
     stages, parameter_ranks = partition.stages, partition.parameter_ranks()
 
     def peaks(memory: list[float], kept: float) -> Sequence[float]:

@@ -13,6 +13,7 @@ from rankwise._compat import keystr, tree_leaves_with_path
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError
+from rankwise.ops.layers import TORCH_LAYERS, LayerKinds
 from rankwise.parallel.pipeline.dataflow import find_live_slots
 from rankwise.parallel.pipeline.executor import ActionContext, Executor, ReductionScope, RunStage
 from rankwise.parallel.pipeline.p2p import P2P
@@ -55,12 +56,13 @@ class Pipeline:
         microbatches: int = 1,
         memory_limit: float | None = None,
         peers: Group | None = None,
+        kinds: LayerKinds = TORCH_LAYERS,
     ) -> None:
         self._model, self._peers, self._memory_limit = model, peers or group, memory_limit
         self._group = group
         group.open_side_channel()
         group.open_device_messages()
-        partition = partition_model(model, plan, group.size, schedule, microbatches, memory_limit)
+        partition = partition_model(model, plan, group.size, schedule, microbatches, memory_limit, kinds)
         # Tensor parallelism may leave the peers with weights of slightly different sizes, so the first one decides.
         self._set_partition(self._peers.broadcast_object(partition) if group.size > 1 else partition)
         self._tuner = self._partition.tuner if microbatches > 1 else None

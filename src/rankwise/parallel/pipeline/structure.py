@@ -12,6 +12,7 @@ from rankwise import _compat
 from rankwise.errors import InputError, TrainingError, UnsupportedError
 from rankwise.module_names import is_within, join
 from rankwise.ops import patch
+from rankwise.ops.layers import LayerKinds
 from rankwise.ops.patch import Level
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.plan import Plan
@@ -109,13 +110,13 @@ class ModelStructure:
             held |= {name: True for name, _ in block.named_modules(prefix=path, remove_duplicate=False)}
         return held
 
-    def work(self) -> list[int]:
+    def work(self, kinds: LayerKinds) -> list[int]:
         """Estimated work for a token: before the blocks, in each block, and after the blocks."""
         inside = [
             [(module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False)]
             for _, block in self.blocks
         ]
-        activity, has_backward, totals = dict(_expert_fractions(self.model)), False, []
+        activity, has_backward, totals = dict(kinds.expert_fractions(self.model)), False, []
         for uses in (self._uses("first", "both"), *inside, self._uses("last", "both")):
             has_backward = has_backward or any(parameter.requires_grad for _, parameter in uses)
             totals.append(sum(_matmul_cost(*use, has_backward) * activity.get(use[0], 1) for use in uses))
@@ -127,16 +128,6 @@ def _matmul_cost(module: nn.Module, parameter: nn.Parameter, has_backward: bool)
     """A matrix is multiplied in F, in B if it or anything before it is trained, and in W unless it is frozen."""
     cost = parameter.numel() * (1 + has_backward + parameter.requires_grad)
     return cost / _LOOKUP_DISCOUNT if isinstance(module, nn.Embedding) else cost
-
-
-def _expert_fractions(model: nn.Module) -> Iterator[tuple[nn.Module, float]]:
-    """The fraction of tokens that reach each module of a mixture, where `experts` sit beside a router's `top_k`."""
-    for mixture in model.modules():
-        if (experts := _compat.own_modules(mixture).get("experts")) is not None:
-            count = getattr(experts, "num_experts", len(_compat.own_modules(experts)))
-            chosen = next((each.top_k for each in mixture.modules() if hasattr(each, "top_k")), None)
-            if isinstance(chosen, int) and isinstance(count, int) and 0 < chosen < count:
-                yield from ((module, chosen / count) for module in experts.modules())
 
 
 def drop_other_stages(

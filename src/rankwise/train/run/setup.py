@@ -200,7 +200,7 @@ def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, s
     # With a block for each rank there is no doubt, and no need to search for a schedule twice.
     if blocks is not None and options.pp > len(_compat.own_modules(meta_model.get_submodule(blocks))):
         plan = complete_plan(meta_model, None, 1, options.pp, options.recompute)
-        preview(meta_model, plan, options.pp, schedule, sizes.microbatches)
+        preview(meta_model, plan, options.pp, schedule, sizes.microbatches, kinds=HF_LAYERS)
 
 
 def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
