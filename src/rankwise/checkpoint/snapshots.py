@@ -72,7 +72,7 @@ class Snapshots:
                 layout.view(memory, key, tensor).copy_(tensor.detach())
             for part in _parts(index):
                 part["file"] = slot.files[dist.get_rank()][0]
-        parts = gather_from_all(None if memory is None else index | {"files": {}})
+        parts: list[tensors.Index | None] = gather_from_all(None if memory is None else index | {"files": {}})
         self._next = 1 - self._next
         if on_first_rank(lambda: self._commit(slot, header, parts)):
             return True

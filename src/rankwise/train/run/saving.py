@@ -24,12 +24,12 @@ _FAILURE_WAIT_SECONDS = 2
 class Failures(NamedTuple):
     """How often the run has lost a rank since it `began`, by the monotonic clock."""
 
-    count: int = 0
+    total: int = 0
     began: float = 0.0
 
     def interval(self, cost: float) -> float:
         """The seconds between checkpoints that lose least, if each takes `cost`: the formula of Young and Daly."""
-        return math.sqrt(2 * cost * (time.monotonic() - self.began) / self.count) if self.count else math.inf
+        return math.sqrt(2 * cost * (time.monotonic() - self.began) / self.total) if self.total else math.inf
 
 
 def saves_to_replace(options: Options, continues_in_place: bool) -> tuple[Path, ...]:
