@@ -179,7 +179,14 @@ def test_the_command_with_every_peer_that_is_installed(tmp_path):
     assert "busbw" in output and (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
 
 
+def measure_on_a_gpu(settings):
+    if "SIMULATED_GPUS" in os.environ:  # a CPU would take minutes over the GPU's matmuls
+        timing._MATMULS["cuda"] = timing._MATMULS["cpu"]
+    return measure(settings)
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_overlap_adds_the_copy_engine(ranks):
-    (rows,) = bench(ranks, 2, fresh=True, device="cuda", collectives=("all_gather",), overlap=True).cases
+    settings = replace(QUICK, device="cuda", collectives=("all_gather",), overlap=True)
+    (rows,) = ranks.run(2, measure_on_a_gpu, settings, fresh=True)[0].cases
     assert [(row.contender, row.wrong) for row in rows] == [("rankwise", 0), ("copy engine", 0)]

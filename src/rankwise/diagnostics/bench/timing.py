@@ -19,6 +19,7 @@ TIMEOUT_SECONDS = 300
 _SPINS = 2000
 _COUNTER_STRIDE = 16  # so that each rank's counter has its cache lines to itself
 _OVERLAP_ROUNDS = 5
+_MATMULS = {"cuda": (4096, torch.bfloat16), "cpu": (384, torch.float32)}  # the side and dtype of the matrices
 _LEAST_OVERLAP_US = 20_000  # of work on each side, so that the scheduler's time slices even out
 
 
@@ -100,7 +101,7 @@ class MatmulTimer:
 
     def __init__(self, control: Control) -> None:
         self._control, self._device = control, control.device
-        side, dtype = (4096, torch.bfloat16) if self._device.type == "cuda" else (384, torch.float32)
+        side, dtype = _MATMULS[self._device.type]
         self._factor = torch.randn(side, side, dtype=dtype, device=self._device)
         self._product = torch.empty_like(self._factor)
         self._each_us = max(control.all_gather_object(min(self._time(3), self._time(3))))
