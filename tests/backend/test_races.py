@@ -78,10 +78,10 @@ def large_counters():
     shared_memory = dist.group.WORLD.routes.cpu_transport
     segment, control = shared_memory.watchdog.status.segment, dist.new_group()
     for start in (2**31 - 50, 2**32 - 50):
-        shared_memory._channels[0]._record[["step", "round"]] = (start, start)
+        shared_memory._channels[0]._record[["phase", "round"]] = (start, start)
         for slot in range(2):
-            segment.view(segment.control_block(segment.rank, 0) + slot * LINE, HEADER)["step"] = start
-        segment.view(segment.channel_futex(0), HEADER)["step"] = start + 45  # the futex's wake count
+            segment.view(segment.control_block(segment.rank, 0) + slot * LINE, HEADER)["phase"] = start
+        segment.view(segment.channel_futex(0), HEADER)["phase"] = start + 45  # the futex's wake count
         dist.barrier(control)
         for seed in range(100):
             time.sleep(0.001 * (seed % 10 == dist.get_rank()))
@@ -113,7 +113,7 @@ def several_threads():
     for place in (torch.clone, arena, arena if dist.get_rank() else torch.clone):
         for collective in ("all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather_list", "all_to_all"):
             Case(collective, (1_100_003,), root=1).check(group, place, async_op=collective == "broadcast")
-    assert all(channel._record["number"] == 18 for channel in group.routes.cpu_transport._channels[1:3])
+    assert all(channel._record["sequence"] == 18 for channel in group.routes.cpu_transport._channels[1:3])
 
     with pytest.raises(dist.DistBackendError, match="count=5"):
         dist.all_reduce(torch.ones(5 if dist.get_rank() else 1 << 21), group=group)

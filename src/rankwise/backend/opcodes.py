@@ -72,7 +72,7 @@ def kind_of(opcode: int) -> int:
 
 
 def arithmetic_of(opcode: int) -> int:
-    """The reduction and the dtype together, which select the reducer's loop."""
+    """The reduction and the dtype together, which select the loop in `shm/kernels/reductions.py`."""
     return opcode >> 4 & 0xFFF
 
 

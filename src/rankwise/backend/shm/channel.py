@@ -18,7 +18,7 @@ from rankwise.backend.watchdog import Watchdog
 # Waking a sleeper takes tens of microseconds, so a rank with a core of its own spins for longer than that.
 SPIN_NS = 200_000
 _OVERSUBSCRIBED_SPIN_NS = 50_000  # during which it yields to any late rank on its CPU
-# Slots that stay in the L2 cache are fastest, unless every step costs a context switch.
+# Slots that stay in the L2 cache are fastest, unless every barrier costs a context switch.
 _ALL_SLOTS_BYTES = 128 << 10
 _MIN_SLOT_BYTES = 16 << 10
 _MIGRATION_BACKOFF = 10  # times a migration's duration; on a busy machine they are slow and do not last
@@ -27,7 +27,7 @@ _MIGRATION_BACKOFF = 10  # times a migration's duration; on a busy machine they 
 class Channel:
     """Owns a `records.CHANNEL`, and the objects whose addresses are in it."""
 
-    def __init__(self, index: int, watchdog: Watchdog[SegmentStatus], reducer: int, oversubscribed: bool) -> None:
+    def __init__(self, index: int, watchdog: Watchdog[SegmentStatus], reduce: int, oversubscribed: bool) -> None:
         segment = watchdog.status.segment
         self._check = partial(check_collective, watchdog, index)
         self._migrate = _Migrator()
@@ -45,7 +45,7 @@ class Channel:
             rank=segment.rank,
             size=segment.size,
             index=index,
-            channels=segment.channels,
+            channel_count=segment.channel_count,
             control_blocks=segment.control_block(0, index),
             rank_stride=segment.rank_bytes,
             buffers_offset=segment.buffers_offset,
@@ -57,13 +57,13 @@ class Channel:
             thread=0 if index else threading.get_ident(),
             watchdog=id(self._check),
             migrate=0 if oversubscribed else id(self._migrate),
-            reducer=reducer,
+            reduce=reduce,
             sources=self._operands[0].ctypes.data,
             targets=self._operands[1].ctypes.data,
         )
 
     def operands(self) -> list[int]:
-        """Those of the last call that returned NEEDS_CHANNELS."""
+        """Those of the last call that returned NEEDS_ALL_CHANNELS."""
         return [self._record[name].item() for name in OPERANDS]
 
     def list_parts(self, side: int, parts: list[Tensor]) -> tuple[int, int]:

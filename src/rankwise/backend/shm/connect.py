@@ -41,22 +41,23 @@ def connect(rendezvous: Rendezvous) -> Topology:
 
 
 class _Connection:
-    """The steps of set-up. After each, every rank has all ranks' results or raises the first rank's `_Unavailable`."""
+    """Set-up. After each part, every rank has all ranks' results or raises the first rank's `_Unavailable`."""
 
     def __init__(self, rendezvous: Rendezvous, files: ExitStack) -> None:
         self._rendezvous, self._files = rendezvous, files
 
     def make(self) -> Topology:
         rendezvous = self._rendezvous
-        reports = self._step("file", self._create_file)
-        leaders = self._step("leader", lambda: self._find_leader([handle for handle, *_ in reports[: rendezvous.rank]]))
+        reports = self._on_all_ranks("file", self._create_file)
+        earlier = [handle for handle, *_ in reports[: rendezvous.rank]]
+        leaders = self._on_all_ranks("leader", lambda: self._find_leader(earlier))
         hosts = [[rank for rank, its in enumerate(leaders) if its == first] for first in sorted(set(leaders))]
         members = next(host for host in hosts if rendezvous.rank in host)
 
         _, cores, threads, oversubscribed = zip(*(reports[rank] for rank in members), strict=True)
         cores_each = len(set().union(*cores)) // len(members)
-        channels = max(1, min(MAX_CHANNELS, cores_each, *threads))
-        self._step("ready", lambda: self._map_segment(members, channels), _COMPILE_ALLOWANCE)
+        channel_count = max(1, min(MAX_CHANNELS, cores_each, *threads))
+        self._on_all_ranks("ready", lambda: self._map_segment(members, channel_count), _COMPILE_ALLOWANCE)
         self._files.pop_all()
         if self._own is not self._file:
             self._own.close()
@@ -64,7 +65,7 @@ class _Connection:
         is_oversubscribed = any(oversubscribed) or not cores_each
         return Topology(hosts, SharedMemoryTransport(self._segment, self._kernels, ranks, timeout, is_oversubscribed))
 
-    def _step(self, topic: str, work: Callable[[], Any], allowance: timedelta = timedelta()) -> list[Any]:
+    def _on_all_ranks(self, topic: str, work: Callable[[], Any], allowance: timedelta = timedelta()) -> list[Any]:
         rank = self._rendezvous.ranks[self._rendezvous.rank]
         gather = partial(self._rendezvous.gather, topic, allowance=allowance)
         return gather_or_raise(work, gather, encode=lambda error: f"On rank {rank}: {error!r}", decode=_Unavailable)
@@ -88,8 +89,8 @@ class _Connection:
         self._file = self._own
         return len(earlier)
 
-    def _map_segment(self, members: list[int], channels: int) -> None:
-        self._segment = Segment(self._file, members.index(self._rendezvous.rank), len(members), channels)
+    def _map_segment(self, members: list[int], channel_count: int) -> None:
+        self._segment = Segment(self._file, members.index(self._rendezvous.rank), len(members), channel_count)
         self._kernels = load_kernels()
 
 

@@ -140,7 +140,7 @@ class P2P:
         try:
             deadline, moved, limit = None, transfer.moved, seconds or self._watchdog.timeout
             self.progress(transfer)
-            while not transfer.done and not self._step(transfer, self._spin_ns):
+            while not transfer.done and not self._progress_or_wait(transfer, self._spin_ns):
                 deadline = deadline or Deadline(limit)  # most transfers never get this far
                 if transfer.moved != moved:
                     moved = transfer.moved
@@ -176,7 +176,7 @@ class P2P:
         self._watchdog.give_up(error, "a send or receive")
         self._fail_all()
 
-    def _step(self, transfer: Transfer, spin_ns: int) -> bool:
+    def _progress_or_wait(self, transfer: Transfer, spin_ns: int) -> bool:
         """Make progress, and unless that finishes the transfer, wait for a wake-up. Returns whether it is done."""
         seen = self._wake_count.value
         self.progress()
@@ -325,5 +325,5 @@ class P2P:
             self._needs_progress.clear()
             with suppress(CollectiveError):
                 while not self._awaited and (pending := self._pending()):
-                    self._step(pending[0], 0)
+                    self._progress_or_wait(pending[0], 0)
         self._fail_all()

@@ -28,18 +28,18 @@ _STATUS = np.dtype([("leaving", "i8"), ("published", "i8"), ("error", f"S{STATUS
 
 
 class Segment:
-    def __init__(self, file: SharedFile, rank: int, size: int, channels: int) -> None:
+    def __init__(self, file: SharedFile, rank: int, size: int, channel_count: int) -> None:
         import fcntl  # not at the top, so that a system without it can fall back
 
-        self.rank, self.size, self.channels = rank, size, channels
+        self.rank, self.size, self.channel_count = rank, size, channel_count
         self.ring_capacity = min(_LARGEST_RING, 1 << (_RINGS_BYTES // size).bit_length() - 1)
         self.bounce_bytes = self.ring_capacity // 2
         self.ring_stride = RING_DATA + self.ring_capacity + self.bounce_bytes
-        self.buffer_bytes = _STAGING_BYTES // (3 * channels) // PAGE * PAGE
+        self.buffer_bytes = _STAGING_BYTES // (3 * channel_count) // PAGE * PAGE
         self.buffers_offset = round_up(SPANS_OFFSET + 2 * size * SPAN.itemsize, PAGE)
         self._channel_bytes = self.buffers_offset + 3 * self.buffer_bytes
         self._channels_offset = round_up(STATUS_BYTES + LINE + size * self.ring_stride, PAGE)
-        self.rank_bytes = self._channels_offset + channels * self._channel_bytes
+        self.rank_bytes = self._channels_offset + channel_count * self._channel_bytes
 
         start = PAGE + rank * self.rank_bytes
         self.file = file
@@ -92,7 +92,7 @@ class SegmentStatus(PeerStatus):
         super().__init__(segment.rank, ranks)
         self.segment = segment
         self.failed = segment.view(segment.failed, np.dtype("i8")).data  # one flag, which the kernels also read
-        self.outer_call: Callable[[], str] | None = None  # names the call across hosts that these are steps of
+        self.outer_call: Callable[[], str] | None = None  # names the call across hosts that these are parts of
         self._records = [segment.view(segment.status(rank), _STATUS)[0] for rank in range(segment.size)]
 
     def publish(self, error: CollectiveError) -> None:
@@ -116,13 +116,13 @@ class SegmentStatus(PeerStatus):
         return bool(self._records[peer]["leaving"])
 
     def last_collective(self, peer: int) -> tuple[int, Header]:
-        header = max(self._headers(peer, 0), key=lambda header: header["number"])
-        return int(header["number"]), Header(int(header["opcode"]), int(header["nbytes"]))
+        header = max(self._headers(peer, 0), key=lambda header: header["sequence"])
+        return int(header["sequence"]), Header(int(header["opcode"]), int(header["nbytes"]))
 
     def behind(self, channel: int = 0) -> list[int]:
-        """The peers that have not reached the step that this rank is at."""
-        steps = [max(header["step"] for header in self._headers(peer, channel)) for peer in range(self.segment.size)]
-        return [peer for peer, step in enumerate(steps) if step < steps[self.rank]]
+        """The peers that have not reached the barrier that this rank is at."""
+        phases = [max(header["phase"] for header in self._headers(peer, channel)) for peer in range(self.segment.size)]
+        return [peer for peer, phase in enumerate(phases) if phase < phases[self.rank]]
 
     def _headers(self, peer: int, channel: int) -> list[np.void]:
         start = self.segment.control_block(peer, channel)

@@ -14,7 +14,7 @@ from rankwise.backend.shm.kernels.records import (
     HEADERS_ONLY,
     IN_PLACE_BYTES,
     MISMATCHED,
-    NEEDS_CHANNELS,
+    NEEDS_ALL_CHANNELS,
     OVERLAPPING,
     REENTERED,
 )
@@ -39,8 +39,8 @@ class SharedMemoryTransport:
         self.oversubscribed = oversubscribed  # the host has more ranks than cores
         self._status = SegmentStatus(segment, ranks)
         self.watchdog = Watchdog(self._status, timeout)
-        reducer = kernels.reducer.address
-        self._channels = [Channel(index, self.watchdog, reducer, oversubscribed) for index in range(segment.channels)]
+        reduce, indices = kernels.reduce.address, range(segment.channel_count)
+        self._channels = [Channel(index, self.watchdog, reduce, oversubscribed) for index in indices]
         self.channel_address = self._channels[0].address
         self._threads = ThreadPool("rankwise-channel")
         self._kernel = kernels.collective
@@ -81,7 +81,7 @@ class SharedMemoryTransport:
             self.watchdog.fail(mismatched_collective([self._header_of(peer) for peer in range(len(ranks))], ranks))
         if status == REENTERED:
             self.watchdog.fail(reentered(self._status.ranks[self._status.rank]))
-        if status == NEEDS_CHANNELS:
+        if status == NEEDS_ALL_CHANNELS:
             self._on_all_channels()
         return status != OVERLAPPING
 

@@ -5,6 +5,6 @@ One blocking all-reduce passes through:
     torch_abi.fast_collective   reads the tensor's address, size and dtype (or `shm/transport.py` does, in Python)
     collective.collective       dispatches on the opcode
     all_reduce.all_reduce       copies the input into staging slots (`staging.py`)
-    steps.exchange_headers      waits for the peers (`waiting.py`), and checks that they made the same call
-    reducers.reduce             sums the ranks' slots
+    barriers.exchange_headers   waits for the peers (`waiting.py`), and checks that they made the same call
+    reductions.reduce           sums the ranks' slots
 """

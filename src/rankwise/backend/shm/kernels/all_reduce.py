@@ -6,30 +6,30 @@ in place   `rw.empty` tensors: every rank reduces its shard straight from and in
 """
 
 from rankwise.backend.opcodes import arithmetic_of
-from rankwise.backend.shm.kernels.records import FINISHED, HEADERS_ONLY, MISMATCHED, NEEDS_CHANNELS
-from rankwise.backend.shm.kernels.staging import all_reduce_slot, common_slot, common_slot_bytes, copy, copy_both
-from rankwise.backend.shm.kernels.steps import (
+from rankwise.backend.shm.kernels.barriers import (
     ALL_IN_REGION,
     HEADERS_DIFFER,
     NONE_IN_REGION,
     Channel,
+    barrier,
     exchange_headers,
     header_of,
     in_region,
-    needs_channels,
+    needs_all_channels,
     region_id,
     shard_start,
-    take_step,
 )
+from rankwise.backend.shm.kernels.records import FINISHED, HEADERS_ONLY, MISMATCHED, NEEDS_ALL_CHANNELS
+from rankwise.backend.shm.kernels.staging import all_reduce_slot, common_slot, common_slot_bytes, copy, copy_both
 from rankwise.ops.intrinsics import call_c, integers_at, jitable
 
 _ONE_SHOT_BYTES = 64 << 10  # the most that a rank reads, over all peers
 
 
 @jitable
-def all_reduce(channel: Channel, channels: int, opcode: int, address: int, total_bytes: int, region: int) -> int:
-    start = shard_start(total_bytes, channel.index, channels)
-    nbytes = shard_start(total_bytes, channel.index + 1, channels) - start
+def all_reduce(channel: Channel, active_channels: int, opcode: int, address: int, total_bytes: int, region: int) -> int:
+    start = shard_start(total_bytes, channel.index, active_channels)
+    nbytes = shard_start(total_bytes, channel.index + 1, active_channels) - start
     address += start
     moves_data = region != HEADERS_ONLY and channel.size > 1
     small = nbytes * channel.size <= _ONE_SHOT_BYTES and nbytes <= common_slot_bytes(channel)
@@ -37,7 +37,7 @@ def all_reduce(channel: Channel, channels: int, opcode: int, address: int, total
         region = 0
     chunk = channel.slot_bytes * channel.size
 
-    # Staging the first chunk before the headers are compared saves a step. An in-place call stages nothing.
+    # Staging the first chunk before the headers are compared saves a barrier. An in-place call stages nothing.
     if moves_data and small:
         copy(common_slot(channel, channel.rank, channel.round + 1), address, nbytes, False)
     elif moves_data and not region:
@@ -48,8 +48,8 @@ def all_reduce(channel: Channel, channels: int, opcode: int, address: int, total
         return MISMATCHED
     if not moves_data:
         return FINISHED
-    if needs_channels(channel, channels):
-        return NEEDS_CHANNELS
+    if needs_all_channels(channel, active_channels):
+        return NEEDS_ALL_CHANNELS
 
     if small:
         channel.round += 1
@@ -63,7 +63,7 @@ def all_reduce(channel: Channel, channels: int, opcode: int, address: int, total
             if not staged:
                 _stage_shards(channel, address + offset, length)
             if offset or not staged:
-                take_step(channel)
+                barrier(channel)
             staged = offset + 2 * chunk <= nbytes
             _two_shot(channel, opcode, address + offset, length, staged)
     return FINISHED
@@ -87,11 +87,11 @@ def _stage_shards(channel: Channel, address: int, nbytes: int) -> None:
 
 @jitable
 def _one_shot(channel: Channel, opcode: int, address: int, nbytes: int) -> None:
-    """Every rank reduces the whole tensor, which saves the second step."""
+    """Every rank reduces the whole tensor, which saves the second barrier."""
     for peer in range(channel.size):
         integers_at(channel.sources)[peer] = common_slot(channel, peer, channel.round)
     integers_at(channel.sources)[channel.rank] = integers_at(channel.targets)[0] = address
-    call_c(channel.reducer, arithmetic_of(opcode), channel.sources, channel.size, channel.targets, 1, 0, nbytes)
+    call_c(channel.reduce, arithmetic_of(opcode), channel.sources, channel.size, channel.targets, 1, 0, nbytes)
 
 
 @jitable
@@ -120,7 +120,7 @@ def _reduce_in_place(channel: Channel, opcode: int, region: int, nbytes: int) ->
     """Read this rank's shard of every rank's tensor, and write the result back to all of them."""
     start, length = _shard(channel, channel.rank, nbytes)
     for peer in range(channel.size):
-        integers_at(channel.sources)[peer] = region + header_of(channel, peer, channel.step).location + start
+        integers_at(channel.sources)[peer] = region + header_of(channel, peer, channel.phase).location + start
     _reduce_into_all(channel, opcode, length)
 
 
@@ -128,5 +128,5 @@ def _reduce_in_place(channel: Channel, opcode: int, region: int, nbytes: int) ->
 def _reduce_into_all(channel: Channel, opcode: int, nbytes: int) -> None:
     """Overwrite each of `channel.sources` with their reduction, and wait until every rank has done so."""
     sources, size = channel.sources, channel.size
-    call_c(channel.reducer, arithmetic_of(opcode), sources, size, sources, size, 0, nbytes)
-    take_step(channel)
+    call_c(channel.reduce, arithmetic_of(opcode), sources, size, sources, size, 0, nbytes)
+    barrier(channel)

@@ -7,12 +7,26 @@ of copying it. Data moves through the staging buffers, a chunk a round, or direc
 from typing import Any
 
 from rankwise.backend.opcodes import Kind, Pattern, arithmetic_of, kind_of, patterns, root_of
+from rankwise.backend.shm.kernels.barriers import (
+    ALL_IN_REGION,
+    HEADERS_DIFFER,
+    NONE_IN_REGION,
+    Channel,
+    barrier,
+    control_block,
+    exchange_headers,
+    header_of,
+    in_region,
+    needs_all_channels,
+    region_id,
+    shard_start,
+)
 from rankwise.backend.shm.kernels.records import (
     FINISHED,
     HEADERS_ONLY,
     LISTED,
     MISMATCHED,
-    NEEDS_CHANNELS,
+    NEEDS_ALL_CHANNELS,
     OVERLAPPING,
     SPAN,
     SPANS_OFFSET,
@@ -28,20 +42,6 @@ from rankwise.backend.shm.kernels.staging import (
     finish_round,
     pair_slot,
 )
-from rankwise.backend.shm.kernels.steps import (
-    ALL_IN_REGION,
-    HEADERS_DIFFER,
-    NONE_IN_REGION,
-    Channel,
-    control_block,
-    exchange_headers,
-    header_of,
-    in_region,
-    needs_channels,
-    region_id,
-    shard_start,
-    take_step,
-)
 from rankwise.ops.intrinsics import call_c, integers_at, jitable, pointer_cast
 
 _ROOT, _SPLIT, _WHOLE_IF_ROOT = Pattern.ROOT.value, Pattern.SPLIT.value, Pattern.WHOLE_IF_ROOT.value
@@ -56,7 +56,7 @@ _span_at = pointer_cast(SPAN)
 @jitable
 def all_to_all_v(
     channel: Channel,
-    channels: int,
+    active_channels: int,
     opcode: int,
     output: int,
     output_bytes: int,
@@ -80,7 +80,7 @@ def all_to_all_v(
     streams = output_bytes + input_bytes >= STREAMED_BYTES
     room = common_slot_bytes(channel) if _same_for_all(kind) else channel.slot_bytes
     chunk = min(room, _FIRST_ONE_WAY_CHUNK) if _one_way(kind) else room
-    if moves_data and not region:  # staging the first chunk before the headers are compared saves a step
+    if moves_data and not region:  # staging the first chunk before the headers are compared saves a barrier
         _send(channel, kind, channel.index * chunk, chunk, streams)
     nbytes = output_bytes if kind == _SCATTER else input_bytes
     found = exchange_headers(channel, opcode, nbytes, checksum, longest, identity, -region)
@@ -88,11 +88,11 @@ def all_to_all_v(
         return MISMATCHED
     if not moves_data:
         return FINISHED
-    if needs_channels(channel, channels):
-        return NEEDS_CHANNELS
+    if needs_all_channels(channel, active_channels):
+        return NEEDS_ALL_CHANNELS
     channel.streamed_calls += streams
     if found == ALL_IN_REGION:
-        _in_place(channel, channels, opcode, region, pushes, streams)
+        _in_place(channel, active_channels, opcode, region, pushes, streams)
         return FINISHED
 
     done = 0  # bytes of each span, by all channels together
@@ -106,7 +106,7 @@ def all_to_all_v(
             _send(channel, kind, offset, chunk, streams)
             finish_round(channel)
         _receive(channel, opcode, offset, chunk, streams)
-        done += channels * chunk
+        done += active_channels * chunk
         chunk = min(room, max(chunk, done // 2 & -64))
     return FINISHED
 
@@ -152,7 +152,7 @@ def _receive(channel: Channel, opcode: int, offset: int, chunk: int, streams: bo
     common, round = _same_for_all(kind), channel.round
     for peer in range(channel.size):
         slots[peer] = common_slot(channel, peer, round) if common else pair_slot(channel, peer, channel.rank, round)
-    if kind == _SCATTER:  # after the step, so that the peers do not wait for this copy
+    if kind == _SCATTER:  # after the barrier, so that the peers do not wait for this copy
         _copy_to_self(channel, offset, chunk, streams)
     _reduce_or_copy(channel, opcode, offset, chunk, streams, _one_way(kind) and (channel.size == 2 or not common))
 
@@ -170,7 +170,7 @@ def _reduce_or_copy(channel: Channel, opcode: int, offset: int, chunk: int, stre
         if length > 0 and reduces:
             integers_at(channel.targets)[0] = target
             streamed = int(streams and target & 63 == 0 and target != sources[peer])
-            call_c(channel.reducer, arithmetic, channel.sources, channel.size, channel.targets, 1, streamed, length)
+            call_c(channel.reduce, arithmetic, channel.sources, channel.size, channel.targets, 1, streamed, length)
             for sender in range(channel.size if dirties else 0):
                 dirty_lines(sources[sender], 0 if sender == channel.rank else length)
         elif length > 0 and peer != channel.rank and dirties:
@@ -188,10 +188,10 @@ def _copy_to_self(channel: Channel, offset: int, chunk: int, streams: bool) -> N
 
 
 @jitable
-def _in_place(channel: Channel, channels: int, opcode: int, region: int, pushes: bool, streams: bool) -> None:
+def _in_place(channel: Channel, active_channels: int, opcode: int, region: int, pushes: bool, streams: bool) -> None:
     """Copy in chunks, so that a chunk that is read several times stays in cache."""
-    stop = shard_start(channel.longest, channel.index + 1, channels)
-    for offset in range(shard_start(channel.longest, channel.index, channels), stop, _IN_PLACE_CHUNK):
+    stop = shard_start(channel.longest, channel.index + 1, active_channels)
+    for offset in range(shard_start(channel.longest, channel.index, active_channels), stop, _IN_PLACE_CHUNK):
         chunk = min(stop - offset, _IN_PLACE_CHUNK)
         if pushes:
             _push(channel, region, offset, chunk, streams)
@@ -201,7 +201,7 @@ def _in_place(channel: Channel, channels: int, opcode: int, region: int, pushes:
         if kind_of(opcode) > _REDUCE_SCATTER:
             _copy_to_self(channel, offset, chunk, streams)
         _reduce_or_copy(channel, opcode, offset, chunk, streams, False)
-    take_step(channel)  # no rank may return while a peer still uses its tensor
+    barrier(channel)  # no rank may return while a peer still uses its tensor
 
 
 @jitable
@@ -218,7 +218,7 @@ def _push(channel: Channel, region: int, offset: int, chunk: int, streams: bool)
 @jitable
 def _peers_span(channel: Channel, region: int, peer: int, side: int) -> int:
     """This process's address of the span that the peer receives from this rank, or sends to it."""
-    return _span(channel, peer, side, channel.rank).address + region + header_of(channel, peer, channel.step).location
+    return _span(channel, peer, side, channel.rank).address + region + header_of(channel, peer, channel.phase).location
 
 
 @jitable

@@ -9,7 +9,7 @@ from rankwise.ops.jit import compile_kernel
 
 
 class Kernels(NamedTuple):
-    reducer: Any  # a C function; the collective kernel calls it by address, so it is compiled only once
+    reduce: Any  # a C function; the collective kernel calls it by address, so it is compiled only once
     collective: Callable[..., int]
     fast_collective: Callable[..., int]
     fast_send: Callable[..., bool]
@@ -24,7 +24,7 @@ class Kernels(NamedTuple):
 def load_kernels() -> Kernels:
     from llvmlite.binding import get_host_cpu_features
 
-    from rankwise.backend.shm.kernels import collective, reducers, rings, torch_abi, waiting
+    from rankwise.backend.shm.kernels import collective, reductions, rings, torch_abi, waiting
 
     if not get_host_cpu_features().get("f16c"):
         raise OSError("the kernels need a CPU with F16C")
@@ -33,4 +33,4 @@ def load_kernels() -> Kernels:
         *(rings.push, rings.peek, rings.pull, waiting.wait_for_wake),
     )
     build = partial(compile_kernel, uses=(opcodes,))
-    return Kernels(build(reducers.reduce, for_c=True), *map(build, entries))
+    return Kernels(build(reductions.reduce, for_c=True), *map(build, entries))

@@ -17,8 +17,8 @@ LINE = 128  # two cache lines, since CPUs fetch them in pairs
 
 # What a rank publishes about its call. It fills one cache line, so a peer that sees the flag has the rest too.
 HEADER = record(
-    "step",  # the flag: how many steps this rank has reached
-    "number",  # the call's sequence number
+    "phase",  # the flag: how many barriers this rank has reached
+    "sequence",  # how many calls this rank has begun
     "opcode",
     "nbytes",
     "checksum",  # of the span sizes; the ranks' checksums add up to 0 if every send is as long as its receive
@@ -33,24 +33,25 @@ SPANS_OFFSET = 3 * LINE  # in a control block: a SPAN received from each rank, t
 
 OPERANDS = ("opcode", "output", "output_bytes", "input", "input_bytes", "region")
 CHANNEL = record(  # private to its rank
-    *("rank", "size", "index", "channels", "step", "round", "number"),
+    *("rank", "size", "index", "channel_count", "phase", "round", "sequence"),
     *("control_blocks", "rank_stride", "buffers_offset", "buffer_bytes", "slot_bytes", "futex", "failed"),
     "spin_ns",
     "thread",  # the rank's main thread, or 0; any other spins only briefly at the start of a call
     "watchdog",  # a Python callable that raises if the group has failed
     "migrate",  # a Python callable that moves the thread off a CPU, or 0 where ranks outnumber CPUs
-    "reducer",  # the address of `reducers.reduce`
-    *("sources", "targets"),  # the reducer's arguments: arrays with an address for each rank
+    "reduce",  # the address of `reductions.reduce`
+    *("sources", "targets"),  # its arguments: arrays with an address for each rank
     "longest",  # the bytes in any rank's longest span, in the current call
     "busy",  # set during a call, since `watchdog` may run a signal handler that makes another
     "streamed_calls",  # how many calls wrote their output with non-temporal stores
-    *OPERANDS,  # of the call that returned NEEDS_CHANNELS
+    *OPERANDS,  # of the call that returned NEEDS_ALL_CHANNELS
 )
 
 LISTED = -1  # in place of an address: the operand is a list, whose spans are already in the control block
 HEADERS_ONLY = -1  # in place of a region: compare headers, and move no data
-IN_PLACE_BYTES = 32 << 10  # below it, staging is quicker than the second step that reading in place needs
-FINISHED, MISMATCHED, OVERLAPPING, NEEDS_CHANNELS, DECLINED, REENTERED = range(6)  # what a collective kernel returns
+IN_PLACE_BYTES = 32 << 10  # below it, staging is quicker than the second barrier that reading in place needs
+# What a collective kernel returns.
+FINISHED, MISMATCHED, OVERLAPPING, NEEDS_ALL_CHANNELS, DECLINED, REENTERED = range(6)
 
 P2P_STATE = record(  # private to its rank
     *("rank", "futexes", "rings", "rank_stride", "ring_stride", "capacity", "bounce_bytes"),

@@ -1,8 +1,8 @@
 """The staging buffers, and the copies into and out of them. A buffer is divided into slots, one for each peer.
 
-In one round, every rank fills its slots, takes a step, and reads its peers'. A rank has two buffers, for even and odd
-rounds. What is written for round r is read before the step of round r + 1, and overwritten only after it. So calls need
-no barrier between them. All-reduce has a third buffer, outside the rounds.
+In one round, every rank fills its slots, passes a barrier, and reads its peers'. A rank has two buffers, for even and
+odd rounds. What is written for round r is read before the barrier of round r + 1, and overwritten only after it. So
+calls need no other barrier between them. All-reduce has a third buffer, outside the rounds.
 
 Every second round two ranks swap their slots, so that each writes cache lines that it has just read and still holds.
 Reacquiring a line from the core that read it is two to seven times slower.
@@ -11,7 +11,7 @@ Reacquiring a line from the core that read it is two to seven times slower.
 from llvmlite import ir
 from numba import types
 
-from rankwise.backend.shm.kernels.steps import Channel, control_block, take_step
+from rankwise.backend.shm.kernels.barriers import Channel, barrier, control_block
 from rankwise.ops.intrinsics import I64, integers_at, jitable, llvm_function, pointer, sfence, store_nontemporal
 
 # A call that touches this much would only evict its own data, so it streams: it writes with non-temporal stores.
@@ -35,10 +35,10 @@ def pair_slot(channel: Channel, sender: int, receiver: int, round: int) -> int:
 
 
 @jitable
-def all_reduce_slot(channel: Channel, owner: int, reducer: int) -> int:
-    """`owner` writes its input for `reducer`'s shard here, and `reducer` overwrites it with the result."""
-    start = control_block(channel, owner) + channel.buffers_offset + 2 * channel.buffer_bytes
-    return start + (reducer - owner - 1) % channel.size * channel.slot_bytes
+def all_reduce_slot(channel: Channel, sender: int, receiver: int) -> int:
+    """`sender` writes its input for `receiver`'s shard here, and `receiver` overwrites it with the result."""
+    start = control_block(channel, sender) + channel.buffers_offset + 2 * channel.buffer_bytes
+    return start + (receiver - sender - 1) % channel.size * channel.slot_bytes
 
 
 @jitable
@@ -55,7 +55,7 @@ def common_slot_bytes(channel: Channel) -> int:
 @jitable
 def finish_round(channel: Channel) -> None:
     """Having filled this rank's slots for the next round, wait until every rank has."""
-    take_step(channel)
+    barrier(channel)
     channel.round += 1
 
 

@@ -16,10 +16,10 @@ from rankwise import _compat
 from rankwise._compat import c10d
 from rankwise.backend.opcodes import DTYPES, FLOATS, INTEGERS, Kind, Pattern, Reduction, can_reduce, opcode_of, patterns
 from rankwise.backend.shm.kernels.all_to_all_v import RECEIVED, SENT, own_span
+from rankwise.backend.shm.kernels.barriers import channel_at
 from rankwise.backend.shm.kernels.collective import collective
 from rankwise.backend.shm.kernels.records import DECLINED, IN_PLACE_BYTES, LISTED, UNSTARTED, WHOLE, record
 from rankwise.backend.shm.kernels.rings import fits, p2p_at, pull, push
-from rankwise.backend.shm.kernels.steps import channel_at
 from rankwise.ops.intrinsics import call_c, integers_at, jitable, on_stack, pointer_cast, query_python
 
 _ABI = record(

@@ -98,19 +98,19 @@ class _Loop:
 
     def emit(self, start: Any, sources: Any, count: Any, targets: Any, copies: Any, streams: Any, nbytes: Any) -> Any:
         """Reduce as many whole vectors as fit from `start` on, and return where they end."""
-        builder, step = self.builder, I64(self.width * _bits(self.dtype) // 8)
-        stop = builder.and_(nbytes, builder.neg(step))
-        with cgutils.for_range_slice(builder, start, stop, step) as (offset, _):
+        builder, stride = self.builder, I64(self.width * _bits(self.dtype) // 8)
+        stop = builder.and_(nbytes, builder.neg(stride))
+        with cgutils.for_range_slice(builder, start, stop, stride) as (offset, _):
             first = self._load(sources, I64(0), offset)
             total = cgutils.alloca_once(builder, first.type)
             builder.store(first, total)
             with cgutils.for_range(builder, count, start=I64(1)) as source:
                 builder.store(self._combine(builder.load(total), self._load(sources, source.index, offset)), total)
             result = self._narrow(self._average(builder.load(total), count))
-            if step.constant > 64:
+            if stride.constant > 64:
                 with cgutils.for_range(builder, streams) as target:
                     store_nontemporal(builder, result, self._place(targets, target.index, offset))
-            with cgutils.for_range(builder, copies, start=streams if step.constant > 64 else None) as target:
+            with cgutils.for_range(builder, copies, start=streams if stride.constant > 64 else None) as target:
                 builder.store(result, self._place(targets, target.index, offset), align=1)
         return stop
 

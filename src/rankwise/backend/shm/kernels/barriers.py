@@ -1,7 +1,7 @@
-"""The one way in which ranks synchronise: a step, which no rank passes until all have reached it.
+"""The one way in which ranks synchronise: a barrier on the flags in their headers. Its phase counts barriers.
 
-A rank has two headers, and uses them in turn, by the parity of the step. What it writes for step s, its peers read
-between steps s and s + 1. It writes there again for step s + 2, having passed s + 1, by when they have finished.
+A rank has two headers, and uses them in turn, by the parity of the phase. What it writes for barrier n, its peers read
+between barriers n and n + 1. It writes there again for n + 2, having passed n + 1, by when they have finished.
 Counters never reset.
 """
 
@@ -43,9 +43,9 @@ def control_block(channel: Channel, peer: int) -> int:
 
 
 @jitable
-def _flag_address(channel: Channel, peer: int, step: int) -> int:
-    """A peer's flag is the first field of its header for that step."""
-    return control_block(channel, peer) + (step & 1) * LINE
+def _flag_address(channel: Channel, peer: int, phase: int) -> int:
+    """A peer's flag is the first field of its header for that phase."""
+    return control_block(channel, peer) + (phase & 1) * LINE
 
 
 @jitable
@@ -54,26 +54,26 @@ def _cpu_address(channel: Channel, peer: int) -> int:
 
 
 @jitable
-def header_of(channel: Channel, peer: int, step: int) -> Any:
-    return _header_at(_flag_address(channel, peer, step))
+def header_of(channel: Channel, peer: int, phase: int) -> Any:
+    return _header_at(_flag_address(channel, peer, phase))
 
 
 @jitable
-def take_step(channel: Channel) -> None:
+def barrier(channel: Channel) -> None:
     """A barrier within a call. Even a background thread spins in full, since one sleeper makes its peers sleep."""
-    _step(channel, channel.spin_ns)
+    _arrive_and_wait(channel, channel.spin_ns)
 
 
 @jitable
-def _step(channel: Channel, spin_ns: int) -> None:
-    channel.step += 1
+def _arrive_and_wait(channel: Channel, spin_ns: int) -> None:
+    channel.phase += 1
     if atomic_load(_cpu_address(channel, channel.rank)) != cpu_tag(channel):
         atomic_store(_cpu_address(channel, channel.rank), cpu_tag(channel))
-    atomic_store(_flag_address(channel, channel.rank, channel.step), channel.step)
+    atomic_store(_flag_address(channel, channel.rank, channel.phase), channel.phase)
     if atomic_load(channel.futex + SLEEPERS) and _all_arrived(channel):
-        wake(channel.futex)  # only the last to arrive wakes the others, so they wake once a step
+        wake(channel.futex)  # only the last to arrive wakes the others, so they wake once a barrier
     for peer in range(channel.size):
-        if not spin_until(_flag_address(channel, peer, channel.step), channel.step, _POLL_NS):
+        if not spin_until(_flag_address(channel, peer, channel.phase), channel.phase, _POLL_NS):
             if not _spin_for(channel, peer, spin_ns):
                 _sleep_until_all_arrive(channel)
             avoid_cpu(channel, atomic_load(_cpu_address(channel, peer)))
@@ -88,7 +88,7 @@ def _spin_for(channel: Channel, peer: int, spin_ns: int) -> bool:
     while now_ns() < deadline:
         if _blocks_late_peer(channel):
             sched_yield()
-        if spin_until(_flag_address(channel, peer, channel.step), channel.step, _POLL_NS):
+        if spin_until(_flag_address(channel, peer, channel.phase), channel.phase, _POLL_NS):
             return True
     return False
 
@@ -104,7 +104,7 @@ def _blocks_late_peer(channel: Channel) -> bool:
 
 @jitable
 def _is_late(channel: Channel, peer: int) -> bool:
-    return atomic_load(_flag_address(channel, peer, channel.step)) < channel.step
+    return atomic_load(_flag_address(channel, peer, channel.phase)) < channel.phase
 
 
 @jitable
@@ -136,16 +136,17 @@ def _sleep_until_all_arrive(channel: Channel) -> None:
 def exchange_headers(
     channel: Channel, opcode: int, nbytes: int, checksum: int, longest: int, identity: int, location: int
 ) -> int:
-    """The first step of every call: publish this rank's header, and compare it with all the others."""
-    channel.number += 1
-    own = header_of(channel, channel.rank, channel.step + 1)
-    own.number, own.opcode, own.nbytes, own.checksum = channel.number, opcode, nbytes, checksum
+    """The first barrier of every call: publish this rank's header, and compare it with all the others."""
+    channel.sequence += 1
+    own = header_of(channel, channel.rank, channel.phase + 1)
+    own.sequence, own.opcode, own.nbytes, own.checksum = channel.sequence, opcode, nbytes, checksum
     own.longest, own.region, own.location = longest, identity, location
-    _step(channel, min(channel.spin_ns, _BACKGROUND_SPIN_NS) if in_background(channel) else channel.spin_ns)
+    spin_ns = min(channel.spin_ns, _BACKGROUND_SPIN_NS) if in_background(channel) else channel.spin_ns
+    _arrive_and_wait(channel, spin_ns)
 
     agreed, same_region, any_region, total = True, True, False, 0
     for peer in range(channel.size):
-        header = header_of(channel, peer, channel.step)
+        header = header_of(channel, peer, channel.phase)
         agreed &= header.opcode == opcode and (opcode & 0xF != _ALL_REDUCE or header.nbytes == nbytes)
         same_region &= header.region == identity
         any_region |= header.region != 0
@@ -160,9 +161,9 @@ def exchange_headers(
 
 
 @jitable
-def needs_channels(channel: Channel, channels: int) -> bool:
+def needs_all_channels(channel: Channel, active_channels: int) -> bool:
     """Whether the call is large enough to restart on all channels. All ranks give the same answer."""
-    return channels < channel.channels and channel.longest * channel.size >= _MULTI_CHANNEL_BYTES
+    return active_channels < channel.channel_count and channel.longest * channel.size >= _MULTI_CHANNEL_BYTES
 
 
 @jitable
