@@ -72,6 +72,23 @@ def test_random_bursts_in_both_directions_keep_their_order_and_bytes(ranks):
     ranks.run(2, bursts)
 
 
+def long_exchanges():
+    """Messages of many fragments cross, with unequal lengths, at odd addresses, and with one rank late."""
+    rank, script = dist.get_rank(), random.Random(0)
+    for turn in range(40):
+        lengths = [script.choice((65_537, 131_072, 262_144, 400_001, 1_000_003)) for _ in "01"]
+        offset, late = script.choice((0, 0, 1)), script.randrange(4)
+        sent, got = message(rank, lengths[rank], turn), torch.zeros(offset + lengths[1 - rank] + 1)
+        time.sleep(0.002 * (rank == late))
+        for work in [dist.isend(sent, 1 - rank), dist.irecv(got[offset:-1], 1 - rank)][:: script.choice((1, -1))]:
+            work.wait()
+        assert torch.equal(got[offset:-1], message(1 - rank, lengths[1 - rank], turn)) and got[-1] == 0
+
+
+def test_long_messages_that_cross_keep_their_bytes(ranks):
+    ranks.run(2, long_exchanges)
+
+
 def any_source(transport):
     group, rank = group_on(transport), dist.get_rank()
     if rank:

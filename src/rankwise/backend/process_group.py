@@ -112,14 +112,14 @@ class ProcessGroupRankwise(dist.ProcessGroup):
         (tensor,) = tensors
         if self._fast_path(BROADCAST, opts, tensor, tensor):
             return self._finished
-        call = make_call(BROADCAST, tensor.dtype, 0, self._checked(opts.rootRank), _place(tensor))
+        call = make_call(BROADCAST, tensor.dtype, 0, self._valid_rank(opts.rootRank), _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any = _REDUCING) -> dist.Work:
         (tensor,) = tensors
         if self._fast_path(REDUCE, opts, tensor, tensor):
             return self._finished
-        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), self._checked(opts.rootRank), _place(tensor))
+        call = make_call(REDUCE, tensor.dtype, hash(opts.reduceOp), self._valid_rank(opts.rootRank), _place(tensor))
         return self.routes.start(call, tensor, tensor, opts.asyncOp, tensors)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
@@ -128,7 +128,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
             return self._finished
         call = make_call(ALL_GATHER, tensor.dtype, 0, 0, _place(tensor))
         increment_version(parts)
-        return self.routes.start(call, self._one_each("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
+        return self.routes.start(call, self._per_rank("all_gather", parts, tensor), tensor, opts.asyncOp, parts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _REDUCING) -> dist.Work:
         (tensor,), (parts,) = outputs, inputs
@@ -136,13 +136,13 @@ class ProcessGroupRankwise(dist.ProcessGroup):
             return self._finished
         call = make_call(REDUCE_SCATTER, tensor.dtype, hash(opts.reduceOp), 0, _place(tensor))
         increment_version([tensor])
-        return self.routes.start(call, tensor, self._one_each("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
+        return self.routes.start(call, tensor, self._per_rank("reduce_scatter", parts, tensor), opts.asyncOp, outputs)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
         if self._fast_path(GATHER, opts, outputs[0] if outputs else [], inputs[0]):
             return self._finished
-        (tensor,), root = inputs, self._checked(opts.rootRank)
-        parts = self._one_each("gather", outputs[0], tensor) if root == self._rank else []
+        (tensor,), root = inputs, self._valid_rank(opts.rootRank)
+        parts = self._per_rank("gather", outputs[0], tensor) if root == self._rank else []
         call = make_call(GATHER, tensor.dtype, 0, root, _place(tensor))
         increment_version(parts)
         return self.routes.start(call, parts, tensor, opts.asyncOp, parts)
@@ -150,15 +150,15 @@ class ProcessGroupRankwise(dist.ProcessGroup):
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = _COPYING) -> dist.Work:
         if self._fast_path(SCATTER, opts, outputs[0], inputs[0] if inputs else []):
             return self._finished
-        (tensor,), root = outputs, self._checked(opts.rootRank)
-        parts = self._one_each("scatter", inputs[0], tensor) if root == self._rank else []
+        (tensor,), root = outputs, self._valid_rank(opts.rootRank)
+        parts = self._per_rank("scatter", inputs[0], tensor) if root == self._rank else []
         call = make_call(SCATTER, tensor.dtype, 0, root, _place(tensor))
         return self.routes.start(call, tensor, parts, opts.asyncOp, outputs)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
         if self._fast_path(ALL_TO_ALL, opts, outputs, inputs):
             return self._finished
-        outputs, inputs = (self._one_each("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
+        outputs, inputs = (self._per_rank("all_to_all", parts, inputs[0]) for parts in (outputs, inputs))
         call = make_call(ALL_TO_ALL, inputs[0].dtype, 0, 0, _place(inputs[0]))
         increment_version(outputs)
         return self.routes.start(call, outputs, inputs, opts.asyncOp, outputs)
@@ -202,7 +202,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
 
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _COPYING) -> dist.Work:
         by_input = zip(zip(*outputs, strict=True), inputs, strict=True)  # torch gives the outputs by rank
-        lists = [self._one_each("all_gather", parts, tensor) for parts, tensor in by_input]
+        lists = [self._per_rank("all_gather", parts, tensor) for parts, tensor in by_input]
         return self._coalesce(ALL_GATHER, 0, lists, inputs, opts)
 
     # The names that torch used before 2.13.
@@ -214,11 +214,11 @@ class ProcessGroupRankwise(dist.ProcessGroup):
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
-        return self._try_send(tensor, self._checked(peer), tag) or self.routes.send(tensor, peer, tag)
+        return self._try_send(tensor, self._valid_rank(peer), tag) or self.routes.send(tensor, peer, tag)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> dist.Work:
         (tensor,) = tensors
-        return self._try_recv(tensor, self._checked(peer), tag) or self.routes.recv(tensor, peer, tag)
+        return self._try_recv(tensor, self._valid_rank(peer), tag) or self.routes.recv(tensor, peer, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> dist.Work:
         (tensor,) = tensors
@@ -264,7 +264,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
             work = self.routes.start(call, output, input, opts.asyncOp, result)
         return work
 
-    def _checked(self, rank: int) -> int:
+    def _valid_rank(self, rank: int) -> int:
         if not 0 <= rank < self._size:
             raise InputError(f"There is no rank {rank} in this group of {self._size}. Use 0 to {self._size - 1}.")
         return rank
@@ -277,7 +277,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
                 f"needs a whole of {part.numel() * self._size}, not {whole.numel()}."
             )
 
-    def _one_each(self, name: str, parts: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    def _per_rank(self, name: str, parts: Sequence[Tensor], like: Tensor) -> list[Tensor]:
         if len(parts) != self._size:
             raise InputError(f"{name} needs a list of {self._size} tensors, one for each rank, not {len(parts)}.")
         for part in parts:
@@ -295,6 +295,7 @@ class ProcessGroupRankwise(dist.ProcessGroup):
 
 
 def _place(tensor: Tensor) -> int:
+    """Whether it is a dense CPU tensor, a CUDA one or a sparse one."""
     if tensor.is_sparse:
         return Place.SPARSE
     if tensor.is_cpu:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from rankwise.backend.shm.files import fault_in
-from rankwise.backend.shm.kernels.records import BOUNCES, CHANNEL, LISTED, OPERANDS, P2P_STATE
+from rankwise.backend.shm.kernels.records import CHANNEL, LISTED, OPERANDS, P2P_STATE, PEER_STATE
 from rankwise.backend.shm.segment import Segment, SegmentStatus, check_collective
 from rankwise.backend.watchdog import Watchdog
 
@@ -80,11 +80,11 @@ class Rings:
 
     def __init__(self, segment: Segment, oversubscribed: bool) -> None:
         self._migrate = _Migrator()
-        self._bounces = np.zeros(segment.size, BOUNCES)
+        self._peers = np.zeros(segment.size, PEER_STATE)
         self._record = np.zeros(1, P2P_STATE)
         self.address = self._record.ctypes.data
         for peer in range(segment.size):
-            self._bounces["newer"][peer] = segment.bounce(segment.rank, peer) - segment.ring(0, 0)
+            self._peers["newer"][peer] = segment.bounce(segment.rank, peer) - segment.ring(0, 0)
             if peer != segment.rank:  # or each message would take page faults until the rings had wrapped around
                 fault_in(segment.ring(segment.rank, peer), segment.ring_stride)
                 fault_in(segment.ring(peer, segment.rank), segment.ring_stride)
@@ -99,7 +99,7 @@ class Rings:
             bounce_bytes=segment.bounce_bytes,
             thread=threading.get_ident(),
             migrate=0 if oversubscribed else id(self._migrate),
-            bounces=self._bounces.ctypes.data,
+            peers=self._peers.ctypes.data,
         )
 
 

@@ -30,9 +30,9 @@ P2PFastPath = Callable[[torch.Tensor, int, int], Work | None]  # (tensor, peer, 
 
 
 def make_fast_paths(
-    transport: Transport, sequencer: Sequencer, unchecked: Sized
+    transport: Transport, sequencer: Sequencer, pending_cuda_headers: Sized
 ) -> tuple[FastPath, P2PFastPath, P2PFastPath]:
-    """For collectives, for sends and for receives. `unchecked` holds CUDA calls whose headers must come first."""
+    """For collectives, for sends and for receives. Pending CUDA headers must be compared first."""
     if not isinstance(transport, SharedMemoryTransport) or not (abi := _abi_address()):
         return lambda *_: False, lambda *_: None, lambda *_: None
     kernel, channel = load_kernels().fast_collective, transport.channel_address
@@ -41,7 +41,7 @@ def make_fast_paths(
 
     def run(kind: int, options: Any, output: Parts, input: Parts) -> bool:
         try:
-            if not acquire(False) or queue or unchecked or watchdog.failure:
+            if not acquire(False) or queue or pending_cuda_headers or watchdog.failure:
                 return False
             status = kernel(abi, channel, kind, id(options), id(output), id(input))
             return not status or (status != DECLINED and transport.handle_status(status))

@@ -12,7 +12,9 @@ from collections import deque
 from contextlib import suppress
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 from rankwise.backend.calls import Kind, make_call, unpack
 from rankwise.backend.errors import CollectiveError
@@ -24,7 +26,9 @@ from rankwise.backend.shm.segment import SegmentStatus
 from rankwise.backend.watchdog import Deadline, Watchdog
 from rankwise.backend.work import Work
 
-_PROGRESS_DELAY_SECONDS = 0.001  # before the progress thread starts; most transfers are waited for at once
+# Most transfers are waited for at once, and waking the progress thread costs as much as moving a megabyte. So it starts
+# with a sleep, and polls for a while in case another transfer follows.
+_POLLS, _POLL_SECONDS = 4, 0.001
 _RECV_SPIN_NS = 10_000  # for a message that is about to arrive; posting a receive takes half as long
 _BROADCAST = int(Kind.BROADCAST)
 
@@ -49,6 +53,15 @@ class Transfer(Work):
         return self.done
 
 
+class _Received(Work):
+    """A receive that finished at once. `Work.__init__` would add a tenth to a short message's time."""
+
+    __init__ = dist.Work.__init__  # type: ignore[assignment]
+
+    def get_future(self) -> Future:
+        return Work(self.tensors).get_future()
+
+
 class P2P:
     def __init__(self, watchdog: Watchdog[SegmentStatus], kernels: Kernels, oversubscribed: bool) -> None:
         self._status, self._failed, segment = watchdog.status, watchdog.status.failed, watchdog.status.segment
@@ -65,6 +78,7 @@ class P2P:
         self._unexpected: list[Transfer] = []  # messages taken out of a ring to reach a later one
         self._awaited: list[Transfer] = []
         self._needs_progress = threading.Event()
+        self._polls_left = 0
         self._thread: threading.Thread | None = None
         self._sent = Work([])
 
@@ -106,26 +120,27 @@ class P2P:
             if self._posted or self._reading or self._unexpected or self._watchdog.failure or self._failed[0]:
                 return None
             spin_ns = _RECV_SPIN_NS if self._spin_ns and not self._posts_ahead else 0
+            work = _Received()  # before the wait, which hides its cost
+            work.tensors, work.source = [tensor], peer
             try:
                 moved = self._kernels.fast_recv(abi, self._state, id(tensor), peer, tag, spin_ns)
-                if moved == UNSTARTED:
-                    return None
-                work = Work([tensor]) if moved == WHOLE else self._resume(tensor, peer, tag, moved)
+                if moved == WHOLE:
+                    return work
+                return None if moved == UNSTARTED else self._resume(tensor, peer, tag, moved)
             except BaseException as error:
                 self._give_up(error)
                 raise
-        work.source = peer
-        return work
 
-    def progress(self, awaited: Transfer | None = None) -> None:
-        """Move whatever can be moved without waiting. An awaited receive that is alone waits briefly in the kernel."""
+    def progress(self, awaited: Transfer | None = None, spin_ns: int = 0) -> None:
+        """Move whatever can be moved. Where no other transfer would be held up, spin that long for the peer."""
         with self._lock:
             try:
                 if self._watchdog.failure:
                     self._watchdog.check()
-                alone = not self._sends and [*self._posted, *self._reading.values()] == [awaited]
-                if alone and awaited and awaited.peer is not None and self._pull(awaited, awaited.peer, self._spin_ns):
-                    return
+                if len(self._posted) + len(self._reading) == 1:
+                    (receive,) = self._posted or self._reading.values()
+                    if (peer := receive.peer) is not None and self._progress_alone(receive, peer, awaited, spin_ns):
+                        return
                 for peer in list(self._sends):
                     self._write(peer)
                 for peer in self._senders():
@@ -139,7 +154,7 @@ class P2P:
         self._awaited.append(transfer)
         try:
             deadline, moved, limit = None, transfer.moved, seconds or self._watchdog.timeout
-            self.progress(transfer)
+            self.progress(transfer, self._spin_ns)
             while not transfer.done and not self._progress_or_wait(transfer, self._spin_ns):
                 deadline = deadline or Deadline(limit)  # most transfers never get this far
                 if transfer.moved != moved:
@@ -179,10 +194,21 @@ class P2P:
     def _progress_or_wait(self, transfer: Transfer, spin_ns: int) -> bool:
         """Make progress, and unless that finishes the transfer, wait for a wake-up. Returns whether it is done."""
         seen = self._wake_count.value
-        self.progress()
+        self.progress(None, spin_ns)
         if not transfer.done and not self._kernels.wait_for_wake(self._futex, seen, spin_ns):
             self._check_peers()
         return transfer.done
+
+    def _progress_alone(self, receive: Transfer, peer: int, awaited: Transfer | None, spin_ns: int) -> bool:
+        """Shortcuts for a rank with only this receive. Returns whether nothing is left to do."""
+        if not self._sends:
+            return receive is awaited and self._pull(receive, peer, spin_ns)
+        if len(self._sends) == 1 and peer in self._sends and not self._pull(receive, peer, 0) and receive.source >= 0:
+            send = self._sends[peer][0]
+            outgoing = send.tag, send.opcode, send.address, send.nbytes, send.moved
+            incoming = receive.address, receive.nbytes, receive.moved
+            send.moved, receive.moved = self._kernels.exchange(self._state, peer, *outgoing, *incoming, spin_ns)
+        return False
 
     def _write(self, peer: int) -> None:
         while queue := self._sends.get(peer):
@@ -311,6 +337,7 @@ class P2P:
                 transfer.finish(error.with_traceback(None))
 
     def _wake_progress_thread(self) -> None:
+        self._polls_left = _POLLS
         if not self._needs_progress.is_set():
             self._needs_progress.set()
             with self._lock:
@@ -321,9 +348,15 @@ class P2P:
     def _progress_loop(self) -> None:
         while not self._watchdog.failure:
             self._needs_progress.wait()
-            time.sleep(_PROGRESS_DELAY_SECONDS)
+            while self._polls_left > 0 and not self._watchdog.failure:
+                self._polls_left -= 1
+                time.sleep(_POLL_SECONDS)
+                self._progress_unawaited()
             self._needs_progress.clear()
-            with suppress(CollectiveError):
-                while not self._awaited and (pending := self._pending()):
-                    self._progress_or_wait(pending[0], 0)
+            self._progress_unawaited()  # what was started just before that
         self._fail_all()
+
+    def _progress_unawaited(self) -> None:
+        with suppress(CollectiveError):
+            while not self._awaited and (pending := self._pending()):
+                self._progress_or_wait(pending[0], 0)

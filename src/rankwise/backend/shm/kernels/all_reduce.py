@@ -43,8 +43,8 @@ def all_reduce(channel: Channel, active_channels: int, opcode: int, address: int
     elif moves_data and not region:
         _stage_shards(channel, address, min(nbytes, chunk))
     longest = total_bytes // channel.size
-    found = exchange_headers(channel, opcode, total_bytes, 0, longest, region_id(region), address - region)
-    if found == HEADERS_DIFFER:
+    agreement = exchange_headers(channel, opcode, total_bytes, 0, longest, region_id(region), address - region)
+    if agreement == HEADERS_DIFFER:
         return MISMATCHED
     if not moves_data:
         return FINISHED
@@ -54,10 +54,10 @@ def all_reduce(channel: Channel, active_channels: int, opcode: int, address: int
     if small:
         channel.round += 1
         _one_shot(channel, opcode, address, nbytes)
-    elif found == ALL_IN_REGION:
+    elif agreement == ALL_IN_REGION:
         _reduce_in_place(channel, opcode, region, nbytes)
     else:
-        staged = found == NONE_IN_REGION
+        staged = agreement == NONE_IN_REGION
         for offset in range(0, nbytes, chunk):
             length = min(chunk, nbytes - offset)
             if not staged:

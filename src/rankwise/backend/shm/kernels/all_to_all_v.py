@@ -83,15 +83,15 @@ def all_to_all_v(
     if moves_data and not region:  # staging the first chunk before the headers are compared saves a barrier
         _send(channel, kind, channel.index * chunk, chunk, streams)
     nbytes = output_bytes if kind == _SCATTER else input_bytes
-    found = exchange_headers(channel, opcode, nbytes, checksum, longest, identity, -region)
-    if found == HEADERS_DIFFER:
+    agreement = exchange_headers(channel, opcode, nbytes, checksum, longest, identity, -region)
+    if agreement == HEADERS_DIFFER:
         return MISMATCHED
     if not moves_data:
         return FINISHED
     if needs_all_channels(channel, active_channels):
         return NEEDS_ALL_CHANNELS
     channel.streamed_calls += streams
-    if found == ALL_IN_REGION:
+    if agreement == ALL_IN_REGION:
         _in_place(channel, active_channels, opcode, region, pushes, streams)
         return FINISHED
 
@@ -100,7 +100,7 @@ def all_to_all_v(
         offset = done + channel.index * chunk
         if offset >= channel.longest:
             break
-        if done == 0 and found == NONE_IN_REGION:
+        if done == 0 and agreement == NONE_IN_REGION:
             channel.round += 1
         else:
             _send(channel, kind, offset, chunk, streams)

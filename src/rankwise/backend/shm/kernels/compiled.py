@@ -17,6 +17,7 @@ class Kernels(NamedTuple):
     push: Callable[..., int]
     peek: Callable[..., tuple[int, int, int]]
     pull: Callable[..., int]
+    exchange: Callable[..., tuple[int, int]]
     wait_for_wake: Callable[..., bool]
 
 
@@ -30,7 +31,7 @@ def load_kernels() -> Kernels:
         raise OSError("the kernels need a CPU with F16C")
     entries = (
         *(collective.collective, torch_abi.fast_collective, torch_abi.fast_send, torch_abi.fast_recv),
-        *(rings.push, rings.peek, rings.pull, waiting.wait_for_wake),
+        *(rings.push, rings.peek, rings.pull, rings.exchange, waiting.wait_for_wake),
     )
     build = partial(compile_kernel, uses=(opcodes,))
     return Kernels(build(reductions.reduce, for_c=True), *map(build, entries))

@@ -33,7 +33,8 @@ SPANS_OFFSET = 3 * LINE  # in a control block: a SPAN received from each rank, t
 
 OPERANDS = ("opcode", "output", "output_bytes", "input", "input_bytes", "region")
 CHANNEL = record(  # private to its rank
-    *("rank", "size", "index", "channel_count", "phase", "round", "sequence"),
+    *("rank", "size", "index", "channel_count"),
+    *("sequence", "phase", "round"),  # counts of calls, of barriers, and of those barriers that switch staging buffers
     *("control_blocks", "rank_stride", "buffers_offset", "buffer_bytes", "slot_bytes", "futex", "failed"),
     "spin_ns",
     "thread",  # the rank's main thread, or 0; any other spins only briefly at the start of a call
@@ -56,11 +57,16 @@ FINISHED, MISMATCHED, OVERLAPPING, NEEDS_ALL_CHANNELS, DECLINED, REENTERED = ran
 P2P_STATE = record(  # private to its rank
     *("rank", "futexes", "rings", "rank_stride", "ring_stride", "capacity", "bounce_bytes"),
     *("thread", "migrate"),  # as in a CHANNEL
-    "bounces",  # a BOUNCES for each peer
+    "peers",  # a PEER_STATE for each
 )
-# The bounce buffers that this rank owns, as offsets from the first ring, or 0. The first two are free.
-BOUNCES = record("newer", "older", "sending", "receiving")
-ENVELOPE = record("tag", "opcode", "nbytes", "cpu", "bounce")  # precedes each message in a ring
+PEER_STATE = record(
+    *("written", "seen_read"),  # the counters of the ring to the peer: this rank's, and the peer's when last loaded
+    *("read", "seen_written"),  # and of the ring from it
+    *("send_stop", "receive_stop"),  # where in their messages the current fragments end
+    *("sending", "receiving"),  # their bounce buffers, as offsets from the first ring, or 0
+    *("newer", "older"),  # the free bounce buffers that this rank owns, likewise
+)
+ENVELOPE = record("tag", "opcode", "nbytes", "cpu", "bounce")  # precedes each fragment in a ring
 RING_DATA = 2 * LINE  # where a ring's data starts, after its counts of bytes written and of bytes read
 UNSTARTED = -1  # in place of the bytes moved: not even the envelope has been
 WHOLE = -2  # in place of the bytes moved: all of them

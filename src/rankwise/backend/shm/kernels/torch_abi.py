@@ -82,7 +82,7 @@ def fast_collective(abi_address: int, channel_address: int, kind: int, options: 
     elif target != LISTED and source != LISTED:
         receiving, sending = patterns(kind)
         rooted = _GATHER <= kind <= _SCATTER  # the root's side must be a list
-        if rooted or target_bytes * _parts(channel, sending) != source_bytes * _parts(channel, receiving):
+        if rooted or target_bytes * _block_count(channel, sending) != source_bytes * _block_count(channel, receiving):
             return DECLINED
     if dtype == _UNSUPPORTED or dtype != source_dtype:
         return DECLINED
@@ -134,13 +134,16 @@ def _byte(address: int) -> int:
 
 
 @jitable
-def _parts(channel: Any, pattern: int) -> int:
+def _block_count(channel: Any, pattern: int) -> int:
     return channel.size if pattern == _SPLIT else 1
 
 
 @jitable
 def _read_side(abi: Any, channel: Any, side: int, parts: int) -> tuple[int, int, int]:
-    """The address, size and dtype of a tensor, or of a list of them, whose spans then go in the span table."""
+    """The address, size and dtype of a tensor, or of a list of them, whose spans then go in the span table.
+
+    `side` is RECEIVED for a call's output, and SENT for its input.
+    """
     if integers_at(parts)[_TYPE] != abi.list_type or integers_at(parts)[_BODY] != channel.size:
         return _read_tensor(abi, parts)
     total, common = 0, _UNSUPPORTED
