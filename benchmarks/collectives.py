@@ -62,9 +62,9 @@ def print_table(heading: list[str], rows: list[list[str]]) -> None:
 
 
 def print_ratios(times: Times) -> None:
-    """Our time, and the ratio to the one peer."""
+    """Our time, and the ratio to the first peer."""
     rows = [
-        [name, *(f"{ours:,.0f} ({theirs / ours:.2f}x)" for (_, ours), (_, theirs) in cells.values())]
+        [name, *(f"{ours:,.0f} ({theirs / ours:.2f}x)" for (_, ours), (_, theirs), *_ in cells.values())]
         for name, cells in times.items()
     ]
     print_table(["", *map(size_name, next(iter(times.values())))], rows)
@@ -90,8 +90,13 @@ def peers() -> None:
 
 
 def others() -> None:
-    common = "--sizes 64K,256K,1500000,4M,32M -n 20 --against mpi"
-    print_ratios(bench(f"--collective broadcast,reduce,gather,scatter,all_to_all,send,sendrecv {common}"))
+    common = "--sizes 64K,256K,1500000,4M,32M --against mpi"
+    times = bench(f"--collective broadcast,reduce,gather,scatter,all_to_all,send,sendrecv {common},nothing")
+    print_ratios(times)
+    print("\nAt 64 KiB, torch.distributed with a backend that does nothing, beside Open MPI's whole call:\n")
+    for name, cells in times.items():
+        if "nothing" in (cell := dict(cells[64 << 10])):
+            print(f"{name}: {cell['nothing']:.1f} µs and {cell['mpi']:.1f} µs")
     print_ratios(bench(f"--collective {MAIN_THREE} -d bfloat16 {common}"))
 
 

@@ -26,8 +26,8 @@ from rankwise.backend.shm.segment import SegmentStatus
 from rankwise.backend.watchdog import Deadline, Watchdog
 from rankwise.backend.work import Work
 
-# Most transfers are waited for at once, and waking the progress thread costs as much as moving a megabyte. So it starts
-# with a sleep, and polls for a while in case another transfer follows.
+# Most transfers are waited for at once, and waking the progress thread takes tens of microseconds. So it starts with a
+# sleep, and polls for a while in case another transfer follows.
 _POLLS, _POLL_SECONDS = 4, 0.001
 _RECV_SPIN_NS = 10_000  # for a message that is about to arrive; posting a receive takes half as long
 _BROADCAST = int(Kind.BROADCAST)
