@@ -1,68 +1,60 @@
-"""Measure the two headline comparisons, and draw them as the README's chart, docs/images/speed.png."""
+"""Draw the README's chart, docs/images/speed.png, from figures that are already measured.
 
-import json
-import statistics
-import subprocess
-import sys
-import tempfile
+    python -m benchmarks.chart [PAGE.md [PICTURE]]
+
+It reads the table in the page, by default README.md, that has the columns in `COLUMNS`. A speed-up is written as 1.8x.
+"""
+
+import argparse
+import re
+import textwrap
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.collectives import bench
-from rankwise.diagnostics.names import size_name
-
-PICTURE = Path(__file__).parents[1] / "docs/images/speed.png"
-MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
-BACKENDS = {"rankwise": "rankwise", "mpi": "Open MPI", "deepspeed": "DeepSpeed", "gloo": "Gloo"}
-TRAINERS = {"trainer3": "rankwise, ZeRO-3", "one-threaded": "one process, 2 threads", "ddp": "DDP", "fsdp2": "FSDP2"}
-COLOURS = ["#1f6feb", "#57606a", "#8c959f", "#c4cbd3"]
+ROOT = Path(__file__).parents[1]
+COLUMNS = ["Job", "Peer", "Speed-up"]
+_OURS, _PEER = "#1f6feb", "#8c959f"
 
 
-def all_reduce_bandwidths():
-    """GB/s for each size, in the order of BACKENDS."""
-    peers = f"--against {','.join(list(BACKENDS)[1:])}"
-    times = bench(f"--sizes 8K,64K,512K -n 300 {peers}")["all_reduce"]
-    times |= bench(f"--sizes 4M,32M,128M -w 2 -n 15 {peers}")["all_reduce"]
-    return {size_name(size): [size / time / 1e3 for _, time in contenders] for size, contenders in times.items()}
+def read_speed_ups(page):
+    """Each row's job, peer and speed-up."""
+    lines = page.read_text(encoding="utf-8").replace("`", "").replace("*", "").splitlines()
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    table = list(takewhile(bool, dropwhile(lambda row: not set(COLUMNS) <= set(row), rows)))
+    if not table:
+        raise SystemExit(f"{page} has no table with the columns {', '.join(COLUMNS)}.")
+    found = []
+    for row in table[2:]:
+        job, peer, speed_up = (row[table[0].index(column)] for column in COLUMNS)
+        if not re.fullmatch(r"\d+(\.\d+)?x", speed_up):
+            raise SystemExit(f"The speed-up of {job!r} is {speed_up!r}. Write one number, such as 1.8x.")
+        found.append((job, peer, float(speed_up[:-1])))
+    return found
 
 
-def training_rates():
-    """Tokens a second for each model, in the order of TRAINERS."""
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        arguments = [*TRAINERS, "--model", *MODELS, "--batch", "4", "--seq", "64", "--json", results]
-        subprocess.run([sys.executable, "-m", "benchmarks.training", *arguments], check=True)
-        runs = json.loads(results.read_text())
-    return {
-        run["workload"]["model"].split("/")[1]: [
-            4 * 64 / statistics.median(run["results"][name]["seconds"]) for name in TRAINERS
-        ]
-        for run in runs
-    }
-
-
-def draw_bars(axes, figures, labels, title, unit, digits):
-    width = 0.84 / len(labels)
-    for index, (label, colour) in enumerate(zip(labels, COLOURS, strict=True)):
-        places = [group + (index - (len(labels) - 1) / 2) * width for group in range(len(figures))]
-        bars = axes.bar(places, [values[index] for values in figures.values()], width, label=label, color=colour)
-        axes.bar_label(bars, fmt=f"%.{digits}f", fontsize=7, padding=1)
-    axes.set_xticks(range(len(figures)), figures)
-    axes.set(title=title, ylabel=f"{unit} (more is better)")
-    axes.margins(y=0.25)
+def draw(rows, picture):
+    jobs, peers, speed_ups = zip(*rows, strict=True)
+    figure = Figure(figsize=(10, 0.9 + 0.45 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(range(len(rows)), speed_ups, 0.6, color=[_OURS if each >= 1 else _PEER for each in speed_ups])
+    for place, (bar, peer) in enumerate(zip(bars, peers, strict=True)):
+        axes.text(max(1, bar.get_width()), place, f"  {bar.get_width():g}x {peer}", va="center", fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
+    axes.set_yticks(range(len(rows)), [textwrap.fill(job, 48) for job in jobs], fontsize=9)
+    axes.set(xlabel="rankwise's speed over the peer's", xlim=(0, 1.4 * max(1, *speed_ups)))
+    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=8, ncols=2, loc="upper right")
+    figure.savefig(picture, dpi=120)
 
 
 def main():
-    bandwidths, rates = all_reduce_bandwidths(), training_rates()
-    print(json.dumps({"GB/s": bandwidths, "tokens/s": rates}))
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-    draw_bars(left, bandwidths, BACKENDS.values(), "All-reduce of ordinary fp32 tensors, 2 ranks", "GB/s", digits=1)
-    draw_bars(right, rates, TRAINERS.values(), "Training on 2 cores, 256 tokens a step", "tokens a second", digits=0)
-    figure.savefig(PICTURE, dpi=120)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("page", nargs="?", type=Path, default=ROOT / "README.md")
+    parser.add_argument("picture", nargs="?", type=Path, default=ROOT / "docs/images/speed.png")
+    options = parser.parse_args()
+    draw(read_speed_ups(options.page), options.picture)
 
 
 if __name__ == "__main__":
