@@ -14,19 +14,23 @@ PARTS = {
     "commands": ["commands", "schedule_search"],
     "backend": ["collectives peers others overhead crowded startup", "checking"],
     "zero": [
-        f"training ddp zero1 {SMALL_AND_LARGE}",
-        f"training fsdp2 deepspeed trainer3 {SMALL_AND_LARGE}",
-        f"training ddp zero0 fsdp2 trainer3 --batch 16 --steps 3 {SMALL_AND_LARGE}",
+        f"training ddp ddp/rankwise fsdp2-kept fsdp2-kept/rankwise trainer3/mkl trainer3 {SMALL_AND_LARGE}",
+        f"training deepspeed1 deepspeed1/rankwise deepspeed3 trainer3 {SMALL_AND_LARGE}",
+        f"training ddp zero0 fsdp2-kept trainer3 --batch 16 --steps 3 {SMALL_AND_LARGE}",
         f"training fsdp2 zero3 trainer3 --memory --steps 1 {SMALL_AND_LARGE}",
         "training fsdp2-bf16 zero3-bf16 trainer3-bf16",
     ],
     "steps": ["steps"],
     "attention": ["attention"],
     "pipeline": [
-        "training stock-1f1b stock-zbv pp pp/mkl --batch 16 --model llama-42m distilbert/distilgpt2",
+        "training stock-zbv stock-zbv/rankwise stock-1f1b pp/mkl pp --batch 16 --model llama-42m distilbert/distilgpt2",
         "pipeline_memory",
     ],
-    "tensor": ["training transformers-tp tp tp/mkl --batch 2 16 --warmup 3", "decoding"],
+    "tensor": [
+        "training transformers-tp transformers-tp/rankwise tp/mkl tp --batch 2 16 --warmup 3",
+        "decoding",
+        "decoding one-threaded llama.cpp tp --model HuggingFaceTB/SmolLM2-135M",
+    ],
     "context": ["context"],
     "experts": ["training transformers-ep transformers-ep-tp ep --model qwen3-moe-24 olmoe-64 --batch 4 --seq 448"],
     "train": [

@@ -32,7 +32,7 @@ from benchmarks.workloads import LLAMAS, MIXTURES, Workload
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.ops.gemm import load_gemm
 
-DEFAULT_CONTENDERS = ["ddp", "fsdp2", "zero1", "zero3", "trainer3"]
+DEFAULT_CONTENDERS = ["ddp", "fsdp2-kept", "zero1", "zero3", "trainer3"]
 
 
 def time_steps(names, workload, folder, options):

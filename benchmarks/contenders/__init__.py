@@ -10,7 +10,6 @@ import torch.distributed as dist
 import rankwise as rw
 from benchmarks.workloads import ADAMW, share
 
-
 # What NAME/SUFFIX changes: ours on torch's matmul, or a peer on our backend.
 SUFFIXES = {"mkl": {"own_matmul": False}, "rankwise": {"ours": True}}
 

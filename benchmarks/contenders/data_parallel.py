@@ -1,4 +1,9 @@
-"""One process, the stock data-parallel wrappers at their fastest settings, and ours."""
+"""One process, the stock data-parallel wrappers, and ours.
+
+The peers are at their fastest settings on a CPU. The exception is `fsdp2`, which saves memory by resharding after
+forward: `fsdp2-kept` is its fastest. These gain nothing there: DDP's bucket size; FSDP2's explicit prefetch and larger
+groups of blocks; DeepSpeed's smaller buckets, `overlap_comm`, and its CPU Adam in place of torch's fused one.
+"""
 
 import os
 from functools import partial
@@ -10,6 +15,7 @@ import rankwise as rw
 from benchmarks.contenders import Contender, parallelized, plain_loop
 from benchmarks.workloads import ADAMW, share
 from rankwise.blocks import find_all_blocks
+from rankwise.diagnostics.communicators import make_communicator
 
 
 def one_process(workload):
@@ -17,9 +23,9 @@ def one_process(workload):
     return plain_loop(model, ADAMW(model.parameters()))
 
 
-def ddp(workload, **options):
+def ddp(workload):
     model = torch.nn.parallel.DistributedDataParallel(
-        workload.new_model(), gradient_as_bucket_view=True, broadcast_buffers=False, **options
+        workload.new_model(), gradient_as_bucket_view=True, broadcast_buffers=False
     )
     return plain_loop(model, ADAMW(model.parameters()))
 
@@ -33,14 +39,15 @@ def fsdp2(workload, dtype=None, **options):
     return plain_loop(model, ADAMW(model.parameters()))
 
 
-def deepspeed_zero3(workload):
+def deepspeed_engine(workload, **zero):
     import deepspeed
 
+    make_communicator("deepspeed", dist.group.WORLD, torch.device(workload.device))  # or teams would share its files
     model = workload.new_model()
     config = {
         "train_batch_size": workload.batch,
         "gradient_clipping": 0,
-        "zero_optimization": {"stage": 3},
+        "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=ADAMW(model.parameters()), config=config)
@@ -63,6 +70,10 @@ def stock_fsdp2(**options):
     return Contender(partial(fsdp2, **options), imports=("torch.distributed.fsdp",))
 
 
+def stock_deepspeed(**zero):
+    return Contender(partial(deepspeed_engine, **zero), imports=("deepspeed",))
+
+
 def ours(ranks=None, **options):
     return Contender(partial(data_parallel, **options), ours=True, ranks=ranks)
 
@@ -74,7 +85,9 @@ CONTENDERS = {
     "fsdp2": stock_fsdp2(),
     "fsdp2-kept": stock_fsdp2(reshard_after_forward=False),
     "fsdp2-bf16": stock_fsdp2(dtype=torch.bfloat16),
-    "deepspeed": Contender(deepspeed_zero3, imports=("deepspeed",)),
+    "deepspeed0": stock_deepspeed(stage=0),
+    **{f"deepspeed{stage}": stock_deepspeed(stage=stage, compute_grad_norm=False) for stage in (1, 2)},
+    "deepspeed3": stock_deepspeed(stage=3, stage3_param_persistence_threshold=10**12),  # every weight stays gathered
     "wrapped-one": ours(ranks=1),
     **{f"zero{zero}": ours(zero=zero) for zero in range(4)},
     "zero3-gathered": ours(zero=3, share_weights=False),

@@ -19,7 +19,7 @@ PROMPT_LENGTH = 8
 
 def _load(workload, folder, split, axes=("tp_size",)):
     options = {"distributed_config": DistributedConfig(**dict.fromkeys(axes, workload.ranks))} if split else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", **options)
 
 
 def transformers_training(workload, axes=("tp_size",)):
@@ -63,7 +63,7 @@ def transformers_decoding(workload, split):
 
 def our_decoding(workload, own_kernel=True):
     model, weights = open_model(workload.model)
-    split = load_slice(model, weights, torch.device(workload.device), own_kernel=own_kernel)
+    split = load_slice(model, weights, torch.device(workload.device), workload.config().dtype, own_kernel)
     return lambda batch: sum(
         generate_ids(model, split, batch["input_ids"][:, :PROMPT_LENGTH], Request("", workload.seq))
     )
