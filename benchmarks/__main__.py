@@ -15,7 +15,7 @@ PARTS = {
     "backend": ["collectives peers others overhead crowded startup", "checking"],
     "zero": [
         f"training ddp ddp/rankwise fsdp2-kept fsdp2-kept/rankwise trainer3/mkl trainer3 {SMALL_AND_LARGE}",
-        f"training deepspeed1 deepspeed1/rankwise deepspeed3 trainer3 {SMALL_AND_LARGE}",
+        f"training deepspeed0 deepspeed0/rankwise deepspeed3 deepspeed3/rankwise trainer3 {SMALL_AND_LARGE}",
         f"training ddp zero0 fsdp2-kept trainer3 --batch 16 --steps 3 {SMALL_AND_LARGE}",
         f"training fsdp2 zero3 trainer3 --memory --steps 1 {SMALL_AND_LARGE}",
         "training fsdp2-bf16 zero3-bf16 trainer3-bf16",

@@ -2,7 +2,7 @@
 
 The peers are at their fastest settings on a CPU. The exception is `fsdp2`, which saves memory by resharding after
 forward: `fsdp2-kept` is its fastest. These gain nothing there: DDP's bucket size; FSDP2's explicit prefetch and larger
-groups of blocks; DeepSpeed's smaller buckets, `overlap_comm`, and its CPU Adam in place of torch's fused one.
+groups of blocks; DeepSpeed's smaller buckets at stage 3, and its CPU Adam in place of torch's fused one.
 """
 
 import os
@@ -86,7 +86,8 @@ CONTENDERS = {
     "fsdp2-kept": stock_fsdp2(reshard_after_forward=False),
     "fsdp2-bf16": stock_fsdp2(dtype=torch.bfloat16),
     "deepspeed0": stock_deepspeed(stage=0),
-    **{f"deepspeed{stage}": stock_deepspeed(stage=stage, compute_grad_norm=False) for stage in (1, 2)},
+    "deepspeed1": stock_deepspeed(stage=1, compute_grad_norm=False, reduce_bucket_size=5_000_000),
+    "deepspeed2": stock_deepspeed(stage=2, compute_grad_norm=False, reduce_bucket_size=5_000_000, overlap_comm=True),
     "deepspeed3": stock_deepspeed(stage=3, stage3_param_persistence_threshold=10**12),  # every weight stays gathered
     "wrapped-one": ours(ranks=1),
     **{f"zero{zero}": ours(zero=zero) for zero in range(4)},
