@@ -183,7 +183,8 @@ def test_a_rank_killed_during_set_up_is_named_soon_and_leaves_nothing(ranks, sta
 def segment_is_nameless():
     dist.barrier()
     tensor = rw.empty(1000)
-    shared = [line for line in Path("/proc/self/maps").read_text().splitlines() if " rw-s " in line]
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    shared = [line for line in maps if " rw-s " in line and "/sem." not in line]  # a fork inherits semaphores
     assert len(shared) == 2 and all(line.endswith("(deleted)") for line in shared) and tensor.numel()
     return sum(region.size for region in psutil.Process().memory_maps(grouped=False) if "rankwise-" in region.path)
 
