@@ -196,8 +196,8 @@ class Watchdog(Generic[Status]):
             return "none on this group"
         return f"{header.describe(self.status.ranks)}, number {number} on this group"
 
-    def check_step(self, behind: Callable[[], list[int]], waited: float, during: str | None = None) -> None:
-        """For a rank that has waited that many seconds at a step which none passes until all have reached it."""
+    def check_barrier(self, behind: Callable[[], list[int]], waited: float, during: str | None = None) -> None:
+        """For a rank that has waited that many seconds at a barrier."""
         self.check()
         # In this order: if one is gone, and after that one is still behind, the first did not simply finish and leave.
         gone, late = self.status.gone(self.status.peers), behind()

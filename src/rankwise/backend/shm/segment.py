@@ -132,4 +132,4 @@ class SegmentStatus(PeerStatus):
 def check_collective(watchdog: Watchdog[SegmentStatus], channel: int, waited_ns: int) -> None:
     """A kernel calls this between futex waits. What it raises, KeyboardInterrupt too, passes up through the kernel."""
     status = watchdog.status
-    watchdog.check_step(lambda: status.behind(channel), waited_ns / 1e9, status.outer_call and status.outer_call())
+    watchdog.check_barrier(lambda: status.behind(channel), waited_ns / 1e9, status.outer_call and status.outer_call())
