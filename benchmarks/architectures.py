@@ -31,7 +31,7 @@ import rankwise as rw
 from benchmarks import near_ties
 from benchmarks.tiny_configs import ARCHITECTURES, VOCABULARY, tiny_model
 from rankwise.distributed import launch
-from rankwise.generate import Request, generate_ids, load_slice
+from rankwise.generate import Request, generate_ids, load_shard
 from rankwise.hf.loading import open_model
 from rankwise.hf.models import for_next_tokens
 from rankwise.ops.gemm import load_matvec
@@ -165,7 +165,7 @@ class Decoding:
 
     def compare(self, _axis):
         model, weights = self.opened
-        split = load_slice(model, weights, torch.device("cpu"), self.dtype)
+        split = load_shard(model, weights, torch.device("cpu"), self.dtype)
         logits = self._watch(model)
         self._decode(model, split)
         if self.is_near(got := torch.stack(logits)):

@@ -24,8 +24,8 @@ from torch.distributed.fsdp import fully_shard
 
 import rankwise as rw
 from benchmarks.workloads import ADAMW
-from rankwise.blocks import find_all_blocks
 from rankwise.distributed import launch
+from rankwise.hf.blocks import find_all_blocks
 from rankwise.hf.loading import open_model
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]

@@ -26,9 +26,9 @@ from torch.distributed.fsdp import fully_shard
 import rankwise as rw
 from benchmarks.checkpoints import BATCH
 from benchmarks.workloads import ADAMW
-from rankwise.blocks import find_all_blocks
 from rankwise.distributed import launch
 from rankwise.distributed.launch import resources
+from rankwise.hf.blocks import find_all_blocks
 from rankwise.hf.loading import open_model
 
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 import rankwise as rw
 from benchmarks.contenders import Contender, parallelized, plain_loop
 from benchmarks.workloads import ADAMW, share
-from rankwise.blocks import find_all_blocks
 from rankwise.diagnostics.communicators import make_communicator
+from rankwise.hf.blocks import find_all_blocks
 
 
 def one_process(workload):

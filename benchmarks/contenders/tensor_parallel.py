@@ -11,7 +11,7 @@ from transformers.distributed import DistributedConfig
 
 from benchmarks.contenders import Contender, parallelized
 from benchmarks.workloads import ADAMW, share
-from rankwise.generate import Request, generate_ids, load_slice
+from rankwise.generate import Request, generate_ids, load_shard
 from rankwise.hf.loading import open_model
 
 PROMPT_LENGTH = 8
@@ -63,7 +63,7 @@ def transformers_decoding(workload, split):
 
 def our_decoding(workload, own_kernel=True):
     model, weights = open_model(workload.model)
-    split = load_slice(model, weights, torch.device(workload.device), workload.config().dtype, own_kernel)
+    split = load_shard(model, weights, torch.device(workload.device), workload.config().dtype, own_kernel)
     return lambda batch: sum(
         generate_ids(model, split, batch["input_ids"][:, :PROMPT_LENGTH], Request("", workload.seq))
     )

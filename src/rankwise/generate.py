@@ -77,7 +77,7 @@ class Generation:
     def stream(self, device_kind: str, precision: str) -> None:
         """One rank's part. The first rank prints."""
         model, device, prints = self.model, torch.device(device_kind), dist.get_rank() == 0
-        split = load_slice(model, self.weights, device, torch.bfloat16 if precision == "bf16" else torch.float32)
+        split = load_shard(model, self.weights, device, torch.bfloat16 if precision == "bf16" else torch.float32)
         room = min(_context(model) - len(self.ids), self.request.max_new_tokens)
         if prints and room < self.request.max_new_tokens:
             print(f"The model's context of {_context(model)} has room for {room} new tokens.", file=sys.stderr)
@@ -91,7 +91,7 @@ class Generation:
             print(f"{count} new tokens, {rate:.1f} a second, at tp={dist.get_world_size()}", file=sys.stderr)
 
 
-def load_slice(
+def load_shard(
     model: Any,
     weights: TensorFiles | None,
     device: torch.device,

@@ -9,7 +9,7 @@ from transformers import MambaConfig, PreTrainedTokenizerFast
 
 import rankwise as rw
 from rankwise.cli.app import run
-from rankwise.generate import Request, generate_ids, load_slice
+from rankwise.generate import Request, generate_ids, load_shard
 from rankwise.hf.loading import open_model
 from tests.models import VOCABULARY, batches, tiny_model
 
@@ -27,7 +27,7 @@ def _save(folder, family="llama", **overrides):
 def _generate(folder, request):
     torch.manual_seed(dist.get_rank())
     model, weights = open_model(folder)
-    split = load_slice(model, weights, torch.device("cpu"))
+    split = load_shard(model, weights, torch.device("cpu"))
     cached_heads = model(PROMPT, use_cache=True).past_key_values.layers[0].keys.shape[1]
     return generate_ids(model, split, PROMPT, request), cached_heads
 

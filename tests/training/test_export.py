@@ -20,7 +20,7 @@ import rankwise as rw
 from benchmarks import architectures, tiny_configs
 from rankwise.checkpoint import publishing
 from rankwise.cli.app import run
-from rankwise.generate import load_slice
+from rankwise.generate import load_shard
 from rankwise.hf import model_files
 from rankwise.hf.loading import open_model
 from rankwise.hf.tokenizer import open_processor
@@ -321,7 +321,7 @@ def run_in_bf16(folder):
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     wanted = plain(input_ids=IDS, use_cache=False).logits
     model, weights = open_model(folder)
-    load_slice(model, weights, torch.device("cpu"), torch.bfloat16)
+    load_shard(model, weights, torch.device("cpu"), torch.bfloat16)
     assert dtypes_of(model) == dtypes_of(plain)
     torch.testing.assert_close(model(input_ids=IDS, use_cache=False).logits, wanted, atol=0.05, rtol=0)
 

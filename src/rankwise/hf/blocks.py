@@ -1,12 +1,15 @@
-"""Finds a transformers model's list of blocks, and which of its other weights are used before that list."""
+"""Finds any model's blocks: what a pipeline divides, `recompute` checkpoints and ZeRO-3 gathers one at a time.
 
+For a transformers model it also finds which other weights are used before them.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from rankwise import _compat
-from rankwise.blocks import find_block_list
 from rankwise.distributed import rng
 from rankwise.hf.models import NO_CACHE, is_causal_language_model
 from rankwise.module_names import is_within
@@ -17,7 +20,12 @@ collected_outputs = _compat.collected_outputs  # for `Plan.collected`
 
 
 def find_blocks(model: nn.Module) -> str | None:
-    """`Plan.blocks`. A list that fits the text config comes first, since a vision or audio tower may be larger."""
+    """`Plan.blocks`: the path of the ModuleList with the most parameters, if any, or "" for an nn.Sequential.
+
+    A list that fits the text config comes first, since a vision or audio tower may be larger.
+    """
+    if isinstance(model, nn.Sequential):
+        return ""
     config: Any = getattr(model, "config", None)
     text = config.get_text_config() if hasattr(config, "get_text_config") else None
 
@@ -27,7 +35,29 @@ def find_blocks(model: nn.Module) -> str | None:
         owner = model.get_submodule(path.rpartition(".")[0])
         return 2 if type(getattr(owner, "config", None)) is type(text) else 1
 
-    return find_block_list(model, priority)
+    sizes = {path: _numel(module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    return max(filter(sizes.get, sizes), key=lambda path: (priority(path), sizes[path]), default=None)
+
+
+def find_all_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost members of any list that hold some of the model's parameters, but at most half.
+
+    Without a plan, ZeRO-3 gathers these, so an encoder's blocks count as well as a decoder's.
+    """
+    return list(dict.fromkeys(_list_members(model, _numel(model) // 2)))
+
+
+def _list_members(module: nn.Module, most: int) -> Iterator[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    for child in module.children():
+        if is_list and type(child).forward is not nn.Module.forward and 0 < _numel(child) <= most:
+            yield child
+        else:
+            yield from _list_members(child, most)
+
+
+def _numel(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
 def find_places(model: nn.Module, blocks: str | None) -> dict[str, str]:

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from rankwise import _compat
 from rankwise._compat import tensors_in, tree_map_only
 from rankwise.backend.process_group import check_cuda_calls
-from rankwise.blocks import find_all_blocks
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.hf.blocks import find_all_blocks
 from rankwise.hf.models import HF_LAYERS
 from rankwise.parallel.data import OptimizerFactory
 from rankwise.parallel.data.backward_hooks import BackwardHooks
