@@ -56,7 +56,7 @@ class Transfer(Work):
 class _Received(Work):
     """A receive that finished at once. `Work.__init__` would add a tenth to a short message's time."""
 
-    __init__ = dist.Work.__init__  # type: ignore[assignment]
+    __init__ = dist.Work.__init__
 
     def get_future(self) -> Future:
         return Work(self.tensors).get_future()
