@@ -1,8 +1,9 @@
 """One epoch of chats of uneven length, from the command to the saved model, beside TRL's SFTTrainer.
 
-Both use every core, the same schedule, about the same tokens a step, and bf16 only where the processor has it. TRL runs
-both grouped by length and packed, and the speed-up is over the quicker. Neither has its data cached. Memory is the
-highest sum of PSS over a command's processes. The held-out loss is plain transformers', on the replies.
+Both use every core, about the same tokens a step, and bf16 only where the processor has it. The learning rate is
+constant, since TRL's decay ends a step short of its final rate, which shows in a short run. TRL runs both grouped by
+length and packed, and the speed-up is over the quicker. Neither has its data cached. Memory is the highest sum of PSS
+over a command's processes. The held-out loss is plain transformers', on the replies.
 """
 
 import argparse
@@ -92,14 +93,13 @@ def measure(arguments):
 
 def commands(model, data, folder, lora, tokens, chats, peers):
     """Each contender's arguments and output folder."""
-    warmup, lr = tokens // (ROWS * SEQ) // 10, RATES[lora]
     for name, packed in ((PEERS[peer], peer == "packed") for peer in peers):
         out, batch = folder / f"trl-{packed}-{lora}", ROWS if packed else round(ROWS * SEQ * chats / tokens)
         run = dict(model=model, data=str(data), out=str(out), seq=SEQ, batch=batch, packed=packed, lora=lora)
-        run |= dict(lr=lr, warmup=warmup, bf16=has_bf16("cpu"))
+        run |= dict(lr=RATES[lora], bf16=has_bf16("cpu"))
         yield name, ["-m", "benchmarks.trl_sft", json.dumps(run)], out
     out = folder / f"rankwise-{lora}"
-    yield "rankwise", [*rankwise(model, data, lora), "--warmup", warmup, "--out", out], out
+    yield "rankwise", [*rankwise(model, data, lora), "--warmup", 0, "--decay", "none", "--out", out], out
 
 
 def rankwise(model, data, lora, seq=SEQ):

@@ -21,9 +21,7 @@ config = SFTConfig(
     train_sampling_strategy="random" if run.packed else "group_by_length",
     assistant_only_loss=True,
     learning_rate=run.lr,
-    warmup_steps=run.warmup,
-    lr_scheduler_type="cosine_with_min_lr",
-    lr_scheduler_kwargs={"min_lr_rate": 0.1},
+    lr_scheduler_type="constant",
     optim="adamw_torch_fused",
     bf16=run.bf16,
     # A frozen model needs no fp32 copy.
