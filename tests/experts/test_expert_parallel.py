@@ -70,6 +70,23 @@ def test_layout_matches_one_process(ranks, layout, model, settings, backend):
     assert_matches(outcomes[0], build(**model))
 
 
+def packed_on(rows):
+    ids, places = BATCHES[0]["input_ids"][:2], torch.arange(9)
+    positions = torch.stack([places % 4 if row in rows else places for row in range(2)])
+    return {"input_ids": ids, "position_ids": positions, "labels": ids.where(positions > 0, -100)}
+
+
+def train_packed():
+    trainer = start(dict(ep=2, pp=2), {}, dict(schedule="1f1b"))
+    return [step(trainer, packed_on(rows)) for rows in ([0], [0, 1])]
+
+
+def test_a_pipeline_traces_on_all_ranks_when_one_gets_its_first_packed_row(ranks):
+    data = [packed_on(rows) | {"use_cache": False} for rows in ([0], [0, 1])]
+    wanted = train_in_one_process(build(), data, SGD, CLIP)
+    torch.testing.assert_close(ranks.run(4, train_packed)[0], wanted, rtol=1e-5, atol=1e-5)
+
+
 def choosing_first_two(experts):
     model = mixture("gpt_oss", experts)
     for layer in model.model.layers:

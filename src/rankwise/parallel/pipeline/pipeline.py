@@ -82,6 +82,7 @@ class Pipeline:
             structure = ModelStructure(model, plan)
             self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in local for number in stage.blocks))
         if len(self.stages) > 1:
+            self._peers.open_side_channel()
             self._units = Units(structure, group.device)
             numbers = [number for stage in local for number in stage.blocks]
             self.modules = structure.held_modules(numbers, first=local[0].index == 0, last=local[-1].is_last)
@@ -160,7 +161,10 @@ class Pipeline:
         # Other inputs, or another mode, may send the model's forward down another path.
         inputs = {keystr(keys) for keys, leaf in tree_leaves_with_path(microbatches[0]) if isinstance(leaf, Tensor)}
         path = (self._model.training, frozenset(inputs))
-        if path not in self._live:
+        is_new = path not in self._live
+        if self._peers.size > self._group.size:  # all trace if any does, since experts' blocks communicate
+            is_new = any(self._peers.all_reduce_ints([is_new]))
+        if is_new:
             self._live[path] = find_live_slots(
                 units, self.stages, self._placeholders, self._group, compute_loss, microbatches[0]
             )
