@@ -18,9 +18,7 @@ class Unsteady:
 
     def __init__(self, model, change):
         self.is_changed, self.calls, self._change, self._config = False, 0, change, model.config
-        block = model.model.layers[-1]
-        block.rare = torch.nn.Parameter(torch.ones(32))
-        block.register_forward_hook(self._after_block)
+        model.model.layers[-1].register_forward_hook(self._after_block)
         model.register_forward_pre_hook(self._before_model)
 
     def _before_model(self, *_):
@@ -38,10 +36,11 @@ class Unsteady:
 def train_unsteadily(zero, change, predicts):
     """Rank 1 changes its path in the fourth step, which is predicted."""
     mesh, model = rw.init(rw.Layout(dp=2), device="cuda"), tiny_model(layers=3, attention_dropout=0.1)
-    unsteady, losses = Unsteady(model, change), []
+    model.model.layers[-1].rare = torch.nn.Parameter(torch.ones(32))
     choose = parallelize._predicted_lockstep if predicts else lambda *_: None
     with mock.patch.object(parallelize, "_predicted_lockstep", choose):
         trainer = rw.parallelize(model, mesh, SGD, zero=zero, bucket_mb=0.02)
+    unsteady, losses = Unsteady(model, change), []  # only now, or its hooks would rule out predicting the order
     for step, batch in enumerate(batches(5, size=4)):
         unsteady.is_changed = (step, mesh.rank()) == (3, 1)
         losses.append(trainer.step(share(batch, mesh.rank(), 2)).loss)
@@ -64,3 +63,14 @@ def write_to_a_weight():
 
 def test_a_write_in_a_predicted_step_is_refused_on_all_ranks(ranks):
     ranks.run(2, write_to_a_weight)
+
+
+def predicts_order(hooked_rank):
+    mesh, model = rw.init(rw.Layout(dp=2), device="cuda"), tiny_model()
+    if mesh.rank() == hooked_rank:
+        model.model.norm.register_forward_hook(lambda *_: None)
+    return rw.parallelize(model, mesh, SGD, zero=3)._prediction._predicts_order
+
+
+def test_a_hook_on_any_rank_may_communicate_so_no_order_is_predicted(ranks):
+    assert [ranks.run(2, predicts_order, rank) for rank in (None, 1)] == [[True, True], [False, False]]

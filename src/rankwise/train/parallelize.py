@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.checkpoint import checkpoint
 
+from rankwise import _compat
 from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import on_all_ranks, on_each_rank, require_same
@@ -184,9 +185,15 @@ def _predicted_lockstep(model: nn.Module, user_plan: Plan, mesh: Mesh, settings:
         or not is_transformers_model(model)
         or bool(user_plan.loss or user_plan.auxiliary_loss)
         or (settings.microbatches == 1 and bool(find_balancing(model)))
-        or any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        or any(map(_may_communicate, model.modules()))
     )
-    return PredictedLockstep(roles.gradient, predicts_order=not may_communicate)
+    # Ranks may differ in their hooks, as when rank 0 alone logs.
+    return PredictedLockstep(roles.gradient, predicts_order=not any(roles.gradient.all_gather_object(may_communicate)))
+
+
+def _may_communicate(module: nn.Module) -> bool:
+    has_users_code = not patch.is_stock(module) or not all(map(patch.is_stock_hook, _compat.module_hooks(module)))
+    return has_users_code or isinstance(module, nn.SyncBatchNorm)
 
 
 def _read_slice(files: TensorFiles, shards: dict[str, Shard], part: Slice) -> None:
