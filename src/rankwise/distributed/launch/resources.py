@@ -103,6 +103,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
+def release_freed_memory() -> None:
+    """Give the pages of the heap's free blocks back to the kernel, also those that lie between live ones."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def prefer_huge_pages() -> None:
     """After `keep_freed_memory`: have the heap's next growth use huge pages, which are quicker to fault in and to free.
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
+from rankwise.distributed.launch.resources import release_freed_memory
 from rankwise.errors import UnsupportedError
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import Logits, cross_entropy
@@ -30,6 +31,8 @@ from rankwise.parallel.context.plan import (
     map_tensors,
 )
 from rankwise.parallel.context.zigzag import Zigzag
+
+_LONG_ROW = 16384  # from here on, faulting pages in again takes no time beside attention
 
 
 class ContextParallel:
@@ -101,13 +104,20 @@ class ContextParallel:
 
         def restore(_gradient: Tensor) -> None:
             self._zigzag = zigzag
+            self._defragment()
 
         def watch(_place: Place, tensor: Tensor) -> Tensor:
             if tensor.grad_fn is not None:
                 tensor.register_hook(restore)
             return tensor
 
+        self._defragment()
         return map_tensors(watch, output) if self._is_active else output
+
+    def _defragment(self) -> None:
+        """Each recomputed block leaves holes in the heap, several times the size of what it keeps."""
+        if self._zigzag is not None and self._zigzag.length >= _LONG_ROW and self._group.device.type == "cpu":
+            release_freed_memory()
 
     def _run_gathered(self, boundary: Boundary, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         zigzag = self._zigzag
