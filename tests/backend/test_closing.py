@@ -3,7 +3,7 @@
 import threading
 
 from rankwise.backend.sequencer import Sequencer
-from rankwise.backend.work import ThreadPool
+from rankwise.threads import ThreadPool
 
 SECONDS = 30  # only a hang takes so long
 

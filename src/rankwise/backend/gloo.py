@@ -78,7 +78,7 @@ class ConnectionLost(Exception):
         self.peer = peer
 
 
-class Request(NamedTuple):
+class GlooRequest(NamedTuple):
     """A send or receive that has begun. It must be kept until it is over, or Gloo stops serving its connection."""
 
     peer: int | None
@@ -98,20 +98,20 @@ class Connections:
         self._gloo = gloo
         self.peers = [peer for peer in range(gloo.size()) if peer != gloo.rank()]
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Request:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> GlooRequest:
         payload = [as_bytes(tensor)]
         try:
-            return Request(peer, self._gloo.send(payload, peer, tag))
+            return GlooRequest(peer, self._gloo.send(payload, peer, tag))
         except RuntimeError as error:
             raise ConnectionLost(peer) from error
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Request:
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> GlooRequest:
         into = [as_bytes(tensor)]
         try:
             work = self._gloo.recv_anysource(into, tag) if peer is None else self._gloo.recv(into, peer, tag)
         except RuntimeError as error:
             raise ConnectionLost(peer) from error
-        return Request(peer, work)
+        return GlooRequest(peer, work)
 
     def close(self) -> None:
         """Close every connection, which ends the waits on them. A timeout is Gloo's only way to do that."""

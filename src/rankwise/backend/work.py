@@ -1,12 +1,10 @@
-"""The handle of an operation that may still be running, and threads for operations that block."""
+"""The handle of an operation that may still be running."""
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -16,10 +14,6 @@ from torch.futures import Future
 from rankwise.backend.errors import StalledRankError
 from rankwise.clock import wait_for
 from rankwise.errors import UnsupportedError
-
-_JOIN_SECONDS = 1.0
-
-_Inbox = SimpleQueue[Callable[[], None] | None]
 
 
 def refuse_forked_child(*_: object) -> NoReturn:
@@ -123,44 +117,3 @@ class ThreadWork(Work):
             self.finish(error)
         else:
             self.finish()
-
-
-class ThreadPool:
-    """Every job starts at once, on an idle thread or a new one. Unlike an executor's, a stuck job cannot block exit."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._threads: list[tuple[threading.Thread, _Inbox]] = []
-        self._idle: list[_Inbox] = []
-        self._is_closed = False
-        self._lifecycle = threading.RLock()
-
-    def run(self, job: Callable[[], None]) -> None:
-        """Also after `close`, since another thread may abort the group in the middle of a call."""
-        with self._lifecycle:
-            if self._idle and not self._is_closed:
-                inbox = self._idle.pop()
-            else:
-                inbox = SimpleQueue()
-                thread = threading.Thread(target=self._serve, args=(inbox,), name=self._name, daemon=True)
-                thread.start()
-                self._threads.append((thread, inbox))
-            inbox.put(job)
-            if self._is_closed:
-                inbox.put(None)
-
-    def close(self) -> None:
-        with self._lifecycle:
-            threads, self._threads, self._is_closed = self._threads, [], True
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for _, inbox in threads:
-            inbox.put(None)
-        for thread, _ in threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
-
-    def _serve(self, inbox: _Inbox) -> None:
-        while job := inbox.get():
-            job()
-            del job  # and with it the tensors that it holds
-            self._idle.append(inbox)

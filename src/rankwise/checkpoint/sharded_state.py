@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise.distributed.agreement import gather_from_all
+from rankwise.distributed.group import Group
 from rankwise.distributed.roles import Roles
 from rankwise.module_names import join
 from rankwise.module_state import read_state
@@ -154,7 +154,7 @@ class ShardedState:
         whole = weights.gather(weights.shapes)
         own = {_key(name): value for name, value in self.module_state().items() if not isinstance(value, Tensor)}
         extra = {key: value for of_rank in gather_from_all(own) for key, value in of_rank.items()}
-        return {key: whole[name] for key, name in weights.names.items()} | extra if dist.get_rank() == 0 else {}
+        return {key: whole[name] for key, name in weights.names.items()} | extra if Group.world().rank == 0 else {}
 
     def gradients(self) -> "ShardedTensors":
         grads = (replace(each, tensor=each.tensor.grad) for each in self.parameters if each.tensor.grad is not None)
@@ -170,7 +170,7 @@ class ShardedTensors:
     """Tensors that are sharded over all ranks, which rank 0 can gather one at a time. Collective."""
 
     def __init__(self, metadata: StateMetadata, local_shards: Iterable[LocalShard]) -> None:
-        self._device = _compat.object_collective_device()
+        self._world, self._device = Group.world(), _compat.object_collective_device()
         self._views: dict[str, list[tuple[Box, Tensor]]] = {}
         mine = []
         for local in local_shards:
@@ -179,7 +179,7 @@ class ShardedTensors:
         self.dtypes: dict[str, torch.dtype] = {}
         self._sources: dict[str, list[tuple[int, Box]]] = {}
         shapes = {}
-        for rank, held in enumerate(gather_from_all(mine)):
+        for rank, held in enumerate(self._world.all_gather_object(mine)):
             for name, shape, dtype, boxes in held:
                 shapes[name], self.dtypes[name] = shape, dtype
                 self._sources.setdefault(name, []).extend((rank, box) for box in boxes)
@@ -190,11 +190,12 @@ class ShardedTensors:
 
     def gather(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Those whole tensors, on rank 0's CPU. Other ranks get an empty dict."""
-        if dist.get_rank() == 0:
+        if self._world.rank == 0:
             return {name: self._receive(name) for name in names}
         for name in names:
             for _, view in self._views.get(name, []):
-                dist.send(view.to(self._device).contiguous(), 0)
+                sent = view.to(self._device).contiguous()
+                self._world.wait(self._world.send(sent, 0))
         return {}
 
     def _receive(self, name: str) -> Tensor:
@@ -206,6 +207,6 @@ class ShardedTensors:
                 target.copy_(own[box])
             else:
                 received = torch.empty(extents(box), dtype=whole.dtype, device=self._device)
-                dist.recv(received, rank)
+                self._world.wait(self._world.recv(received, rank))
                 target.copy_(received)
         return whole

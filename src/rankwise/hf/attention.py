@@ -86,7 +86,7 @@ def set_own_dropout(model: nn.Module, is_own: bool) -> None:
 
 
 def keeps_documents_apart(model: nn.Module) -> bool:
-    """Whether the model's masks are ours now, and so follow `Rows`. Those of compiled code are not."""
+    """Whether the model's masks are ours now, and so follow `RowMetadata`. Those of compiled code are not."""
     outer = _outer_modules(model)
     is_patched = any(Level.ATTENTION in patch.levels(each) for each in outer)
     return is_patched and not any(_compat.is_compiled(each) for module in outer for each in (module, *_blocks(module)))

@@ -33,7 +33,7 @@ class PrefixTree:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowMetadata:
     """What transformers cannot be told about the rows of one forward pass."""
 
     positions: Tensor
@@ -44,12 +44,12 @@ class Rows:
     """Set where the one row holds a tree's nodes. A mask's ranges are then over the documents' tokens."""
 
 
-_ROWS: ContextVar[Rows | None] = ContextVar("rows", default=None)
+_ROWS: ContextVar[RowMetadata | None] = ContextVar("rows", default=None)
 current_rows = _ROWS.get
 
 
 @contextmanager
-def describing(rows: Rows | None) -> Iterator[None]:
+def describing(rows: RowMetadata | None) -> Iterator[None]:
     """The masks made in this block follow `rows`, and carry them into any recomputation."""
     token = _ROWS.set(rows)
     try:
@@ -62,13 +62,13 @@ class LazyMask(Tensor):
     """Stands for the model's own 4-D mask, which any operation on it builds."""
 
     ranges: Mask
-    rows: Rows | None
+    rows: RowMetadata | None
     built: Tensor | None
 
     __torch_function__ = _compat.disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, ranges: Mask, rows: Rows | None, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyMask":
+    def __new__(cls, ranges: Mask, rows: RowMetadata | None, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyMask":
         mask = _compat.make_wrapper_subclass(cls, shape, dtype=dtype, device=ranges.start.device)
         mask.ranges, mask.rows, mask.built = ranges, rows, None
         return mask
@@ -135,9 +135,9 @@ def make_mask(own: str, /, **request: Any) -> Any:
     return LazyMask(ranges, rows, shape, torch.bool if own == "sdpa" else request["dtype"])
 
 
-def _ranges(terms: dict[str, Any], rows: Rows | None, visible: Tensor | None, index: Tensor) -> Mask:
+def _ranges(terms: dict[str, Any], rows: RowMetadata | None, visible: Tensor | None, index: Tensor) -> Mask:
     if rows is not None and (tree := rows.tree):
-        whole = _ranges(terms, Rows(tree.positions[None]), None, torch.arange(len(tree.nodes)))
+        whole = _ranges(terms, RowMetadata(tree.positions[None]), None, torch.arange(len(tree.nodes)))
         return Mask(whole.start[:, tree.firsts], whole.stop[:, tree.firsts])
     starts, positions = None, terms.get("position_ids")
     if rows is not None:

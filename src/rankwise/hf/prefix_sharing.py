@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise.hf.attention import UNUSED_OPTIONS, keeps_documents_apart
-from rankwise.hf.attention_masks import PrefixTree, Rows, current_rows, describing
+from rankwise.hf.attention_masks import PrefixTree, RowMetadata, current_rows, describing
 from rankwise.hf.models import (
     carries_state,
     for_next_tokens,
@@ -140,7 +140,7 @@ def _run_on_tree(model: Any, forward: Callable[..., Any], inputs: dict[str, Any]
         return None
     row = {"input_ids": ids[kept][None, tree.firsts], "position_ids": tree.positions[None, tree.firsts]}
     options = {key: value for key, value in inputs.items() if key not in UNUSED_OPTIONS}
-    with describing(Rows(row["position_ids"], tree=tree)):
+    with describing(RowMetadata(row["position_ids"], tree=tree)):
         output = forward(**options | row | {"attention_mask": torch.ones_like(row["position_ids"])})
     needs.nodes = torch.zeros_like(ids, dtype=torch.long).masked_scatter(kept, tree.nodes)
     output.last_hidden_state = output[0][0].index_select(0, needs.nodes.flatten()).unflatten(0, ids.shape)

@@ -11,7 +11,7 @@ from rankwise.errors import InputError
 from rankwise.schedules.actions import Action, check_size, prerequisite
 
 MAX_FILE_BYTES = 64 * 2**20
-Rows = Sequence[Sequence[Action]]
+ActionRows = Sequence[Sequence[Action]]
 _WAITS_SHOWN = 8
 
 
@@ -114,7 +114,7 @@ def _parse_action(entry: Any, rank: int, position: int) -> Action:
     )
 
 
-def _find_stage_ranks(rows: Rows) -> tuple[int, ...]:
+def _find_stage_ranks(rows: ActionRows) -> tuple[int, ...]:
     """The rank of each stage."""
     owners: dict[int, int] = {}
     for rank, row in enumerate(rows):
@@ -131,7 +131,7 @@ def _find_stage_ranks(rows: Rows) -> tuple[int, ...]:
     return tuple(owners[stage] for stage in range(len(owners)))
 
 
-def _check_complete(rows: Rows, stage_ranks: Sequence[int], microbatches: int, kinds: str) -> None:
+def _check_complete(rows: ActionRows, stage_ranks: Sequence[int], microbatches: int, kinds: str) -> None:
     """Every stage must run each kind of pass on each microbatch exactly once."""
     check_size(len(stage_ranks), microbatches)
     seen: set[Action] = set()
@@ -149,7 +149,7 @@ def _check_complete(rows: Rows, stage_ranks: Sequence[int], microbatches: int, k
         )
 
 
-def _running_order(rows: Rows, stage_ranks: Sequence[int]) -> tuple[Action, ...]:
+def _running_order(rows: ActionRows, stage_ranks: Sequence[int]) -> tuple[Action, ...]:
     """All actions in an order that respects each rank's list and every dependency. Raises where there is none."""
     stages = len(stage_ranks)
     done: dict[Any, None] = {}
@@ -177,7 +177,7 @@ def _running_order(rows: Rows, stage_ranks: Sequence[int]) -> tuple[Action, ...]
     return tuple(done)
 
 
-def _describe_deadlock(rows: Rows, stage_ranks: Sequence[int], positions: Sequence[int]) -> str:
+def _describe_deadlock(rows: ActionRows, stage_ranks: Sequence[int], positions: Sequence[int]) -> str:
     """Follow who waits for whom until a rank repeats: that cycle is the cause, and other stuck ranks are victims."""
     rank = next(rank for rank, row in enumerate(rows) if positions[rank] < len(row))
     waits: dict[int, str] = {}

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from rankwise.distributed.group import Group
 from rankwise.distributed.roles import ROLE_AXES, axis_sizes, role_ranks
 from rankwise.hf.attention import keeps_documents_apart
-from rankwise.hf.attention_masks import Rows, describing
+from rankwise.hf.attention_masks import RowMetadata, describing
 from rankwise.hf.context import split_context
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.models import HF_LAYERS, NO_CACHE, block_count, embedding_shape, head_shape
@@ -222,7 +222,7 @@ def _bytes_per_sequence(
         tokens = math.ceil(_KERNEL_PROBE_ELEMENTS / embedding_shape(model)[1])
         probe = min(max(tokens, _SHORTEST_PROBE), _LONGEST_PROBE, length)
         rows = math.ceil(tokens / probe)
-        with describing(Rows(torch.arange(probe)[None])):  # or rows so short would get torch's
+        with describing(RowMetadata(torch.arange(probe)[None])):  # or rows so short would get torch's
             once, twice = (np.array(run(count, probe)) for count in (rows, 2 * rows))
         kept, boundary = (twice - once) * length / (rows * probe)
         return float(kept), float(boundary)

@@ -14,7 +14,7 @@ from rankwise.distributed import rng
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf import balancing
-from rankwise.hf.attention_masks import Rows, describing, mark_consecutive
+from rankwise.hf.attention_masks import RowMetadata, describing, mark_consecutive
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
 from rankwise.hf.prefix_sharing import Needs, computing_only
 from rankwise.module_state import evaluating
@@ -37,7 +37,7 @@ class Microbatch(NamedTuple):
     """Among the microbatches of all dp ranks."""
     inputs: dict[str, Any] | None = None
     """The model's, where they are not `batch`."""
-    documents: Rows | None = None
+    documents: RowMetadata | None = None
     """What our attention must be told of packed rows."""
     is_filler: bool = False
     """Whether it only keeps this rank in step with ranks that have more rows."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rankwise.errors import UnsupportedError
 from rankwise.hf import prefix_sharing
 from rankwise.hf.attention import keeps_documents_apart
-from rankwise.hf.attention_masks import Rows
+from rankwise.hf.attention_masks import RowMetadata
 from rankwise.hf.balancing import balancing_coefficients
 from rankwise.hf.long_rope import scale_by_document
 from rankwise.hf.models import (
@@ -48,7 +48,7 @@ class Packing:
     def needs_proof(self, batch: Batch) -> bool:
         return not self.is_proved and _first_tokens(batch) is not None
 
-    def in_place(self, batch: Batch) -> tuple[Batch, Rows | None] | None:
+    def in_place(self, batch: Batch) -> tuple[Batch, RowMetadata | None] | None:
         """As `prepare`, for a user's loss, which needs the rows and labels as they are. None if that cannot be done."""
         is_ours, visible = keeps_documents_apart(self._model), _visible(batch)
         if not self._stays_packed(batch, is_ours):
@@ -105,7 +105,7 @@ class Packing:
             del self._verdicts[is_ours]
         self._verdicts[is_ours], self.shares_prefixes = stays_packed, shares
 
-    def prepare(self, batch: Batch) -> tuple[Batch, Rows | None]:
+    def prepare(self, batch: Batch) -> tuple[Batch, RowMetadata | None]:
         """The microbatch as the model takes it, and what our attention must be told."""
         is_first = _first_tokens(batch)
         if is_first is None:
@@ -165,10 +165,10 @@ def has_several_documents(batch: Batch) -> bool:
     return bool(((positions == 0) & visible & (visible.cumsum(1) > 1)).any())
 
 
-def _described(batch: Batch) -> tuple[Batch, Rows]:
+def _described(batch: Batch) -> tuple[Batch, RowMetadata]:
     positions, visible = batch["position_ids"], _visible(batch)
     mask = {"attention_mask": torch.ones_like(positions)} if visible is None else {}  # as in the proof
-    return batch | mask, Rows(positions, visible)
+    return batch | mask, RowMetadata(positions, visible)
 
 
 def _visible(batch: Batch) -> Tensor | None:

@@ -23,8 +23,9 @@ from rankwise.backend.cuda.stream_work import StreamOp, StreamTracker, StreamWor
 from rankwise.backend.cuda.transports import Transfer
 from rankwise.backend.errors import MismatchError
 from rankwise.backend.headers import Header, message_header, mismatched_message
-from rankwise.backend.work import ThreadPool, ThreadWork, Work
+from rankwise.backend.work import ThreadWork, Work
 from rankwise.errors import InputError
+from rankwise.threads import ThreadPool
 
 SLOT_BYTES = 4 << 20
 _ENVELOPE = torch.uint64  # a dtype that a CPU message received by mistake is unlikely to have

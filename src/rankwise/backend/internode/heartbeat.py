@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from rankwise.backend.errors import CollectiveError
-from rankwise.backend.gloo import HEARTBEAT_TAG, ConnectionLost, Connections, Request
+from rankwise.backend.gloo import HEARTBEAT_TAG, ConnectionLost, Connections, GlooRequest
 from rankwise.backend.headers import Header
 from rankwise.backend.watchdog import PeerStatus, Watchdog
 from rankwise.clock import RunningClock
@@ -42,8 +42,8 @@ class Heartbeat(PeerStatus):
         self._lost_at: dict[int, float] = {}  # when each broken connection was noticed
         self._probed_at = dict.fromkeys(self.peers, -math.inf)
         self._sent, self._read = dict.fromkeys(self.peers, 0), dict.fromkeys(self.peers, 0)
-        self._receives: dict[int, deque[Request]] = {peer: deque() for peer in self.peers}
-        self._unacknowledged: dict[int, deque[Request]] = {peer: deque() for peer in self.peers}
+        self._receives: dict[int, deque[GlooRequest]] = {peer: deque() for peer in self.peers}
+        self._unacknowledged: dict[int, deque[GlooRequest]] = {peer: deque() for peer in self.peers}
         self._slots = torch.zeros(len(ranks), _SLOTS, _MESSAGE_BYTES, dtype=torch.uint8, device="cpu")
         self._bytes = self._slots.numpy()
         for peer in self.peers:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rankwise.backend.calls import Kind, Parts, Reduction, as_list, make_call
 from rankwise.backend.errors import CollectiveError
-from rankwise.backend.gloo import COLLECTIVE_TAG, Request
+from rankwise.backend.gloo import COLLECTIVE_TAG, GlooRequest
 from rankwise.backend.headers import to_int64
 from rankwise.backend.internode.p2p import Network
 from rankwise.backend.primitives import copy_unless_in_place, reduce_in_order
@@ -195,7 +195,7 @@ class Hierarchical:
 
     def _between_hosts(self, receives: Mapping[int, Tensor], sends: Mapping[int, Tensor]) -> None:
         step, connections = self._new_step(list(receives)), self._network.connections
-        requests: list[Request] = []
+        requests: list[GlooRequest] = []
 
         def post() -> Callable[[], None] | None:
             for start, parts in ((connections.recv, receives), (connections.send, sends)):

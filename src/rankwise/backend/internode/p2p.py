@@ -17,8 +17,8 @@ from rankwise.backend.gloo import ENVELOPE_TAGS, PAYLOAD_TAGS, ConnectionLost, C
 from rankwise.backend.headers import Header, describe_message, message_header, mismatched_message
 from rankwise.backend.internode.heartbeat import Heartbeat
 from rankwise.backend.watchdog import PendingOp, Watchdog
-from rankwise.backend.work import ThreadPool
 from rankwise.errors import InputError
+from rankwise.threads import ThreadPool
 
 _LOWEST_TAG = -(1 << 16)
 _HIGHEST_TAG = _LOWEST_TAG + len(ENVELOPE_TAGS) - 1

@@ -38,7 +38,7 @@ class Transfer(Work):
     moved = UNSTARTED
     view: Tensor | None = None
 
-    def __init__(self, p2p: "P2P", tensor: Tensor, peer: int | None, tag: int, opcode: int) -> None:
+    def __init__(self, p2p: "SharedMemoryP2P", tensor: Tensor, peer: int | None, tag: int, opcode: int) -> None:
         Work.__init__(self, [tensor])
         self.p2p, self.peer, self.tag, self.opcode = p2p, peer, tag, opcode
         self.address, self.nbytes = tensor.data_ptr(), tensor.nbytes
@@ -62,7 +62,7 @@ class _Received(Work):
         return Work(self.tensors).get_future()
 
 
-class P2P:
+class SharedMemoryP2P:
     def __init__(self, watchdog: Watchdog[SegmentStatus], kernels: Kernels, oversubscribed: bool) -> None:
         self._status, self._failed, segment = watchdog.status, watchdog.status.failed, watchdog.status.segment
         self._watchdog, self._kernels, self._spin_ns = watchdog, kernels, 0 if oversubscribed else SPIN_NS

@@ -18,10 +18,11 @@ from rankwise.backend.shm.kernels.records import (
     OVERLAPPING,
     REENTERED,
 )
-from rankwise.backend.shm.p2p import P2P
+from rankwise.backend.shm.p2p import SharedMemoryP2P
 from rankwise.backend.shm.segment import Segment, SegmentStatus
 from rankwise.backend.watchdog import Watchdog
-from rankwise.backend.work import ThreadPool, ThreadWork
+from rankwise.backend.work import ThreadWork
+from rankwise.threads import ThreadPool
 
 
 def region_of(parts: Parts) -> int:
@@ -44,7 +45,7 @@ class SharedMemoryTransport:
         self.channel_address = self._channels[0].address
         self._threads = ThreadPool("rankwise-channel")
         self._kernel = kernels.collective
-        self.p2p = P2P(self.watchdog, kernels, oversubscribed)
+        self.p2p = SharedMemoryP2P(self.watchdog, kernels, oversubscribed)
         self.send, self.recv = self.p2p.send, self.p2p.recv
 
     def collective(self, call: Call, output: Parts, input: Parts, region: int = 0) -> None:
