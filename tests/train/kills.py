@@ -75,13 +75,15 @@ def train_with_kills(flags, out, moments, chance):
         "export": (Path(out, ".unfinished-export").exists, 0.02),
     }
     try:
-        for moment in moments:
+        # The ranks take turns, since a run gives up on one that dies twice at the same step.
+        for turn, moment in enumerate(moments, chance.randrange(4)):
             has_begun, seconds = triggers[moment]
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # The run ended first.
                 until(ranks)
                 until(has_begun)
                 time.sleep(chance.uniform(0, seconds))
-                chance.choice(ranks()).kill()
+                alive = ranks()
+                alive[turn % max(len(alive), 1)].kill()
                 until(has_restarted)
                 hit.extend([moment] * has_restarted())
         process.join(120)

@@ -4,6 +4,7 @@ import re
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -112,7 +113,6 @@ def test_what_a_restart_cannot_mend_ends_the_run(folder, capfd, monkeypatch, fau
 
 def test_automatic_saves_are_used_and_then_removed(folder, capfd, monkeypatch):
     def act(steps):
-        time.sleep(0.02)
         if saves.saves_in(folder / "out/checkpoints") and is_first_time("killed"):
             die()
 
@@ -121,14 +121,20 @@ def test_automatic_saves_are_used_and_then_removed(folder, capfd, monkeypatch):
             raise CheckpointError("The disk is full.")
         return write(*args)
 
+    def release(self, commit, release=saving.Saves.release):
+        release(self, commit)
+        while self.is_writing:  # or a slow disk could outlast the run
+            time.sleep(0.001)
+
     before_step(monkeypatch, act)
+    monkeypatch.setattr(saving.Saves, "release", release)
     monkeypatch.setattr(saving, "AUTOMATIC_SECONDS", 0)
     monkeypatch.setattr(saves, "write_staged", write)
-    assert train(f"{SGD} --steps 20 --warmup 0 --out out") == 0
+    assert train(f"{SGD} --steps 8 --warmup 0 --out out") == 0
     said = capfd.readouterr()
     assert "Restarting from the save of step" in said.err and "An automatic save failed" in said.out
     assert not (folder / "out/checkpoints").exists()
-    assert_same_weights(weights("out"), one_process(folder, steps=20)[0].state_dict())
+    assert_same_weights(weights("out"), one_process(folder, steps=8)[0].state_dict())
 
 
 @pytest.mark.parametrize(
@@ -176,6 +182,23 @@ def test_a_restart_from_a_snapshot_passes_over_no_save(folder, capfd, monkeypatc
         2,
         4,
     ]
+
+
+def test_a_restart_from_a_snapshot_does_not_put_off_the_automatic_save(folder, capfd, monkeypatch):
+    clock = [0.0]
+
+    def act(steps):
+        if steps in (0, 2) and is_first_time(f"killed at {steps}"):
+            die()
+        clock[0] += 0.4 * saving.AUTOMATIC_SECONDS
+
+    before_step(monkeypatch, act)
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(saving.Failures, "interval", lambda *_: 0)
+    monkeypatch.setattr(saving.Saves, "begin", lambda self, _: Path(f"saved at {self._trainer.steps}").touch())
+    assert train(f"{SGD} --steps 4 --out out") == 0
+    assert "the snapshot of step 2" in capfd.readouterr().err
+    assert [path.name for path in folder.glob("saved at *")] == ["saved at 3"]
 
 
 def test_a_run_that_gives_up_leaves_its_snapshot_as_a_save(folder, capfd, monkeypatch):

@@ -98,7 +98,8 @@ class Run:
         self._training = Sequences(setup.data.training, *share, masks_padding=is_balanced)
         self._held_out = Sequences(setup.data.held_out, *share) if setup.data.held_out else None
         source = attempt.snapshots if attempt.from_snapshot else resumed
-        self._sequences_done = self.trainer.load(source)["sequences"] if source else 0
+        extra = self.trainer.load(source) if source else {"sequences": 0}
+        self._sequences_done = extra["sequences"]
         if self._options.new_phase and not source:
             self.trainer.load(self._options.new_phase)
             self.trainer.steps = 0
@@ -107,7 +108,8 @@ class Run:
         self._signalled = False
         self.stopped = False
         """Whether SIGTERM, on any rank, ended the run before its last step."""
-        self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.failures, attempt.snapshots)
+        unsaved = extra["unsaved_seconds"] if attempt.from_snapshot else 0.0
+        self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.failures, attempt.snapshots, unsaved)
         self._is_save_overdue = self._is_save_written = self._is_snapshot_due = False
         self.stragglers = StragglerDetector(self._idle_load(len(neighbours)))
         self.trainer.pipeline.choice_to_repeat = attempt.progress.schedule if attempt.progress else None

@@ -62,12 +62,15 @@ class Saves:
         to_replace: tuple[Path, ...],
         lost: Failures,
         snapshots: Snapshots | None,
+        unsaved_seconds: float,
     ) -> None:
+        """`unsaved_seconds` of training lie between the last save and the snapshot that these ranks began with."""
         self._options, self._trainer, self._to_replace = options, trainer, to_replace
         self._lost, self._snapshots = lost, snapshots
         self._folder = (options.out or Path()) / CHECKPOINTS
         self._pending: PendingSave | None = None
-        self._begun_at = self._snapshot_at = time.monotonic()
+        self._snapshot_at = time.monotonic()
+        self._begun_at = self._snapshot_at - unsaved_seconds
         self._save_seconds = self._snapshot_seconds = 0.0
         self.last = last
         """The newest save that is known to be committed."""
@@ -92,12 +95,13 @@ class Saves:
         return self._snapshots is not None and time.monotonic() - self._snapshot_at >= seconds
 
     def snapshot(self, extra: dict[str, Any]) -> None:
-        """Not while a save that the user asked for is unfinished, since a restart from here would pass over it."""
-        if self._snapshots is None or (self._pending and self._options.save_every):
+        """Not while a save is unfinished, since a restart from here would pass over it."""
+        if self._snapshots is None or self._pending:
             return
         began, is_written = time.monotonic(), False
+        extra = extra | {"automatic": True, "unsaved_seconds": began - self._begun_at}
         with suppress(CheckpointError):  # Nobody asked for it.
-            is_written = self._trainer.snapshot(self._snapshots, extra | {"automatic": True})
+            is_written = self._trainer.snapshot(self._snapshots, extra)
         self._snapshot_at = time.monotonic()
         self._snapshot_seconds = self._snapshot_at - began - self._snapshots.mapping_seconds
         self._snapshots = self._snapshots if is_written else None
