@@ -52,7 +52,8 @@ def edit_before_the_copy(path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(staging.StagingBuffer, "finish", lambda self: is_edited.wait(30) and finish(self))
         patch.setattr(folder, "_DIRECT_BYTES", 1 << 16)
-        pending = trainer.save_in_background(path)
+        with torch.inference_mode():  # as at the end of an evaluation, which the writer's thread does not inherit
+            pending = trainer.save_in_background(path)
         for value in states():
             value.data.fill_(7)
         is_edited.set()

@@ -113,11 +113,12 @@ class StagingBuffer:
             with suppress(OSError):
                 self._memory.madvise(mmap.MADV_FREE)
 
+    @torch.inference_mode()  # `begin` may have made the views in it, and the mode is a thread's own
     def _copy(self, key: str, tensor: Tensor) -> None:
         # Small pages: a virtual machine gives its free huge pages back to the host, and they return slowly.
         if self._is_new:
             fault_in(self._views[key].data_ptr(), tensor.nbytes)
-        self._views[key].copy_(tensor.detach())
+        self._views[key].copy_(tensor)
 
 
 def _fits_on_every_host(nbytes: int) -> bool:
