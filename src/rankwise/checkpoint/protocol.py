@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rankwise.checkpoint import folder, modules, tensors
 from rankwise.checkpoint.background import PendingSave
 from rankwise.checkpoint.base import FrozenBase, base_files, read_base, without_base
-from rankwise.checkpoint.finite import require_finite, require_finite_part
+from rankwise.checkpoint.finite import require_finite_part
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.snapshots import Snapshots
 from rankwise.checkpoint.staging import StagingBuffer
@@ -111,8 +111,9 @@ class _Draft:
 
 
 def save(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> None:
-    require_finite(state.sharded_state, state.optimizer)
-    draft = _begin(path, state, progress, keep)
+    header, contents, index = _collect(state, progress)
+    on_all_ranks(lambda: require_finite_part(contents, index["optimizer_state"], _untrained(state)))
+    draft = _Draft(_begin(path, keep), header, contents, index, keep)
     try:
         parts = on_all_ranks(partial(tensors.write_part, draft.path, draft.contents, draft.index))
         on_first_rank(partial(draft.commit, parts))
@@ -124,8 +125,8 @@ def save(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) 
 def save_in_background(
     path: Path, state: TrainingState, progress: dict[str, Any], keep: int, staging: StagingBuffer, hold: bool
 ) -> PendingSave:
-    draft, name = _begin(path, state, progress, keep), on_first_rank(lambda: uuid.uuid4().hex)
-    untrained = {local.name for local in state.sharded_state.local_shards if not local.tensor.requires_grad}
+    collected, untrained = _collect(state, progress), _untrained(state)
+    draft, name = _Draft(_begin(path, keep), *collected, keep), on_first_rank(lambda: uuid.uuid4().hex)
     if is_staged := staging.begin(draft.contents):
         draft = replace(draft, contents={})
 
@@ -148,11 +149,14 @@ def snapshot(snapshots: Snapshots, state: TrainingState, progress: dict[str, Any
     return snapshots.write(*_collect(state, progress))
 
 
-def _begin(path: Path, state: TrainingState, progress: dict[str, Any], keep: int) -> _Draft:
+def _begin(path: Path, keep: int) -> Path:
     if not isinstance(keep, int) or keep < 1:
         raise InputError(f"keep is {keep!r}, and must be a whole number of saves, at least 1.")
-    collected = _collect(state, progress)
-    return _Draft(on_first_rank(lambda: folder.begin_save(path)), *collected, keep)
+    return on_first_rank(lambda: folder.begin_save(path))
+
+
+def _untrained(state: TrainingState) -> set[str]:
+    return {local.name for local in state.sharded_state.local_shards if not local.tensor.requires_grad}
 
 
 def _collect(

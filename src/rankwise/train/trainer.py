@@ -21,7 +21,7 @@ from rankwise import _compat
 from rankwise.backend.process_group import check_cuda_calls
 from rankwise.checkpoint import protocol
 from rankwise.checkpoint.background import PendingSave
-from rankwise.checkpoint.finite import require_finite
+from rankwise.checkpoint.finite import require_finite_weights
 from rankwise.checkpoint.folder import SAVES_KEPT
 from rankwise.checkpoint.sharded_state import ShardedState
 from rankwise.checkpoint.snapshots import Snapshots
@@ -314,7 +314,8 @@ class Trainer:
             tokenizer: a tokenizer or processor, which is published together with the weights.
             merge: write a PEFT model as a plain one, with its adapter merged into the weights.
         """
-        require_finite(state := self._current_state())
+        state = self._current_state()
+        on_all_ranks(partial(require_finite_weights, state))
         model, weights = _compat.uncompiled(self.model), TrainedWeights(state.weights(), self.mesh.size())
         write_folder(model, self._adapter, weights, state.parameters, Path(path), dtype, tokenizer, merge)
 
