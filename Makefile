@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Offline, from the source tree, in the Python at hand.
 HERE := PYTHONPATH=src:. HF_HUB_OFFLINE=1 $(PYTHON)
 
-.PHONY: demo lint test frameworks-check bench kills gpu-check simulated-gpu-check
+.PHONY: demo lint kernels test slow-tests frameworks-check bench kills gpu-check simulated-gpu-check
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_QUESTION := --chat --prompt "What is rankwise?" --max-new-tokens 32
@@ -23,8 +23,16 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# Compiled beside the linters, so that each test worker does not compile its own.
+kernels: $(VENV)/.ready
+	$(BIN)/python -m tests.preload
+
+test: $(VENV)/.ready
+	$(MAKE) --no-print-directory --jobs 2 lint kernels
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+slow-tests: $(VENV)/.ready
+	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
 
 frameworks-check: $(VENV)/.peers
 	$(BIN)/pytest -q -m frameworks tests/frameworks

@@ -31,7 +31,7 @@ def accumulation(stages=STAGES):
     assert_matches(tied_across_blocks, stages=stages, backwards=(1, 3, 2), clip=0.3)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_accumulation_ties_and_clipping(ranks, world):
     ranks.run(world, accumulation)
 
@@ -350,7 +350,7 @@ def compiled(outside):
     assert any("linear" in graph.code for graph in graphs)
 
 
-@pytest.mark.parametrize("outside", [False, True], ids=["blocks", "wrapper"])
+@pytest.mark.parametrize("outside", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["blocks", "wrapper"])
 def test_torch_compile(ranks, outside):
     ranks.run(2, compiled, outside)
 

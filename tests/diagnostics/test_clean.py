@@ -20,7 +20,9 @@ def assert_clean(reports):
 
 
 @pytest.mark.parametrize("backend", ["rankwise", "gloo"])
-@pytest.mark.parametrize("world", range(1, 10))
+@pytest.mark.parametrize(
+    "world", [*range(1, 6), *(pytest.param(world, marks=pytest.mark.slow) for world in range(6, 10))]
+)
 def test_no_false_alarm(ranks, world, backend):
     if backend == "gloo" and world > 3:  # A call of Gloo's takes milliseconds where ranks outnumber cores.
         settings = SMALL_DECODE | {"steps": 2}

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import rankwise as rw
 from tests.internode.namespaces import ADDRESSES
 from tests.models import assert_same_weights
@@ -25,6 +27,7 @@ def run_all(commands):
     return outputs
 
 
+@pytest.mark.slow
 def test_training_under_torchrun_matches_one_process(hosts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RANKWISE_TOKENS", str(tmp_path / "cache"))

@@ -31,7 +31,7 @@ def every_count():
         assert_matches(stack(), [rows(count)] * 2, schedule="auto")
 
 
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_schedule_with_any_number_of_microbatches(ranks, world):
     ranks.run(world, every_count)
 

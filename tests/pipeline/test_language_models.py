@@ -21,7 +21,7 @@ def every_schedule():
         assert_trains_alike(model, batches(2), schedule=kind, microbatches=3)
 
 
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow), 4])
 def test_every_schedule_matches_one_process(ranks, world):
     ranks.run(world, every_schedule)
 

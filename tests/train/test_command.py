@@ -167,6 +167,7 @@ def test_dry_run_answers_for_the_largest_batch(capsys):
     assert "16,777,216 sequences" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_spawned_ranks_get_their_own_copy_of_a_random_model(folder, monkeypatch):
     (folder / "model/model.safetensors").unlink()
     assert train("--steps 1") == 2

@@ -70,7 +70,8 @@ def stored_tensors(path):
         (1, {}, {}),
         (2, dict(dp=2), dict(zero=0, precision="bf16")),
         (3, dict(dp=3), dict(zero=3, precision="bf16")),
-        (8, dict(tp=2, dp=2, pp=2), dict(zero=1, recompute=True)),
+        (4, dict(tp=2, pp=2), dict(recompute=True)),
+        pytest.param(8, dict(tp=2, dp=2, pp=2), dict(zero=1, recompute=True), marks=pytest.mark.slow),
     ],
 )
 def test_resuming_is_bit_exact_with_dropout(ranks, tmp_path, world, layout, settings):

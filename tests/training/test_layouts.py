@@ -59,8 +59,15 @@ def world_of(layout):
     return rw.Layout(**{"dp": 1, **layout}).world_size
 
 
-@pytest.mark.parametrize("backend", ["rankwise", "gloo"])
-@pytest.mark.parametrize(("layout", "family", "tied", "settings"), MATRIX)
+def on_gloo(each):
+    is_large = world_of(each.values[0]) > 3
+    return pytest.param(*each.values, "gloo", id=f"{each.id}-gloo", marks=[pytest.mark.slow] * is_large)
+
+
+@pytest.mark.parametrize(
+    ("layout", "family", "tied", "settings", "backend"),
+    [*(pytest.param(*each.values, "rankwise", id=each.id) for each in MATRIX), *map(on_gloo, MATRIX)],
+)
 def test_layout_matches_one_process(ranks, layout, family, tied, settings, backend):
     outcomes = ranks.run(world_of(layout), train, layout, family, tied, settings, backend=backend)
     assert_matches_one_process(outcomes, family, tied)
