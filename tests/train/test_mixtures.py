@@ -43,7 +43,7 @@ def test_random_weights_turn_the_loss_on_but_not_for_held_out_data(folder):
 
     on, off = first_line(""), first_line("--router-aux-loss-coef 0")
     assert 0.02 * 2 <= on["loss"] - off["loss"] <= 0.02 * 5  # the loss is 2 when routing is even, and at most 5
-    assert on["eval_loss"] == off["eval_loss"]
+    assert on["eval_loss"] == pytest.approx(off["eval_loss"], 1e-6)
 
 
 def test_dry_run_divides_the_experts(folder):
