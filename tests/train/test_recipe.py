@@ -100,13 +100,14 @@ def test_a_dry_run_counts_a_frozen_base_in_the_dtype_that_the_run_gives_it(folde
     [
         ({}, (512, 4)),
         ({"dp": 3}, (512, 6)),
-        ({"seq": 2048}, (2048, 2)),
+        ({"dp": 2, "pp": 2}, (512, 4)),
+        ({"seq": 2048}, (2048, 4)),
         ({"batch": 8}, (2048, 8)),
         ({"steps": 1}, (2048, 8)),
     ],
 )
 def test_little_data_gets_smaller_steps_by_default(folder, flags, wanted):
-    save_model("long", max_position_embeddings=4096, layers=1)
+    save_model("long", max_position_embeddings=4096, layers=2)
     Path("rows.jsonl").write_text("".join(json.dumps({"input_ids": [5] * size}) + "\n" for size in [300, 100] * 100))
     setup = prepare(Options(model="long", data=[Path("rows.jsonl")], device="cpu", **flags), None, None, print)
     assert (setup.recipe["seq"], setup.recipe["batch"]) == wanted

@@ -15,7 +15,7 @@ from rankwise.train.settings import Settings
 
 _DEFAULT_BATCH = 8
 # Little data gets smaller steps, so that an epoch has this many, down to these sizes.
-_LEAST_STEPS, _LEAST_BATCH, _LEAST_SEQ = 16, 2, 256
+_LEAST_STEPS, _LEAST_BATCH, _LEAST_SEQ = 16, 4, 256
 _MAX_RANKS_ASSUMED_LOCAL = 16
 MAX_DEFAULT_MICROBATCHES = 1024
 _MICROBATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
@@ -75,7 +75,9 @@ def smaller_step(options: Options, job: Job | None, device: str, data: RunData) 
     needed = max(1 << (data.longest_example - 1).bit_length(), tokens // _DEFAULT_BATCH, _LEAST_SEQ)
     seq = options.seq or min(needed, training.length)
     batch = 1 << int(math.log2(max(tokens // seq, _LEAST_BATCH)))
-    return {"seq": seq, "batch": Sizes.of(options, job, device, batch).batch}
+    # A pipeline takes fewer microbatches rather than a larger batch, so that the layout does not change the run.
+    unit = Sizes.of(options, job, device, batch).dp * (options.microbatches or 1)
+    return {"seq": seq, "batch": _next_multiple(batch, unit)}
 
 
 def settings_of(options: Options, sizes: Sizes) -> Settings:
