@@ -156,10 +156,14 @@ def module_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
         yield from hooks.values()
 
 
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def has_call_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than run its forward. Global hooks count too."""
     has_own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return bool(has_own or nn.modules.module._has_any_global_hook() or compiled_call(module))
+    return bool(has_own or has_global_hooks() or compiled_call(module))
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import LilyConfig, LoraConfig, get_peft_model
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import rankwise as rw
@@ -24,8 +25,24 @@ LONG_ROPE |= dict(short_factor=[1.0] * 4, long_factor=[3.0] * 4)
 
 
 def with_own_loss():
+    """It reads all logits, but only in training, where the proof does not look."""
     model = tiny_model(layers=1)
-    model.loss_function = lambda logits, **kwargs: ForCausalLMLoss(logits, **kwargs) + 0 * logits.sum()
+    model.loss_function = lambda logits, **kwargs: (
+        ForCausalLMLoss(logits, **kwargs) + (0 * logits.sum() if model.training else 0)
+    )
+    return model
+
+
+def with_own_forward():
+    model = tiny_model(layers=1)
+    model.forward = partial(type(model).forward, model)
+    return model
+
+
+def with_adapter(config=LoraConfig, is_hooked=False):
+    model = get_peft_model(tiny_model(layers=1), config(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    if is_hooked:
+        model.register_forward_hook(lambda *_: None)
     return model
 
 
@@ -42,6 +59,8 @@ MODELS = {
     "reads its mask": partial(tiny_architecture, "doge"),
     "reads all logits": with_own_loss,
     "hook": with_hook,
+    "lora": with_adapter,
+    "bidirectional": partial(tiny_model, layers=1, is_causal=False),
     "long rope": partial(tiny_model, layers=1, rope_parameters=LONG_ROPE),
 }
 
@@ -86,7 +105,9 @@ def train_packed(make, layout, settings):
         ("llama", {"dp": 2}, {"zero": 3, "recompute": True}, NODES[:1]),
         ("window", {"tp": 2}, {"microbatches": 2}, NODES),
         ("gpt2", {}, {}, [14]),  # the rows share too
-        ("reads its mask", {}, {}, None),
+        ("lora", {}, {}, [14]),
+        ("bidirectional", {}, {}, []),
+        ("reads its mask", {}, {}, []),
         ("reads all logits", {}, {}, []),
         ("hook", {}, {}, []),
         ("long rope", {}, {}, []),  # some documents are over its limit, and some are not
@@ -97,8 +118,27 @@ def test_each_document_gets_its_own_loss(ranks, name, layout, settings, widths):
     wanted, wanted_weights = train_alone(MODELS[name]())
     assert loss == pytest.approx(wanted, abs=1e-5)
     assert_same_weights(weights, wanted_weights)
-    assert widths is None or found == widths
+    assert found == widths
 
 
-def test_dropout_is_drawn_for_each_document(ranks):
-    assert ranks.run(1, train_packed, partial(tiny_model, layers=1, attention_dropout=0.1), {}, {})[0][2] == []
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(tiny_model, layers=1, attention_dropout=0.1),
+        partial(with_adapter, LilyConfig),  # its router averages over all tokens
+        partial(with_adapter, is_hooked=True),
+        with_own_forward,
+    ],
+    ids=["dropout", "other adapter", "hook on the wrapper", "own forward"],
+)
+def test_every_token_is_computed_where_that_could_show(ranks, make):
+    assert ranks.run(1, train_packed, make, {}, {})[0][2] == []
+
+
+def train_with_global_hook():
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        return train_packed(MODELS["gpt2"], {}, {})
+
+
+def test_a_global_hook_sees_every_token(ranks):
+    assert ranks.run(1, train_with_global_hook)[0][2] == []

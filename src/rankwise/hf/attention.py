@@ -209,6 +209,8 @@ def _attend_plain(
     if dropout and vars(module).get(_OWN_DROPOUT):
         applies = False
     if not (applies and not args and _is_equal(function, impl, module, query, key, value, kwargs)):
+        if (rows := current_rows()) and rows.tree:
+            rows.tree.fallbacks.append(module)
         own_mask = mask.dense() if is_lazy else mask
         return function(module, query, key, value, own_mask, *args, **kwargs)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]

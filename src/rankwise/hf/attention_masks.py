@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise._compat import tree_map_only
@@ -30,6 +30,8 @@ class PrefixTree:
     """For each node, the first such token."""
     positions: Tensor
     """For each token of the documents."""
+    fallbacks: list[nn.Module] = field(default_factory=list)
+    """The layers that have run their own attention function on it, and not our operator."""
 
 
 @dataclass(frozen=True)

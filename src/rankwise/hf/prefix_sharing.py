@@ -22,6 +22,7 @@ from rankwise import _compat
 from rankwise.hf.attention import UNUSED_OPTIONS, keeps_documents_apart
 from rankwise.hf.attention_masks import PrefixTree, RowMetadata, current_rows, describing
 from rankwise.hf.models import (
+    HF_LAYERS,
     carries_state,
     for_next_tokens,
     is_causal_language_model,
@@ -55,8 +56,10 @@ class Needs:
     """[rows, length]: those whose last hidden state is read."""
     is_probe: bool = False
     """The other tokens are then computed too, but returned as NaN, which shows whether anything reads them."""
+    tree: PrefixTree | None = None
+    """Once the decoder has run on one."""
     nodes: Tensor | None = None
-    """[rows, length], once the decoder has run on a tree. Needed tokens of one node have one hidden state."""
+    """[rows, length]: each token's node in that tree. Needed tokens of one node have one hidden state."""
 
     @classmethod
     def of(cls, batch: Batch, is_probe: bool = False) -> "Needs":
@@ -99,8 +102,10 @@ def install(model: nn.Module) -> bool:
 def prove(model: nn.Module, loss_of: Callable[[Batch], float], is_half: bool) -> bool:
     """Whether a document has one loss at the start of a row, and after another with which it shares a prefix.
 
-    There its tokens are neither next to their prefix nor at the place that their positions name. Only the losses
-    decide, so all ranks that `loss_of` joins decide alike.
+    There its tokens are neither next to their prefix nor at the place that their positions name. The loss is NaN if
+    it reads a token with no label, or if a layer's attention is not our operator: a bidirectional one is blind to the
+    order, and a sparse one may depend on the row only where that is long. Only the losses decide, so all ranks that
+    `loss_of` joins decide alike.
     """
     size = _PROBE_PREFIX + _PROBE_TAIL
     index = torch.arange(2 * size, device="cpu")[None]
@@ -115,6 +120,14 @@ def prove(model: nn.Module, loss_of: Callable[[Batch], float], is_half: bool) ->
     return math.isclose(*losses, rel_tol=SAME_SHAPE_TOLERANCES[is_half])
 
 
+def has_stock_loss(model: nn.Module) -> bool:
+    """Whether no code of the user's gets the decoder's output. `prove` misses what that reads only in training."""
+    core: Any = unwrapped(model)
+    outside = (model, core, *(child for child in core.children() if child is not core.base_model))
+    is_stock = all(patch.is_stock(module) and _has_stock_hooks(module) for module in outside)
+    return is_stock and patch.is_stock_hook(core.loss_function)
+
+
 def _run_decoder(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or (needs := current_needs()) is None:
         return forward(*args, **kwargs)
@@ -122,13 +135,14 @@ def _run_decoder(model: Any, forward: Callable[..., Any], /, *args: Any, **kwarg
     output = _run_on_tree(model, forward, inputs, needs) if len(args) <= 1 else None
     if output is None:
         output = forward(*args, **kwargs)
-    if needs.is_probe:  # which fails if it has not run on a tree
-        output[0].detach().masked_fill_(~needs.tokens[..., None] | (needs.nodes is None), math.nan)
+    if needs.is_probe:
+        has_failed = needs.tree is None or bool(needs.tree.fallbacks)
+        output[0].detach().masked_fill_(~needs.tokens[..., None] | has_failed, math.nan)
     return output
 
 
 def _run_on_tree(model: Any, forward: Callable[..., Any], inputs: dict[str, Any], needs: Needs) -> Any:
-    """None where that would not be equal, or not quicker."""
+    """The decoder's output in the batch's shape, or None where a tree would give another result or save too little."""
     needed = needs.tokens | needs.is_probe
     found = None if _asks_for_more(model.base_model, inputs) else _kept_tokens(inputs, needed)
     if found is None:
@@ -142,13 +156,13 @@ def _run_on_tree(model: Any, forward: Callable[..., Any], inputs: dict[str, Any]
     options = {key: value for key, value in inputs.items() if key not in UNUSED_OPTIONS}
     with describing(RowMetadata(row["position_ids"], tree=tree)):
         output = forward(**options | row | {"attention_mask": torch.ones_like(row["position_ids"])})
-    needs.nodes = torch.zeros_like(ids, dtype=torch.long).masked_scatter(kept, tree.nodes)
+    needs.tree, needs.nodes = tree, torch.zeros_like(ids, dtype=torch.long).masked_scatter(kept, tree.nodes)
     output.last_hidden_state = output[0][0].index_select(0, needs.nodes.flatten()).unflatten(0, ids.shape)
     return output
 
 
 def _asks_for_more(decoder: Any, inputs: dict[str, Any]) -> bool:
-    """Than the last hidden state of tokens, given with only their padding and their positions."""
+    """Whether the call has inputs other than `_INPUTS`, or wants more than the last hidden state."""
     config = decoder.config.get_text_config()
     switches = {key: getattr(config, key, None) if inputs.get(key) is None else inputs[key] for key in _OTHER_OUTPUTS}
     others = inputs.keys() - {*_INPUTS, *_OTHER_OUTPUTS, *UNUSED_OPTIONS, "return_dict"}
@@ -194,15 +208,26 @@ def _prefix_tree(ids: Tensor, positions: Tensor) -> PrefixTree:
 
 def _is_repeatable(model: Any) -> bool:
     """Whether equal prefixes give equal results, and no code of the user's would see the difference."""
+    if _compat.has_global_hooks():
+        return False
     for module in model.modules():
-        if not all(map(patch.is_stock_hook, _compat.module_hooks(module))) or vars(module).get("lora_variant"):
+        if not _has_stock_hooks(module) or _is_other_adapter(module):
             return False
         if module.training and (_has_rate(module) or _has_rate(vars(module).get("config"))):
             return False
     return all(map(patch.is_stock, model.base_model.modules())) and keeps_documents_apart(model)
 
 
+def _has_stock_hooks(module: nn.Module) -> bool:
+    return all(map(patch.is_stock_hook, _compat.module_hooks(module)))
+
+
+def _is_other_adapter(module: nn.Module) -> bool:
+    """Whether it is an adapter but not plain LoRA. Some draw noise with no rate to show it, or average over tokens."""
+    return HF_LAYERS.is_adapter(module) and ((lora := HF_LAYERS.lora(module)) is None or lora.is_variant)
+
+
 def _has_rate(holder: Any) -> bool:
-    """Of dropout or other noise."""
+    """Whether a module or a config has a positive rate of dropout or other noise."""
     kind, values = type(holder).__name__.lower(), getattr(holder, "__dict__", {}).items()
     return any(type(value) in (int, float) and value > 0 and _RANDOM.search(f"{kind} {key}") for key, value in values)

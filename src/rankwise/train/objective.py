@@ -16,7 +16,7 @@ from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf import balancing
 from rankwise.hf.attention_masks import RowMetadata, describing, mark_consecutive
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
-from rankwise.hf.prefix_sharing import Needs, computing_only
+from rankwise.hf.prefix_sharing import Needs, computing_only, has_stock_loss
 from rankwise.module_state import evaluating
 from rankwise.ops.cross_entropy import IGNORED
 from rankwise.parallel.pipeline import Pipeline
@@ -229,7 +229,7 @@ class Objective:
             stack.enter_context(describing(microbatch.documents))
             # Only packed rows, which are always proved first. So a resumed run repeats the same arithmetic.
             may_share = self.packing and self.packing.shares_prefixes and microbatch.documents
-            if may_share and not (plan.loss or plan.auxiliary_loss or state.metrics):
+            if may_share and not (plan.loss or plan.auxiliary_loss or state.metrics) and has_stock_loss(self._model):
                 stack.enter_context(computing_only(Needs.of(batch)))
             for module in self._balancing:
                 stack.enter_context(balancing.listening(module, partial(self._balance, state, index, tracer)))
