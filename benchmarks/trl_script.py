@@ -42,3 +42,4 @@ else:
 metrics = trainer.train().metrics
 if trainer.is_world_process_zero():
     Path(out, "metrics.json").write_text(json.dumps(metrics))
+trainer.accelerator.end_training()  # Gloo may abort at exit if its group is still open
