@@ -239,7 +239,7 @@ def _is_equal(
     tensors = {name for name, each in kwargs.items() if isinstance(each, Tensor)} - UNUSED_OPTIONS
     wants_weights = kwargs.get("output_attentions", getattr(module.config, "output_attentions", False))
     if impl == "eager":  # a user's hook may read the weights that it returns
-        wants_weights = wants_weights or not all(map(patch.is_stock_hook, _compat.module_hooks(module)))
+        wants_weights = wants_weights or not patch.has_stock_hooks(module)
     if tensors - {"s_aux"} or wants_weights or query.is_meta:
         return False
     if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]):

@@ -124,7 +124,7 @@ def has_stock_loss(model: nn.Module) -> bool:
     """Whether no code of the user's gets the decoder's output. `prove` misses what that reads only in training."""
     core: Any = unwrapped(model)
     outside = (model, core, *(child for child in core.children() if child is not core.base_model))
-    is_stock = all(patch.is_stock(module) and _has_stock_hooks(module) for module in outside)
+    is_stock = all(patch.is_stock(module) and patch.has_stock_hooks(module) for module in outside)
     return is_stock and patch.is_stock_hook(core.loss_function)
 
 
@@ -211,15 +211,11 @@ def _is_repeatable(model: Any) -> bool:
     if _compat.has_global_hooks():
         return False
     for module in model.modules():
-        if not _has_stock_hooks(module) or _is_other_adapter(module):
+        if not patch.has_stock_hooks(module) or _is_other_adapter(module):
             return False
         if module.training and (_has_rate(module) or _has_rate(vars(module).get("config"))):
             return False
     return all(map(patch.is_stock, model.base_model.modules())) and keeps_documents_apart(model)
-
-
-def _has_stock_hooks(module: nn.Module) -> bool:
-    return all(map(patch.is_stock_hook, _compat.module_hooks(module)))
 
 
 def _is_other_adapter(module: nn.Module) -> bool:

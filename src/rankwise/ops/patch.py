@@ -153,6 +153,10 @@ def is_stock_hook(hook: Callable[..., Any]) -> bool:
     return is_stock_package(getattr(getattr(hook, "func", hook), "__module__", None))
 
 
+def has_stock_hooks(module: nn.Module) -> bool:
+    return all(map(is_stock_hook, _compat.module_hooks(module)))
+
+
 def forward_below(module: nn.Module, level: Level) -> Forward:
     """The forward without the patches at `level` and outside it."""
     stack = _live_stack(module)

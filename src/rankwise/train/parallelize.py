@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.checkpoint import checkpoint
 
-from rankwise import _compat
 from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import on_all_ranks, on_each_rank, require_same
@@ -192,8 +191,7 @@ def _predicted_lockstep(model: nn.Module, user_plan: Plan, mesh: Mesh, settings:
 
 
 def _may_communicate(module: nn.Module) -> bool:
-    has_users_code = not patch.is_stock(module) or not all(map(patch.is_stock_hook, _compat.module_hooks(module)))
-    return has_users_code or isinstance(module, nn.SyncBatchNorm)
+    return not (patch.is_stock(module) and patch.has_stock_hooks(module)) or isinstance(module, nn.SyncBatchNorm)
 
 
 def _read_slice(files: TensorFiles, shards: dict[str, Shard], part: Slice) -> None:
