@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
@@ -28,6 +28,7 @@ class Group:
         world_ranks: the members' world ranks, by which errors name them.
         device: where this rank computes.
         p2p_device: where a tensor must be for `send`, since Gloo sends only from the CPU.
+        before_call: runs before each collective and pipeline message, to order another group's calls among them.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | str = "cpu") -> None:
@@ -35,6 +36,7 @@ class Group:
         self._waits = _WaitTimer(self.device)
         self.rank, self.size = 0, 1
         self.world_ranks: tuple[int, ...] = (dist.get_rank() if dist.is_initialized() else 0,)
+        self.before_call: Callable[[], None] | None = None
         self._backends = ""
         self._host: Any = process_group
         self._store: Any = None
@@ -62,21 +64,32 @@ class Group:
         """How long this rank's CPU, or its GPU's stream, has waited for the others so far."""
         return self._waits.seconds()
 
+    def announce(self) -> None:
+        """This rank is about to communicate."""
+        if self.before_call:
+            self.before_call()
+
     # Blocking collectives, which count as waiting.
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """In place."""
         if self._has_peers:
+            self.announce()
             began = self._waits.now()  # not `waiting()`: decoding calls this twice a layer for each token
             dist.all_reduce(tensor, op, self.process_group)
             self._waits.add_since(began)
         return tensor
+
+    def on_any_rank(self, holds: bool) -> bool:
+        """On a GPU, the host waits for it."""
+        return bool(self.all_reduce(torch.full((1,), int(holds), device=self.device)))
 
     def all_gather_stacked(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""
         if not self._has_peers:
             return tensor.expand(self.size, *tensor.shape)
         stacked = tensor.new_empty((self.size, *tensor.shape))
+        self.announce()
         with self.waiting():
             dist.all_gather(list(stacked), tensor.contiguous(), self.process_group)
         return stacked
@@ -84,6 +97,7 @@ class Group:
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send each rank, in order, its number of `rows`. Returns the rows that they sent, in rank order."""
         out = rows.new_empty((sum(received), *rows.shape[1:]))
+        self.announce()
         with self.waiting():
             dist.all_to_all_single(out, rows.contiguous(), received, sent, self.process_group)
         return out
@@ -92,6 +106,7 @@ class Group:
         """Overwrite a tensor of any dtype, device and strides with the first rank's."""
         if self._has_peers and tensor.numel():
             dense = tensor.to(self.device).contiguous()
+            self.announce()
             with self.waiting():
                 dist.broadcast(dense.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
             if dense is not tensor:
@@ -107,6 +122,7 @@ class Group:
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         if self._has_peers:
+            self.announce()
             dist.all_gather_object(values, value, self.process_group)
         return values
 
@@ -134,6 +150,7 @@ class Group:
         if self.size == 1:
             whole.copy_(part)
             return None
+        self.announce()
         return all_gather_single(whole.view(torch.uint8), part.view(torch.uint8), self.process_group, async_op=True)
 
     def reduce_bucket(self, part: Tensor, whole: Tensor, average: bool) -> dist.Work | None:
@@ -142,6 +159,7 @@ class Group:
             if part.data_ptr() != whole.data_ptr():
                 part.copy_(whole)
             return None
+        self.announce()
         op = dist.ReduceOp.SUM
         if average and "gloo" in self._backends:  # Gloo has no AVG
             whole.div_(self.size)

@@ -259,14 +259,11 @@ class ZeroEngine:
         """None on all ranks if on any: the kernel rounds differently from torch, and replicas must stay bit-equal."""
         if self._is_large is None:
             is_large = sum(bucket.numel for bucket in self.buckets) >= _LEAST_FUSED_ELEMENTS
-            self._is_large = self._world.device.type == "cpu" and self._on_any_rank(is_large)
+            self._is_large = self._world.device.type == "cpu" and self._world.on_any_rank(is_large)
         if not self._is_large:
             return None
         updated = fused_adamw.fusable_tensors(optimizer, (self._before_step, self._after_step))
-        return None if self._on_any_rank(updated is None) else updated
-
-    def _on_any_rank(self, holds: bool) -> bool:
-        return bool(self._world.all_reduce(torch.tensor(int(holds), device="cpu")))
+        return None if self._world.on_any_rank(updated is None) else updated
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._prepare_step(optimizer, self._trained)

@@ -74,7 +74,6 @@ def _plan_exchange(
         return None
     if not any(holders):
         return None
-    group.open_side_channel()
     return OwnerExchange(group, holders, local)
 
 

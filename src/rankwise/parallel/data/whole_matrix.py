@@ -53,11 +53,15 @@ class OwnerExchange:
         self.names = {each.tensor: name for name, (each, _) in local.items()}
 
     def gather(self) -> dict[str, Tensor]:
-        """Collective: the whole tensors that this rank owns, with their gradients. Those without one are left out."""
+        """Collective: the whole tensors that this rank owns, with their gradients. Those without may be left out."""
         tensors = {name: each.tensor for name, (each, _) in self._local.items()}
-        has_gradient = [name in tensors and tensors[name].grad is not None for name in self._tensors]
-        counts = self._group.all_reduce_ints(has_gradient)
-        self._moving = [name for name, count in zip(self._tensors, counts, strict=True) if count]
+        has_gradient = {name: name in tensors and tensors[name].grad is not None for name in self._tensors}
+        if self._group.device.type == "cpu":
+            counts = self._group.all_reduce_ints(list(has_gradient.values()))
+            has_gradient = {name: count > 0 for name, count in zip(self._tensors, counts, strict=True)}
+            self._moving = [name for name in self._tensors if has_gradient[name]]
+        else:  # all move, so that no host has to ask another. A tensor's holders agree on whether it has a gradient.
+            self._moving = list(self._tensors)
         wholes: dict[str, Tensor] = {}
         transfers = _Transfers(self._group)
         for name in self._in_batches(transfers):
@@ -73,6 +77,8 @@ class OwnerExchange:
                     transfers.send(owner, *(views[box] for views in sides))
                 if name in self.owned:
                     transfers.receive(rank, _part(whole, box), _part(whole.grad, box))
+        for name in (name for name in wholes if not has_gradient[name]):
+            wholes[name].grad = None
         return wholes
 
     def scatter(self, wholes: Mapping[str, Tensor]) -> None:

@@ -67,6 +67,7 @@ class P2P:
         buffers = _frame(pickle.dumps((pickled, metas, acks)))
         device = self._group.p2p_device
         buffers += [each.to(TensorMeta.of(each).placement(device)).contiguous() for each in tensors if each.numel()]
+        self._group.announce()
         self._unacked[action] = [(self._group.send(buffer, peer), buffer) for buffer in buffers]
 
     def recv(self, action: Action) -> Any:
@@ -97,6 +98,7 @@ class P2P:
     def _start_receiving(self, action: Action) -> None:
         self._expected.remove(action)
         peer = self._stage_ranks[action.stage]
+        self._group.announce()
         header = self._read(_HEADER_BYTES, peer)
         if (overflow := _LENGTH.size + _LENGTH.unpack_from(header)[0] - _HEADER_BYTES) > 0:
             header += self._read(overflow, peer)

@@ -82,7 +82,6 @@ class Pipeline:
             structure = ModelStructure(model, plan)
             self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in local for number in stage.blocks))
         if len(self.stages) > 1:
-            self._peers.open_side_channel()
             self._units = Units(structure, group.device)
             numbers = [number for stage in local for number in stage.blocks]
             self.modules = structure.held_modules(numbers, first=local[0].index == 0, last=local[-1].is_last)
@@ -163,7 +162,7 @@ class Pipeline:
         path = (self._model.training, frozenset(inputs))
         is_new = path not in self._live
         if self._peers.size > self._group.size:  # all trace if any does, since experts' blocks communicate
-            is_new = any(self._peers.all_reduce_ints([is_new]))
+            is_new = self._peers.on_any_rank(is_new)
         if is_new:
             self._live[path] = find_live_slots(
                 units, self.stages, self._placeholders, self._group, compute_loss, microbatches[0]
