@@ -13,7 +13,7 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise.backend.shm.kernels.compiled import load_kernels
 from rankwise.distributed import launch
-from rankwise.distributed.launch import resources
+from rankwise.distributed.launch import resources, world
 
 
 def gathered(value):
@@ -138,6 +138,15 @@ def test_a_signal_to_the_launcher_ends_every_rank(tmp_path, number, status):
 def test_bad_settings_are_refused_before_ranks_start(options, message):
     with pytest.raises(rw.InputError, match=message):
         launch.run(print, **{"ranks": 2} | options)
+
+
+def test_a_launchers_ranks_keep_freed_memory_as_ours_do(monkeypatch):
+    calls = []
+    monkeypatch.setattr(launch, "find_job", lambda: launch.Job("torchrun", 0, 1, 0, None, None))
+    monkeypatch.setattr(launch, "keep_freed_memory", lambda: calls.append("keep"))
+    monkeypatch.setattr(world, "join", lambda *_: None)
+    launch.run(calls.append, "run", ranks=None)
+    assert calls == ["keep", "run"]
 
 
 def test_ranks_must_match_the_launchers(monkeypatch):

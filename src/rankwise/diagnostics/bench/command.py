@@ -11,7 +11,6 @@ from rankwise.diagnostics.bench.settings import BenchSettings
 from rankwise.diagnostics.bench.timing import TIMEOUT_SECONDS
 from rankwise.diagnostics.communicators import ADAPTERS, names_a_communicator
 from rankwise.distributed import launch
-from rankwise.distributed.launch.resources import keep_freed_memory
 from rankwise.distributed.launch.world import GroupSettings
 from rankwise.errors import InputError
 from rankwise.out_of_memory import explaining_out_of_memory
@@ -39,7 +38,6 @@ def start(settings: BenchSettings, ranks: int, json: Path | None, plot: Path | N
 @explaining_out_of_memory()
 def measure(settings: BenchSettings) -> Results | None:
     """One rank's part. Rank 0 prints the rows as they come, and returns them."""
-    keep_freed_memory()  # or MPI's and Gloo's scratch buffers would be faulted in again by every call
     bench, printer, cases = Bench(settings), tables.RowPrinter(settings), []
     for rows in bench.measure():
         cases.append(rows)

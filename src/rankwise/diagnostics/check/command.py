@@ -17,7 +17,6 @@ from rankwise.diagnostics.check.hangs import HangMonitor, RankStatus
 from rankwise.diagnostics.check.session import Session
 from rankwise.diagnostics.check.settings import CheckSettings
 from rankwise.distributed import launch
-from rankwise.distributed.launch.resources import keep_freed_memory
 from rankwise.errors import InputError, RankwiseError
 
 _QUIET_SECONDS = 5
@@ -41,7 +40,6 @@ def start(settings: CheckSettings, ranks: int, json: Path | None) -> int:
 
 
 def _on_rank(settings: CheckSettings, json: Path | None, joined: bool) -> int:
-    keep_freed_memory()
     verdict = run(settings, partial(_deliver, json))
     if verdict["finished"]:
         return int(verdict["verdict"] != "CLEAN")

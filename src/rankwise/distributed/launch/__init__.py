@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from rankwise.distributed.launch.job import Job, find_job
-from rankwise.distributed.launch.resources import choose_device
+from rankwise.distributed.launch.resources import choose_device, keep_freed_memory
 from rankwise.errors import InputError
 
 __all__ = ["DEFAULT_TIMEOUT", "Job", "choose_device", "find_job", "importing", "is_first_rank", "run"]
@@ -66,6 +66,7 @@ def run(
         raise InputError(
             f"This run needs {ranks} ranks, but {job.launcher} started {job.world_size}. Make the two equal."
         )
+    keep_freed_memory()
     world.join(job, settings)
     result = fn(*args)
     if not is_script:  # whose exit handlers may still communicate

@@ -95,7 +95,7 @@ def prepare_to_fork(kernels: bool) -> None:
 def keep_freed_memory() -> None:
     """Stop glibc returning each large tensor to the kernel, only to fault it in again at the next step.
 
-    Only for processes that we own: a user's are left as they are.
+    Only for the ranks of our commands, whoever started them. A program that imports rankwise is left as it is.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
