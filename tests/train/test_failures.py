@@ -70,8 +70,10 @@ def test_overwrite_removes_nothing_before_its_replacement_exists(folder, capfd, 
         assert train(f"{flags} --steps 1") == 1
     (message,) = capfd.readouterr().err.splitlines()
     assert message.startswith("rankwise: Out of memory")
-    assert files_in(folder / "out") == before
-    assert train(f"{flags} --steps 1") == 0
+    assert files_in(folder / "out").items() >= before.items()
+    assert train("--out out --resume") == 2
+    assert "--resume out/checkpoints/save-000002" in capfd.readouterr().err
+    assert train(f"{flags} --steps 1 --resume") == 0
     assert [save.name for save in (folder / "out/checkpoints").iterdir()] == ["save-000003"]
     assert len(logged(folder / "out/log")) == 1
 

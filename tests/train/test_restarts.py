@@ -201,10 +201,23 @@ def test_a_restart_from_a_snapshot_does_not_put_off_the_automatic_save(folder, c
     assert [path.name for path in folder.glob("saved at *")] == ["saved at 3"]
 
 
+def test_a_run_that_overwrites_and_gives_up_is_not_taken_for_the_earlier_one(folder, capfd, monkeypatch):
+    assert train(f"{SGD} --steps 1 --save-every 1 --out out") == 0
+    with monkeypatch.context() as patch:
+        before_step(patch, lambda steps: die())
+        assert train(f"{SGD} --steps 3 --out out --overwrite --max-restarts 1") == 1
+    assert "Add --resume" not in capfd.readouterr().err
+    assert train("--out out --resume out") == 2
+    assert train("--out out --steps 2 --resume out/checkpoints/save-000001") == 0
+    assert len(saves.saves_in(folder / "out/checkpoints")) == 2
+    assert_same_weights(weights("out"), one_process(folder, steps=2)[0].state_dict())
+
+
 def test_a_run_that_gives_up_leaves_its_snapshot_as_a_save(folder, capfd, monkeypatch):
+    assert train(f"{SGD} --steps 1 --save-every 1 --out out") == 0  # Its save must not outlive its replacement's.
     before_step(monkeypatch, lambda steps: steps in (0, 2) and is_first_time(f"killed at {steps}") and die())
     monkeypatch.setattr(saving.Failures, "interval", lambda *_: 0)
-    assert train(f"{SGD} --steps 3 --warmup 0 --out out --max-restarts 1") == 1
+    assert train(f"{SGD} --steps 3 --warmup 0 --out out --overwrite --max-restarts 1") == 1
     assert "Add --resume" in capfd.readouterr().err
     assert train("--out out --resume") == 0
     assert "after step 2" in capfd.readouterr().out and not (folder / "out/checkpoints").exists()

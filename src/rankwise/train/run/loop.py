@@ -30,10 +30,10 @@ from rankwise.train.parallelize import parallelize
 from rankwise.train.run.data import describe
 from rankwise.train.run.optimizer import build_optimizer, set_rates
 from rankwise.train.run.options import flag
-from rankwise.train.run.outputs import RUN_FILE, check_outputs, continues_in_place, run_file_content
+from rankwise.train.run.outputs import RUN_FILE, check_outputs, run_file_content
 from rankwise.train.run.restarts import Attempt
 from rankwise.train.run.resuming import description_to_save, save_to_resume
-from rankwise.train.run.saving import Saves, saves_to_replace
+from rankwise.train.run.saving import Saves, mark_replaced_saves
 from rankwise.train.run.setup import Setup
 from rankwise.train.run.sizes import settings_of
 from rankwise.train.run.stragglers import Load, StragglerDetector
@@ -77,10 +77,9 @@ class Run:
         self._require_same_recipe()
         self.changes = setup.saved.changes(setup.recipe) if setup.saved else []
         """The flags that differ from those of the run that was resumed."""
-        resumed = setup.saved.path if setup.saved else None
-        replaced = (
-            attempt.saves_to_replace if attempt.is_restart else on_first_rank(lambda: self._check_outputs(resumed))
-        )
+        resumed = setup.resumed
+        if not attempt.is_restart:
+            on_first_rank(self._claim_outputs)
         self._description = description_to_save(self._options, setup.job, setup.recipe, setup.identity)
         torch.manual_seed(self._options.seed)
         self._balancing = BalancingWeight(setup.model, self._options.router_aux_loss_coef)
@@ -109,7 +108,7 @@ class Run:
         self.stopped = False
         """Whether SIGTERM, on any rank, ended the run before its last step."""
         unsaved = extra["unsaved_seconds"] if attempt.from_snapshot else 0.0
-        self.saves = Saves(self._options, self.trainer, resumed, replaced, attempt.failures, attempt.snapshots, unsaved)
+        self.saves = Saves(self._options, self.trainer, resumed, attempt.failures, attempt.snapshots, unsaved)
         self._is_save_overdue = self._is_save_written = self._is_snapshot_due = False
         self.stragglers = StragglerDetector(self._idle_load(len(neighbours)))
         self.trainer.pipeline.choice_to_repeat = attempt.progress.schedule if attempt.progress else None
@@ -136,13 +135,12 @@ class Run:
         values["eval_data"] = self.setup.data.held_out and describe(self.setup.data.held_out)
         require_same({flag(name): value for name, value in values.items()}, "Give every rank the same flags and files.")
 
-    def _check_outputs(self, resumed: Path | None) -> tuple[Path, ...]:
-        """Returns another run's saves in --out, of which only --overwrite allows any."""
-        options = self._options
+    def _claim_outputs(self) -> None:
+        options, resumed = self._options, self.setup.resumed
         if save_to_resume(options) != resumed:
             raise InputError("Another run saved a newer checkpoint while this one started. Repeat the command.")
         check_outputs(options, resumed, self._summary())
-        return saves_to_replace(options, continues_in_place(options, resumed))
+        mark_replaced_saves(options, resumed)
 
     def _summary(self) -> dict[str, Any]:
         return self.setup.recipe | {"model": self.setup.identity.weights}

@@ -18,6 +18,8 @@ CHECKPOINTS = "checkpoints"
 RUN_FILE = ".rankwise-run.json"
 # How our own files begin. A run replaces those of an earlier run, and nothing else.
 _OWN_PREFIXES = {"log": b'{"step": ', "trace": b'{"traceEvents": '}
+# In a save of a run that --overwrite replaces. The save stays until the new run has written one, or its model.
+REPLACED_FILE = "replaced"
 LOCK_FILE = ".rankwise-lock"
 # The ranks of a run that was killed take a moment to end.
 _LOCK_WAIT_SECONDS, _LOCK_POLL_SECONDS = 0.5, 0.02
@@ -26,6 +28,10 @@ _LOCK_WAIT_SECONDS, _LOCK_POLL_SECONDS = 0.5, 0.02
 def continues_in_place(options: Options, save: Path | None) -> bool:
     """Whether the run resumes from a checkpoint in its own --out."""
     return bool(save and options.out and save.resolve().is_relative_to((options.out / CHECKPOINTS).resolve()))
+
+
+def is_replaced(save: Path) -> bool:
+    return (save / REPLACED_FILE).exists()
 
 
 def check_data(options: Options) -> None:
@@ -46,7 +52,8 @@ def check_outputs(options: Options, save: Path | None, run: dict[str, Any] | Non
         require_writable(name, path)
         is_taken = _holds_another_run(path, options, save, run) if name == "out" else _is_another_file(name, path)
         if is_taken and not options.overwrite:
-            resume = "a bare --resume to continue its run, or " if any(path.glob(f"{CHECKPOINTS}/save-*")) else ""
+            can_resume = not all(map(is_replaced, path.glob(f"{CHECKPOINTS}/save-*")))
+            resume = "a bare --resume to continue its run, or " if can_resume else ""
             raise InputError(f"{flag(name)} {path} is not empty. Choose another path, or add {resume}--overwrite.")
 
 

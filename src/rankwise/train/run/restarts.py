@@ -17,7 +17,7 @@ from rankwise.distributed.launch.supervisor import RankLost
 from rankwise.errors import CheckpointError, RankwiseError, TrainingError
 from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.saving import Failures, saves_to_replace
+from rankwise.train.run.saving import Failures
 from rankwise.train.run.setup import Setup
 
 _STARTING = -1
@@ -66,8 +66,6 @@ class Attempt:
     progress: Progress | None = None
     furthest: int = _STARTING
     """The last step that earlier attempts reached."""
-    saves_to_replace: tuple[Path, ...] = ()
-    """Another run's saves, as they were before the first attempt."""
     failures: Failures = Failures()  # noqa: RUF009
     snapshots: Snapshots | None = None
     """Only after a failure, since they cost time and memory."""
@@ -86,8 +84,7 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
     failures: list[tuple[int, list[int]]] = []
     with ExitStack() as stack:
         progress = Progress(stack.enter_context(tempfile.TemporaryFile()).fileno())
-        is_in_place = continues_in_place(options, setup.saved.path if setup.saved else None)
-        attempt = Attempt(progress, _STARTING, saves_to_replace(options, is_in_place))
+        attempt = Attempt(progress)
         while True:
             progress.steps = _STARTING
             try:
@@ -103,7 +100,8 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
                 if reason is not None:
                     if attempt.snapshots and attempt.snapshots.steps > saved_step:
                         _persist(attempt.snapshots, setup)
-                    resume = " Add --resume to continue from the last save." if reason and _saves(setup) else ""
+                    has_save = _saves(setup) != earlier or continues_in_place(options, setup.resumed)
+                    resume = " Add --resume to continue from the last save." if reason and has_save else ""
                     raise RankwiseError(f"{error} {reason}{resume}".rstrip()) from None
                 snapshots = attempt.snapshots or stack.enter_context(open_snapshots(setup.sizes.layout.world_size))
                 place = f"the save of step {saved_step}" if setup.saved else "the beginning"
@@ -112,7 +110,7 @@ def run_with_restarts(setup: Setup, start: Callable[[Setup, Attempt], int], repo
                     place, from_snapshot = f"the snapshot of step {step}", True
                 report(f"{error}\nRestarting from {place} ({len(failures)} of at most {options.max_restarts}).")
             furthest, lost = max(attempt.furthest, progress.steps), Failures(len(failures), began)
-            attempt = Attempt(progress, furthest, attempt.saves_to_replace, lost, snapshots, from_snapshot)
+            attempt = Attempt(progress, furthest, lost, snapshots, from_snapshot)
 
 
 def _why_not_restart(failures: list[tuple[int, list[int]]], max_restarts: int) -> str | None:

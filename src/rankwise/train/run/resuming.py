@@ -16,7 +16,7 @@ from rankwise.hf.description import ModelIdentity, config_differences
 from rankwise.hf.loading import absolute_name
 from rankwise.schedules import KINDS
 from rankwise.train.run.options import Options, flag
-from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_stream
+from rankwise.train.run.outputs import CHECKPOINTS, continues_in_place, is_replaced, is_stream
 
 # Every flag but these is saved, and kept by a resumed run that does not give it.
 _NOT_SAVED = ("overwrite", "verify", "dry_run", "preview", "config", "new_phase")
@@ -32,6 +32,18 @@ _HELD_OUT = {"eval_data", "eval_fraction"}
 
 def save_to_resume(options: Options) -> Path | None:
     """A bare --resume takes the newest save in --out, if there is one. So does a repeat of the command that made it."""
+    save = _requested_save(options)
+    if save is None or not is_replaced(save) or [save] == options.resume:
+        return save
+    if options.overwrite and not options.resume:
+        return None
+    raise InputError(
+        f"{save} is of an earlier run. The run that began there with --overwrite saved nothing. To start that again, "
+        f"repeat its command. To continue the earlier run, give --resume {save}."
+    )
+
+
+def _requested_save(options: Options) -> Path | None:
     in_out = saves_in(options.out / CHECKPOINTS) if options.out and options.resume is not None else []
     if not options.resume:
         return in_out[-1] if in_out else None

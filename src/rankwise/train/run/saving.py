@@ -14,7 +14,7 @@ from rankwise.checkpoint.values import decode
 from rankwise.distributed.agreement import on_first_rank
 from rankwise.errors import CheckpointError, TrainingError
 from rankwise.train.run.options import Options
-from rankwise.train.run.outputs import CHECKPOINTS
+from rankwise.train.run.outputs import CHECKPOINTS, REPLACED_FILE, continues_in_place, is_replaced
 from rankwise.train.trainer import Trainer
 
 AUTOMATIC_SECONDS = 15 * 60
@@ -32,9 +32,15 @@ class Failures(NamedTuple):
         return math.sqrt(2 * cost * (time.monotonic() - self.began) / self.total) if self.total else math.inf
 
 
-def saves_to_replace(options: Options, continues_in_place: bool) -> tuple[Path, ...]:
-    """Another run's saves in --out, of which only --overwrite allows any."""
-    return tuple(saves_in(options.out / CHECKPOINTS)) if options.out and not continues_in_place else ()
+def mark_replaced_saves(options: Options, resumed: Path | None) -> None:
+    """Mark another run's saves in --out, which only --overwrite allows. Resuming a marked one takes that back."""
+    is_in_place, revives = continues_in_place(options, resumed), resumed is not None and is_replaced(resumed)
+    for save in saves_in(options.out / CHECKPOINTS) if options.out else ():
+        with writing(save):
+            if not is_in_place:
+                (save / REPLACED_FILE).touch()
+            elif revives:
+                (save / REPLACED_FILE).unlink(missing_ok=True)
 
 
 def remove_automatic_saves(out: Path) -> None:
@@ -59,14 +65,12 @@ class Saves:
         options: Options,
         trainer: Trainer,
         last: Path | None,
-        to_replace: tuple[Path, ...],
         lost: Failures,
         snapshots: Snapshots | None,
         unsaved_seconds: float,
     ) -> None:
         """`unsaved_seconds` of training lie between the last save and the snapshot that these ranks began with."""
-        self._options, self._trainer, self._to_replace = options, trainer, to_replace
-        self._lost, self._snapshots = lost, snapshots
+        self._options, self._trainer, self._lost, self._snapshots = options, trainer, lost, snapshots
         self._folder = (options.out or Path()) / CHECKPOINTS
         self._pending: PendingSave | None = None
         self._snapshot_at = time.monotonic()
@@ -157,16 +161,14 @@ class Saves:
             raise
 
     def remove_replaced(self) -> None:
-        """Once this run has written something. Left in place, they are what a later --resume would continue."""
+        """Once this run has written a save or its model."""
 
         def remove() -> None:
-            for save in filter(Path.exists, self._to_replace):
+            for save in filter(is_replaced, saves_in(self._folder)):
                 with writing(save):
                     remove_save(save)
 
-        if self._to_replace:
-            on_first_rank(remove)
-            self._to_replace = ()
+        on_first_rank(remove)
 
     def _committed(self) -> None:
         self.last = on_first_rank(lambda: saves_in(self._folder)[-1])

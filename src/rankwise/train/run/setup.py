@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -62,6 +63,10 @@ class Setup:
         """In a spawned rank."""
         vars(self).update(state)
         register_unpickled(self.model)
+
+    @property
+    def resumed(self) -> Path | None:
+        return self.saved.path if self.saved else None
 
     @property
     def steps(self) -> int:
