@@ -34,6 +34,11 @@ def commands(page):
                     yield words[words.index("rankwise") + 1 :]
 
 
+def parse(arguments):
+    name, *rest = arguments
+    _app(chosen=[name]).parse_args([name, *(with_delimiter(rest) if name == "run" else rest)])
+
+
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", CODE_BLOCK.sub("", text_of(page))):
@@ -45,8 +50,21 @@ def test_links_lead_somewhere(page):
 def test_commands_parse():
     found = [arguments for page in PAGES for arguments in commands(page)]
     assert {name for name, *_ in found} == set(_COMMANDS)
-    for name, *rest in found:
-        _app(chosen=[name]).parse_args([name, *(with_delimiter(rest) if name == "run" else rest)])
+    for arguments in found:
+        parse(arguments)
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_help_explains_every_flag_and_gives_an_example(name):
+    app = _app(chosen=[name])
+    assert [
+        each.name
+        for each in app[name].assemble_argument_collection(parse_docstring=True)
+        if each.show and not each.parameter.help
+    ] == []
+    example = re.search(r"For example: rankwise (.*)", app[name].help)
+    assert example
+    parse(shlex.split(example[1]))
 
 
 def test_source_files_exist():

@@ -15,13 +15,13 @@ from rankwise.errors import InputError, RankwiseError
 from rankwise.out_of_memory import explaining_out_of_memory
 
 _COMMANDS = {
-    "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
     "train": "Train a transformers causal language model on any mix of parallelisms.",
-    "export": "Turn a checkpoint into a model folder.",
     "generate": "Generate text with a model or an adapter, on one rank or several.",
+    "export": "Turn a checkpoint into a model folder.",
     "run": "Run your own script on several ranks, over the rankwise backend.",
     "check": "Verify a cluster's collectives, and name any rank or link at fault.",
     "bench": "Time collectives, and compare backends.",
+    "layout": "Show where each rank of a layout sits, and which groups cross hosts.",
     "schedule": "Draw, compare and search pipeline schedules.",
 }
 FAILED, BAD_INPUT = 1, 2
@@ -59,7 +59,7 @@ def run(arguments: Sequence[str]) -> int:
 def _app(chosen: Sequence[str]) -> App:
     app = App(
         name="rankwise",
-        help="Run one PyTorch model on many processes.",
+        help="Run one PyTorch model on many processes. For a command's flags, run: rankwise COMMAND --help",
         help_format="plaintext",
         default_parameter=Parameter(negative=(), converter=_converted, show_default=_default_text),
         config=read_config_file,

@@ -46,7 +46,7 @@ def bench(
     Args:
         ranks: Ranks to start on this host; 2 if left out. Under torchrun, srun or mpirun, their ranks are joined.
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
-        device: cpu or cuda; the GPU where there is one.
+        device: cpu or cuda; by default the GPU if there is one.
         communicator: Measure this instead of the backend: deepspeed, mpi, vllm, pynccl or module:factory.
         against: Others to compare with, such as gloo,mpi,deepspeed. `nothing` times torch.distributed's own cost.
         minbytes: The first size, such as 8K; 1K if left out.
@@ -57,13 +57,13 @@ def bench(
         warmup_iters: Untimed calls before the timed ones.
         datatype: Any of bfloat16, float16 (half), float32 (float), float64 (double), uint8, int8, int32, int64, or all.
         op: Reduction operators joined by commas: sum, prod, min, max, avg, or all.
-        shared: Put the backend's tensors in rankwise.empty memory. Peers keep ordinary tensors.
+        shared: Give the backend tensors from rankwise.empty, which need no copy. Those of --against stay ordinary.
         in_place: Make an all-gather's input a slice of its output.
-        async_op: Time async_op=True and wait().
+        async_op: Time asynchronous calls, each with its wait().
         pairs: Send between every two ranks at the last size, and mark the slow links.
-        overlap: Also show how much a matmul slows while each collective runs beside it.
+        overlap: Also show how much a matmul slows beside each collective, and on a GPU beside the copy engine.
         json: Write the results to this file.
-        plot: Draw the results to this .png, .svg or .pdf file.
+        plot: Draw the results to this .png, .svg, .pdf or .jpg file.
     """
     check_outputs(json, plot, launch.is_first_rank())
     with launch.importing():

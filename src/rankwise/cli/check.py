@@ -46,7 +46,7 @@ def check(
     Args:
         ranks: Ranks to start on this host; the layout's, or 2, if left out. A launcher's ranks are joined instead.
         backend: Any torch.distributed backend, such as rankwise, gloo or nccl.
-        device: cpu or cuda; the GPU where there is one.
+        device: cpu or cuda; by default the GPU if there is one.
         communicator: Test this instead of the backend: deepspeed, mpi, vllm, pynccl or your own module:factory.
         layout: Test every group of this layout, such as tp=2 dp=2, as well as the world.
         workload: sweep tries every collective, dtype and size. decode and zero3 imitate decoding and ZeRO-3 steps.

@@ -22,6 +22,8 @@ def export(
 ) -> None:
     """Turn a checkpoint into a model folder, in one process.
 
+    For example: rankwise export tuned --merge --out merged
+
     Args:
         checkpoint: The folder of one save. Given a checkpoint folder or a run's --out, the newest save is used.
         out: A new or empty folder for the model and its tokenizer.

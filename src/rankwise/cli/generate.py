@@ -26,17 +26,19 @@ def generate(
 ) -> None:
     """Continue a prompt with a transformers causal language model, optionally with tensor parallelism.
 
+    For example: rankwise generate --model tuned --chat --prompt "What is rankwise?"
+
     Args:
         model: A model or a LoRA adapter: a folder written by save_pretrained(), or a name on huggingface.co.
         prompt: The text to continue.
         tp: Ranks to split the model over. If left out, one, or all that torchrun, srun or mpirun started.
-        max_new_tokens: Stop after this many tokens, if the model has not stopped by itself.
+        max_new_tokens: Stop after this many tokens, unless the model stops or its context ends first.
         chat: Send the prompt as a user's message through the model's chat template, and print only the reply.
         temperature: Sample at this temperature; 0 is greedy. If left out, the model's own setting, usually greedy.
         top_k: Sample only from this many of the likeliest tokens.
         top_p: Sample from the likeliest tokens that together have this probability.
         seed: The seed, which makes sampling repeatable.
-        precision: The dtype of the weights.
+        precision: The dtype of the weights. bf16 takes half the memory.
         backend: The torch.distributed backend: rankwise, gloo or nccl.
         device: cpu or cuda. If left out, the GPU where there is one.
     """

@@ -19,15 +19,17 @@ def layout(
     json: bool = False,
     plot: Path | None = None,
 ) -> None:
-    """Show where each rank of a layout sits, and which groups cross hosts.
+    """Show where each rank of a layout sits, and which groups cross hosts. Starts no processes.
+
+    For example: rankwise layout tp=4 dp=-1 pp=2 --ranks 32 --ranks-per-host 8
 
     Args:
-        tree: Sizes such as tp=2 dp=-1 or model.h=2, closest ranks first; or one .toml, .json or .yaml file.
+        tree: Sizes such as tp=2 dp=-1 or model.h=2, or a TOML, YAML or JSON file. The first has the closest ranks.
         ranks: The world size, to infer a -1 from or to check the sizes against.
         ranks_per_host: Show which groups cross hosts, when consecutive ranks fill one host after another.
         rank: Show one rank's coordinates and groups.
         json: Print JSON, with every group in full.
-        plot: Draw the ranks by host, coloured by group, to a .png, .svg or .pdf file.
+        plot: Draw the ranks by host, coloured by group, to a .png, .svg, .pdf or .jpg file.
     """
     check_outputs(plot=plot)
     parsed = Layout.parse(tree)

@@ -22,13 +22,15 @@ def run(
 ) -> int:
     """Run a Python script on several ranks, as torchrun would, with its process groups on the rankwise backend.
 
-    The exit status is the script's.
+    For example: rankwise run --ranks 2 --optimize train.py --its-own-flag
+
+    The exit status is the script's. After Ctrl-C it has 30 s to exit, and a second Ctrl-C ends it sooner.
 
     Args:
         command: The script and its own arguments. They come last.
         ranks: How many ranks to start on this host. If left out, one, or all that torchrun, srun or mpirun started.
         module: Run a module by name, as python -m does.
-        optimize: Apply rankwise.optimize to each transformers model that the script loads.
+        optimize: Run each transformers model that the script loads on rankwise's CPU kernels.
         timeout: Seconds that a collective waits for a rank, unless the script gives its own.
     """
     if not command:

@@ -32,17 +32,22 @@ def schedule(
 ) -> None:
     """Draw a pipeline schedule with its step time, bubble and memory, or compare several. Starts no processes.
 
+    For example: rankwise schedule 1f1b zb-v auto --ranks 4 --costs 1,1,0.7
+
+    F is a forward pass, B computes the input gradients, and W computes the weight gradients.
+
     Args:
         kind: Any of gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half, auto and JSON files; all if left out.
         ranks: Pipeline ranks; 4 if left out.
         microbatches: Microbatches in a step; twice the ranks if left out.
-        costs: F,B,W: one microbatch's forward, input-gradient and weight-gradient times over all of a rank's layers.
+        costs: The times F,B,W of one microbatch over all of a rank's layers, in any unit.
         latency: Delay between ranks, in the unit of the costs.
         w_memory: The share of a microbatch's activations that stays in memory between its B and its W.
         memory_limit: The limit on a rank's activations, in microbatches. If left out, auto uses 1F1B's peak.
-        stages_per_rank: If left out, 2 for interleaved, zb-v and v-half, the better of 1 and 2 for auto, otherwise 1.
-        plot: Write a picture to this .png, .svg or .pdf file.
-        json: Write the schedule to this file; in a comparison, the last one.
+        stages_per_rank: By default 2 for interleaved, zb-v and v-half, 1 or 2 for auto, and 1 for the rest. In a
+            comparison it applies only to interleaved and auto.
+        plot: Write a picture to this .png, .svg, .pdf or .jpg file.
+        json: Write the last schedule to this file, which this command and train --schedule can read.
     """
     pass_costs = Costs(*_parse_costs(costs), latency=latency, w_memory=w_memory)
     check_outputs(json, plot)

@@ -32,7 +32,14 @@ _LESS_MEMORY = (
 
 
 def train(*, options: Annotated[Options, Parameter(name="*")] = _NO_FLAGS) -> int:
-    """Train a transformers causal language model on any mix of parallelisms."""
+    """Train a transformers causal language model on any mix of parallelisms.
+
+    For example: rankwise train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 16 --out tuned
+
+    A line of chats.jsonl is {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]}
+
+    The command starts its own ranks. For several hosts, start it with torchrun, srun or mpirun.
+    """
     job = launch.find_job()
     saved = _saved_run(options)
     if saved:

@@ -47,7 +47,7 @@ class Options:
     eval_fraction: Annotated[float, _INPUT] = 0.0
     """Hold out this fraction of --data, such as 0.05, in place of --eval-data."""
     text_field: Annotated[str | None, _INPUT] = None
-    """Train on this field of each row as plain text, such as body or meta.body. By default rows are recognised."""
+    """Train on this field of each row as plain text, such as body or meta.body. By default its fields decide."""
     chat_template: Annotated[str | None, _INPUT] = None
     """A Jinja file, or a model whose template to use in place of this model's own. It is exported with the model."""
     began: Annotated[str, Parameter(parse=False)] = field(default_factory=lambda: date.today().isoformat())
@@ -68,7 +68,7 @@ class Options:
     batch: Annotated[int | None, _TRAINING] = None
     """Sequences per step, over all ranks. By default 8, or fewer on little data, rounded up to suit the layout."""
     seq: Annotated[int | None, _TRAINING] = None
-    """Tokens per sequence. By default 2048 or the model's context, or less on little data if no more is cut."""
+    """Tokens per sequence. By default 2048, or less if the model's context is shorter or there is little data."""
     lr: Annotated[float | None, _TRAINING] = None
     """The peak learning rate. By default 1e-4, or 5e-4 for an adapter."""
     final_lr: Annotated[float | None, _TRAINING] = None
@@ -112,23 +112,25 @@ class Options:
     """Write a plain model to --out, with the adapter merged into it."""
 
     dp: Annotated[int | None, _LAYOUT] = None
-    """Data-parallel ranks. By default a launcher's remaining ranks; else 1 beside another axis; else a full host."""
+    """Data-parallel ranks. By default they fill the host, or are 1 if another axis is given. Under torchrun, srun or
+    mpirun, they are all the ranks that the other axes leave."""
     tp: Annotated[int, _LAYOUT] = 1
-    """Tensor-parallel ranks."""
+    """Tensor-parallel ranks. Each holds a part of every large layer."""
     cp: Annotated[int, _LAYOUT] = 1
     """Context-parallel ranks. Each computes on its part of every sequence, and keeps only that part's activations."""
     ep: Annotated[int, _LAYOUT] = 1
     """Expert-parallel ranks. Each holds some of a mixture's experts, and takes its own rows as a dp rank does."""
     pp: Annotated[int, _LAYOUT] = 1
-    """Pipeline ranks."""
+    """Pipeline ranks. Each holds some of the layers."""
     zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None
-    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights. By default 1, or 3 on local CPUs."""
+    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights. By default 1, or 3 on CPUs that
+    can share one copy of the weights, or higher if memory is short."""
     microbatches: Annotated[int | None, _LAYOUT] = None
     """Cut each rank's share of the batch into this many parts. By default as many as --pp and memory need."""
     schedule: Annotated[str, _LAYOUT] = "auto"
     """The pipeline schedule: auto, gpipe, 1f1b, interleaved, zb-h1, zb-h2, zb-v, v-half or a .json file."""
     recompute: Annotated[bool, _LAYOUT] = False
-    """Repeat each block's forward during backward, instead of keeping its activations."""
+    """Repeat each block's forward during backward, instead of keeping its activations. On if memory is short."""
     device: Annotated[Literal["cpu", "cuda"] | None, _LAYOUT] = None
     """The device to train on. By default cuda where there is a GPU."""
     backend: Annotated[str, _LAYOUT] = "rankwise"
@@ -147,13 +149,14 @@ class Options:
     log: Annotated[Path | None, _OUTPUT] = None
     """Write one JSON line per step to this file."""
     report: Annotated[list[Literal["tensorboard", "wandb"]], _OUTPUT, _FILES] = field(default_factory=list)
-    """Send each step's metrics to these trackers. Each needs its extra, such as rankwise[wandb]."""
+    """Send each step's metrics to these trackers, whose packages must be installed."""
     save_every: Annotated[int | None, _OUTPUT] = None
     """Save a checkpoint in --out every N steps and at the end. By default, a temporary one every 15 minutes."""
     keep_saves: Annotated[int, _OUTPUT] = 2
     """The number of checkpoints to keep."""
     resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
-    """Continue from the newest checkpoint in --out, if any, or in the folder given. Flags left out are as saved."""
+    """Continue from the newest checkpoint in --out, if any, or in the folder given. Other flags default to those
+    that it was saved with."""
     trace: Annotated[Path | None, _OUTPUT] = None
     """Write a Perfetto timeline of the last step to this file."""
 
@@ -164,7 +167,7 @@ class Options:
     verify: Annotated[bool, _CHECKS] = False
     """Before training, compare one step's gradients with those of one process."""
     audit_every: Annotated[int | None, _CHECKS] = None
-    """Check every N steps that all copies of each weight are equal."""
+    """Check every N steps that all copies of each weight are equal. Every save checks this too."""
     dry_run: Annotated[bool, _CHECKS] = False
     """Print the layout, and each rank's layers and memory. Loads no weights and starts no ranks."""
 
