@@ -1,76 +1,185 @@
-"""On GPUs a step is predicted to repeat the last. One that does not must still give the right result."""
+"""On GPUs a step is predicted to repeat the last. One that does not must still give one plain process's result."""
 
+from collections import deque
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.train import parallelize
+from tests.cuda.test_steps import collectives
+from tests.experts.mixtures import mixture
 from tests.models import assert_same_weights, batches, share, tiny_model
 from tests.training.test_layouts import SGD
 
 pytestmark = pytest.mark.gpu
 
-
-class Unsteady:
-    """Makes a model's last block depend on the step and the rank, as LayerDrop or a rarely used branch would."""
-
-    def __init__(self, model, change):
-        self.is_changed, self.calls, self._change, self._config = False, 0, change, model.config
-        model.model.layers[-1].register_forward_hook(self._after_block)
-        model.register_forward_pre_hook(self._before_model)
-
-    def _before_model(self, *_):
-        self.calls += 1
-        self._config.num_hidden_layers = 2 if self.is_changed and self._change == "skip" else 3
-
-    def _after_block(self, block, _, output):
-        if self.is_changed and self._change == "write":
-            block.mlp.up_proj.weight.data.mul_(2)
-        if self.is_changed and self._change == "detach":
-            return output.detach()
-        return output * block.rare if self.is_changed and self._change == "use" else output
+CHANGED_STEP = 3  # the second that is predicted
+BATCHES = batches(CHANGED_STEP + 2, size=8, length=8)
 
 
-def train_unsteadily(zero, change, predicts):
-    """Rank 1 changes its path in the fourth step, which is predicted."""
-    mesh, model = rw.init(rw.Layout(dp=2), device="cuda"), tiny_model(layers=3, attention_dropout=0.1)
-    model.model.layers[-1].rare = torch.nn.Parameter(torch.ones(32))
-    choose = parallelize._predicted_lockstep if predicts else lambda *_: None
-    with mock.patch.object(parallelize, "_predicted_lockstep", choose):
-        trainer = rw.parallelize(model, mesh, SGD, zero=zero, bucket_mb=0.02)
-    unsteady, losses = Unsteady(model, change), []  # only now, or its hooks would rule out predicting the order
-    for step, batch in enumerate(batches(5, size=4)):
-        unsteady.is_changed = (step, mesh.rank()) == (3, 1)
-        losses.append(trainer.step(share(batch, mesh.rank(), 2)).loss)
-    return losses, trainer.full_state_dict(), unsteady.calls
+def build(layout):
+    return mixture("mixtral", experts=4, layers=3) if "ep" in layout else tiny_model(layers=3)
 
 
-@pytest.mark.parametrize(("zero", "change"), [(0, "use"), (2, "use"), (3, "use"), (3, "skip"), (3, "detach")])
-def test_a_mispredicted_step_runs_again_and_gives_the_same_result(ranks, zero, change):
-    (losses, weights, calls), (wanted_losses, wanted, plain_calls) = (
-        ranks.run(2, train_unsteadily, zero, change, predicts)[0] for predicts in (True, False)
-    )
-    assert (calls, plain_calls) == (6, 5) and losses == pytest.approx(wanted_losses, rel=1e-6)
-    assert_same_weights(weights, wanted, 1e-6)
+@contextmanager
+def path_of(model, change, step, data_rank):
+    """Changes a stock model's step on data rank 1, as LayerDrop or an image in one rank's batch would."""
+    is_changed = step == CHANGED_STEP and (data_rank == 1 or change == "all add")
+    drops_block = is_changed if change == "skip" else not is_changed and change in ("add", "all add")
+    model.config.num_hidden_layers = 2 if drops_block else 3
+    norm = model.model.layers[1].input_layernorm.weight
+    is_frozen = is_changed and change == "unused" and norm.requires_grad
+    if is_frozen:
+        norm.requires_grad_(False)
+    yield {"attention_mask": torch.ones(4, 8, dtype=torch.long)} if is_changed and change == "inputs" else {}
+    model.config.num_hidden_layers = 3
+    if is_frozen:
+        norm.requires_grad_(True)
+
+
+def in_one_process(layout, change):
+    model, losses = build(layout), []
+    optimizer = SGD(model.parameters())
+    for step, batch in enumerate(BATCHES):
+        losses.append(0)
+        for rank in range(2):
+            with path_of(model, change, step, rank) as inputs:
+                targets = (batch["labels"][:, 1:] != -100).sum()
+                loss = model(**share(batch, rank, 2), **inputs, num_items_in_batch=targets).loss
+                loss.backward()
+            losses[-1] += loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, model.state_dict()
+
+
+def train(layout, change, settings, add_code=None):
+    """Also each step's attempts, and its collectives."""
+    mesh, model = rw.init(rw.Layout(**layout), device="cuda", timeout=30), build(layout)
+    trainer = rw.parallelize(model, mesh, SGD, bucket_mb=0.01, microbatches=2, **settings)
+    losses, attempts, calls = [], [], []
+    for step, batch in enumerate(BATCHES):
+        with ExitStack() as stack:
+            if add_code and step == CHANGED_STEP:
+                stack.enter_context(add_code(model, mesh))
+            inputs = stack.enter_context(path_of(model, change, step, trainer.data_rank))
+            attempt = stack.enter_context(
+                mock.patch.object(trainer, "_compute_gradients", wraps=trainer._compute_gradients)
+            )
+            calls.append(stack.enter_context(collectives()))
+            losses.append(trainer.step(share(batch, trainer.data_rank, 2) | inputs).loss)
+        attempts.append(attempt.call_count)
+    return losses, trainer.full_state_dict(), attempts, calls
+
+
+def assert_one_order(of_ranks):
+    """NCCL may deadlock unless the calls would also finish if each one blocked until all its ranks had made it."""
+    queues = [deque(calls) for calls in of_ranks]
+    while any(queues):
+        ready = [q[0] for q in queues if q and all(queues[rank] and queues[rank][0] == q[0] for rank in q[0][1])]
+        assert ready, [queue and queue[0] for queue in queues]
+        for rank in ready[0][1]:
+            queues[rank].popleft()
+
+
+def case(change, zero=3, recompute=False, schedule="auto", **layout):
+    name = "-".join([*layout, f"zero{zero}", change.replace(" ", "_")])
+    return pytest.param(layout, change, dict(zero=zero, recompute=recompute, schedule=schedule), id=name)
+
+
+CASES = [
+    case("add", 0, dp=2),
+    case("skip", 2, dp=2),
+    case("skip", dp=2),
+    case("add", dp=2, recompute=True),
+    case("unused", dp=2),
+    case("add", tp=2, dp=2),
+    case("skip", cp=2, dp=2, recompute=True),
+    case("all add", ep=2),
+    case("all add", tp=2, ep=2),
+    case("unused", pp=2, dp=2, schedule="1f1b"),
+    case("inputs", pp=2, dp=2, schedule="zb-h1"),
+]
+
+
+@pytest.mark.parametrize(("layout", "change", "settings"), CASES)
+def test_a_mispredicted_step_runs_again_and_equals_one_process(ranks, layout, change, settings):
+    outcomes = ranks.run(rw.Layout(**layout).world_size, train, layout, change, settings)
+    (losses, weights, attempts, _), (wanted_losses, wanted) = outcomes[0], in_one_process(layout, change)
+    assert attempts == [1, 1, 1, 2, 1] and losses == pytest.approx(wanted_losses, rel=1e-5)
+    assert_same_weights(weights, wanted)
+    for *_, calls in outcomes:
+        assert [any(place != "CUDA" for place, _ in step) for step in calls] == [True, True, False, True, True]
+    assert_one_order([calls[CHANGED_STEP] for *_, calls in outcomes])
+
+
+def all_reduce(*_):
+    dist.all_reduce(torch.ones(1, device="cuda"))
+
+
+def hook(model, _):
+    return model.model.norm.register_forward_hook(all_reduce)
+
+
+def global_hook(model, _):
+    return torch.nn.modules.module.register_module_forward_hook(lambda at, *_: all_reduce() if at is model else None)
+
+
+def gradient_hook(model, _):
+    return model.model.norm.weight.register_hook(all_reduce)
+
+
+def loss_function(model, _):
+    stock = model.loss_function
+    return mock.patch.object(model, "_loss_function", lambda **inputs: all_reduce() or stock(**inputs), create=True)
+
+
+def forward(model, _):
+    stock = model.model.norm.forward
+    return mock.patch.object(model.model.norm, "forward", lambda hidden: all_reduce() or stock(hidden))
+
+
+def hook_on_one_rank(model, mesh):
+    return model.model.norm.register_forward_hook(lambda *_: None) if mesh.rank() else nullcontext()
+
+
+@pytest.mark.parametrize("add_code", [hook, global_hook, gradient_hook, loss_function, forward, hook_on_one_rank])
+def test_user_code_that_is_added_later_may_communicate(ranks, add_code):
+    """In the very step in which a rank leaves the predicted order. That step is not predicted."""
+    _, weights, attempts, _ = ranks.run(2, train, dict(dp=2), "unused", dict(zero=3), add_code)[0]
+    assert attempts == [1] * 5
+    assert_same_weights(weights, in_one_process({}, "unused")[1])
 
 
 def write_to_a_weight():
+    def write(model, mesh):
+        def double(block, *_):
+            block.mlp.up_proj.weight.data.mul_(1 + mesh.rank())
+
+        double.__module__ = "transformers"
+        return model.model.layers[2].register_forward_hook(double)
+
     with pytest.raises(rw.UnsupportedError, match=r"changes model\.layers\.2\.mlp\.up_proj\.weight in place"):
-        train_unsteadily(3, "write", True)
+        train(dict(dp=2), "nothing", dict(zero=3), write)
 
 
 def test_a_write_in_a_predicted_step_is_refused_on_all_ranks(ranks):
     ranks.run(2, write_to_a_weight)
 
 
-def predicts_order(hooked_rank):
-    mesh, model = rw.init(rw.Layout(dp=2), device="cuda"), tiny_model()
-    if mesh.rank() == hooked_rank:
-        model.model.norm.register_forward_hook(lambda *_: None)
-    return rw.parallelize(model, mesh, SGD, zero=3)._prediction._predicts_order
+def losses_with_dropout(predicts):
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch(f"{__name__}.tiny_model", partial(tiny_model, attention_dropout=0.1)))
+        if not predicts:
+            stack.enter_context(mock.patch.object(parallelize, "_predicted_lockstep", lambda *_: None))
+        return train(dict(dp=2), "skip", dict(zero=3))[0]
 
 
-def test_a_hook_on_any_rank_may_communicate_so_no_order_is_predicted(ranks):
-    assert [ranks.run(2, predicts_order, rank) for rank in (None, 1)] == [[True, True], [False, False]]
+def test_the_second_attempt_draws_the_same_random_numbers(ranks):
+    predicted, plain = (ranks.run(2, losses_with_dropout, predicts)[0] for predicts in (True, False))
+    assert predicted == pytest.approx(plain, rel=1e-6)

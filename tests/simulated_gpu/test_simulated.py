@@ -11,7 +11,12 @@ from tests.simulated_gpu import build
 
 @pytest.mark.skipif(build.obstacle() is not None, reason=str(build.obstacle()))
 def test_training_steps_on_two_simulated_devices():
-    tests = ["tests/cuda/test_steps.py", "tests/cuda/test_prediction.py", "-k", "test_steps or 2-use or 3-skip"]
+    tests = [
+        "tests/cuda/test_steps.py",
+        "tests/cuda/test_prediction.py",
+        "-k",
+        "host_syncs or dp-zero2-skip or ep-zero3",
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=gpu_check.ROOT, env=build.environment(2), capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.checkpoint import checkpoint
 
+from rankwise import _compat
 from rankwise.checkpoint.sharded_state import ShardedState, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.distributed.agreement import on_all_ranks, on_each_rank, require_same
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
-from rankwise.hf.balancing import find_balancing, refuse_routing_across_rows
+from rankwise.hf.balancing import refuse_routing_across_rows
 from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
@@ -25,6 +26,7 @@ from rankwise.hf.export import refuse_partial_saves
 from rankwise.hf.loading import compute_buffers, find_weights
 from rankwise.hf.models import HF_LAYERS, is_causal_language_model, is_transformers_model, unwrapped
 from rankwise.hf.optimize import optimize
+from rankwise.hf.prefix_sharing import has_stock_loss
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import OptimizerFactory, ZeroEngine, require_no_aliases
@@ -126,7 +128,7 @@ def parallelize(
         blocks=pipeline.blocks,
         compute_dtype=settings.compute_dtype,
         kinds=HF_LAYERS,
-        lockstep=_predicted_lockstep(model, user_plan, mesh, settings),
+        lockstep=_predicted_lockstep(model, user_plan, mesh, zero),
     )
     sharded_state = ShardedState.of(model, metadata, shards, engine, pipeline, roles)
     held_shards = {local.name: local.shard for local in sharded_state.parameters}
@@ -174,24 +176,25 @@ def _open_weights(model: nn.Module, weights: str | Path | TensorFiles | None) ->
     return files
 
 
-def _predicted_lockstep(model: nn.Module, user_plan: Plan, mesh: Mesh, settings: Settings) -> PredictedLockstep | None:
+def _predicted_lockstep(model: nn.Module, user_plan: Plan, mesh: Mesh, zero: int) -> PredictedLockstep | None:
     """None on CPUs, where a round trip is no dearer than any other collective."""
-    roles = mesh.roles
-    if mesh.device.type == "cpu" or roles.gradient.size == 1:
+    if mesh.device.type == "cpu" or mesh.roles.gradient.size == 1:
         return None
-    may_communicate = (
-        roles.same_batch.size * roles.expert.size > 1
-        or not is_transformers_model(model)
-        or bool(user_plan.loss or user_plan.auxiliary_loss)
-        or (settings.microbatches == 1 and bool(find_balancing(model)))
-        or any(map(_may_communicate, model.modules()))
+    return PredictedLockstep(mesh.roles, partial(_has_user_code, model, user_plan) if zero == 3 else None)
+
+
+def _has_user_code(model: nn.Module, user_plan: Plan) -> bool:
+    """Whether a pass may run code that communicates behind our back, or that minds the weights of a discarded pass."""
+    if user_plan.loss or user_plan.auxiliary_loss or not is_transformers_model(model) or _compat.has_global_hooks():
+        return True
+    with _compat.disable_torch_function():  # skips the cost of zero=3's edit guards
+        hooks = [hook for each in model.parameters() for hook in (_compat.gradient_hooks(each) or {}).values()]
+    return not (
+        all(map(patch.is_stock_hook, hooks))
+        and all(patch.is_stock(module) and patch.has_stock_hooks(module) for module in model.modules())
+        and not any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        and (not is_causal_language_model(model) or has_stock_loss(model))
     )
-    # Ranks may differ in their hooks, as when rank 0 alone logs.
-    return PredictedLockstep(roles.gradient, predicts_order=not any(roles.gradient.all_gather_object(may_communicate)))
-
-
-def _may_communicate(module: nn.Module) -> bool:
-    return not (patch.is_stock(module) and patch.has_stock_hooks(module)) or isinstance(module, nn.SyncBatchNorm)
 
 
 def _read_slice(files: TensorFiles, shards: dict[str, Shard], part: Slice) -> None:

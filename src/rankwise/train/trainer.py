@@ -102,7 +102,10 @@ class Trainer:
         self._prediction = lockstep if isinstance(lockstep := self._engine.lockstep, PredictedLockstep) else None
         self._staging = StagingBuffer()
         self._pending_save: PendingSave | None = None
-        self._has_own_dropout = False
+        self._has_own_dropout = self._has_new_buffer_shapes = False
+        self.status: Callable[[], list[float]] = list
+        """Gives numbers for the all-reduce of the loss to sum as well, into `status_sums`."""
+        self.status_sums: list[float] = []
         self._stateful = [
             module for module in model.modules() if _compat.own_buffers(module) or read_extra_state(module)
         ]
@@ -115,7 +118,7 @@ class Trainer:
             self._check_plan(batch)
         waited = self._roles.wait_seconds
         result = self._with_prediction(batch, self._prediction) if self._prediction else self._compute_gradients(batch)
-        self._broadcast_buffers()
+        self._broadcast_buffers(self._has_new_buffer_shapes or result.skipped)
         self.steps += 1
         if not result.skipped:
             self._update(result.grad_norm)
@@ -167,15 +170,19 @@ class Trainer:
         return loss
 
     def _reduce_totals(self, batch: Batch, loss: Tensor, count: Tensor, gradients: Iterable[Tensor]) -> StepResult:
-        """One all-reduce carries the loss, the squared norm, whether the step changed, and the batch fingerprints."""
+        """One all-reduce carries the loss, the squared norm, the hosts' flags and the batch fingerprints."""
         squares = sum_of_squares(gradients, self.mesh.device)
-        has_changed = torch.full_like(squares, bool(self._prediction and self._prediction.has_changed))
-        totals = torch.stack([loss.detach().double() * (self._roles.tensor.rank == 0), squares, has_changed])
-        if self._roles.same_batch.size > 1:
-            totals = torch.cat([totals, same_batch.fingerprints(batch, self.mesh)])
-        self._roles.world.all_reduce(totals)
-        tokens, mean, square, changes, *fingerprints = torch.cat([count.view(1), totals]).tolist()
-        if fingerprints:
+        has_changed, status = bool(self._prediction and self._prediction.has_changed), self.status()
+        flags = [has_changed, self._broadcast_buffers.has_new_shapes, *status]
+        parts = [
+            torch.stack([loss.detach().double() * (self._roles.tensor.rank == 0), squares]),
+            torch.tensor(flags, dtype=torch.float64, device="cpu").to(squares.device, non_blocking=True),
+            *([same_batch.fingerprints(batch, self.mesh)] if self._roles.same_batch.size > 1 else []),
+        ]
+        totals = self._roles.world.all_reduce(torch.cat(parts))
+        tokens, mean, square, changes, new_shapes, *rest = torch.cat([count.view(1), totals]).tolist()
+        self._has_new_buffer_shapes, self.status_sums = new_shapes > 0, rest[: len(status)]
+        if fingerprints := rest[len(status) :]:
             same_batch.require_same_batch(fingerprints, self.mesh)
         if self._prediction:
             self._prediction.confirm_step(changes > 0)

@@ -55,7 +55,7 @@ class Device:
     def new_shared_buffer(self, nbytes: int, readers: int) -> tuple[Tensor, list[Any]]:
         """The buffer, and a handle for each reader: torch counts one release for each export."""
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.place)
-        exports = [buffer.untyped_storage()._share_cuda_()[1:] for _ in range(readers)]
+        exports = [_compat.share_cuda_storage(buffer.untyped_storage())[1:] for _ in range(readers)]
         return buffer, [[field.hex() if isinstance(field, bytes) else field for field in each] for each in exports]
 
     def open_buffer(self, handle: Any) -> Tensor:

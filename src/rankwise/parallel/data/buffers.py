@@ -10,6 +10,8 @@ from rankwise.distributed.group import Group
 
 _COALESCED_BYTES = 1 << 18
 
+_Shape = tuple[torch.Size, torch.dtype] | None
+
 
 class BufferBroadcast:
     """Calling it is collective, and free for a model without persistent buffers.
@@ -25,11 +27,20 @@ class BufferBroadcast:
             for name, buffer in _compat.own_buffers(module).items()
             if name not in _compat.non_persistent_buffers(module) and (buffer is None or buffer.layout == torch.strided)
         ]
+        self._agreed: list[_Shape] = []
+
+    @property
+    def has_new_shapes(self) -> bool:
+        """Whether a forward here has replaced a buffer by one of another size, or filled one that was None."""
+        return self._shapes() != self._agreed
 
     @torch.no_grad()
-    def __call__(self) -> None:
+    def __call__(self, has_new_shapes: bool = True) -> None:
+        """Pass False if that is so on every rank, which spares the hosts an exchange."""
         if not self._places:
             return
+        if has_new_shapes:
+            self._agreed = self._group.broadcast_object(self._shapes())
         small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for buffer in self._shaped_like_the_first_ranks():
             if buffer.nbytes > _COALESCED_BYTES:
@@ -39,13 +50,14 @@ class BufferBroadcast:
         for buffers in small.values():
             self._group.broadcast_coalesced(buffers)
 
+    def _shapes(self) -> list[_Shape]:
+        held = (_compat.own_buffers(module).get(name) for module, name in self._places)
+        return [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in held]
+
     def _shaped_like_the_first_ranks(self) -> list[Tensor]:
-        """A forward may have replaced a buffer by one of another size, or filled one that was None."""
-        held = [_compat.own_buffers(module).get(name) for module, name in self._places]
-        own = [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in held]
-        firsts = self._group.broadcast_object(own)
-        for (module, name), buffer, mine, wanted in zip(self._places, held, own, firsts, strict=True):
+        for (module, name), mine, wanted in zip(self._places, self._shapes(), self._agreed, strict=True):
             table = _compat.own_buffers(module)
+            buffer = table.get(name)
             if mine != wanted:
                 table[name] = wanted and torch.empty(wanted[0], dtype=wanted[1], device=self._group.device)
             elif buffer is not None and not buffer.is_contiguous():  # such as an expanded one, which cannot be written

@@ -41,6 +41,16 @@ def _storage_id(tensor: Tensor) -> int:
     return _compat.impl_address(tensor.untyped_storage())
 
 
+def _random_weights(flat: FlatWeights) -> Tensor:
+    """For a pass that will be discarded. Tp peers get the same, and unlike zeros they spread a router's load."""
+    whole = flat.sliced.new_zeros(flat.bucket.numel)
+    with disable_dispatch_modes():
+        values = (0.02 * torch.randn(8191, generator=torch.Generator().manual_seed(0), device="cpu")).to(whole)
+        for view in (info.view(whole) for info in flat.infos):
+            view.copy_(values.repeat(view.numel() // len(values) + 1)[: view.numel()].view(view.shape))
+    return whole
+
+
 class Gatherer:
     """A pass opens with the first use of a weight and ends with `close`, which also refuses writes made during it."""
 
@@ -197,7 +207,9 @@ class Gatherer:
     def _request(self, unit: GatherUnit) -> None:
         if unit not in self._resident:
             self._wanted = unit
-            self._lockstep.sync(NextOp.GATHER, unit.index)
+            if not self._lockstep.sync(NextOp.GATHER, unit.index):
+                unit.wholes, self._wanted = list(map(_random_weights, unit.flats)), None
+                self._resident.add(unit)
 
     def _all_gather(self, index: int) -> None:
         """Join a gather that some rank asked for, and keep the result only if this rank did."""

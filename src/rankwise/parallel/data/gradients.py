@@ -98,7 +98,7 @@ class FlatGradients:
         elif not (is_sliced or self._average) and self._group.rank:
             whole.zero_()
 
-    def start_reduction(self) -> None:
+    def start_reduction(self, communicate: bool = True) -> None:
         whole = self.open()
         for gradient in self.gradients:
             if gradient.early is not None:
@@ -111,7 +111,7 @@ class FlatGradients:
                 gradient.sliced.zero_()
             gradient.early, gradient.written, gradient.is_reduced = None, self.keeps_whole, True
         self.unreduced = False
-        if len(whole):
+        if len(whole) and communicate:
             self._work = self._group.reduce_bucket(
                 whole[self._range] if self._adds else self.sliced, whole, self._average
             )

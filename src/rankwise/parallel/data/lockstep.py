@@ -39,7 +39,10 @@ class Lockstep:
         return False
 
     def sync(self, op: NextOp, index: int = 0) -> list[int]:
-        """Wait until every rank is at `op` or, for a gather, until it has started. Return each rank's index."""
+        """Wait until every rank is at `op` or, for a gather, until it has started. Return each rank's index.
+
+        An empty result means that the peers will not join `op`, and that this pass's results will be discarded.
+        """
         while True:
             own = index * len(_OPS) + _OPS.index(op)
             # Usually all are at the same operation, which two sums show at any number of ranks: no variance.

@@ -171,11 +171,12 @@ class Reducer:
 
     @torch.no_grad()
     def _start_reduction(self, flat: FlatGradients, announce: bool = True) -> None:
+        is_joined = True
         if announce and self._lockstep.gather:
-            self._lockstep.sync(NextOp.REDUCE, self.flats.index(flat))
+            is_joined = bool(self._lockstep.sync(NextOp.REDUCE, self.flats.index(flat)))
         self._streams.follow()
         self._make_writable(flat)
-        flat.start_reduction()
+        flat.start_reduction(communicate=is_joined)
         self._in_flight.append(flat)
 
     def _wait_for_oldest(self) -> None:
