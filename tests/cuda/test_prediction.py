@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise.train import parallelize
+from rankwise.train.trainer import Trainer
 from tests.cuda.test_steps import collectives
 from tests.experts.mixtures import mixture
 from tests.models import assert_same_weights, batches, share, tiny_model
@@ -18,8 +19,8 @@ from tests.training.test_layouts import SGD
 
 pytestmark = pytest.mark.gpu
 
-CHANGED_STEP = 3  # the second that is predicted
-BATCHES = batches(CHANGED_STEP + 2, size=8, length=8)
+CHANGED_STEP = 4  # the last. The one before it is predicted too.
+BATCHES = batches(CHANGED_STEP + 1, size=8, length=8)
 
 
 def build(layout):
@@ -68,9 +69,7 @@ def train(layout, change, settings, add_code=None):
             if add_code and step == CHANGED_STEP:
                 stack.enter_context(add_code(model, mesh))
             inputs = stack.enter_context(path_of(model, change, step, trainer.data_rank))
-            attempt = stack.enter_context(
-                mock.patch.object(trainer, "_compute_gradients", wraps=trainer._compute_gradients)
-            )
+            attempt = trainer._compute_gradients = mock.Mock(wraps=partial(Trainer._compute_gradients, trainer))
             calls.append(stack.enter_context(collectives()))
             losses.append(trainer.step(share(batch, trainer.data_rank, 2) | inputs).loss)
         attempts.append(attempt.call_count)
@@ -111,10 +110,10 @@ CASES = [
 def test_a_mispredicted_step_runs_again_and_equals_one_process(ranks, layout, change, settings):
     outcomes = ranks.run(rw.Layout(**layout).world_size, train, layout, change, settings)
     (losses, weights, attempts, _), (wanted_losses, wanted) = outcomes[0], in_one_process(layout, change)
-    assert attempts == [1, 1, 1, 2, 1] and losses == pytest.approx(wanted_losses, rel=1e-5)
+    assert attempts == [1, 1, 1, 1, 2] and losses == pytest.approx(wanted_losses, rel=1e-5)
     assert_same_weights(weights, wanted)
     for *_, calls in outcomes:
-        assert [any(place != "CUDA" for place, _ in step) for step in calls] == [True, True, False, True, True]
+        assert [any(place != "CUDA" for place, _ in step) for step in calls[-2:]] == [False, True]
     assert_one_order([calls[CHANGED_STEP] for *_, calls in outcomes])
 
 

@@ -11,12 +11,8 @@ from tests.simulated_gpu import build
 
 @pytest.mark.skipif(build.obstacle() is not None, reason=str(build.obstacle()))
 def test_training_steps_on_two_simulated_devices():
-    tests = [
-        "tests/cuda/test_steps.py",
-        "tests/cuda/test_prediction.py",
-        "-k",
-        "host_syncs or dp-zero2-skip or ep-zero3",
-    ]
+    chosen = "host_syncs or (two_ranks and (zero-3 or pp)) or (ep-zero3 and not tp)"
+    tests = ["tests/cuda/test_steps.py", "tests/cuda/test_prediction.py", "-k", chosen]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=gpu_check.ROOT, env=build.environment(2), capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
