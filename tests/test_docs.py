@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rankwise as rw
-from rankwise.cli.app import _COMMANDS, _app
+from rankwise.cli.app import _COMMANDS, _app, run
 from rankwise.cli.run import with_delimiter
 
 ROOT = Path(__file__).parents[1]
@@ -65,6 +65,11 @@ def test_help_explains_every_flag_and_gives_an_example(name):
     example = re.search(r"For example: rankwise (.*)", app[name].help)
     assert example
     parse(shlex.split(example[1]))
+
+
+def test_a_value_without_its_flag_points_to_the_help(capsys):
+    assert run(["train", "my-model"]) == 2
+    assert re.search("my-model.*rankwise train --help", capsys.readouterr().err)
 
 
 def test_source_files_exist():

@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from cyclopts import App, CycloptsError, Parameter, Token, convert
+from cyclopts import App, CycloptsError, Parameter, Token, UnusedCliTokensError, convert
 
 from rankwise.cli.config_file import read_config_file
 from rankwise.errors import InputError, RankwiseError
@@ -43,6 +44,9 @@ def run(arguments: Sequence[str]) -> int:
         with explaining_out_of_memory():
             status = _app(chosen=arguments[:1])(arguments)
         sys.stdout.flush()
+    except UnusedCliTokensError as error:
+        stray = shlex.join(error.unused_tokens or ())
+        return _report(f"{stray}: a value needs its flag before it. See rankwise {arguments[0]} --help.", BAD_INPUT)
     except (CycloptsError, InputError) as error:
         return _report(str(error), BAD_INPUT)
     except KeyboardInterrupt:

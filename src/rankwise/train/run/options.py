@@ -112,8 +112,7 @@ class Options:
     """Write a plain model to --out, with the adapter merged into it."""
 
     dp: Annotated[int | None, _LAYOUT] = None
-    """Data-parallel ranks. By default they fill the host, or are 1 if another axis is given. Under torchrun, srun or
-    mpirun, they are all the ranks that the other axes leave."""
+    """Data-parallel ranks. By default they fill a launcher's job, or the host if no other axis is given."""
     tp: Annotated[int, _LAYOUT] = 1
     """Tensor-parallel ranks. Each holds a part of every large layer."""
     cp: Annotated[int, _LAYOUT] = 1
@@ -123,8 +122,7 @@ class Options:
     pp: Annotated[int, _LAYOUT] = 1
     """Pipeline ranks. Each holds some of the layers."""
     zero: Annotated[Literal[0, 1, 2, 3] | None, _LAYOUT] = None
-    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights. By default 1, or 3 on CPUs that
-    can share one copy of the weights, or higher if memory is short."""
+    """ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights. By default 1, or 3 on one CPU host."""
     microbatches: Annotated[int | None, _LAYOUT] = None
     """Cut each rank's share of the batch into this many parts. By default as many as --pp and memory need."""
     schedule: Annotated[str, _LAYOUT] = "auto"
@@ -155,8 +153,7 @@ class Options:
     keep_saves: Annotated[int, _OUTPUT] = 2
     """The number of checkpoints to keep."""
     resume: Annotated[list[Path] | None, _OUTPUT, Parameter(consume_multiple=(0, 1), json_list=False)] = None
-    """Continue from the newest checkpoint in --out, if any, or in the folder given. Other flags default to those
-    that it was saved with."""
+    """Continue from the newest checkpoint in --out, if any, or in this folder. Other flags keep their saved values."""
     trace: Annotated[Path | None, _OUTPUT] = None
     """Write a Perfetto timeline of the last step to this file."""
 
