@@ -255,7 +255,7 @@ def test_the_slow_rank_is_named_and_saves_are_kept(folder, capfd, monkeypatch):
     ],
 )
 def test_only_a_lasting_delay_that_the_layout_does_not_explain_is_named(stages, windows, named):
-    detector = StragglerDetector(Load(0, 1, "", True))
+    detector = StragglerDetector([Load(stage, 1, "", True) for stage in stages])
     for window in windows:
         detector.judge([Load(stage, 1, "", True, busy, busy) for stage, busy in zip(stages, window, strict=True)], 1.0)
     assert (detector.straggler and detector.straggler.rank) == named

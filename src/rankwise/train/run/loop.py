@@ -17,7 +17,7 @@ import torch
 
 from rankwise.checkpoint.folder import writing
 from rankwise.data.batches import Sequences
-from rankwise.distributed.agreement import on_first_rank, require_same
+from rankwise.distributed.agreement import gather_from_all, on_first_rank, require_same
 from rankwise.distributed.group import Group
 from rankwise.distributed.launch.resources import prefer_huge_pages, threads_per_rank, usable_cores
 from rankwise.distributed.mesh import init
@@ -110,7 +110,10 @@ class Run:
         unsaved = extra["unsaved_seconds"] if attempt.from_snapshot else 0.0
         self.saves = Saves(self._options, self.trainer, resumed, attempt.failures, attempt.snapshots, unsaved)
         self._is_save_overdue = self._is_save_written = self._is_snapshot_due = False
-        self.stragglers = StragglerDetector(self._idle_load(len(neighbours)))
+        self.stragglers = StragglerDetector(gather_from_all(self._idle_load(len(neighbours))))
+        self._times = self._times_to_sum(0, 0, 0)
+        if self.mesh.device.type != "cpu":  # It travels with the loss, so its times are those of the step before.
+            self.trainer.status = self._status
         self.trainer.pipeline.choice_to_repeat = attempt.progress.schedule if attempt.progress else None
         self._note_progress()
 
@@ -251,19 +254,18 @@ class Run:
         with self._expert_load.counting():
             result = self.trainer.step(self._batch_at(self._sequences_done))
         own_seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
+        sums, self._times = self.trainer.status_sums, self._times_to_sum(own_seconds, result.wait_seconds, cpu_seconds)
         if self.saves.held_step is not None:
             self._release_save(self.saves.held_step, result)
         if not result.skipped:
             self._last_update_position = self._sequences_done
         tokens = self._training.tokens(self._sequences_done, self.setup.sizes.batch, self._options.seed)
         self._sequences_done = self.setup.data.training.position_after(self._sequences_done, self.setup.sizes.batch)
-        states = self._signalled, self.saves.is_writing, self.saves.is_overdue, self.saves.is_snapshot_due
-        totals = torch.tensor([result.wait_seconds, own_seconds, *states], dtype=torch.float64)
-        Group.world().all_reduce(totals)
-        waited, all_seconds, signalled, writing_ranks, overdue, snapshot_due = totals.tolist()
+        sums = sums or Group.world().all_reduce(torch.tensor(self._status(), dtype=torch.float64)).tolist()
+        signalled, writing_ranks, overdue, snapshot_due, all_seconds, waited, *times = sums
         self._is_save_overdue, self._is_save_written = overdue > 0, writing_ranks == 0
         self._is_snapshot_due = snapshot_due == self.mesh.size()
-        self.stragglers.record(all_seconds / self.mesh.size(), own_seconds - result.wait_seconds, cpu_seconds)
+        self.stragglers.record(all_seconds / self.mesh.size(), times)
         straggler = self.stragglers.straggler
         self.stopped = signalled > 0 and self.trainer.steps < self.setup.steps
         seconds = time.perf_counter() - start
@@ -284,6 +286,14 @@ class Run:
             straggler=straggler.rank if straggler else None,
             straggler_host=straggler.host if straggler else None,
         )
+
+    def _status(self) -> list[float]:
+        """What the ranks sum once a step, to agree on when to stop and save, and on who is slow."""
+        return [self._signalled, self.saves.is_writing, self.saves.is_overdue, self.saves.is_snapshot_due, *self._times]
+
+    def _times_to_sum(self, seconds: float, waited: float, cpu: float) -> list[float]:
+        before, after = self.mesh.rank(), self.mesh.size() - self.mesh.rank() - 1
+        return [seconds, waited, *[0.0, 0.0] * before, seconds - waited, cpu, *[0.0, 0.0] * after]
 
     def _batch_at(self, position: int) -> dict[str, torch.Tensor]:
         batch = self._training.shuffled(position, self.setup.sizes.batch, self._options.seed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
 
-from rankwise.distributed.agreement import gather_from_all
+import numpy as np
 
 _SHARE_OF_STEP = 0.1
 _WARM_UP_STEPS = 2
@@ -37,25 +37,26 @@ class Load:
 
 
 class StragglerDetector:
-    """Every rank makes the same calls, and reaches the same verdict."""
+    """Given every rank's `idle` load and the same times, every rank reaches the same verdict."""
 
-    def __init__(self, own: Load) -> None:
-        self._idle = self._own = own
+    def __init__(self, idle: Sequence[Load]) -> None:
+        self._idle, self._times = idle, np.zeros((len(idle), 2))
         self._steps, self._seconds = -_WARM_UP_STEPS, 0.0
         self._early_shares: list[list[float]] = []
         self._suspects: list[Straggler | None] = []
         self.straggler: Straggler | None = None
 
-    def record(self, seconds: float, busy: float, cpu: float) -> None:
-        """Of one step, whose `seconds` must be the same on every rank. It communicates once a window."""
+    def record(self, seconds: float, times: Sequence[float]) -> None:
+        """Of one step. `times` has each rank's `busy` and `cpu` in turn."""
         self._steps += 1
         if self._steps <= 0:
             return
         self._seconds += seconds
-        self._own = replace(self._own, busy=self._own.busy + busy, cpu=self._own.cpu + cpu)
+        self._times += np.reshape(times, (-1, 2))
         if self._steps >= _WINDOW_STEPS and self._seconds >= _WINDOW_SECONDS:
-            self.judge(gather_from_all(self._own), self._seconds)
-            self._own, self._steps, self._seconds = self._idle, 0, 0.0
+            of_ranks = zip(self._idle, self._times.tolist(), strict=True)
+            self.judge([replace(load, busy=busy, cpu=cpu) for load, (busy, cpu) in of_ranks], self._seconds)
+            self._times[:], self._steps, self._seconds = 0, 0, 0.0
 
     def judge(self, loads: Sequence[Load], seconds: float) -> None:
         """Take in a window that lasted `seconds`."""
