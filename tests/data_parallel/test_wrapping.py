@@ -146,3 +146,19 @@ def test_a_fused_optimizer_skips_on_the_gpu_and_says_so_a_step_later():
     torch.testing.assert_close(model.state_dict(), seeded(Net).cuda().state_dict(), atol=0, rtol=0)
     with pytest.warns(RuntimeWarning, match="Step 1 was skipped"):
         stepper.step()
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_loading_tells_each_module_the_version_that_saved_it(prefix):
+    class Halving(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, path, metadata, *rest):
+            state[f"{path}weight"] = state[f"{path}weight"] / (1 if metadata.get("version") == 2 else 2)
+            super()._load_from_state_dict(state, path, metadata, *rest)
+
+    source, model = nn.Sequential(Halving(2, 2)), rw.DataParallel(nn.Sequential(Halving(2, 2)))
+    state = source.state_dict(prefix=prefix)
+    keys = [*state, *state._metadata]
+    model.load_state_dict(state)
+    assert torch.equal(model.module[0].weight, source[0].weight) and [*state, *state._metadata] == keys

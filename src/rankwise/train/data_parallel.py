@@ -1,7 +1,9 @@
 """`DataParallel`: a `ZeroEngine` driven by the user's own training loop."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +20,7 @@ from rankwise.hf.blocks import find_all_blocks
 from rankwise.hf.models import HF_LAYERS
 from rankwise.parallel.data import OptimizerFactory
 from rankwise.parallel.data.backward_hooks import BackwardHooks
-from rankwise.parallel.data.buckets import Buckets
+from rankwise.parallel.data.buckets import BUCKET_MB, Buckets
 from rankwise.parallel.data.buffers import BufferBroadcast
 from rankwise.parallel.data.clipping import FiniteGuard, clip_gradients, sum_of_squares
 from rankwise.parallel.data.engine import ZeroEngine
@@ -37,7 +39,7 @@ class DataParallel(nn.Module):
         module: nn.Module,
         group: dist.ProcessGroup | None = None,
         zero: int = 0,
-        bucket_mb: float = 25,
+        bucket_mb: float = BUCKET_MB,
         *,
         compute_dtype: torch.dtype | None = None,
         share_weights: bool = True,
@@ -134,7 +136,9 @@ class DataParallel(nn.Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load whole tensors on every rank, under the module's own names or DDP's. They are copied, never assigned."""
         if "module" not in _compat.own_modules(self.module):
-            state_dict = state_dict.copy() if isinstance(state_dict, dict) else dict(state_dict)
+            metadata = deepcopy(getattr(state_dict, "__dict__", {})) if isinstance(state_dict, dict) else {}
+            state_dict = OrderedDict(state_dict)
+            vars(state_dict).update(metadata)  # the modules' versions, without which they convert current state
             nn.modules.utils.consume_prefix_in_state_dict_if_present(state_dict, "module.")
         return self.module.load_state_dict(state_dict, strict)
 

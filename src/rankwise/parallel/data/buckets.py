@@ -9,6 +9,7 @@ import torch
 # Parameters and slices start at multiples of this many elements. Vectorised kernels then handle every element in the
 # same SIMD lane whatever the bucket size, so that it cannot change the bits.
 ALIGNMENT = 64
+BUCKET_MB = 25
 
 
 @dataclass(frozen=True)
