@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY = 131
-MOST_PARAMETERS = 20_000_000
+MAX_PARAMETERS = 20_000_000
 
 _NAMES_BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
@@ -97,7 +97,7 @@ def tiny_model(architecture, **changes):
     config = tiny_config(transformers.CONFIG_MAPPING[architecture], **changes)
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    if count > MOST_PARAMETERS:
+    if count > MAX_PARAMETERS:
         raise ValueError(f"the shrunken config still has {count} parameters")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)

@@ -5,6 +5,7 @@ The layout of torch's C structs is in `backend/shm/kernels/torch_abi.py`.
 """
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from operator import attrgetter, methodcaller
@@ -46,7 +47,7 @@ function_mode_count = _C._len_torch_function_stack
 function_modes = torch.overrides._get_current_function_mode_stack
 in_functorch_transform = _C._are_functorch_transforms_active
 make_wrapper_subclass = Tensor._make_wrapper_subclass
-foreach_norm = torch._foreach_norm
+foreach_multiply_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
 is_mutating: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
 stock_linear = _C._nn.linear
 FOREACH_PREFIX = "_foreach_"
@@ -75,6 +76,7 @@ is_alias_of = _C._is_alias_of
 is_view = Tensor._is_view
 share_cuda_storage = methodcaller("_share_cuda_")
 open_cuda_storage = torch.UntypedStorage._new_shared_cuda
+share_cuda_storage = methodcaller("_share_cuda_")
 impl_address: Callable[[Any], int] = attrgetter("_cdata")  # of a tensor's TensorImpl, or a storage's StorageImpl
 gradient_hooks = attrgetter("_backward_hooks")
 post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
@@ -123,9 +125,8 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 NormBase = nn.modules.batchnorm._NormBase
 # Keys of a module's `__dict__`, and of its `state_dict`.
 PARAMETERS, BUFFERS, COMPILED_CALL, EXTRA_STATE = "_parameters", "_buffers", "_compiled_call_impl", "_extra_state"
-# The child under `torch.compile`'s wrapper, and under either that or `checkpoint_wrapper`.
-COMPILED_CHILD = "_orig_mod"
-WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
+# The child under `torch.compile`'s wrapper, and under `checkpoint_wrapper`.
+WRAPPED_CHILDREN = COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 # An optimizer with this attribute is given `GradScaler`'s scale and overflow flag, and skips steps by itself.
 SUPPORTS_AMP_SCALING = "_step_supports_amp_scaling"
 
@@ -167,6 +168,10 @@ def has_call_hooks(module: nn.Module) -> bool:
     return bool(has_own or has_global_hooks() or compiled_call(module))
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     """Global hooks count too."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -175,6 +180,10 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     return [
         hook for hooks in (_global_optimizer_pre_hooks, *own, _global_optimizer_post_hooks) for hook in hooks.values()
     ]
+
+
+def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
 
 
 def has_own_step(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,4 +1,4 @@
-"""Every table and counted noun that rankwise prints. Plain strings, so that a user's text is never read as markup."""
+"""Tables, counted nouns and dtypes as text. Plain strings, so that a user's text is never read as markup."""
 
 from collections.abc import Sequence
 
@@ -18,3 +18,7 @@ def format_table(rows: Sequence[Sequence[str]], columns: Sequence[str], gap: int
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

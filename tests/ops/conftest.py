@@ -15,8 +15,8 @@ def kernel(request, monkeypatch):
     assert matmul.loads(matmul.load_gemm)
     feature = {"ours": "avx2", "onednn": "avx512_f"}.get(request.param)
     monkeypatch.setattr(matmul, "_is_amd_with", lambda asked: asked == feature)
-    monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(matmul, "_LEAST_SIDE", 1)
+    monkeypatch.setattr(matmul, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "_MIN_SIDE", 1)
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def dot_product(monkeypatch):
         "has_amx": lambda: False,
         "native_variant": lambda is_bf16=False: Variant(16, is_bf16, is_bf16),
         "gemm_into": lambda *arguments: (variants.append(arguments[-1]), gemm_into(*arguments)),
-        "_LEAST_MULTIPLICATIONS": 1,
-        "_LEAST_SIDE": 1,
+        "_MIN_MULTIPLICATIONS": 1,
+        "_MIN_SIDE": 1,
     }.items():
         monkeypatch.setattr(matmul, name, replacement)
     return variants
@@ -43,7 +43,7 @@ def small_kernels(monkeypatch):
     """The row-wise kernels take tensors of any size, and split even those into several tasks."""
     if not rowwise.is_available():
         pytest.skip("the kernels need x86 with AVX2")
-    monkeypatch.setattr(rowwise, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(rowwise, "_MIN_ELEMENTS", 1)
     monkeypatch.setattr(rowwise, "_TASK_ELEMENTS", 100)
 
 

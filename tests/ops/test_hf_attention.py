@@ -28,7 +28,7 @@ def calls(monkeypatch):
     """The options of each call of our operator."""
     made, operator = [], registration.attention
     monkeypatch.setattr(registration, "attention", lambda *a, **k: made.append(k) or operator(*a, **k))
-    monkeypatch.setattr(registration, "_LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(registration, "_MIN_MULTIPLICATIONS", 0)
     return made
 
 

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from rankwise.backend.opcodes import DTYPES, Kind, Pattern, Reduction, can_reduce, decode, encode, patterns
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.tables import dtype_name
 
 Parts = Tensor | list[Tensor]
 
@@ -59,7 +60,7 @@ class Call:
 @cache
 def make_call(kind: int, dtype: torch.dtype, op: int = 0, root: int = 0, place: int = 0, following: int = 0) -> Call:
     """Refuse what cannot be done rightly. Cached, since this is on the path of every call."""
-    kind, op, name = Kind(kind), Reduction(op), str(dtype).removeprefix("torch.")
+    kind, op, name = Kind(kind), Reduction(op), dtype_name(dtype)
     if name not in DTYPES:
         raise UnsupportedError(f"rankwise cannot send {name} tensors. View them as uint8.")
     if kind in _REDUCTIONS and not can_reduce(name, op):

@@ -32,12 +32,16 @@ def require_finite_weights(sharded_state: ShardedState) -> None:
 
 
 def _require_finite(name: str, value: Any, is_trained: bool = True) -> None:
-    """A tensor that is not trained may hold infinities on purpose, as a mask does."""
-    if not _is_finite(value) and (is_trained or value.float().isnan().any()):
+    if has_diverged(value, is_trained):
         raise TrainingError(
             f"{name} holds NaN or infinity: training has diverged. Nothing was written, and what was saved before "
             "is unchanged. Resume from the last checkpoint with a lower learning rate."
         )
+
+
+def has_diverged(value: Any, is_trained: bool) -> bool:
+    """A tensor that is not trained may hold infinities on purpose, as a mask does."""
+    return not _is_finite(value) and (is_trained or bool(value.float().isnan().any()))
 
 
 def _is_finite(value: Any) -> bool:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
+from rankwise._compat import parameters_of
 from rankwise.checkpoint import folder, modules, tensors
 from rankwise.checkpoint.background import PendingSave
 from rankwise.checkpoint.base import FrozenBase, base_files, read_base, without_base
@@ -42,7 +43,7 @@ class TrainingState:
     base: FrozenBase | None = None
 
 
-def describe(state: TrainingState) -> OptimizerSettings:
+def _optimizer_settings(state: TrainingState) -> OptimizerSettings:
     names = {local.tensor: local.name for local in state.sharded_state.parameters}
     groups = [
         {
@@ -54,7 +55,7 @@ def describe(state: TrainingState) -> OptimizerSettings:
     return {"groups": groups, "scheduler": encode(state.scheduler and state.scheduler.state_dict())}
 
 
-def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> OptimizerSettings:
+def _closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> OptimizerSettings:
     """Of the settings that the saving ranks had, those whose groups hold most of the same parameters as ours."""
 
     def options(settings: OptimizerSettings) -> list[set[str]]:
@@ -76,18 +77,17 @@ def closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> Optimizer
     return max(same_kind, key=shared_names)
 
 
-def restore(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, state: TrainingState) -> None:
+def _restore_optimizer(settings: OptimizerSettings, saved_tensors: tensors.SavedTensors, state: TrainingState) -> None:
     optimizer, scheduler = state.optimizer, state.scheduler
     optimizer.state.clear()
     shards = tensors.state_shards(optimizer, state.sharded_state)
     states = {tensor: saved_tensors.optimizer_state(local) for tensor, local in shards.items()}
-    parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     current = optimizer.state_dict()
     groups = [
         group | {key: decode(value) for key, value in saved["options"].items()}
         for group, saved in zip(current["param_groups"], settings["groups"], strict=True)
     ]
-    by_index = {index: states[tensor] for index, tensor in enumerate(parameters) if states.get(tensor)}
+    by_index = {index: states[tensor] for index, tensor in enumerate(parameters_of(optimizer)) if states.get(tensor)}
     optimizer.load_state_dict(current | {"state": by_index, "param_groups": groups})
     if scheduler is not None and settings["scheduler"] is not None:
         scheduler.load_state_dict(decode(settings["scheduler"]))
@@ -163,7 +163,7 @@ def _collect(
     state: TrainingState, progress: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], tensors.Index]:
     """The manifest's keys that all ranks share, and this rank's `own_part`."""
-    settings = on_all_ranks(lambda: describe(state))
+    settings = on_all_ranks(lambda: _optimizer_settings(state))
     reference = state.base.reference(state.sharded_state) if state.base else None
     own = without_base(state.sharded_state, reference)
     header = {
@@ -198,7 +198,7 @@ def load(path: Path | Snapshots, state: TrainingState) -> dict[str, Any]:
         for number, (name, recorded) in enumerate(manifest["files"].items()):
             if number % dist.get_world_size() == dist.get_rank() or not (source / name).is_file():
                 folder.verify_file(source / name, recorded)
-        return base, closest(manifest["optimizer_settings"], describe(replace(state, scheduler=None)))
+        return base, _closest(manifest["optimizer_settings"], _optimizer_settings(replace(state, scheduler=None)))
 
     base, settings = on_each_rank(check)
     with state.editing():
@@ -206,7 +206,7 @@ def load(path: Path | Snapshots, state: TrainingState) -> dict[str, Any]:
         for local in own.parameters:
             saved.read_weights(local)
     saved_modules.restore()
-    restore(settings, saved, state)
+    _restore_optimizer(settings, saved, state)
 
     progress = {key: decode(value) for key, value in manifest["progress"].items()}
     state.rng.reseed(manifest["seed"], progress["steps"])

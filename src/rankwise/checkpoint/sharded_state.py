@@ -163,7 +163,7 @@ class ShardedState:
 
 def _key(path: str) -> str:
     """The key in `state_dict()` of the entry at `path`."""
-    return path.replace("_checkpoint_wrapped_module.", "")
+    return path.replace(f"{_compat.CHECKPOINTED_CHILD}.", "")
 
 
 class ShardedTensors:

@@ -12,10 +12,11 @@ from rankwise import _compat
 from rankwise.checkpoint import folder
 from rankwise.checkpoint.sharded_state import LocalShard, ShardedState
 from rankwise.checkpoint.tensor_files import Part, Stored, TensorFiles
-from rankwise.checkpoint.values import decode, dtype_name, encode
+from rankwise.checkpoint.values import decode, encode
 from rankwise.errors import CheckpointError
 from rankwise.parallel.data.whole_matrix import CombinedOptimizer
 from rankwise.shards import Box, Shard, volume, whole_box
+from rankwise.tables import dtype_name
 
 Index = dict[str, dict[str, Any]]
 

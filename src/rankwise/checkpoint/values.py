@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rankwise.errors import CheckpointError
+from rankwise.tables import dtype_name
 
 
 def encode(value: Any) -> Any:
@@ -69,7 +70,3 @@ def decode(value: Any) -> Any:
         case {"dtype": name}:
             return getattr(torch, name)
     return value
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -17,14 +17,13 @@ from rankwise.layout.text import ranks_text
 from rankwise.parallel.pipeline.profiling import Report
 from rankwise.tables import counted, format_table
 from rankwise.train.run.data import sequence_length
-from rankwise.train.run.fitting import estimate_run, flags_text, with_choice
+from rankwise.train.run.fitting import estimate_run, fit_locally, flags_text, with_choice
 from rankwise.train.run.loop import Run, StepRecord
 from rankwise.train.run.model import build_trained_model, resolve_defaults
 from rankwise.train.run.options import Options
 from rankwise.train.run.outputs import CHECKPOINTS
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.setup import fit_locally, read_schedule
-from rankwise.train.run.sizes import Sizes
+from rankwise.train.run.sizes import Sizes, read_schedule
 
 # Where there is no terminal for a bar, about this many steps get a line.
 _LINES_A_RUN = 100

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
+from rankwise.batching import batched_by_size
 from rankwise.errors import InputError
 
 T = TypeVar("T")
@@ -188,21 +189,9 @@ def map_batches(encode: Callable[[list[Any]], T], items: Iterable[Any]) -> Itera
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     running: deque[Future[T]] = deque()
     with ThreadPoolExecutor(2) as pool:
-        for batch in _batched(items):
+        for batch in batched_by_size(items, lambda item: len(item.text) + _CHUNK_COST, _BATCH_CHARACTERS):
             running.append(pool.submit(encode, batch))
             if len(running) > 2:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
-
-
-def _batched(chunks: Iterable[Any]) -> Iterator[list[Any]]:
-    batch, characters = [], 0
-    for chunk in chunks:
-        batch.append(chunk)
-        characters += len(chunk.text) + _CHUNK_COST
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch

@@ -15,8 +15,9 @@ from rankwise import _compat
 from rankwise.backend.process_group import transport
 from rankwise.diagnostics.collectives import BETWEEN_TWO, COLLECTIVES, Case
 from rankwise.diagnostics.data import Buffers
-from rankwise.diagnostics.names import DTYPES, OPS, dtype_name
+from rankwise.diagnostics.names import DTYPES, OPS
 from rankwise.errors import InputError
+from rankwise.tables import dtype_name
 
 NOTHING = "nothing"
 ADAPTERS = {

@@ -43,10 +43,6 @@ def parse_dtypes(flag: str, text: str) -> tuple[torch.dtype, ...]:
     return tuple(DTYPES[name] for name in choose(flag, text, DTYPES))
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def parse_size(flag: str, text: str) -> int:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
     size = int(float(match[1]) * 1024 ** _UNITS.index(match[2])) if match else 0

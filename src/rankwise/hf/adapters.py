@@ -13,7 +13,7 @@ from rankwise.checkpoint.base import FrozenBase
 from rankwise.checkpoint.folder import write_tensors
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.hf.loading import ADAPTER_FILE, absolute_name, stored_weights
-from rankwise.hf.models import PEFT_PREFIX, base_model, is_peft_model, is_transformers_model
+from rankwise.hf.models import PEFT_PREFIX, is_peft_model, is_transformers_model, unwrapped
 
 
 def has_adapter(model: Any) -> bool:
@@ -95,7 +95,7 @@ class Adapter:
 
 def _resized_embeddings(model: Any) -> list[nn.Module]:
     """PEFT sees a resize only at the top level of a stored config, so not in a multimodal model or an unsaved one."""
-    base = base_model(model)
+    base = unwrapped(model)
     if not is_transformers_model(base) or not (size := getattr(base.config.get_text_config(), "vocab_size", None)):
         return []
     # The decoder keeps the size that it was built with.

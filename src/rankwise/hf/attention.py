@@ -32,7 +32,7 @@ UNUSED_OPTIONS = frozenset(
     max_length_q max_length_k""".split()  # noqa: SIM905
 )
 # Below these, torch's own call is the quickest: with any mask, and where it needs none.
-_LEAST_TOKENS, _LEAST_MULTIPLICATIONS = 32, 1 << 21
+_MIN_TOKENS, _MIN_MULTIPLICATIONS = 32, 1 << 21
 
 
 class _Name(str):
@@ -198,13 +198,13 @@ def _attend_plain(
     function, mask = _own_function(impl, module), attention_mask
     if torch.compiler.is_compiling():
         return function(module, query, key, value, mask, *args, **kwargs)
-    is_lazy, is_long = isinstance(mask, LazyMask), query.shape[-2] >= _LEAST_TOKENS
+    is_lazy, is_long = isinstance(mask, LazyMask), query.shape[-2] >= _MIN_TOKENS
     if is_lazy:
         applies = mask.built is None and mask.shape[2:] == (query.shape[2], key.shape[2])
         applies = applies and (mask.rows is not None or is_long)
     else:
         applies = mask is None and query.is_cpu and query.shape[2] == key.shape[2] and is_long
-        applies = applies and query.numel() * key.shape[2] >= _LEAST_MULTIPLICATIONS
+        applies = applies and query.numel() * key.shape[2] >= _MIN_MULTIPLICATIONS
     dropout = kwargs.get("dropout", 0.0) if impl == "sdpa" or module.training else 0.0
     if dropout and vars(module).get(_OWN_DROPOUT):
         applies = False
@@ -213,13 +213,17 @@ def _attend_plain(
             rows.tree.fallbacks.append(module)
         own_mask = mask.dense() if is_lazy else mask
         return function(module, query, key, value, own_mask, *args, **kwargs)
-    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    ranges = mask.ranges if is_lazy else _triangle(query) if impl == "sdpa" and is_causal else None
+    ranges = mask.ranges if is_lazy else _triangle(query) if is_causal_without_mask(impl, module, kwargs) else None
     if is_lazy and mask.rows and (tree := mask.rows.tree):
         key, value = (each.transpose(1, 2).index_select(1, tree.nodes).transpose(1, 2) for each in (key, value))
     scale, softcap, sinks = (kwargs.get(name) for name in ("scaling", "softcap", "s_aux"))
     out = attention(query, key, value, ranges, scale=scale, softcap=softcap, sinks=sinks, dropout=dropout)
     return out.contiguous(), None
+
+
+def is_causal_without_mask(impl: str, layer: nn.Module, options: dict[str, Any]) -> bool:
+    given = options.get("is_causal")
+    return impl == "sdpa" and (getattr(layer, "is_causal", True) if given is None else given)
 
 
 def _triangle(query: Tensor) -> Mask:

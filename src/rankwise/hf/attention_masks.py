@@ -1,8 +1,7 @@
 """Turns the masks that a transformers model asks for into key ranges. They become dense only if it reads them."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -15,6 +14,7 @@ from rankwise import _compat
 from rankwise._compat import tree_map_only
 from rankwise.ops.attention import Mask, causal_mask, document_starts
 from rankwise.ops.attention.mask import mark_cached
+from rankwise.scoped import setting
 
 _BLANK, _CONSECUTIVE = "_rankwise_blank", "_rankwise_consecutive"
 _KNOWN_TERMS = {"causal", "sliding_window", "chunk_size", "left_padding", "packed_sequence_mask", "position_ids"}
@@ -50,14 +50,9 @@ _ROWS: ContextVar[RowMetadata | None] = ContextVar("rows", default=None)
 current_rows = _ROWS.get
 
 
-@contextmanager
-def describing(rows: RowMetadata | None) -> Iterator[None]:
+def describing(rows: RowMetadata | None) -> AbstractContextManager[None]:
     """The masks made in this block follow `rows`, and carry them into any recomputation."""
-    token = _ROWS.set(rows)
-    try:
-        yield
-    finally:
-        _ROWS.reset(token)
+    return setting(_ROWS, rows)
 
 
 class LazyMask(Tensor):
@@ -97,7 +92,7 @@ def mark_consecutive(positions: Tensor) -> None:
 
 
 def with_blank_mask(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Given no mask, transformers waits for the GPU to search its positions for documents. This hides nothing."""
+    """Adds a mask of ones. Given none, transformers would wait for the GPU to search the positions for documents."""
     tokens = next((arguments[key] for key in ("input_ids", "inputs_embeds") if arguments.get(key) is not None), None)
     is_plain = all(arguments.get(key) is None for key in ("attention_mask", "past_key_values"))
     is_plain &= (positions := arguments.get("position_ids")) is None or hasattr(positions, _CONSECUTIVE)
@@ -108,13 +103,13 @@ def with_blank_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"attention_mask": blank}
 
 
-def make_mask(own: str, /, **request: Any) -> Any:
-    """Our entry in `AttentionMaskInterface`, for a model whose attention implementation is `own`."""
+def make_mask(impl: str, /, **request: Any) -> Any:
+    """Our entry in `AttentionMaskInterface`, for a model whose attention implementation is `impl`."""
     from transformers import masking_utils
 
     if hasattr(request.get("attention_mask"), _BLANK):
         request["attention_mask"] = None
-    build_own, rows = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own], current_rows()
+    build_own, rows = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[impl], current_rows()
     length, padding = request.get("q_length", 0), request.get("attention_mask")
     is_whole = length == request["kv_length"] and not (request.get("q_offset") or request.get("kv_offset"))
     is_whole = is_whole and (padding is None or padding.shape == (request["batch_size"], length))
@@ -129,12 +124,12 @@ def make_mask(own: str, /, **request: Any) -> Any:
         return build_own(**request)
 
     ranges = _ranges(terms, rows, padding, torch.arange(request["kv_length"], device=request["device"]))
-    if own == "sdpa" and ranges.is_triangle and request.get("allow_is_causal_skip", True):
+    if impl == "sdpa" and ranges.is_triangle and request.get("allow_is_causal_skip", True):
         return None
-    if own == "eager" and rows is None and _has_blind_query(ranges):
+    if impl == "eager" and rows is None and _has_blind_query(ranges):
         return build_own(**request)  # eager attention spreads such a query over all keys
     shape = (request["batch_size"], 1, length, length)
-    return LazyMask(ranges, rows, shape, torch.bool if own == "sdpa" else request["dtype"])
+    return LazyMask(ranges, rows, shape, torch.bool if impl == "sdpa" else request["dtype"])
 
 
 def _ranges(terms: dict[str, Any], rows: RowMetadata | None, visible: Tensor | None, index: Tensor) -> Mask:

@@ -6,7 +6,7 @@ f has no gradient, so once the whole batch's is known, each microbatch adds its 
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
@@ -115,8 +115,3 @@ def share_of_loss(probabilities: Tensor, whole_load: Tensor) -> Tensor:
     """A microbatch's share of the whole batch's loss."""
     weights = len(probabilities) * whole_load[:-1] / whole_load[-1].clamp(min=1).square()
     return (probabilities * weights.float()).sum()
-
-
-def has_balancing_loss(output: Any) -> bool:
-    found = output.get("aux_loss") if isinstance(output, Mapping) else getattr(output, "aux_loss", None)
-    return isinstance(found, Tensor)

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
-from rankwise.hf.attention import AROUND, attention_layers
+from rankwise.hf.attention import AROUND, attention_layers, is_causal_without_mask
 from rankwise.hf.attention_masks import LazyMask
 from rankwise.hf.experts import has_experts_interface
 from rankwise.hf.models import context_length, is_causal_language_model, is_transformers_model, unwrapped
@@ -26,7 +26,7 @@ _TOKEN_DIMS = {"last_hidden_state": 1, "hidden_states": -2, "attentions": 2, "ro
 
 def split_context(model: nn.Module, blocks: str | None, group: Group) -> ContextParallel:
     """For a whole model that takes token ids. `blocks` is `Plan.blocks`."""
-    core: Any = unwrapped(model)
+    core = unwrapped(model)
     kind = type(model).__name__
     if blocks is None:
         raise UnsupportedError(
@@ -88,7 +88,7 @@ def _around(
     around: Callable[..., Any],
     layer: nn.Module,
     plain: Callable[..., Any],
-    own: str,
+    impl: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -98,8 +98,8 @@ def _around(
 ) -> Any:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, queries: Tensor | None = None) -> Any:
         if queries is not None:
-            is_causal = getattr(layer, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-            mask = _rows_of(mask, queries, (len(query), 1, len(queries), key.shape[2]), own == "sdpa" and is_causal)
+            is_causal = is_causal_without_mask(impl, layer, kwargs)
+            mask = _rows_of(mask, queries, (len(query), 1, len(queries), key.shape[2]), is_causal)
         return plain(query, key, value, mask, *args, **kwargs)
 
     return around(layer, attend, query, key, value, attention_mask)

@@ -22,7 +22,7 @@ _TENSORS_SAMPLED, _VALUES_SAMPLED = 32, 256
 
 def describe_model(model: nn.Module) -> str | None:
     """As JSON. None for a model that `rebuild_model` could not make again, such as one of the user's own class."""
-    base: Any = unwrapped(model)
+    base = unwrapped(model)
     if not is_transformers_model(base) or not type(base).__module__.startswith("transformers.models."):
         return None
     adapters = list(getattr(model, "peft_config", {}).items())

@@ -22,6 +22,7 @@ from rankwise.hf.merging import MergedWeights
 from rankwise.hf.model_files import ModelFiles, TrainedWeights, cast
 from rankwise.hf.models import is_transformers_model
 from rankwise.hf.tokenizer import PROCESSOR_FILES
+from rankwise.tables import dtype_name
 
 _SAVING = ("save_pretrained", "push_to_hub", "get_adapter_state_dict")
 _MERGING = ("merge_and_unload", "merge_adapter", "unmerge_adapter", "unload", "add_weighted_adapter")
@@ -132,7 +133,7 @@ def _check_arguments(dtype: Any, tokenizer: Any) -> torch.dtype | None:
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise InputError(f"tokenizer= is a {type(tokenizer).__name__}. Pass a transformers tokenizer or processor.")
     for name, known in _DTYPES.items():
-        if dtype in (name, known, str(known).removeprefix("torch.")):
+        if dtype in (name, known, dtype_name(known)):
             return known
     if dtype is not None:
         raise InputError(f"Cannot export as dtype={dtype!r}. Use {', '.join(_DTYPES)}, or the same torch.dtype.")

@@ -18,7 +18,7 @@ from rankwise.checkpoint.sharded_state import StateMetadata
 from rankwise.checkpoint.tensor_files import Stored, TensorFiles
 from rankwise.distributed import rng
 from rankwise.errors import InputError
-from rankwise.hf.models import base_model, is_transformers_model
+from rankwise.hf.models import is_transformers_model, unwrapped
 from rankwise.hf.new_weights import initialize_new_weights
 from rankwise.hf.stored_keys import under_own_keys
 
@@ -63,7 +63,7 @@ def open_model(
 
 def register_unpickled(model: nn.Module) -> None:
     """A class's constructor tells transformers which side outputs it has. Without that, router logits are lost."""
-    base = base_model(model)
+    base = unwrapped(model)
     with torch.device("meta"):
         _compat.build_from_config(type(base), deepcopy(base.config), torch.float32)
 

@@ -15,14 +15,14 @@ from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, meta_copy
 from rankwise.hf.dtypes import widened
 from rankwise.hf.model_files import TrainedWeights
-from rankwise.hf.models import HF_LAYERS, PEFT_PREFIX, base_model
+from rankwise.hf.models import HF_LAYERS, PEFT_PREFIX, unwrapped
 from rankwise.shards import Shard, whole_box, within
 
 
 def merged_copy(model: Any, values: Mapping[str, Tensor]) -> Any:
     """The plain model, from a `meta_copy`. It changes the base layers' `values` in place."""
     clone = meta_copy(model, values)
-    base = base_model(clone)
+    base = unwrapped(clone)
     base.config = copy.deepcopy(base.config)  # PEFT unties it if the values are separate tensors
     with warnings.catch_warnings(action="ignore"):
         return clone.merge_and_unload()

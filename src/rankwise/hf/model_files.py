@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rankwise import _compat
+from rankwise.batching import batched_by_size
 from rankwise.checkpoint.folder import write_tensors
 from rankwise.errors import TrainingError
 from rankwise.hf.dtypes import pretrained_dtypes
@@ -69,16 +71,11 @@ class ModelFiles:
         self._weight_map: dict[str, str] = {}
 
     def _pack(self, groups: list[list[str]], file_count: int) -> list[list[str]]:
-        sizes = [sum(self._meta[key].nbytes for key in group) for group in groups]
-        limit = min(max(sum(sizes) / file_count, _FILE_BYTES[0]), _FILE_BYTES[1])
-        files, room = [], -1.0
-        for group, size in zip(groups, sizes, strict=True):
-            if size > room:
-                files.append(list[str]())
-                room = limit
-            files[-1] += group
-            room -= size
-        return files
+        def nbytes(keys: Iterable[str]) -> int:
+            return sum(self._meta[key].nbytes for key in keys)
+
+        limit = min(max(nbytes(self._meta) / file_count, _FILE_BYTES[0]), _FILE_BYTES[1])
+        return [list(chain(*batch)) for batch in batched_by_size(groups, nbytes, limit)]
 
     def needed(self) -> list[list[str]]:
         """For each file, the keys to gather."""

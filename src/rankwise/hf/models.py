@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise import _compat
-from rankwise.ops.cross_entropy import IGNORED
+from rankwise.ops.cross_entropy import shifted_labels
 from rankwise.ops.layers import LayerKinds, Lora
 
 PEFT_PREFIX = "base_model.model."
@@ -35,12 +35,7 @@ def is_peft_model(model: nn.Module) -> bool:
     return hasattr(model, "get_base_model")
 
 
-def base_model(model: Any) -> Any:
-    """The model under PEFT's wrapper, or the model itself."""
-    return model.get_base_model() if is_peft_model(model) else model
-
-
-def unwrapped(model: Any) -> nn.Module:
+def unwrapped(model: Any) -> Any:
     """The model under `torch.compile`'s wrapper and PEFT's."""
     if _compat.COMPILED_CHILD in _compat.own_modules(model):
         return unwrapped(_compat.uncompiled(model))
@@ -121,13 +116,13 @@ def for_next_tokens(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor
     The decoders of BART and its kin take labels that are shifted already, and GIT expects an image in front. Such a
     model is given no `labels`, so that it returns only logits and the trainer takes their loss on `shift_labels`.
     """
-    core = base_model(model)
+    core = unwrapped(model)
     if not type(core).forward.__module__.startswith("transformers."):
         return dict(batch)
     if "loss_function" in inspect.unwrap(type(core).forward).__code__.co_names and core.config.model_type != "git":
         return dict(batch)
     inputs = {key: value for key, value in batch.items() if key != "labels"}
-    return inputs | {"shift_labels": nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)}
+    return inputs | {"shift_labels": shifted_labels(batch["labels"])}
 
 
 class _HfLayerKinds(LayerKinds):

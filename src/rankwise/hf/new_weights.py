@@ -10,7 +10,7 @@ from torch import nn
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.errors import UnsupportedError
-from rankwise.hf.models import HF_LAYERS, base_model, is_transformers_model
+from rankwise.hf.models import HF_LAYERS, is_transformers_model, unwrapped
 
 _CPU = torch.device("cpu")
 # The other methods of initialising LoRA need data, or rewrite the base model's weights.
@@ -21,7 +21,7 @@ def initialize_new_weights(model: nn.Module, files: TensorFiles) -> None:
     """As `from_pretrained` and then `get_peft_model` would have. The rest of the model stays on the meta device."""
     names = {weight: name for name, weight in model.named_parameters()}
     stored = {weight: name for weight, name in names.items() if name in files.tensors}
-    heads = _initialize_heads(base_model(model), stored) if is_transformers_model(model) else []
+    heads = _initialize_heads(unwrapped(model), stored) if is_transformers_model(model) else []
     if heads:
         warnings.warn(
             f"The weights' files lack {', '.join(names[it] for it in heads)}: newly initialised.", stacklevel=2

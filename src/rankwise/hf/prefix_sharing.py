@@ -8,8 +8,8 @@ batch's shape. That drops padding, what follows a document's last trained token,
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -34,16 +34,17 @@ from rankwise.hf.models import (
 )
 from rankwise.ops import patch
 from rankwise.ops.attention import document_starts
-from rankwise.ops.cross_entropy import IGNORED
+from rankwise.ops.cross_entropy import IGNORED, shifted_labels
 from rankwise.ops.eligibility import is_eager
 from rankwise.ops.patch import Level
+from rankwise.scoped import setting
 
 Batch = dict[str, Any]
 
 SAME_SHAPE_TOLERANCES = (2e-6, 2e-4)
 """Relative, in fp32 and in 16 bits, between the losses of two passes that have one shape and so round alike."""
 
-_LEAST_SAVING = 0.03  # of the tokens; gathering the keys costs about a third of that
+_MIN_SAVING = 0.03  # of the tokens; gathering the keys costs about a third of that
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
 _OTHER_OUTPUTS = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
 _RANDOM = re.compile("drop|jitter|noise")
@@ -64,28 +65,22 @@ class Needs:
     @classmethod
     def of(cls, batch: Batch, is_probe: bool = False) -> "Needs":
         """The tokens whose logits meet a label."""
-        if isinstance(shifted := batch.get("shift_labels"), Tensor):
-            return cls(shifted != IGNORED, is_probe)
-        return cls(nn.functional.pad(batch["labels"][:, 1:] != IGNORED, (0, 1)), is_probe)
+        given = batch.get("shift_labels")
+        return cls((given if isinstance(given, Tensor) else shifted_labels(batch["labels"])) != IGNORED, is_probe)
 
 
 _NEEDS: ContextVar[Needs | None] = ContextVar("needs", default=None)
 current_needs = _NEEDS.get
 
 
-@contextmanager
-def computing_only(needs: Needs) -> Iterator[None]:
+def computing_only(needs: Needs) -> AbstractContextManager[None]:
     """Meanwhile the decoder's output is right at the needed tokens, and arbitrary at others. `prove` it first."""
-    token = _NEEDS.set(needs)
-    try:
-        yield
-    finally:
-        _NEEDS.reset(token)
+    return setting(_NEEDS, needs)
 
 
 def install(model: nn.Module) -> bool:
     """Whether nothing in the model's structure rules sharing out."""
-    core: Any = unwrapped(model)
+    core = unwrapped(model)
     decoder = getattr(core, "base_model", core)
     if not (is_causal_language_model(core) and decoder is not core and Level.ATTENTION in patch.levels(decoder)):
         return False
@@ -122,7 +117,7 @@ def prove(model: nn.Module, loss_of: Callable[[Batch], float], is_half: bool) ->
 
 def has_stock_loss(model: nn.Module) -> bool:
     """Whether no code of the user's gets the decoder's output. `prove` misses what that reads only in training."""
-    core: Any = unwrapped(model)
+    core = unwrapped(model)
     outside = (model, core, *(child for child in core.children() if child is not core.base_model))
     is_stock = all(patch.is_stock(module) and patch.has_stock_hooks(module) for module in outside)
     return is_stock and patch.is_stock_hook(core.loss_function)
@@ -149,7 +144,7 @@ def _run_on_tree(model: Any, forward: Callable[..., Any], inputs: dict[str, Any]
         return None
     (kept, positions), ids = found, inputs["input_ids"]
     tree = _prefix_tree(ids[kept], positions[kept])
-    widest = min((1 - _LEAST_SAVING) * ids.numel(), widest_row(model) or math.inf)
+    widest = min((1 - _MIN_SAVING) * ids.numel(), widest_row(model) or math.inf)
     if not (0 < len(tree.firsts) <= widest and _is_repeatable(model)):
         return None
     row = {"input_ids": ids[kept][None, tree.firsts], "position_ids": tree.positions[None, tree.firsts]}

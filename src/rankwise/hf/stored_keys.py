@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.checkpoint.tensor_files import Stored
-from rankwise.hf.models import PEFT_PREFIX, base_model, is_transformers_model
+from rankwise.hf.models import PEFT_PREFIX, is_peft_model, is_transformers_model, unwrapped
 
 # What PEFT inserts into the name of a base weight.
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -20,8 +20,8 @@ def under_own_keys(model: Any, stored: Mapping[str, Stored]) -> Iterator[tuple[s
 
     It reads no tensor. Like `from_pretrained`, it leaves on the model the conversions that a save must reverse.
     """
-    base = base_model(model)
-    prefix = "" if base is model else PEFT_PREFIX
+    base = unwrapped(model)
+    prefix = PEFT_PREFIX if is_peft_model(model) else ""
     model_keys = {_WRAPPED.sub("", key.removeprefix(prefix)): key for key in model.state_dict()}
     if not is_transformers_model(model):
         yield from ((model_keys.get(key, key), tensor) for key, tensor in stored.items())

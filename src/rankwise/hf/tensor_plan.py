@@ -13,6 +13,7 @@ from typing import Any, Literal
 from torch import nn
 
 from rankwise import _compat
+from rankwise.hf.experts import has_experts_interface
 from rankwise.hf.models import HF_LAYERS
 from rankwise.module_names import join, matches
 from rankwise.ops import patch
@@ -79,7 +80,7 @@ def plan_for(model: nn.Module, blocks: str | None, tp_size: int) -> Plan:
             tp |= _under(names[module], entries)
             heads |= {names[module]: counts} if counts else {}
         for module, name in names.items():
-            if _is_experts(module) and not name.endswith(".base_layer"):
+            if _is_stacked_experts(module) and not name.endswith(".base_layer"):
                 tp |= _under(name, _plan_experts(module, tp_size))
             elif type(module).__name__ == "PrefixEncoder":
                 raise _refusal(tp_size, name, "prefix tuning makes keys and values for all of the heads")
@@ -121,7 +122,7 @@ def _styles_by_module(core: Any, tp_size: int) -> dict[nn.Module, dict[str, str]
         for name in matches(core, pattern):
             parent, _, child = name.rpartition(".")
             module = core.get_submodule(parent)
-            if style in _IGNORED_STYLES or _is_experts(module) or _is_experts(getattr(module, child)):
+            if style in _IGNORED_STYLES or _is_stacked_experts(module) or _is_stacked_experts(getattr(module, child)):
                 continue
             if style not in _KNOWN_STYLES:
                 raise _refusal(tp_size, name, f"its tp_plan style, {style!r}, is not supported")
@@ -252,11 +253,11 @@ def _fused_parts(module: Any, child: str) -> tuple[Literal["q", "kv"], ...]:
     return ("q", "kv", "kv") if child in ("c_attn", "query_key_value", "qkv_proj") and side_by_side else ("q",)
 
 
-def _is_experts(module: Any) -> bool:
-    """Whether a module holds a mixture's experts as stacked tensors, perhaps under LoRA adapters."""
+def _is_stacked_experts(module: Any) -> bool:
+    """Perhaps under LoRA adapters."""
     if isinstance(module, nn.Module) and HF_LAYERS.base_layer(module) is not module:
-        return _is_experts(HF_LAYERS.base_layer(module))
-    return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
+        return _is_stacked_experts(HF_LAYERS.base_layer(module))
+    return has_experts_interface(module) or type(module).__name__ == "Llama4TextExperts"
 
 
 def _plan_experts(module: Any, tp_size: int) -> Entries:

@@ -20,7 +20,7 @@ from rankwise.ops.matmul import matmul_into
 from rankwise.ops.patch import Level
 
 _TILE_ELEMENTS = 1 << 19  # TRL makes some twenty passes over each tile of logits, which should stay in cache
-_LEAST_TILE_WIDTH = 256
+_MIN_TILE_WIDTH = 256
 
 
 def optimize_fused_head(utils: Any) -> None:
@@ -77,7 +77,7 @@ def _score_distinct_rows(
     distinct, inverse = (nodes * len(weight) + targets[needed]).unique(return_inverse=True)
     chosen = torch.empty_like(distinct).scatter_reduce(0, inverse, needed, "amin", include_self=False)
     temperature, width, *rest = settings
-    width = min(width, max(_TILE_ELEMENTS // len(chosen) // _LEAST_TILE_WIDTH, 1) * _LEAST_TILE_WIDTH)
+    width = min(width, max(_TILE_ELEMENTS // len(chosen) // _MIN_TILE_WIDTH, 1) * _MIN_TILE_WIDTH)
     results = apply(hidden.index_select(0, chosen), weight, bias, targets[chosen], temperature, width, *rest)
     spread = inverse.new_zeros(len(hidden)).masked_scatter(is_needed, inverse)
     return tuple(None if each is None else each.index_select(0, spread) for each in results)

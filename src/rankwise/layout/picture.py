@@ -15,7 +15,7 @@ from rankwise.layout.tree import Layout
 _CELL_INCHES = 0.42
 _PAGE_INCHES = 14
 # Past these, cells are too small for their numbers.
-_MOST_ROWS, _MOST_COLUMNS = 32, 32
+_MAX_ROWS, _MAX_COLUMNS = 32, 32
 _COLUMNS_WITHOUT_HOSTS = 16
 _GOLDEN_RATIO = 0.618034
 
@@ -23,8 +23,8 @@ _GOLDEN_RATIO = 0.618034
 def draw(layout: Layout, hosts: Hosts | None, path: Path) -> None:
     grid = _grid(hosts or Hosts.evenly(layout.world_size, _COLUMNS_WITHOUT_HOSTS))
     nodes = [layout.node(name) for name in layout.names]
-    width = max(3.0, 1 + _CELL_INCHES * min(grid.shape[1], _MOST_COLUMNS))
-    height = 0.8 + _CELL_INCHES * min(grid.shape[0], _MOST_ROWS)
+    width = max(3.0, 1 + _CELL_INCHES * min(grid.shape[1], _MAX_COLUMNS))
+    height = 0.8 + _CELL_INCHES * min(grid.shape[0], _MAX_ROWS)
     columns = max(1, min(len(nodes), int(_PAGE_INCHES // width)))
     rows = -(-len(nodes) // columns)
     figure = Figure(figsize=(width * columns, height * rows + 0.6), layout="constrained")
@@ -51,9 +51,9 @@ def _draw_node(axes: Axes, node: Node, grid: np.ndarray, hosts: Hosts | None) ->
     axes.tick_params(length=0, which="both")
     axes.set_frame_on(False)
     if hosts:
-        axes.yaxis.set_major_locator(MaxNLocator(_MOST_ROWS, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(_MAX_ROWS, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter("host {x:.0f}")
-    if grid.shape[0] <= _MOST_ROWS and grid.shape[1] <= _MOST_COLUMNS:
+    if grid.shape[0] <= _MAX_ROWS and grid.shape[1] <= _MAX_COLUMNS:
         axes.hlines(np.arange(grid.shape[0] - 1) + 0.5, -0.5, grid.shape[1] - 0.5, color="white", linewidth=4)
         axes.vlines(np.arange(grid.shape[1] - 1) + 0.5, -0.5, grid.shape[0] - 0.5, color="white", linewidth=1)
         for row, column in np.argwhere(grid >= 0):

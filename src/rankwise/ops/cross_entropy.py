@@ -22,7 +22,7 @@ from rankwise.ops.wgrad_store import WeightGradStore, active_store
 
 IGNORED = -100
 _CHUNK_BYTES = 64 << 20
-_LEAST_PART = 128  # tokens; with fewer, the matmuls would wait for memory
+_MIN_PART = 128  # tokens; with fewer, the matmuls would wait for memory
 _CPU_BLOCK_ELEMENTS = 1 << 18
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 
@@ -80,13 +80,18 @@ def cross_entropy(
         return _CrossEntropy.apply(source, logits.weight, logits.bias, extra, spec)
 
 
+def shifted_labels(labels: Tensor) -> Tensor:
+    """The target of each position's logits: the next label of its row."""
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
 def chunks_of(tokens: int, rows: int, width: int, itemsize: int, parts: int = 1) -> list[slice]:
     """Equal spans of `tokens`, at least one, for a head whose weight has the shape (`rows`, `width`).
 
     Each chunk passes over that weight and its gradient, so logits smaller than those would cost time and save little.
     """
     most = max(_CHUNK_BYTES // (rows * itemsize), width)
-    count = max(-(-tokens // max(most // parts, min(most, _LEAST_PART))), 1)
+    count = max(-(-tokens // max(most // parts, min(most, _MIN_PART))), 1)
     return [slice(*bounds) for bounds in pairwise(-(-tokens * index // count) for index in range(count + 1))]
 
 

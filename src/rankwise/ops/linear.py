@@ -76,12 +76,7 @@ def multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtyp
 
 
 def _affine(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    transposed: bool,
-    exact: bool,
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, transposed: bool, exact: bool
 ) -> Tensor:
     if not exact:
         return multiply(x, weight if transposed else weight.t(), bias, dtype, dtype)
@@ -95,13 +90,7 @@ def _affine(
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        transposed: bool,
-        exact: bool,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, transposed: bool, exact: bool
     ) -> Tensor:
         # What is saved must not depend on the store: activation checkpointing repeats forward outside it.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)

@@ -18,11 +18,11 @@ from rankwise.ops.eligibility import KERNEL_DTYPES, has_amx, has_avx2, is_readab
 from rankwise.ops.gemm import gemm_into, gemv, load_gemm, load_matvec
 from rankwise.ops.variant import Variant, native_variant
 
-_LEAST_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
-_LEAST_SIDE = 16  # a thinner matmul is memory-bound, and packing its operands is a loss
+_MIN_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
+_MIN_SIDE = 16  # a thinner matmul is memory-bound, and packing its operands is a loss
 _LARGE_SIDE = 512  # from here on, oneDNN's cost of reordering an operand is small
 _BLOCK_ELEMENTS = 1 << 21
-_MOST_MATVEC_TOKENS = 24  # more are compute-bound, where a GEMM is faster
+_MAX_MATVEC_TOKENS = 24  # more are compute-bound, where a GEMM is faster
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -44,8 +44,8 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch
         if not (right.is_contiguous() or right.t().is_contiguous()):
             right = right.contiguous()  # oneDNN takes a very slow path for any other strides
         return _compat.onednn_linear(left, right.t(), bias)
-    is_thick_bf16 = is_valid and left.dtype == torch.bfloat16 and _may_bypass_torch(left, right, _LEAST_MULTIPLICATIONS)
-    if is_thick_bf16 and _is_thick(left, right, _LEAST_SIDE) and not has_fast_bf16():
+    is_thick_bf16 = is_valid and left.dtype == torch.bfloat16 and _may_bypass_torch(left, right, _MIN_MULTIPLICATIONS)
+    if is_thick_bf16 and _is_thick(left, right, _MIN_SIDE) and not has_fast_bf16():
         # torch would fall back to plain loops, many times slower than this.
         with _compat.disable_autocast():
             return matmul(left.float(), right.float(), None if bias is None else bias.float()).bfloat16()
@@ -61,7 +61,7 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
         if left.is_cpu and not has_fast_bf16():
             left = left.to(torch.promote_types(left.dtype, out.dtype))
         _write_blocks(out, left, right, add)
-    elif _suits_onednn(left, right) and _is_thick(left, right, _LEAST_SIDE):
+    elif _suits_onednn(left, right) and _is_thick(left, right, _MIN_SIDE):
         _write_blocks(out, left, right, add)
     elif add:
         out.addmm_(left, right)
@@ -99,7 +99,7 @@ def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         and weight.is_cpu
         and x.dim()
         and x.shape[-1] == width
-        and 0 < x.numel() <= _MOST_MATVEC_TOKENS * width
+        and 0 < x.numel() <= _MAX_MATVEC_TOKENS * width
         and x.dtype == weight.dtype in KERNEL_DTYPES
         and (bias is None or bias.dtype == weight.dtype)
         and weight.is_contiguous()
@@ -114,9 +114,9 @@ def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype, adds: bool = F
     dtypes, is_bf16 = (left.dtype, right.dtype, dtype), left.dtype == right.dtype == torch.bfloat16
     is_paired = is_bf16 and has_fast_bf16()
     if is_paired or (torch.bfloat16 in dtypes and not has_fast_bf16()):
-        least, side = _LEAST_MULTIPLICATIONS // 8, _LEAST_SIDE // 4  # torch's bf16 is slow, or slow to start
+        least, side = _MIN_MULTIPLICATIONS // 8, _MIN_SIDE // 4  # torch's bf16 is slow, or slow to start
     elif _is_amd_with("avx2"):
-        least, side = _LEAST_MULTIPLICATIONS, _LEAST_SIDE
+        least, side = _MIN_MULTIPLICATIONS, _MIN_SIDE
     else:
         return None
     if not (dtype in KERNEL_DTYPES and _may_bypass_torch(left, right, least) and _is_thick(left, right, side)):
@@ -129,7 +129,7 @@ def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype, adds: bool = F
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     is_fp32 = left.dtype == right.dtype == torch.float32
-    return is_fp32 and _is_amd_with("avx512_f") and _may_bypass_torch(left, right, _LEAST_MULTIPLICATIONS)
+    return is_fp32 and _is_amd_with("avx512_f") and _may_bypass_torch(left, right, _MIN_MULTIPLICATIONS)
 
 
 def _may_bypass_torch(left: Tensor, right: Tensor, least_multiplications: int) -> bool:

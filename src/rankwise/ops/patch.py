@@ -142,15 +142,17 @@ def is_stock(module: nn.Module) -> bool:
     forward = getattr(type(module), "forward", None)
     # `functools.wraps` hides a monkey patch from `__module__`, and a stock decorator hides its target from the globals.
     origins = getattr(forward, "__module__", None), getattr(forward, "__globals__", {}).get("__name__")
-    return all(map(is_stock_package, origins))
+    return all(map(_is_stock_package, origins))
 
 
-def is_stock_package(name: str | None) -> bool:
+def _is_stock_package(name: str | None) -> bool:
     return (name or "").partition(".")[0] in _compat.STOCK_PACKAGES
 
 
 def is_stock_hook(hook: Callable[..., Any]) -> bool:
-    return is_stock_package(getattr(getattr(hook, "func", hook), "__module__", None))
+    while isinstance(hook, partial):
+        hook = hook.func
+    return _is_stock_package(getattr(hook, "__module__", None))
 
 
 def has_stock_hooks(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from rankwise._compat import parameters_of
 from rankwise.errors import TrainingError
 
 _active: ContextVar["WeightGradStore | None"] = ContextVar("weight_grad_store", default=None)
@@ -92,8 +93,4 @@ def refuse_pending(weights: Iterable[torch.Tensor]) -> None:
 
 @cache
 def _guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(
-        lambda optimizer, args, kwargs: refuse_pending(
-            weight for group in optimizer.param_groups for weight in group["params"]
-        )
-    )
+    register_optimizer_step_pre_hook(lambda optimizer, *_: refuse_pending(parameters_of(optimizer)))

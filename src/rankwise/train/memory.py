@@ -26,7 +26,7 @@ from rankwise.hf.optimize import optimize
 from rankwise.layout import Layout
 from rankwise.ops import patch
 from rankwise.ops.cross_entropy import chunks_of
-from rankwise.parallel.data.buckets import plan_buckets
+from rankwise.parallel.data.buckets import BUCKET_MB, plan_buckets
 from rankwise.parallel.data.gradients import staging_sizes
 from rankwise.parallel.data.parameters import classify_parameters
 from rankwise.parallel.data.weights import is_deduplicated
@@ -36,7 +36,7 @@ from rankwise.parallel.pipeline import preview
 from rankwise.parallel.pipeline.tracing import storages, tracing
 from rankwise.parallel.tensor import split_model
 from rankwise.schedules import Schedule
-from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
+from rankwise.train.settings import Settings, complete_plan
 
 _PROBE_LENGTHS = (2, 4, 6)
 _KERNEL_PROBE_ELEMENTS = 1 << 15  # hidden states large enough for the kernels to take them

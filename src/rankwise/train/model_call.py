@@ -16,6 +16,7 @@ from rankwise._compat import tree_map_only
 from rankwise.errors import InputError
 from rankwise.hf.models import NO_CACHE, is_transformers_model, unwrapped
 from rankwise.module_names import ancestors
+from rankwise.parallel.tensor.loss import output_field
 
 Batch = Mapping[str, Any]
 
@@ -126,8 +127,7 @@ class ModelCall:
 
 def own_loss(output: Any) -> Tensor | None:
     """The loss in a model's output: its `loss` field, or a scalar that it is or starts with."""
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is not None:
+    if (loss := output_field(output, "loss")) is not None:
         return loss
     first = output[0] if isinstance(output, tuple | list) and output else output
     return first if isinstance(first, Tensor) and first.dim() == 0 else None

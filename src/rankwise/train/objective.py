@@ -18,7 +18,7 @@ from rankwise.hf.attention_masks import RowMetadata, describing, mark_consecutiv
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
 from rankwise.hf.prefix_sharing import Needs, computing_only, has_stock_loss
 from rankwise.module_state import evaluating
-from rankwise.ops.cross_entropy import IGNORED
+from rankwise.ops.cross_entropy import IGNORED, shifted_labels
 from rankwise.parallel.pipeline import Pipeline
 from rankwise.parallel.tensor import TokenLoss
 from rankwise.plan import Plan
@@ -262,7 +262,7 @@ class Objective:
             )
         targets = batch.get("shift_labels")
         if targets is None:
-            targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+            targets = shifted_labels(batch["labels"])
         return self._token_loss.of(output, targets, scale / (targets != IGNORED).sum().clamp(min=1))
 
     def _balance(

@@ -8,6 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from rankwise.batching import batched_by_size
 from rankwise.checkpoint.sharded_state import LocalShard
 from rankwise.distributed.group import Group
 from rankwise.distributed.mesh import Mesh
@@ -73,10 +74,10 @@ class ReplicatedGradients:
     def equalize(self) -> None:
         """Collective. Call it once the gradients are reduced over the data-parallel ranks."""
         for parameters in self._broadcast.values():
-            for batch in _batches(parameters, lambda local: local.tensor.numel()):
+            for batch in batched_by_size(_trained(parameters), lambda local: local.tensor.numel(), _BATCH_ELEMENTS):
                 self._tp.broadcast_coalesced([_gradient(local) for local in batch])
         for (_, group), parameters in self._summed.items():
-            for batch in _batches(parameters, lambda local: prod(local.shard.shape)):
+            for batch in batched_by_size(_trained(parameters), lambda local: prod(local.shard.shape), _BATCH_ELEMENTS):
                 self._take_owners(batch, group)
 
     def _take_owners(self, batch: list[LocalShard], sliced_over: Group | None) -> None:
@@ -102,14 +103,5 @@ def _gradient(local: LocalShard) -> Tensor:
     return torch.zeros_like(local.tensor) if local.tensor.grad is None else local.tensor.grad
 
 
-def _batches(parameters: list[LocalShard], size: Callable[[LocalShard], int]) -> Iterator[list[LocalShard]]:
-    batch: list[LocalShard] = []
-    held = 0
-    for local in (local for local in parameters if local.tensor.requires_grad):
-        if batch and held + size(local) > _BATCH_ELEMENTS:
-            yield batch
-            batch, held = [], 0
-        batch.append(local)
-        held += size(local)
-    if batch:
-        yield batch
+def _trained(parameters: list[LocalShard]) -> list[LocalShard]:
+    return [local for local in parameters if local.tensor.requires_grad]

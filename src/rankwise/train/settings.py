@@ -9,9 +9,10 @@ from torch import nn
 from rankwise.errors import InputError
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
 from rankwise.hf.models import is_transformers_model
+from rankwise.parallel.data.buckets import BUCKET_MB
+from rankwise.parallel.data.parameters import check_settings
 from rankwise.plan import Plan
 
-BUCKET_MB = 25
 _COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16}
 
 
@@ -25,8 +26,7 @@ class Settings:
     audit_every: int | None = None
 
     def check(self) -> None:
-        if self.zero not in range(4):
-            raise InputError(f"zero={self.zero!r} is not a ZeRO stage. Use 0, 1, 2 or 3.")
+        check_settings(self.zero, BUCKET_MB)
         if self.precision not in _COMPUTE_DTYPES:
             raise InputError(f"precision={self.precision!r} is unknown. Use {' or '.join(_COMPUTE_DTYPES)}.")
         if not (isinstance(self.microbatches, int) and self.microbatches >= 1):

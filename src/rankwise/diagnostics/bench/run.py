@@ -26,8 +26,9 @@ from rankwise.diagnostics.communicators import (
 )
 from rankwise.diagnostics.control import Control
 from rankwise.diagnostics.data import Buffers, Data
-from rankwise.diagnostics.names import dtype_name, size_name
+from rankwise.diagnostics.names import size_name
 from rankwise.errors import InputError, RankwiseError
+from rankwise.tables import dtype_name
 
 _ROUNDS = 5
 

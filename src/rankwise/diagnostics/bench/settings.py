@@ -9,7 +9,7 @@ from rankwise.diagnostics.collectives import BETWEEN_TWO, COLLECTIVES, Case
 from rankwise.diagnostics.names import parse_size
 from rankwise.errors import InputError
 
-_MOST_SIZES = 1000
+_MAX_SIZES = 1000
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,6 @@ def size_range(begin: str | None, end: str | None, factor: float) -> tuple[int, 
     sizes = [float(first)]
     while sizes[-1] * factor <= last:
         sizes.append(sizes[-1] * factor)
-        if len(sizes) > _MOST_SIZES:
-            raise InputError(f"-f {factor} gives more than {_MOST_SIZES} sizes. Use a larger factor.")
+        if len(sizes) > _MAX_SIZES:
+            raise InputError(f"-f {factor} gives more than {_MAX_SIZES} sizes. Use a larger factor.")
     return tuple(round(size) for size in sizes)

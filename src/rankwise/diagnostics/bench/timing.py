@@ -20,7 +20,7 @@ _SPINS = 2000
 _COUNTER_STRIDE = 16  # so that each rank's counter has its cache lines to itself
 _OVERLAP_ROUNDS = 5
 _MATMULS = {"cuda": (4096, torch.bfloat16), "cpu": (384, torch.float32)}  # the side and dtype of the matrices
-_LEAST_OVERLAP_US = 20_000  # of work on each side, so that the scheduler's time slices even out
+_MIN_OVERLAP_US = 20_000  # of work on each side, so that the scheduler's time slices even out
 
 
 class SpinBarrier:
@@ -108,7 +108,7 @@ class MatmulTimer:
 
     def beside(self, call: BoundCall, call_us: float) -> Overlap:
         """Give both sides about the same time's work. All ranks must pass the same `call_us`."""
-        span = max(_LEAST_OVERLAP_US, call_us, self._each_us)
+        span = max(_MIN_OVERLAP_US, call_us, self._each_us)
         matmuls, calls = math.ceil(span / self._each_us), math.ceil(span / call_us)
 
         def communicate() -> None:

@@ -11,7 +11,7 @@ from rankwise.diagnostics.collectives import Case, Kind, Route
 from rankwise.diagnostics.data import PERIOD, STRIDE, Data, bits
 
 RESULT = -1  # an origin beside the ranks: the finished result was corrupted, not one sender's data
-LEAST_SAMPLE = 4  # fewer values than this match something by luck
+MIN_SAMPLE = 4  # fewer values than this match something by luck
 _WHOLE_TABLE_SAMPLE, _FULL_SAMPLE = 12, 24
 _RECENT_DRAWS = 1024
 _DRAWS_PER_SHIFT = pow(STRIDE, -1, PERIOD)
@@ -78,7 +78,7 @@ def find_match(
 ) -> Explanation | None:
     """`values` came at `positions` of a block in place of what `route` names. Whose are they, and from when?"""
     offsets, sought = positions[:_FULL_SAMPLE].numpy() % PERIOD, values[:_FULL_SAMPLE].float().numpy()
-    if len(sought) < LEAST_SAMPLE or not np.isfinite(sought).all():
+    if len(sought) < MIN_SAMPLE or not np.isfinite(sought).all():
         return None
     start, rounded = data.start(case, route), case.entry.reduces and case.dtype.is_floating_point
     # A sum's rounding changes the values. Only a long sample can allow for that without matching by chance.

@@ -8,7 +8,7 @@ from rankwise.diagnostics.check.blame import Blame, Symptom
 from rankwise.diagnostics.check.findings import RESULT, BlockTrace, Finding
 from rankwise.diagnostics.collectives import Case, Route
 
-_MOST_LISTED = 200  # of each collective; all are counted, and all count towards the blame
+_MAX_LISTED = 200  # of each collective; all are counted, and all count towards the blame
 
 
 class NumberedCall(NamedTuple):
@@ -47,7 +47,7 @@ class History:
         self.failed_calls[case.collective] += 1
         for rank in wrong:
             self.wrong_results[group[rank]] += 1
-        if self.failed_calls[case.collective] <= _MOST_LISTED:
+        if self.failed_calls[case.collective] <= _MAX_LISTED:
             self.failures.append(FailedCall(call, group, tuple(group[rank] for rank in wrong), wrong[min(wrong)]))
         self._blame(call, group, list(findings), wrong)
 

@@ -6,7 +6,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from rankwise.diagnostics.check.findings import (
-    LEAST_SAMPLE,
+    MIN_SAMPLE,
     RESULT,
     BlockTrace,
     Explanation,
@@ -151,7 +151,7 @@ class _WrongBlock:
         return find_match(self._case, self._data, self._route, self.positions, self.got)
 
     def explain_sum(self, wrong_sum: WrongSum, reordered: bool) -> Explanation:
-        is_enough = len(self.got) >= LEAST_SAMPLE
+        is_enough = len(self.got) >= MIN_SAMPLE
         if is_enough and (blank := self.blank()):
             return blank
         if is_enough and reordered:

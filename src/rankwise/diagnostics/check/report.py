@@ -12,9 +12,8 @@ from rankwise.diagnostics.check.hangs import RankStatus
 from rankwise.diagnostics.check.history import FailedCall, NumberedCall
 from rankwise.diagnostics.check.session import Session
 from rankwise.diagnostics.check.settings import Replay
-from rankwise.diagnostics.names import dtype_name
 from rankwise.errors import name_ranks
-from rankwise.tables import counted, format_table
+from rankwise.tables import counted, dtype_name, format_table
 
 _SHOWN = 5  # failures, each of a different kind
 

@@ -23,10 +23,11 @@ from rankwise.diagnostics.check.workloads import DEFAULT_STEPS, Workload
 from rankwise.diagnostics.collectives import Case
 from rankwise.diagnostics.communicators import Torch, make_communicator
 from rankwise.diagnostics.control import Control
-from rankwise.diagnostics.names import dtype_name, size_name
+from rankwise.diagnostics.names import size_name
 from rankwise.distributed import mesh
 from rankwise.errors import InputError
 from rankwise.layout import WORLD, Layout
+from rankwise.tables import dtype_name
 
 _SET_UP_SECONDS = 120  # beyond the timeout: a library may compile kernels
 _GLOO_TIMEOUT = timedelta(days=20)  # Gloo's would count a pause of the job, so hangs are left to the hang monitor

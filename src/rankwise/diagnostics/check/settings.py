@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from rankwise.diagnostics.collectives import COLLECTIVES, Case
-from rankwise.diagnostics.names import DTYPES, OPS, dtype_name
+from rankwise.diagnostics.names import DTYPES, OPS
 from rankwise.errors import InputError, require_range
 from rankwise.layout import WORLD
+from rankwise.tables import dtype_name
 
 
 @dataclass(frozen=True)

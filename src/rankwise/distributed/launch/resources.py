@@ -46,9 +46,10 @@ def has_bf16(kind: str) -> bool:
     """Whether this kind of device multiplies in bf16 itself. Emulated bf16 is slower than fp32."""
     import torch
 
+    from rankwise.ops.matmul import has_fast_bf16
+
     if kind == "cpu":
-        processor = torch.cpu.get_capabilities()
-        return any(processor.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+        return has_fast_bf16()
     # With no GPU, this is a plan for another machine.
     return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
 

@@ -13,7 +13,7 @@ from rankwise.ops.eligibility import has_avx2, is_eager, is_readable, loads
 from rankwise.ops.jit import compile_kernel
 from rankwise.ops.threads import run_tasks
 
-_LEAST_ELEMENTS = 1 << 14  # below this, torch's own calls are as quick
+_MIN_ELEMENTS = 1 << 14  # below this, torch's own calls are as quick
 _TASK_ELEMENTS = 1 << 17  # fixed, so that sums over rows do not depend on the number of threads
 
 
@@ -44,7 +44,7 @@ def is_available() -> bool:
 
 def applies(x: Tensor, *others: Tensor) -> bool:
     """Whether a kernel may stand in for torch's operators on these tensors, and `x` is large enough to gain."""
-    return is_eager() and x.numel() >= _LEAST_ELEMENTS and is_readable(x, *others) and is_available()
+    return is_eager() and x.numel() >= _MIN_ELEMENTS and is_readable(x, *others) and is_available()
 
 
 def applies_backward(grad: Tensor) -> bool:

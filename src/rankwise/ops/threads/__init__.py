@@ -12,14 +12,14 @@ import torch
 
 from rankwise.ops.jit import compile_kernel
 
-MOST_ARGUMENTS = 32
+MAX_ARGUMENTS = 32
 
 
 def run_tasks(kernel: Any, tasks: Sequence[Sequence[int]]) -> None:
     """Call `kernel(*task)` for each task, in any order. It is compiled `for_c`, and takes at most 32 integers."""
     threads = min(len(tasks), torch.get_num_threads())
     if threads > 1 and (parallel := _openmp_parallel()):
-        table = array("q", [kernel.address, len(tasks), len(tasks[0]), 0, *chain(*tasks), *[0] * MOST_ARGUMENTS])
+        table = array("q", [kernel.address, len(tasks), len(tasks[0]), 0, *chain(*tasks), *[0] * MAX_ARGUMENTS])
         # The whole team even for fewer tasks: libgomp ends the threads that a region leaves out.
         parallel(_load_worker().address, table.buffer_info()[0], torch.get_num_threads(), 0)
     else:

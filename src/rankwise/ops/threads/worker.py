@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from rankwise.ops.intrinsics import I64, atomic_add, integers_at, llvm_function, pointer
-from rankwise.ops.threads import MOST_ARGUMENTS
+from rankwise.ops.threads import MAX_ARGUMENTS
 
 
 def take_tasks(table: int) -> None:
@@ -19,5 +19,5 @@ def take_tasks(table: int) -> None:
 @llvm_function
 def _call(builder: ir.IRBuilder, kernel: ir.Value, task: ir.Value) -> None:
     """A C function ignores the arguments beyond its own."""
-    arguments = [builder.load(builder.gep(pointer(builder, task), [I64(at)])) for at in range(MOST_ARGUMENTS)]
-    builder.call(pointer(builder, kernel, ir.FunctionType(ir.VoidType(), [I64] * MOST_ARGUMENTS)), arguments)
+    arguments = [builder.load(builder.gep(pointer(builder, task), [I64(at)])) for at in range(MAX_ARGUMENTS)]
+    builder.call(pointer(builder, kernel, ir.FunctionType(ir.VoidType(), [I64] * MAX_ARGUMENTS)), arguments)

@@ -152,6 +152,6 @@ def _refuse_ddp(parent: nn.Module, _: str, child: nn.Module | None) -> None:
 
 @_compat.disable_dynamo
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    for reducer in dict.fromkeys(reducer_of(tensor) for group in optimizer.param_groups for tensor in group["params"]):
+    for reducer in dict.fromkeys(map(reducer_of, _compat.parameters_of(optimizer))):
         if reducer is not None and reducer.on_step:
             reducer.on_step(optimizer)

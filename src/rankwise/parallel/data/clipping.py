@@ -52,7 +52,7 @@ def clip_gradients(gradients: list[Tensor], norm: Tensor | float, max_norm: floa
     elif scale >= 1:
         return False
     if gradients:
-        torch._foreach_mul_(gradients, scale)
+        _compat.foreach_multiply_(gradients, scale)
     return bool(gradients)
 
 
@@ -102,8 +102,7 @@ class FiniteGuard:
         return loss
 
     def _hide(self, optimizer: Optimizer) -> None:
-        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
-        gradients = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
+        gradients = {tensor: tensor.grad for tensor in _compat.parameters_of(optimizer) if tensor.grad is not None}
         is_bad = ~self._squared_norm(list(gradients.values())).isfinite()
         if not is_bad.is_cpu and self._is_fused:
             self._skip_on_device(optimizer, is_bad)

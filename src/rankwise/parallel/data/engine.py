@@ -17,7 +17,7 @@ from rankwise.ops.wgrad_store import refuse_pending
 from rankwise.parallel.data import fused_adamw, optimizers
 from rankwise.parallel.data.aliases import require_no_aliases
 from rankwise.parallel.data.autograd import install_global_hooks, reducer_of
-from rankwise.parallel.data.buckets import Buckets, plan_buckets
+from rankwise.parallel.data.buckets import BUCKET_MB, Buckets, plan_buckets
 from rankwise.parallel.data.clipping import clip_gradients, clip_scale
 from rankwise.parallel.data.gatherer import Gatherer
 from rankwise.parallel.data.interception import intercept
@@ -30,7 +30,7 @@ from rankwise.shards import Shard
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
 
-_LEAST_FUSED_ELEMENTS = 1 << 20  # a smaller model's update takes no time, so no kernel is compiled for it
+_MIN_FUSED_ELEMENTS = 1 << 20  # a smaller model's update takes no time, so no kernel is compiled for it
 
 
 class ZeroEngine:
@@ -53,7 +53,7 @@ class ZeroEngine:
         *,
         reduce_groups: Mapping[str, Group] | None = None,
         zero: int = 0,
-        bucket_mb: float = 25,
+        bucket_mb: float = BUCKET_MB,
         bucket_scopes: Sequence[Sequence[str]] | None = None,
         blocks: Sequence[nn.Module] = (),
         compute_dtype: torch.dtype | None = None,
@@ -140,8 +140,7 @@ class ZeroEngine:
                 )
 
     def refuse_new_parameters(self, optimizer: Optimizer) -> None:
-        updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-        updated -= set(map(id, self._parameters.values()))
+        updated = set(map(id, _compat.parameters_of(optimizer))) - set(map(id, self._parameters.values()))
         for name in (name for name, parameter in self._model.named_parameters() if id(parameter) in updated):
             raise UnsupportedError(
                 f"{name} was added to the model after it was wrapped, so its gradient is not averaged over the ranks. "
@@ -258,7 +257,7 @@ class ZeroEngine:
     def _fusable_tensors(self, optimizer: Optimizer) -> set[torch.Tensor] | None:
         """None on all ranks if on any: the kernel rounds differently from torch, and replicas must stay bit-equal."""
         if self._is_large is None:
-            is_large = sum(bucket.numel for bucket in self.buckets) >= _LEAST_FUSED_ELEMENTS
+            is_large = sum(bucket.numel for bucket in self.buckets) >= _MIN_FUSED_ELEMENTS
             self._is_large = self._world.device.type == "cpu" and self._world.on_any_rank(is_large)
         if not self._is_large:
             return None
@@ -298,7 +297,7 @@ class ZeroEngine:
     def _after_step(self, optimizer: Optimizer, *_: Any, rounded: Collection[FlatWeights] = ()) -> None:
         self._publish(self._trained, rounded)
         # As in plain PyTorch, a graph that saved the old weights must raise in backward.
-        updated = {id(t) for group in optimizer.param_groups for t in group["params"] if t.grad is not None}
+        updated = {id(tensor) for tensor in _compat.parameters_of(optimizer) if tensor.grad is not None}
         torch.autograd.graph.increment_version(
             [info.parameter for info in self._infos if id(info.slice.tensor) in updated]
         )
@@ -314,7 +313,7 @@ class ZeroEngine:
         clear_slices = optimizer.zero_grad
 
         def zero_grad(set_to_none: bool = True) -> None:
-            updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            updated = set(map(id, _compat.parameters_of(optimizer)))
             self.reducer.clear([g for g in self.reducer.gradients if id(g.info.slice.tensor) in updated], set_to_none)
             if not self.reducer.gradients:
                 clear_slices(set_to_none)

@@ -27,7 +27,7 @@ def fusable_tensors(optimizer: torch.optim.Optimizer, own_hooks: Sequence[object
             return None
     if any(group.get(name) for group in optimizer.param_groups for name in _VARIANTS):
         return None
-    updated = {each for group in optimizer.param_groups for each in group["params"] if each.grad is not None}
+    updated = {each for each in _compat.parameters_of(optimizer) if each.grad is not None}
     for tensor in updated:
         state = optimizer.state.get(tensor, {})
         operands: list[Any] = [tensor, tensor.grad, *(state[name] for name in (_MOMENTS if state else ()))]

@@ -1,6 +1,6 @@
 """Turns an optimizer built on a model's own parameters into one that updates this rank's slices, or refuses it."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from rankwise import _compat
 from rankwise.distributed import rng
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
@@ -48,7 +49,9 @@ def on_slices(
 def _plan_exchange(
     whole: Sequence[optim.Optimizer], infos: Sequence[ParamInfo], zero: int, group: Group, shards: Mapping[str, Shard]
 ) -> OwnerExchange | None:
-    optimizer_of = {id(tensor): each for each in whole for tensor in _tensors(each) if tensor.requires_grad}
+    optimizer_of = {
+        id(tensor): each for each in whole for tensor in _compat.parameters_of(each) if tensor.requires_grad
+    }
     moved = [info for info in infos if id(info.parameter) in optimizer_of]
     local = {info.slice.name: (info.slice, shards[info.slice.name]) for info in moved}
     refusals = [
@@ -75,10 +78,6 @@ def _plan_exchange(
     if not any(holders):
         return None
     return OwnerExchange(group, holders, local)
-
-
-def _tensors(optimizer: optim.Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -126,7 +125,7 @@ def _trial_update(optimizer: optim.Optimizer, group: dict[str, Any], stacks: Seq
     vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     trial.state = defaultdict(dict, {parameter: dict(marks) for parameter in parameters})
     trial.param_groups = [{**group, "params": parameters}]
-    trial._optimizer_step_pre_hooks, trial._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    _compat.drop_step_hooks(trial)
     if group.get("lr") is not None:
         trial.param_groups[0]["lr"] = 0.1  # large enough to show, also where a warm-up starts at zero
     for step in range(1, len(stacks[0])):
@@ -153,12 +152,12 @@ def require_known(built: object, parameters: Sequence[Tensor]) -> None:
         raise InputError(
             f"The optimizer factory returned {type(other).__name__}, not a torch.optim.Optimizer or a list of them."
         )
-    updated = [{id(tensor) for tensor in _tensors(each)} for each in optimizers]
+    updated = [{id(tensor) for tensor in _compat.parameters_of(each)} for each in optimizers]
     if sum(map(len, updated)) > len(set().union(*updated)):
         raise InputError("Two of the factory's optimizers have the same parameter. Give each parameter to one.")
     known = set(map(id, parameters))
     for optimizer in optimizers:
-        for unknown in (tensor for tensor in _tensors(optimizer) if id(tensor) not in known):
+        for unknown in (tensor for tensor in _compat.parameters_of(optimizer) if id(tensor) not in known):
             raise UnsupportedError(
                 f"The optimizer has a tensor of shape {list(unknown.shape)} that is not among this rank's parameters, "
                 "so its gradient would not be shared. Choose groups inside the factory, from the parameters that it "
@@ -192,7 +191,7 @@ def _sliced(key: str, value: Any, info: ParamInfo) -> Any:
 
 def tie_state_to_slices(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
     """Make the optimizer's state dict carry the fp32 masters, and refuse one that was saved from other slices."""
-    updated = set(map(id, _tensors(optimizer)))
+    updated = set(map(id, _compat.parameters_of(optimizer)))
     infos = [info for info in infos if id(info.slice.tensor) in updated]
     ranges = {
         info.slice.name: [info.slice.start, info.slice.stop] for info in infos if info.slice.tensor.shape != info.shape

@@ -11,15 +11,15 @@ from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.ops.layers import LayerKinds
 from rankwise.parallel.data.autograd import DDP_REFUSAL
-from rankwise.parallel.data.buckets import BucketKind, ClassifiedParameter
+from rankwise.parallel.data.buckets import BUCKET_MB, BucketKind, ClassifiedParameter
 from rankwise.parallel.data.interception import WatchedParameters
 
 
-def check_settings(zero: int, bucket_mb: float, compute_dtype: torch.dtype | None) -> None:
+def check_settings(zero: int, bucket_mb: float = BUCKET_MB, compute_dtype: torch.dtype | None = None) -> None:
     if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
         raise InputError(f"zero={zero!r} is not a ZeRO stage. Use 0, 1, 2 or 3.")
     if not isinstance(bucket_mb, int | float) or not bucket_mb >= 0:
-        raise InputError(f"bucket_mb={bucket_mb!r} must be a number of MiB, not negative. The default is 25.")
+        raise InputError(f"bucket_mb={bucket_mb!r} must be a number of MiB, not negative. The default is {BUCKET_MB}.")
     if compute_dtype not in (None, torch.bfloat16, torch.float32):
         raise InputError(
             f"compute_dtype={compute_dtype!r} is not supported. Use torch.bfloat16, which needs no loss scaling."

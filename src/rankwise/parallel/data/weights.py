@@ -12,7 +12,7 @@ from rankwise.distributed.group import Group
 from rankwise.parallel.data.buckets import Bucket
 from rankwise.parallel.data.edits import EditGuard, refuse_conversion
 
-_LEAST_DEDUPLICATED_BYTES = 1 << 20
+_MIN_DEDUPLICATED_BYTES = 1 << 20
 
 
 class Slice(NamedTuple):
@@ -174,7 +174,7 @@ def is_deduplicated(bucket: Bucket, replicas: int, zero: int) -> bool:
 
 
 def _is_large_and_frozen(bucket: Bucket) -> bool:
-    return not bucket.kind.trainable and bucket.nbytes >= _LEAST_DEDUPLICATED_BYTES
+    return not bucket.kind.trainable and bucket.nbytes >= _MIN_DEDUPLICATED_BYTES
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ class TokenLoss:
     def _auxiliary(self, output: Any) -> Tensor | None:
         if self._auxiliary_loss is not None:
             return self._auxiliary_loss(output)
-        if isinstance(_field(output, "aux_loss"), Tensor):
+        if has_aux_loss(output):
             raise UnsupportedError(
                 "The model returns an aux_loss, and the plan does not say how much it counts. "
                 "Pass Plan(auxiliary_loss=lambda output: weight * output.aux_loss)."
@@ -145,12 +145,16 @@ class TokenLoss:
         return None
 
 
-def _field(output: Any, name: str) -> Any:
+def output_field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
+def has_aux_loss(output: Any) -> bool:
+    return isinstance(output_field(output, "aux_loss"), Tensor)
+
+
 def logits_of(output: Any) -> Tensor:
-    logits = output if isinstance(output, Tensor) else _field(output, "logits")
+    logits = output if isinstance(output, Tensor) else output_field(output, "logits")
     if logits is None and isinstance(output, tuple | list) and output:
         logits = output[0]
     if not isinstance(logits, Tensor):

@@ -64,7 +64,7 @@ class Unsplit:
             if not (is_inside or path in split):
                 continue
             code: list[Any] = [type(module), *(_compat.module_hooks(module) if is_inside else ())]
-            if not patch.is_stock(module) or any(map(_is_foreign, code)):
+            if not (patch.is_stock(module) and all(map(patch.is_stock_hook, code))):
                 return True
         return False
 
@@ -121,9 +121,3 @@ class Unsplit:
 def _copies(inputs: Any) -> Any:
     """A forward that runs twice must not see what the first run changed in place."""
     return tree_map_only(Tensor, lambda tensor: tensor.clone() if tensor.is_floating_point() else tensor, inputs)
-
-
-def _is_foreign(code: Any) -> bool:
-    while isinstance(code, partial):
-        code = code.func
-    return not patch.is_stock_package(getattr(code, "__module__", None))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rankwise.checkpoint import folder
 from rankwise.checkpoint.base import verify_base
+from rankwise.checkpoint.finite import has_diverged
 from rankwise.checkpoint.sharded_state import LocalShard, StateMetadata
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.checkpoint.tensors import SavedTensors
@@ -57,8 +58,7 @@ class _SavedWeights:
         if name in self._base.tensors:
             return self._base.whole(name, self.dtypes[name])
         values = self._saved.whole(name)
-        # Release 0.1.0 saved a run that had diverged.
-        if values.is_floating_point() and values.itemsize > 1 and values.sum().isnan() and values.isnan().any():
+        if has_diverged(values, is_trained=False):  # Release 0.1.0 saved such runs.
             raise TrainingError(f"{name} holds NaN: the run had diverged. Nothing was written. Export an earlier save.")
         return values
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import torch
+from torch import nn
 
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.roles import AXES
@@ -14,12 +15,13 @@ from rankwise.errors import InputError
 from rankwise.hf.models import block_count
 from rankwise.limits import available_memory
 from rankwise.schedules import Schedule
-from rankwise.train.memory import RankMemory, estimate, upper_bound
+from rankwise.train.memory import RankMemory, estimate, lower_bound, upper_bound
 from rankwise.train.run.data import sequence_length
 from rankwise.train.run.model import build_trained_model
 from rankwise.train.run.optimizer import STATES_A_PARAMETER, hidden_matrices
 from rankwise.train.run.options import Options, flag
-from rankwise.train.run.sizes import MAX_DEFAULT_MICROBATCHES, Sizes, settings_of
+from rankwise.train.run.resuming import SavedRun
+from rankwise.train.run.sizes import MAX_DEFAULT_MICROBATCHES, Sizes, read_schedule, settings_of
 
 Choice = dict[str, Any]
 """Values for those of `_CHOSEN` that change."""
@@ -92,6 +94,37 @@ def fit(options: Options, sizes: Sizes, schedule: str | Schedule, device: str, b
         f"{budget.nbytes / 1e9:,.2f} GB are available. Try --lora, a shorter --seq or a smaller model: --dry-run shows "
         "what each needs." + (f" These would fit:{layouts}" if layouts else "")
     )
+
+
+def fit_locally(options: Options, sizes: Sizes, saved: SavedRun | None, device: str, model: nn.Module) -> Choice:
+    """For ranks that we start. `model` is only measured."""
+    choice = {}
+    if may_refit(saved, sizes):
+        budget = Budget.of_this_host(device, sizes.layout.world_size, has_all_ranks=True)
+        if options.random_weights and device == "cpu":  # This process will hold them too.
+            budget = replace(budget, nbytes=max(budget.nbytes - sum(each.nbytes for each in model.parameters()), 0))
+        choice = fit(options, sizes, read_schedule(options), device, budget, model)
+    if device == "cpu":
+        _require_memory(model, *with_choice(options, sizes, choice))
+    return choice
+
+
+def may_refit(saved: SavedRun | None, sizes: Sizes) -> bool:
+    """A run that goes on as it was saved keeps its choice, and so its bits, whatever is free now."""
+    return saved is None or (saved.layout, saved.recipe["batch"]) != (sizes.layout.spec(), sizes.batch)
+
+
+def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
+    """Refuse what cannot fit here. For runs that `fit` leaves alone, which Linux would start and then kill."""
+    seq = sequence_length(options, model)
+    tokens = sizes.batch // sizes.microbatches * seq
+    needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
+    memory = available_memory() + sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
+    if needed > memory and needed > memory + psutil.swap_memory().free:
+        raise InputError(
+            f"This run needs at least {needed / 1e9:,.1f} GB of memory, and {memory / 1e9:,.1f} GB are available. "
+            "Try more --microbatches, --recompute, a shorter --seq or a smaller model. --dry-run shows what each needs."
+        )
 
 
 def with_choice(options: Options, sizes: Sizes, choice: Choice) -> tuple[Options, Sizes]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from rankwise._compat import parameters_of
 from rankwise.checkpoint.folder import writing
 from rankwise.data.batches import Sequences
 from rankwise.distributed.agreement import gather_from_all, on_first_rank, require_same
@@ -118,7 +119,7 @@ class Run:
         self._note_progress()
 
     def _idle_load(self, neighbours: int) -> Load:
-        elements = sum(weight.numel() for group in self.trainer.optimizer.param_groups for weight in group["params"])
+        elements = sum(weight.numel() for weight in parameters_of(self.trainer.optimizer))
         has_own_core = self.setup.device == "cpu" and neighbours <= usable_cores()
         return Load(self.mesh.roles.pipeline.rank, elements, socket.gethostname(), has_own_core)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import nn
 
 from rankwise import _compat
@@ -15,7 +14,7 @@ from rankwise.data.chat import ChatTemplate
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.launch import Job, choose_device
 from rankwise.distributed.launch.supervisor import require_startable
-from rankwise.errors import InputError, UnsupportedError
+from rankwise.errors import UnsupportedError
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.description import ModelIdentity
 from rankwise.hf.expert_plan import expert_layers
@@ -23,21 +22,19 @@ from rankwise.hf.generation import also_stop_at
 from rankwise.hf.loading import register_unpickled
 from rankwise.hf.models import HF_LAYERS
 from rankwise.hf.tokenizer import open_processor
-from rankwise.limits import available_memory
 from rankwise.parallel.pipeline import preview
 from rankwise.parallel.tensor.partition import SplitError
 from rankwise.parallel.tensor.resolve import resolve_plan
-from rankwise.schedules import KINDS, Schedule
+from rankwise.schedules import Schedule
 from rankwise.schedules.actions import check_size
-from rankwise.train.memory import lower_bound
 from rankwise.train.run.data import DataOpener, RunData, describe, sequence_length, tokenizer_of
-from rankwise.train.run.fitting import Budget, Choice, fit, with_choice
+from rankwise.train.run.fitting import Budget, Choice, fit, fit_locally, may_refit, with_choice
 from rankwise.train.run.model import build_trained_model, open_trained_model, resolve_balancing, resolve_defaults
-from rankwise.train.run.optimizer import STATES_A_PARAMETER, LearningRate
+from rankwise.train.run.optimizer import LearningRate
 from rankwise.train.run.options import Options
 from rankwise.train.run.reporting import require_installed
 from rankwise.train.run.resuming import SavedRun
-from rankwise.train.run.sizes import Sizes, settings_of, smaller_step
+from rankwise.train.run.sizes import Sizes, read_schedule, smaller_step
 from rankwise.train.settings import complete_plan
 
 
@@ -160,24 +157,11 @@ def prepare(options: Options, job: Job | None, saved: SavedRun | None, tokenized
     )
 
 
-def fit_locally(options: Options, sizes: Sizes, saved: SavedRun | None, device: str, model: nn.Module) -> Choice:
-    """For ranks that we start. `model` is only measured."""
-    choice = {}
-    if _may_refit(saved, sizes):
-        budget = Budget.of_this_host(device, sizes.layout.world_size, has_all_ranks=True)
-        if options.random_weights and device == "cpu":  # This process will hold them too.
-            budget = replace(budget, nbytes=max(budget.nbytes - sum(each.nbytes for each in model.parameters()), 0))
-        choice = fit(options, sizes, read_schedule(options), device, budget, model)
-    if device == "cpu":
-        _require_memory(model, *with_choice(options, sizes, choice))
-    return choice
-
-
 def fit_under_launcher(setup: Setup) -> Setup:
     """Collective, since hosts may differ, and all must make one choice."""
 
     def choose() -> Choice:
-        if not _may_refit(setup.saved, setup.sizes):
+        if not may_refit(setup.saved, setup.sizes):
             return {}
         return fit(setup.options, setup.sizes, setup.schedule, setup.device, budget, setup.model)
 
@@ -186,11 +170,6 @@ def fit_under_launcher(setup: Setup) -> Setup:
     choice = on_first_rank(choose)
     options, sizes = with_choice(setup.options, setup.sizes, choice)
     return replace(setup, options=options, sizes=sizes, fitted=choice)
-
-
-def _may_refit(saved: SavedRun | None, sizes: Sizes) -> bool:
-    """A run that goes on as it was saved keeps its choice, and so its bits, whatever is free now."""
-    return saved is None or (saved.layout, saved.recipe["batch"]) != (sizes.layout.spec(), sizes.batch)
 
 
 def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, schedule: str | Schedule) -> None:
@@ -206,24 +185,3 @@ def _require_splittable(meta_model: nn.Module, options: Options, sizes: Sizes, s
     if blocks is not None and options.pp > len(_compat.own_modules(meta_model.get_submodule(blocks))):
         plan = complete_plan(meta_model, None, 1, options.pp, options.recompute)
         preview(meta_model, plan, options.pp, schedule, sizes.microbatches, kinds=HF_LAYERS)
-
-
-def _require_memory(model: nn.Module, options: Options, sizes: Sizes) -> None:
-    """Refuse what cannot fit here. For runs that `fit` leaves alone, which Linux would start and then kill."""
-    seq = sequence_length(options, model)
-    tokens = sizes.batch // sizes.microbatches * seq
-    needed = lower_bound(model, settings_of(options, sizes), tokens, STATES_A_PARAMETER[options.optimizer])
-    memory = available_memory() + sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
-    if needed > memory and needed > memory + psutil.swap_memory().free:
-        raise InputError(
-            f"This run needs at least {needed / 1e9:,.1f} GB of memory, and {memory / 1e9:,.1f} GB are available. "
-            "Try more --microbatches, --recompute, a shorter --seq or a smaller model. --dry-run shows what each needs."
-        )
-
-
-def read_schedule(options: Options) -> str | Schedule:
-    if options.schedule in ("auto", *KINDS):
-        return options.schedule
-    if options.schedule.lower().endswith(".json"):
-        return Schedule.load(options.schedule)
-    raise InputError(f"--schedule {options.schedule} is unknown. Use auto, {', '.join(KINDS)}, or a .json file.")

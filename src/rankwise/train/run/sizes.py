@@ -1,4 +1,4 @@
-"""The numbers of a run that the flags leave open: ranks, ZeRO stage, batch and microbatches."""
+"""How a run is divided, where the flags leave it open: ranks, ZeRO stage, batch, microbatches and schedule."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,13 +9,14 @@ from rankwise.distributed.launch import Job
 from rankwise.distributed.launch.resources import usable_cores
 from rankwise.errors import InputError
 from rankwise.layout import Layout
+from rankwise.schedules import KINDS, Schedule
 from rankwise.train.run.data import RunData
 from rankwise.train.run.options import Options
 from rankwise.train.settings import Settings
 
 _DEFAULT_BATCH = 8
 # Little data gets smaller steps, so that an epoch has this many, down to these sizes.
-_LEAST_STEPS, _LEAST_BATCH, _LEAST_SEQ = 16, 4, 256
+_MIN_STEPS, _MIN_BATCH, _MIN_SEQ = 16, 4, 256
 _MAX_RANKS_ASSUMED_LOCAL = 16
 MAX_DEFAULT_MICROBATCHES = 1024
 _MICROBATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
@@ -69,15 +70,23 @@ class Sizes:
 def smaller_step(options: Options, job: Job | None, device: str, data: RunData) -> dict[str, int]:
     """The flags that give a new run on little data enough optimizer steps. No more is cut by the shorter `seq`."""
     training = data.training
-    if options.batch or options.steps or not training.is_packed or training.count >= _LEAST_STEPS * _DEFAULT_BATCH:
+    if options.batch or options.steps or not training.is_packed or training.count >= _MIN_STEPS * _DEFAULT_BATCH:
         return {}
-    tokens = 1 << int(math.log2(max(training.count * training.length // _LEAST_STEPS, 1)))
-    needed = max(1 << (data.longest_example - 1).bit_length(), tokens // _DEFAULT_BATCH, _LEAST_SEQ)
+    tokens = 1 << int(math.log2(max(training.count * training.length // _MIN_STEPS, 1)))
+    needed = max(1 << (data.longest_example - 1).bit_length(), tokens // _DEFAULT_BATCH, _MIN_SEQ)
     seq = options.seq or min(needed, training.length)
-    batch = 1 << int(math.log2(max(tokens // seq, _LEAST_BATCH)))
+    batch = 1 << int(math.log2(max(tokens // seq, _MIN_BATCH)))
     # A pipeline takes fewer microbatches rather than a larger batch, so that the layout does not change the run.
     unit = Sizes.of(options, job, device, batch).dp * (options.microbatches or 1)
     return {"seq": seq, "batch": _next_multiple(batch, unit)}
+
+
+def read_schedule(options: Options) -> str | Schedule:
+    if options.schedule in ("auto", *KINDS):
+        return options.schedule
+    if options.schedule.lower().endswith(".json"):
+        return Schedule.load(options.schedule)
+    raise InputError(f"--schedule {options.schedule} is unknown. Use auto, {', '.join(KINDS)}, or a .json file.")
 
 
 def settings_of(options: Options, sizes: Sizes) -> Settings:

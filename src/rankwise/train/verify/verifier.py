@@ -15,9 +15,9 @@ from rankwise.checkpoint.sharded_state import ShardedState, ShardedTensors
 from rankwise.distributed.agreement import gather_from_all, on_first_rank
 from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, RankwiseError, TrainingError
-from rankwise.hf.balancing import has_balancing_loss
 from rankwise.hf.dtypes import widened
 from rankwise.module_state import evaluating
+from rankwise.parallel.tensor.loss import has_aux_loss
 from rankwise.parallel.tensor.unsplit import Unsplit
 from rankwise.plan import Plan
 from rankwise.train.settings import Settings
@@ -136,7 +136,7 @@ class _OneProcess:
             for _, batch in reference.weighted(reference.whole(shares)):
                 loss, output = reference.run(batch)
                 losses[-1] += loss.item()
-                balances |= has_balancing_loss(output)
+                balances |= has_aux_loss(output)
 
         with suppress(RankwiseError):  # the step names a bad batch better, and `compare` meets any other error again
             while len(losses) < 2:
