@@ -44,8 +44,7 @@ def schedule(
         latency: Delay between ranks, in the unit of the costs.
         w_memory: The share of a microbatch's activations that stays in memory between its B and its W.
         memory_limit: The limit on a rank's activations, in microbatches. If left out, auto uses 1F1B's peak.
-        stages_per_rank: By default 2 for interleaved, zb-v and v-half, 1 or 2 for auto, and 1 for the rest. In a
-            comparison it applies only to interleaved and auto.
+        stages_per_rank: By default the schedule's own. In a comparison, it applies only to interleaved and auto.
         plot: Write a picture to this .png, .svg, .pdf or .jpg file.
         json: Write the last schedule to this file, which this command and train --schedule can read.
     """
