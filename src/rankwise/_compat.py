@@ -76,7 +76,6 @@ is_alias_of = _C._is_alias_of
 is_view = Tensor._is_view
 share_cuda_storage = methodcaller("_share_cuda_")
 open_cuda_storage = torch.UntypedStorage._new_shared_cuda
-share_cuda_storage = methodcaller("_share_cuda_")
 impl_address: Callable[[Any], int] = attrgetter("_cdata")  # of a tensor's TensorImpl, or a storage's StorageImpl
 gradient_hooks = attrgetter("_backward_hooks")
 post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")

@@ -8,7 +8,7 @@ from rankwise.errors import InputError
 from rankwise.layout import Layout, text
 from rankwise.layout.node import Hosts
 
-_MOST_RANKS_LISTED = 1 << 22
+_MAX_RANKS_LISTED = 1 << 22
 
 
 def layout(
@@ -39,10 +39,10 @@ def layout(
         raise InputError(f"{parsed.spec()} has a size to infer, which needs the number of ranks. Give --ranks.")
     if ranks_per_host is not None and ranks_per_host < 1:
         raise InputError(f"--ranks-per-host is {ranks_per_host}, and must be a positive whole number.")
-    if (json or plot or ranks_per_host) and parsed.world_size > _MOST_RANKS_LISTED:
+    if (json or plot or ranks_per_host) and parsed.world_size > _MAX_RANKS_LISTED:
         raise InputError(
             f"This layout has {parsed.world_size:,} ranks, and --json, --plot and --ranks-per-host take at most "
-            f"{_MOST_RANKS_LISTED:,}. Leave them out, or use smaller sizes."
+            f"{_MAX_RANKS_LISTED:,}. Leave them out, or use smaller sizes."
         )
     hosts = None if ranks_per_host is None else Hosts.evenly(parsed.world_size, ranks_per_host)
     root = parsed.root
