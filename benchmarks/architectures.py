@@ -43,7 +43,7 @@ FAULTS = ("WRONG", "FAILS")
 IDS = torch.randint(3, 128, (4, 12), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(12) < torch.tensor([[12], [9], [12], [7]])).long()
 BATCH = {"input_ids": IDS, "attention_mask": MASK, "labels": IDS.masked_fill(MASK == 0, -100)}
-PROMPT, NEW_TOKENS = IDS[:1, :5], 3
+PROMPT, NEW_TOKENS = IDS[:1, :5], 6  # the last three replay each block as a graph
 
 
 def _stepped(model):

@@ -12,6 +12,7 @@ from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.data.chat import ChatTemplate
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.hf.block_graphs import use_graphs
 from rankwise.hf.blocks import find_blocks
 from rankwise.hf.dtypes import match_pretrained, pretrained_dtypes
 from rankwise.hf.generation import also_stop_at, default_to_eos_padding, generate_tokens, text_streamer
@@ -101,7 +102,8 @@ def load_shard(
     """Make what `open_model` gave into this rank's shard, ready for inference. It reads only that shard."""
     if own_kernel := own_kernel and has_matvec(device):
         use_matvec(model, HF_LAYERS)
-    split = split_model(model, plan_for(model, find_blocks(model), dist.get_world_size()), Group.world(), HF_LAYERS)
+    blocks = find_blocks(model)
+    split = split_model(model, plan_for(model, blocks, dist.get_world_size()), Group.world(), HF_LAYERS)
     buffers = dict(allocate_weights(model, dtype, HF_LAYERS)) if own_kernel else {}
     dtypes = pretrained_dtypes(model, dtype, dict(model.named_parameters()))
     for name, parameter in model.requires_grad_(False).named_parameters():
@@ -114,6 +116,8 @@ def load_shard(
         weights.fill_buffers(model, device)
     match_pretrained(model, dtype, training=False)
     model.to(device).eval()
+    if own_kernel and blocks:
+        use_graphs(model.get_submodule(blocks).children())
     return split
 
 

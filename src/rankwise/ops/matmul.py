@@ -8,7 +8,9 @@ for each of which oneDNN would generate code.
 Decoding on one thread uses our matvec kernel, on any processor.
 """
 
+from collections.abc import Callable
 from functools import cache, reduce
+from operator import call
 
 import torch
 from torch import Tensor
@@ -91,7 +93,7 @@ def has_matvec(device: torch.device) -> bool:
     return device.type == "cpu" and torch.get_num_threads() == 1 and loads(load_matvec)
 
 
-def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None, launch: Callable[..., None] = call) -> Tensor | None:
     """`x @ weight.T + bias` for a few tokens, or None where the kernel does not apply. The operands are `is_plain`."""
     width = weight.shape[1]
     applies = (
@@ -106,7 +108,7 @@ def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
         and not torch.is_autocast_enabled("cpu")
     )
-    return gemv(x, weight, bias) if applies else None
+    return gemv(x, weight, bias, launch) if applies else None
 
 
 def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype, adds: bool = False) -> Variant | None:

@@ -49,6 +49,8 @@ class Level(IntEnum):
     """Gathers sharded weights. It is outside RECOMPUTE so that backward, not the repeated forward, gathers again."""
     FUSED_LOSS = auto()
     """Defers the head's matmul to the loss."""
+    GRAPH = auto()
+    """Replays what a block did for an earlier token."""
 
 
 class _Patch(NamedTuple):

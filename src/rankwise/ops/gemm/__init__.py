@@ -38,12 +38,12 @@ def load_matvec() -> Callable[..., None]:
     return compile_kernel(multiply)
 
 
-def gemv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`, summed in fp32. `weight` is dense, and fp32 or bf16."""
+def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, launch: Callable[..., None]) -> Tensor:
+    """`x @ weight.T + bias`, summed in fp32. `weight` is dense, and fp32 or bf16. `launch` calls the kernel."""
     rows, width = weight.shape
     vectors, count = x.float().contiguous(), x.numel() // width
     out = vectors.new_empty((*x.shape[:-1], rows))
-    load_matvec()(weight.data_ptr(), weight.itemsize, rows, width, count, vectors.data_ptr(), out.data_ptr())
+    launch(load_matvec(), weight.data_ptr(), weight.itemsize, rows, width, count, vectors.data_ptr(), out.data_ptr())
     if bias is not None:
         out += bias
     return out if vectors is x else out.to(x.dtype)
