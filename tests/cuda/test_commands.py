@@ -3,17 +3,25 @@
 import json
 import multiprocessing
 import os
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from rankwise.cli.app import run
+from rankwise.cli.train import _on_rank
+from rankwise.train.run import saving, stragglers
+from rankwise.train.run.loop import Run
+from tests.cuda.test_steps import collectives
 from tests.experts.mixtures import mixture
 from tests.models import assert_same_weights, tiny_model
 from tests.train.command import logged, save_model, weights
 from tests.train.templates import chat_tokenizer, turns
+from tests.train.test_restarts import die, is_first_time
 from tests.train.texts import TEXT, small_tokenizer
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +71,49 @@ def test_train(name):
     recipe += " --steps 3 --precision fp32"
     wanted = train(f"{recipe} --dp 1 --out plain", "cpu")
     assert train(f"{recipe} {layout} --verify --out out") == pytest.approx(wanted, rel=1e-3)
+    assert_same_weights(weights("out"), weights("plain"), 1e-3)
+
+
+def counting_rank(setup, attempt, step=Run._step):
+    def counted(self):
+        with collectives() as calls:
+            record = step(self)
+        assert record.step < 4 or {place for place, _ in calls} == {"CUDA"}, record.step
+        return record
+
+    Run._step, stragglers._WINDOW_SECONDS = counted, 0
+    return _on_rank(setup, attempt)
+
+
+def test_a_runs_later_steps_make_no_host_collective(monkeypatch):
+    """The first proves packing, so the fourth is predicted. They span a window of the straggler detector."""
+    monkeypatch.setattr("rankwise.cli.train._on_rank", counting_rank)
+    assert len(train(f"{TEXT_RUN} --optimizer muon --dp 2 --zero 3 --steps 8")) == 8
+
+
+def failing_rank(setup, attempt, step=Run._step):
+    def fail(self):
+        done = self.trainer.steps
+        if dist.get_rank() == 1 and done in (1, 3) and is_first_time(f"killed at {done}"):
+            die()
+        if dist.get_rank() == 1 and done == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self)
+
+    Run._step, saving.Failures.interval = fail, lambda *_: 0
+    return _on_rank(setup, attempt)
+
+
+def test_a_run_restarts_from_a_snapshot_and_one_ranks_sigterm_stops_all_after_that_step(monkeypatch, capfd):
+    flags = f"{TEXT_RUN} --steps 7 --precision fp32"
+    wanted = train(f"{flags} --dp 1 --out plain", "cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr("rankwise.cli.train._on_rank", failing_rank)
+        command = f"train --device cuda --batch 4 --log log {flags} --dp 2 --zero 3 --out out"
+        assert run(command.split()) == 128 + signal.SIGTERM
+    assert re.findall(r"Restarting from (.*) \(", capfd.readouterr().err) == ["the beginning", "the snapshot of step 3"]
+    assert len(logged(Path("log"))) == 6
+    assert train("--resume --out out") == pytest.approx(wanted, rel=1e-3)
     assert_same_weights(weights("out"), weights("plain"), 1e-3)
 
 

@@ -1,6 +1,5 @@
 """On GPUs a step is predicted to repeat the last. One that does not must still give one plain process's result."""
 
-from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest import mock
@@ -12,6 +11,7 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise.train import parallelize
 from rankwise.train.trainer import Trainer
+from tests.cuda.test_launch_order import assert_one_order
 from tests.cuda.test_steps import collectives
 from tests.experts.mixtures import mixture
 from tests.models import assert_same_weights, batches, share, tiny_model
@@ -74,16 +74,6 @@ def train(layout, change, settings, add_code=None):
             losses.append(trainer.step(share(batch, trainer.data_rank, 2) | inputs).loss)
         attempts.append(attempt.call_count)
     return losses, trainer.full_state_dict(), attempts, calls
-
-
-def assert_one_order(of_ranks):
-    """NCCL may deadlock unless the calls would also finish if each one blocked until all its ranks had made it."""
-    queues = [deque(calls) for calls in of_ranks]
-    while any(queues):
-        ready = [q[0] for q in queues if q and all(queues[rank] and queues[rank][0] == q[0] for rank in q[0][1])]
-        assert ready, [queue and queue[0] for queue in queues]
-        for rank in ready[0][1]:
-            queues[rank].popleft()
 
 
 def case(change, zero=3, recompute=False, schedule="auto", **layout):
