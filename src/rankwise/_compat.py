@@ -50,6 +50,7 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 foreach_multiply_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
 is_mutating: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
 stock_linear = _C._nn.linear
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 FOREACH_PREFIX = "_foreach_"
 
 
