@@ -3,7 +3,7 @@
 For a transformers model it also finds which other weights are used before them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -89,10 +89,16 @@ def _called_before(model: nn.Module, blocks: nn.Module) -> set[nn.Module]:
         called.add(module)
         return call(*args, **kwargs)
 
+    with rng.fork():
+        run_on_zeros(model, note)
+    return called
+
+
+def run_on_zeros(model: nn.Module, handler: Callable[..., Any]) -> None:
+    """A causal language model's forward on a few tokens, with `patch.intercepted`, on weights that take no memory."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
     zeros = {name: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for name, tensor in tensors}
     ids = torch.ones((1, 8), dtype=torch.long)
     inputs = {"input_ids": ids, "labels": ids, **NO_CACHE}
-    with torch.no_grad(), rng.fork(), patch.intercepted(model.modules(), note):
+    with torch.no_grad(), patch.intercepted(model.modules(), handler):
         torch.func.functional_call(model, zeros, (), inputs)
-    return called

@@ -19,6 +19,7 @@ from rankwise.distributed.group import Group
 from rankwise.distributed.roles import ROLE_AXES, axis_sizes, role_ranks
 from rankwise.hf.attention import keeps_documents_apart
 from rankwise.hf.attention_masks import RowMetadata, describing
+from rankwise.hf.block_pieces import piece_finder
 from rankwise.hf.context import split_context
 from rankwise.hf.expert_plan import expert_layers
 from rankwise.hf.models import HF_LAYERS, NO_CACHE, block_count, embedding_shape, head_shape
@@ -106,7 +107,8 @@ def estimate(
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize, cp)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
-    parts = preview(model, plan, pp, schedule, settings.microbatches, w_memory=w_memory, kinds=HF_LAYERS)
+    find_pieces = piece_finder(tp, cp, settings.recompute, shares_host)
+    parts = preview(model, plan, pp, schedule, settings.microbatches, None, w_memory, HF_LAYERS, find_pieces)
 
     libraries = _WORKSPACE_BYTES
     if device == "cuda":

@@ -19,6 +19,7 @@ from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError
 from rankwise.hf.adapters import Adapter, has_adapter
 from rankwise.hf.balancing import refuse_routing_across_rows
+from rankwise.hf.block_pieces import piece_finder
 from rankwise.hf.context import split_context
 from rankwise.hf.dtypes import match_pretrained
 from rankwise.hf.expert_plan import expert_layers
@@ -30,6 +31,7 @@ from rankwise.hf.prefix_sharing import has_stock_loss
 from rankwise.ops import patch
 from rankwise.ops.patch import Level
 from rankwise.parallel.data import OptimizerFactory, ZeroEngine, require_no_aliases
+from rankwise.parallel.data.buckets import BUCKET_MB
 from rankwise.parallel.data.prediction import PredictedLockstep
 from rankwise.parallel.data.weights import Slice
 from rankwise.parallel.expert import split_experts
@@ -40,7 +42,7 @@ from rankwise.schedules import Schedule
 from rankwise.shards import Shard
 from rankwise.train.objective import Objective
 from rankwise.train.replicas import ReplicatedGradients
-from rankwise.train.settings import BUCKET_MB, Settings, complete_plan
+from rankwise.train.settings import Settings, complete_plan
 from rankwise.train.trainer import Trainer
 from rankwise.train.verify.plain_model import PlainModel
 from rankwise.train.verify.verifier import Verifier
@@ -110,7 +112,9 @@ def parallelize(
     if context:
         split.token_loss.cross_entropy = context.cross_entropy
     shards = split.shards | {name: shard.cut(split.shards[name]) for name, shard in expert_shards.items()}
-    pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world, HF_LAYERS)
+    shares_host = mesh.device.type == "cpu" and pp.size > 1 and len(set(mesh.hosts_of(roles.world))) == 1
+    find_pieces = piece_finder(tp.size, roles.context.size, recompute, shares_host)
+    pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world, HF_LAYERS, find_pieces)
     for block in pipeline.blocks if recompute else ():
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
 

@@ -9,7 +9,6 @@ from torch import nn
 from rankwise.errors import InputError
 from rankwise.hf.blocks import collected_outputs, find_blocks, find_places
 from rankwise.hf.models import is_transformers_model
-from rankwise.parallel.data.buckets import BUCKET_MB
 from rankwise.parallel.data.parameters import check_settings
 from rankwise.plan import Plan
 
@@ -26,7 +25,7 @@ class Settings:
     audit_every: int | None = None
 
     def check(self) -> None:
-        check_settings(self.zero, BUCKET_MB)
+        check_settings(self.zero)
         if self.precision not in _COMPUTE_DTYPES:
             raise InputError(f"precision={self.precision!r} is unknown. Use {' or '.join(_COMPUTE_DTYPES)}.")
         if not (isinstance(self.microbatches, int) and self.microbatches >= 1):

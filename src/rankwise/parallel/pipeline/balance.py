@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, combinations_with_replacement, pairwise, product
+from operator import contains
 
 
 def balance(work: Sequence[int], stage_ranks: Sequence[int]) -> list[range]:
@@ -15,6 +16,32 @@ def balance(work: Sequence[int], stage_ranks: Sequence[int]) -> list[range]:
     prefix = list(accumulate((sum(blocks[start:stop]) for start, stop in pairwise(edges)), initial=before))
     total, stages = prefix[-1] + after, len(stage_ranks)
 
+    cuts = [min(range(len(prefix)), key=lambda cut: abs(prefix[cut] * stages - total * n)) for n in range(1, stages)]
+    cuts = _improve(cuts, prefix, total, stage_ranks)
+    return [range(edges[start], edges[stop]) for start, stop in pairwise([0, *cuts, len(edges) - 1])]
+
+
+def shift_tails(
+    work: Sequence[int], counts: Sequence[int], stage_blocks: Sequence[range], stage_ranks: Sequence[int]
+) -> list[range]:
+    """The pieces of each stage, if it may take the tail of the block before it. Blocks have `counts` pieces.
+
+    The first piece stays. It is usually attention, whose cost grows with the length of a sequence, which is not known.
+    """
+    starts = list(accumulate(counts, initial=0))
+    allowed = [
+        range(starts[blocks[-1]] + 1 if blocks and rank != next_rank else starts[blocks.stop], starts[blocks.stop] + 1)
+        for blocks, (rank, next_rank) in zip(stage_blocks, pairwise(stage_ranks), strict=False)
+    ]
+    cuts = _improve([each[-1] for each in allowed], list(accumulate(work[:-1])), sum(work), stage_ranks, allowed)
+    return [range(*edges) for edges in pairwise([0, *cuts, starts[-1]])]
+
+
+def _improve(
+    cuts: list[int], prefix: Sequence[int], total: int, stage_ranks: Sequence[int], allowed: Sequence[range] = ()
+) -> list[int]:
+    """Move the cuts while that helps, each within its `allowed` range. `prefix` is the work before each place."""
+
     def imbalance(cuts: list[int]) -> tuple[list[int], int]:
         loads = [stop - start for start, stop in pairwise([0, *(prefix[cut] for cut in cuts), total])]
         by_rank = [0] * (max(stage_ranks) + 1)
@@ -22,10 +49,11 @@ def balance(work: Sequence[int], stage_ranks: Sequence[int]) -> list[range]:
             by_rank[rank] += load
         return sorted(by_rank, reverse=True), sum(load * load for load in loads)
 
-    cuts = [min(range(len(prefix)), key=lambda cut: abs(prefix[cut] * stages - total * n)) for n in range(1, stages)]
-    while imbalance(better := min(_moves(cuts, len(prefix) - 1), key=imbalance, default=cuts)) < imbalance(cuts):
-        cuts = better
-    return [range(edges[start], edges[stop]) for start, stop in pairwise([0, *cuts, len(edges) - 1])]
+    while True:
+        moves = (moved for moved in _moves(cuts, len(prefix) - 1) if all(map(contains, allowed, moved)))
+        if (best := min([cuts, *moves], key=imbalance)) == cuts:
+            return cuts
+        cuts = best
 
 
 def stage_totals(amounts: Sequence[float], stage_blocks: Sequence[range]) -> list[float]:

@@ -20,7 +20,7 @@ from rankwise.parallel.pipeline.p2p import P2P
 from rankwise.parallel.pipeline.partition import Partition, Stage, partition_model
 from rankwise.parallel.pipeline.profiling import ActionTimer, CostProfiler, Report
 from rankwise.parallel.pipeline.replay import RecordedOutputs, Slot, StageForward, Units
-from rankwise.parallel.pipeline.structure import ModelStructure, drop_other_stages
+from rankwise.parallel.pipeline.structure import FindPieces, ModelStructure, drop_other_stages
 from rankwise.plan import Plan
 from rankwise.schedules import Action, Costs, Schedule, simulate
 
@@ -36,11 +36,12 @@ class Pipeline:
     """Cuts `model` in place, drops the weights of other ranks' stages, and runs steps.
 
     Every method is collective over `group`; on one rank this is gradient accumulation. `peers` is all the ranks
-    that must run the same schedule, such as the data- and tensor-parallel copies of this pipeline.
+    that must run the same schedule, such as the data- and tensor-parallel copies of this pipeline. With
+    `find_pieces`, schedule `auto` may cut inside blocks.
 
     Attributes:
         stages: all stages, with the rank and the blocks of each.
-        blocks: the blocks held here.
+        blocks: the blocks held here, or their parts where a block is cut inside.
         stage_parameters: the names of the parameters of each stage held here.
         modules: the modules held here, and whether this rank owns each one's buffers and extra state.
         ties: for each parameter that several ranks hold, those ranks. The caller sums their gradients.
@@ -57,12 +58,13 @@ class Pipeline:
         memory_limit: float | None = None,
         peers: Group | None = None,
         kinds: LayerKinds = TORCH_LAYERS,
+        find_pieces: FindPieces | None = None,
     ) -> None:
         self._model, self._peers, self._memory_limit = model, peers or group, memory_limit
         self._group = group
         group.open_side_channel()
         group.open_device_messages()
-        partition = partition_model(model, plan, group.size, schedule, microbatches, memory_limit, kinds)
+        partition = partition_model(model, plan, group.size, schedule, microbatches, memory_limit, kinds, find_pieces)
         # Tensor parallelism may leave the peers with weights of slightly different sizes, so the first one decides.
         self._set_partition(self._peers.broadcast_object(partition) if group.size > 1 else partition)
         self._tuner = self._partition.tuner if microbatches > 1 else None
@@ -76,17 +78,16 @@ class Pipeline:
         self.stage_parameters = [list(stage.parameters) for stage in local]
         self.modules = {name: True for name, _ in model.named_modules(remove_duplicate=False)}
         self.ties = {name: ranks for name, ranks in holders.items() if len(ranks) > 1}
-        self.blocks: list[nn.Module] = []
+        paths = [path for stage in local for path in stage.modules]
+        self.blocks = list(dict.fromkeys(map(model.get_submodule, paths)))
         self._units: Units | None = None
-        if plan.blocks is not None or len(self.stages) > 1:
-            structure = ModelStructure(model, plan)
-            self.blocks = list(dict.fromkeys(structure.blocks[number][1] for stage in local for number in stage.blocks))
         if len(self.stages) > 1:
-            self._units = Units(structure, group.device)
-            numbers = [number for stage in local for number in stage.blocks]
-            self.modules = structure.held_modules(numbers, first=local[0].index == 0, last=local[-1].is_last)
+            structure = ModelStructure(model, plan)
+            all_paths = [path for stage in self.stages for path in stage.modules]
+            self._units = Units(structure, all_paths, group.device)
+            self.modules = structure.held_modules(paths, first=local[0].index == 0, last=local[-1].is_last)
             names = {name for name, ranks in holders.items() if group.rank in ranks}
-            self._placeholders = drop_other_stages(structure, self.blocks, names, group.device)
+            self._placeholders = drop_other_stages(structure, all_paths, self.blocks, names, group.device)
 
     def _set_partition(self, partition: Partition) -> None:
         self._partition, self.schedule, self.stages = partition, partition.schedule, partition.stages
@@ -213,7 +214,7 @@ class Pipeline:
             self._set_tuned(Schedule(choice["ranks"], "auto"), Costs(**choice["costs"]))
 
     def _tuning_key(self) -> dict[str, Any]:
-        stages = [[stage.rank, len(stage.blocks)] for stage in self.stages]
+        stages = [[stage.rank, len(stage.modules)] for stage in self.stages]
         return {"stages": stages, "microbatches": self.schedule.microbatches, "memory_limit": self._memory_limit}
 
     def report(self) -> Report:

@@ -5,11 +5,15 @@ The code between units (masks, rotary tables, scaling) is the model's own, and r
 A *record* lists what each unit has returned so far. A stage answers calls from the record until it is used up, runs and
 records its own units, and leaves the forward by an exception. The record holds only the tensors that a later
 stage reads. The others are replayed as NaN-filled placeholders.
+
+Where a block is cut inside, its parts are units too. The earlier stage leaves after its last part. The later one runs
+the block with those parts replayed, and records it as a whole, so that no other stage enters it.
 """
 
 import pickle
-from collections.abc import Callable, Container, MutableMapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,12 +21,15 @@ from torch import Tensor, nn
 
 from rankwise import _compat
 from rankwise.errors import UnsupportedError
+from rankwise.module_names import is_within
 from rankwise.ops import patch
 from rankwise.parallel.pipeline.partition import Stage
 from rankwise.parallel.pipeline.serialization import TensorMeta, pack, unpack
 from rankwise.parallel.pipeline.structure import ModelStructure
+from rankwise.scoped import assigned
 
 _EACH_ONCE = "and every block must run once, in order, with no layer drop"
+_CHECKPOINTING = "gradient_checkpointing"
 
 Slot = tuple[int, int]
 """A tensor in the record: the number of the call, and of the tensor among that call's results."""
@@ -40,26 +47,32 @@ RecordedOutputs = list[UnitResult]
 
 
 class Units:
-    """The units of a model. Make this before any of its weights are dropped."""
+    """The units of a model whose stages run the modules at `paths`. Make this before any of its weights are dropped."""
 
-    def __init__(self, structure: ModelStructure, device: torch.device) -> None:
+    def __init__(self, structure: ModelStructure, paths: Sequence[str], device: torch.device) -> None:
         self.structure, self.device = structure, device
         stateful = [
             (name, m) for name, m in structure.outer if isinstance(m, nn.Dropout) or m.state_dict(keep_vars=True)
         ]
-        self.names = {module: name for name, module in reversed([*structure.blocks, *stateful])}
+        parts = [(path, structure.model.get_submodule(path)) for path in paths]
+        self.names = {module: name for name, module in reversed([*structure.blocks, *parts, *stateful])}
         self.blocks = {block for _, block in structure.blocks}
+        self._cut_blocks = [block for name, block in structure.blocks if name not in paths]
 
     def refuse(self, reason: str, remedy: str = "Use dp or tp instead of pp.") -> NoReturn:
         model = type(self.structure.model).__name__
         raise UnsupportedError(f"{model} cannot be cut into pipeline stages: {reason}. {remedy}")
 
-    def intercepted(self, handle: Callable[..., Any]) -> AbstractContextManager[None]:
+    @contextmanager
+    def intercepted(self, handle: Callable[..., Any]) -> Iterator[None]:
         """Send each call of a unit to `handle(module, call, *args, **kwargs)`, ahead of its hooks."""
         ancestors = self.structure.ancestors
         if any(_compat.compiled_call(module) or hasattr(module, _compat.COMPILED_CHILD) for module in ancestors):
             self.refuse("it is compiled as a whole", "Compile each block instead, with block.compile().")
-        return patch.intercepted(self.names, handle)
+        # A model's own checkpointing may be turned on after the cut, and would repeat both stages' parts of a block.
+        switches = [(vars(block), _CHECKPOINTING, False) for block in self._cut_blocks if _CHECKPOINTING in vars(block)]
+        with assigned(switches), patch.intercepted(self.names, handle):
+            yield
 
 
 class StageForward:
@@ -87,14 +100,18 @@ class StageForward:
         return self.record
 
     def _handle(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.running is not None:
+        if self.running is not None and not self.is_replaying:
             return call(*args, **kwargs)
         name, is_block = self.units.names[module], module in self.units.blocks
         if is_block:
             self._count_block(module)
         collected = self.units.structure.plan.collected
         arguments = [*args, *kwargs.values(), collected and collected()]
-        if self.is_replaying:
+        if is_block and self.stage.ends_inside and self._blocks_seen == self.stage.blocks.stop:
+            return _run_uncompiled(call, *args, **kwargs)
+        if is_block and self.stage.starts_inside and self._blocks_seen == self.stage.blocks.start + 1:
+            call = partial(_run_uncompiled, call)
+        elif self.is_replaying:
             return self._replay(name, arguments)
         if self.stage.is_last:
             return self._compute(name, call, args, kwargs)
@@ -102,7 +119,7 @@ class StageForward:
             self._end()
         before = [_mutation_key(argument) for argument in arguments]
         output = self._compute(name, call, args, kwargs)
-        ends = is_block and self._blocks_seen == self.stage.blocks.stop
+        ends = self._blocks_seen == self.stage.blocks.stop and (is_block or name in self.stage.modules[-1:])
         changes = {place: each for place, each in enumerate(arguments) if _mutation_key(each) != before[place]}
         self._record(name, (output, changes), may_change=not ends)
         if ends:
@@ -126,7 +143,8 @@ class StageForward:
             self.running = None
 
     def _replay(self, name: str, arguments: list[Any]) -> Any:
-        call = self._received[self._replayed]
+        while is_within((call := self._received[self._replayed]).unit, name) and call.unit != name:
+            self._replayed += 1  # a part of this block, which another stage has finished
         if call.unit != name:
             self.units.refuse(f"one stage called {call.unit} where another called {name}")
         tensors = [self._materialize((self._replayed, number), tensor) for number, tensor in enumerate(call.tensors)]
@@ -162,6 +180,12 @@ class StageForward:
 
     def _end(self) -> NoReturn:
         raise patch.StopForward
+
+
+def _run_uncompiled(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Compiled code would not pass the calls of a block's parts to the stage."""
+    with torch.compiler.set_stance("force_eager"):
+        return call(*args, **kwargs)
 
 
 def _mutation_key(argument: Any) -> Any:

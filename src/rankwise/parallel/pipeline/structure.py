@@ -1,7 +1,7 @@
 """A model as a pipeline sees it: the blocks, the modules before and after them, and which weights a rank keeps."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,6 +16,11 @@ from rankwise.ops.layers import LayerKinds
 from rankwise.ops.patch import Level
 from rankwise.parallel.pipeline.serialization import TensorMeta
 from rankwise.plan import Plan
+
+Piece = tuple[str, ...]
+"""The names of a block, or of some of its modules, that always run on one stage."""
+FindPieces = Callable[[nn.Module, list[nn.Module]], list[list[Piece]] | None]
+"""Given a model and its blocks, the pieces of each block; or None, to keep the blocks whole."""
 
 PLACES = ("first", "last", "both", "every")
 _LOOKUP_DISCOUNT = 64  # an embedding lookup costs about this many times less than a matmul of its size
@@ -97,8 +102,8 @@ class ModelStructure:
         places = ["every", *["first", "both"] * first, *["last", "both"] * last]
         return [parameter for _, parameter in self._uses(*places)]
 
-    def held_modules(self, blocks: Iterable[int], first: bool, last: bool) -> dict[str, bool]:
-        """The modules of a rank that runs these blocks, and whether it owns each one's buffers and extra state.
+    def held_modules(self, paths: Iterable[str], first: bool, last: bool) -> dict[str, bool]:
+        """The modules of a rank that runs those at `paths`, and whether it owns each one's buffers and extra state.
 
         Every rank has the modules outside the blocks. Only the last stage runs the ancestors' forwards to the end.
         """
@@ -106,15 +111,16 @@ class ModelStructure:
             name: last if self._place(name, default) in ("last", "every") else first
             for name, _, default in self._outside_blocks()
         }
-        for path, block in (self.blocks[number] for number in blocks):
-            held |= {name: True for name, _ in block.named_modules(prefix=path, remove_duplicate=False)}
+        for path in paths:
+            held |= {name: True for name, _ in self._modules[path].named_modules(prefix=path, remove_duplicate=False)}
         return held
 
-    def work(self, kinds: LayerKinds) -> list[int]:
-        """Estimated work for a token: before the blocks, in each block, and after the blocks."""
+    def work(self, kinds: LayerKinds, pieces: Sequence[Sequence[Piece]]) -> list[int]:
+        """Estimated work for a token: before the blocks, in each piece of each block, and after the blocks."""
+        members = ([self._modules[path] for path in piece] for block in pieces for piece in block)
         inside = [
-            [(module, parameter) for module in block.modules() for parameter in module.parameters(recurse=False)]
-            for _, block in self.blocks
+            [(module, weight) for each in piece for module in each.modules() for weight in module.parameters(False)]
+            for piece in members
         ]
         activity, has_backward, totals = dict(kinds.expert_fractions(self.model)), False, []
         for uses in (self._uses("first", "both"), *inside, self._uses("last", "both")):
@@ -131,18 +137,25 @@ def _matmul_cost(module: nn.Module, parameter: nn.Parameter, has_backward: bool)
 
 
 def drop_other_stages(
-    structure: ModelStructure, blocks: Collection[nn.Module], names: Collection[str], device: torch.device
+    structure: ModelStructure,
+    paths: Iterable[str],
+    blocks: Collection[nn.Module],
+    names: Collection[str],
+    device: torch.device,
 ) -> dict[Tensor, str]:
-    """Free all but these blocks and parameters, keeping the modules. Return the name of each placeholder left."""
+    """Free all but these blocks and parameters, keeping the modules. Return the name of each placeholder left.
+
+    `paths` are the modules of all stages.
+    """
     model = structure.model
     kept: set[Tensor] = {parameter for name, parameter in model.named_parameters() if name in names}
     kept.update(buffer for block in blocks for buffer in block.buffers())
     for module in [*structure.ancestors, *(module for _, module in structure.outer)]:
         kept.update(module.buffers(recurse=False))
     runs_here = {module for block in blocks for module in block.modules()}  # a block may also be a part of another
-    for name, block in structure.blocks:
-        if block not in runs_here:
-            patch.wrap(block, Level.OTHER_STAGE, partial(_refuse_call, name))
+    for path in paths:
+        if (module := model.get_submodule(path)) not in runs_here:
+            patch.wrap(module, Level.OTHER_STAGE, partial(_refuse_call, path))
     placeholders = {}
     for path, module in model.named_modules():
         for table in (_compat.own_parameters(module), _compat.own_buffers(module)):

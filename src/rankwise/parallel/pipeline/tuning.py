@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankwise.errors import InputError
-from rankwise.parallel.pipeline.balance import balance, neighbours, stage_totals
+from rankwise.parallel.pipeline.balance import balance, neighbours, shift_tails, stage_totals
 from rankwise.schedules import Costs, Schedule, search, simulate
 from rankwise.schedules.bounds import lower_bound
 from rankwise.schedules.placements import stages_by_rank
 
 # Each candidate costs a search, and among more ranks one block counts for less.
-_MOST_RANKS_TO_REBALANCE = 4
-_MOST_CANDIDATES = 6
+_MAX_RANKS_TO_REBALANCE = 4
+_MAX_CANDIDATES = 6
 _WORTHWHILE = 0.995  # a candidate must beat the best step time by this factor
+_WORTH_AN_INNER_CUT = 0.96  # which sends more, and lets a rank hold more activations
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ScheduleTuner:
     stage_ranks: tuple[int, ...]
     microbatches: int
     memory_limit: float | None
+    has_inner_cuts: bool = False  # `work` and `stage_blocks` then count pieces of blocks
 
     @property
     def ranks(self) -> int:
@@ -41,16 +43,32 @@ class ScheduleTuner:
 
     def rebalance(self) -> "ScheduleTuner":
         """The quickest of this V and its neighbours. One that is less even may fit more microbatches in memory."""
-        if len(self.stage_ranks) == self.ranks or self.ranks > _MOST_RANKS_TO_REBALANCE:
+        if len(self.stage_ranks) == self.ranks or self.ranks > _MAX_RANKS_TO_REBALANCE:
             return self
-        small = replace(self, microbatches=min(self.microbatches, 4 * self.ranks))
-        nearby = [replace(small, stage_blocks=stage_blocks) for stage_blocks in neighbours(self.stage_blocks)]
-        candidates = sorted(filter(ScheduleTuner.uses_every_rank, nearby), key=ScheduleTuner.bound)
-        best, to_beat = small, small.estimated_step() * _WORTHWHILE
-        for candidate in candidates[:_MOST_CANDIDATES]:
+        return self._quickest([replace(self, stage_blocks=each) for each in neighbours(self.stage_blocks)], _WORTHWHILE)
+
+    def is_uneven(self) -> bool:
+        """Whether the busiest rank has so much more work than the mean that an inner cut might pay."""
+        return self.microbatches > 1 and max(self._by_rank(self._sizes())) * _WORTH_AN_INNER_CUT > 1
+
+    def cut_inside(self, work: Sequence[int], counts: Sequence[int]) -> "ScheduleTuner":
+        """A cut of blocks that have `counts` pieces, with this `work`, if one is clearly quicker; or else this cut."""
+        nearby = [self.stage_blocks]
+        if len(self.stage_ranks) > self.ranks <= _MAX_RANKS_TO_REBALANCE:
+            held = self._by_rank(list(map(len, self.stage_blocks)))
+            nearby += [each for each in neighbours(self.stage_blocks) if self._by_rank(list(map(len, each))) == held]
+        finer = replace(self, work=work, has_inner_cuts=True)
+        cuts = [shift_tails(work, counts, each, self.stage_ranks) for each in nearby]
+        return self._quickest([replace(finer, stage_blocks=each) for each in cuts], _WORTH_AN_INNER_CUT)
+
+    def _quickest(self, others: Sequence["ScheduleTuner"], margin: float) -> "ScheduleTuner":
+        best, *short = (replace(each, microbatches=min(self.microbatches, 4 * self.ranks)) for each in (self, *others))
+        candidates = sorted(filter(ScheduleTuner.uses_every_rank, short), key=ScheduleTuner.bound)
+        to_beat = best.estimated_step() * margin
+        for candidate in candidates[:_MAX_CANDIDATES]:
             if candidate.bound() < to_beat and (step := candidate.estimated_step()) < to_beat:
                 best, to_beat = candidate, step * _WORTHWHILE
-        return replace(self, stage_blocks=best.stage_blocks)
+        return replace(best, microbatches=self.microbatches)
 
     def first_schedule(self) -> Schedule:
         """The schedule of the profiled step. It defers no W, since the memory that W would keep is not yet known."""
@@ -98,9 +116,11 @@ class ScheduleTuner:
         sizes = [sum(self.work[1 + block] for block in blocks) for blocks in self.stage_blocks]
         rate = sum(memory[1:-1]) / max(sum(sizes[1:-1]), 1)
         inner = [min(memory[0], rate * sizes[0]), *memory[1:-1], min(memory[-1], rate * sizes[-1])]
+        if self.has_inner_cuts:  # else the limit could fall just short of two microbatches in the middle stages
+            inner = [rate * size for size in sizes]
         by_block = [
             held * self.work[1 + block] / max(size, 1)
             for held, size, blocks in zip(inner, sizes, self.stage_blocks, strict=True)
             for block in blocks
         ]
-        return [memory[0] - inner[0], *by_block, memory[-1] - inner[-1]]
+        return [max(memory[0] - inner[0], 0), *by_block, max(memory[-1] - inner[-1], 0)]
