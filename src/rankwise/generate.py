@@ -1,5 +1,6 @@
 """Generation through a transformers model's own `generate`, with the model split over the default group."""
 
+import socket
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -10,7 +11,9 @@ import torch.distributed as dist
 
 from rankwise.checkpoint.tensor_files import TensorFiles
 from rankwise.data.chat import ChatTemplate
+from rankwise.distributed.agreement import gather_from_all
 from rankwise.distributed.group import Group
+from rankwise.distributed.launch.resources import share_cores
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf.block_graphs import use_graphs
 from rankwise.hf.blocks import find_blocks
@@ -78,6 +81,7 @@ class Generation:
     def stream(self, device_kind: str, precision: str) -> None:
         """One rank's part. The first rank prints."""
         model, device, prints = self.model, torch.device(device_kind), dist.get_rank() == 0
+        share_cores(gather_from_all(host := socket.gethostname()).count(host))
         split = load_shard(model, self.weights, device, torch.bfloat16 if precision == "bf16" else torch.float32)
         room = min(_context(model) - len(self.ids), self.request.max_new_tokens)
         if prints and room < self.request.max_new_tokens:

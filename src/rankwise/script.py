@@ -72,7 +72,7 @@ def _export_torchrun_variables() -> None:
     job = None if multiprocessing.parent_process() else find_job()  # our own ranks may inherit stale variables
     hosts = world.all_gather_object(socket.gethostname())
     host, unique_hosts = hosts[world.rank], list(dict.fromkeys(hosts))
-    torch.set_num_threads(resources.threads_per_rank(hosts.count(host), os.cpu_count() or 1))
+    resources.share_cores(hosts.count(host))
     variables = {
         "RANK": world.rank,
         "WORLD_SIZE": world.size,

@@ -78,7 +78,7 @@ class Graph:
             kwargs = {key: self._dynamic.get(id(each), each) for key, each in kwargs.items()}
             self.require_static((args, kwargs))
             if is_dynamic:
-                outputs = [self.dynamic(each) for each in result]
+                outputs: list[Any] = [self.dynamic(each) for each in result]
             else:  # cloned, since one may be a view of an argument
                 outputs = [each if each is None else self._produced(each.clone()) for each in result or ()]
                 result = result and tuple(outputs)

@@ -80,6 +80,13 @@ def threads_per_rank(ranks: int, cores: int) -> int:
     return max(1, min(torch.get_num_threads(), cores // ranks))
 
 
+def share_cores(ranks_on_host: int) -> None:
+    """In a rank. mpirun and srun, unlike torchrun, leave each one a thread for every core."""
+    import torch
+
+    torch.set_num_threads(threads_per_rank(ranks_on_host, os.cpu_count() or 1))
+
+
 def prepare_to_fork(kernels: bool) -> None:
     """Load the kernels once for all children, and stop the OpenMP pool."""
     if kernels:

@@ -1,7 +1,6 @@
 """One rank's part in a run: steps, with evaluations and saves between them, and the export."""
 
 import math
-import os
 import signal
 import socket
 import time
@@ -20,7 +19,7 @@ from rankwise.checkpoint.folder import writing
 from rankwise.data.batches import Sequences
 from rankwise.distributed.agreement import gather_from_all, on_first_rank, require_same
 from rankwise.distributed.group import Group
-from rankwise.distributed.launch.resources import prefer_huge_pages, threads_per_rank, usable_cores
+from rankwise.distributed.launch.resources import prefer_huge_pages, share_cores, usable_cores
 from rankwise.distributed.mesh import init
 from rankwise.errors import CheckpointError, InputError, TrainingError
 from rankwise.hf.balancing import BalancingWeight, balancing_coefficients
@@ -72,9 +71,8 @@ class Run:
         if attempt.is_restart:
             prefer_huge_pages()
         self.mesh = init(setup.sizes.layout, device=setup.device)
-        # mpirun, unlike torchrun, leaves each rank a thread for every core.
         neighbours = self.mesh.hosts.ranks[self.mesh.hosts.of_rank[self.mesh.rank()]]
-        torch.set_num_threads(threads_per_rank(len(neighbours), os.cpu_count() or 1))
+        share_cores(len(neighbours))
         self._require_same_recipe()
         self.changes = setup.saved.changes(setup.recipe) if setup.saved else []
         """The flags that differ from those of the run that was resumed."""
