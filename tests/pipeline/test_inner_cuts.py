@@ -1,5 +1,6 @@
 """Cuts inside a block, against plain training in one process."""
 
+from functools import partial
 from unittest.mock import patch
 
 import peft
@@ -13,8 +14,12 @@ from rankwise.hf import block_pieces
 from rankwise.hf.models import HF_LAYERS
 from rankwise.parallel.pipeline import preview, tuning
 from rankwise.parallel.pipeline.balance import shift_tails
+from rankwise.parallel.pipeline.partition import partition_model
+from rankwise.parallel.pipeline.replay import StageForward, Units
+from rankwise.parallel.pipeline.structure import ModelStructure
+from rankwise.schedules import named
 from tests.models import VOCABULARY, assert_same_weights, batches, share, tiny_model, train_in_one_process
-from tests.pipeline.harness import SGD, assert_trains_alike, language_plan
+from tests.pipeline.harness import SGD, assert_trains_alike, language_plan, own_loss
 
 
 def narrow_blocks():
@@ -32,7 +37,7 @@ def forced(pieces):
         return tuning.ScheduleTuner(work, spans, tuner.stage_ranks, tuner.microbatches, None, has_inner_cuts=True)
 
     methods = dict(cut_inside=cut_inside, is_uneven=lambda tuner: True, rebalance=lambda tuner: tuner)
-    return patch.multiple(tuning.ScheduleTuner, **methods)
+    return patch.multiple(tuning.ScheduleTuner, **methods, _search=lambda *_: named("zb-v", 2, 2))
 
 
 def decoder(kind, **changes):
@@ -69,16 +74,16 @@ def sharded_and_resumed(folder):
     steps, whole = batches(2, size=8), tiny_model()
     train_in_one_process(whole, steps, SGD)
     mesh = rw.init(rw.Layout(dp=2, pp=2))
-    before = rw.parallelize(tiny_model(), mesh, SGD, microbatches=2)
+    before = rw.parallelize(tiny_model(), mesh, SGD, microbatches=2, schedule="1f1b")
     before.step(share(steps[0], before.data_rank, 2))
     before.save(folder)
     model, calls = tiny_model(seed=1), []
     with narrow_blocks(), forced(2):
         after = rw.parallelize(model, mesh, SGD, microbatches=2, zero=3)
+        after.load(folder)
+        batch = share(steps[1], after.data_rank, 2)
+        assert after.verify(batch) < 1e-4
     assert (inner_cuts(before), inner_cuts(after)) == (0, 2)
-    after.load(folder)
-    batch = share(steps[1], after.data_rank, 2)
-    assert after.verify(batch) < 1e-4
     model.gradient_checkpointing_enable()
     model.model.layers[0].register_forward_hook(lambda *call: calls.append(bool(call[-1].isfinite().all())))
     after.step(batch)
@@ -90,6 +95,23 @@ def sharded_and_resumed(folder):
 
 def test_a_run_cut_between_blocks_resumes_with_zero3_and_later_checkpointing_and_hooks(ranks, tmp_path):
     ranks.run(4, sharded_and_resumed, tmp_path)
+
+
+def test_dropout_that_two_stages_would_draw_differently_is_refused():
+    """BioGPT's blocks call `functional.dropout` themselves, in code that both stages run."""
+    model = decoder("biogpt", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    with narrow_blocks(), forced(1):
+        partition = partition_model(
+            model, language_plan(model), 2, "auto", 2, None, HF_LAYERS, block_pieces.find_pieces
+        )
+    paths = [path for stage in partition.stages for path in stage.modules]
+    units = Units(ModelStructure(model, plan), paths, torch.device("cpu"))
+    forward = partial(own_loss, model, batches(1)[0])
+    record = StageForward(units, partition.stages[0], [], None).run(forward)
+    StageForward(units, partition.stages[1], record, None).run(forward)
+    model.biogpt.layers[0].dropout = 0.5
+    with pytest.raises(rw.UnsupportedError, match=r"layers\.0 is cut inside, and has begun to draw"):
+        StageForward(units, partition.stages[1], record, None).run(forward)
 
 
 def pieces_of(model):
@@ -105,6 +127,10 @@ def test_pieces_follow_the_forward():
         ["mlp.up_proj"],
         ["mlp.down_proj", "post_feedforward_layernorm"],
     ]
+
+
+def test_a_dropout_module_runs_on_one_stage():
+    assert "gpt_neox.layers.0.post_attention_dropout" in pieces_of(decoder("gpt_neox"))[0][1]
 
 
 def test_blocks_stay_whole_where_a_cut_could_change_the_run():

@@ -80,7 +80,9 @@ def _are_dense(blocks: list[nn.Module]) -> bool:
 
 
 def _has_own_state(module: nn.Module) -> bool:
-    return bool(_compat.own_parameters(module) or _compat.own_buffers(module) or read_state(module))
+    """Dropout counts, since it may be turned on later, and must then run on one stage only."""
+    tensors = _compat.own_parameters(module) or _compat.own_buffers(module)
+    return bool(tensors or read_state(module)) or isinstance(module, nn.Dropout)
 
 
 class _CallTrace:

@@ -83,6 +83,7 @@ class StageForward:
         self.record = [call._replace(tensors=self._drop_dead(at, call.tensors)) for at, call in enumerate(received)]
         self._replayed = self._blocks_seen = 0
         self.running: str | None = None
+        self._rng_at_cut_block: Tensor | None = None
 
     @property
     def is_replaying(self) -> bool:
@@ -110,7 +111,7 @@ class StageForward:
         if is_block and self.stage.ends_inside and self._blocks_seen == self.stage.blocks.stop:
             return _run_uncompiled(call, *args, **kwargs)
         if is_block and self.stage.starts_inside and self._blocks_seen == self.stage.blocks.start + 1:
-            call = partial(_run_uncompiled, call)
+            call, self._rng_at_cut_block = partial(_run_uncompiled, call), torch.get_rng_state()
         elif self.is_replaying:
             return self._replay(name, arguments)
         if self.stage.is_last:
@@ -147,6 +148,9 @@ class StageForward:
             self._replayed += 1  # a part of this block, which another stage has finished
         if call.unit != name:
             self.units.refuse(f"one stage called {call.unit} where another called {name}")
+        if self._rng_at_cut_block is not None and not torch.equal(self._rng_at_cut_block, torch.get_rng_state()):
+            remedy = "Turn dropout on before parallelize, or name a schedule."
+            self.units.refuse(f"{self.running} is cut inside, and has begun to draw random numbers", remedy)
         tensors = [self._materialize((self._replayed, number), tensor) for number, tensor in enumerate(call.tensors)]
         output, changes = unpack(call.pickled, tensors)
         for position, contents in changes.items():
