@@ -1,4 +1,5 @@
 import gc
+import math
 import multiprocessing
 import os
 
@@ -19,6 +20,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+        layout = item.callspec.params.get("layout", {}) if hasattr(item, "callspec") else {}
+        if os.getenv("SIMULATED_GPUS") == "1" and math.prod(layout.values()) > 2:
+            pytest.skip("these ranks share a device in the run on two devices too")
 
 
 @pytest.fixture(scope="session")

@@ -112,7 +112,9 @@ def estimate(
 
     libraries = _WORKSPACE_BYTES
     if device == "cuda":
-        groups = {str(role_ranks(layout, role)) for role in ROLE_AXES if len(role_ranks(layout, role)[0]) > 1}
+        members = {role: role_ranks(layout, role) for role in ROLE_AXES}
+        # Roles with the same ranks share a group, but for the experts'.
+        groups = {role if role == "expert" else str(ranks) for role, ranks in members.items() if len(ranks[0]) > 1}
         world = {str([list(range(layout.world_size))])} if layout.world_size > 1 else set()
         libraries += _CUDA_CONTEXT_BYTES + _COMMUNICATOR_BYTES * len(groups | world)
 

@@ -191,12 +191,13 @@ def _has_user_code(model: nn.Module, user_plan: Plan) -> bool:
     """Whether a pass may run code that communicates behind our back, or that minds the weights of a discarded pass."""
     if user_plan.loss or user_plan.auxiliary_loss or not is_transformers_model(model) or _compat.has_global_hooks():
         return True
+    modules = list(model.modules())
     with _compat.disable_torch_function():  # skips the cost of zero=3's edit guards
         hooks = [hook for each in model.parameters() for hook in (_compat.gradient_hooks(each) or {}).values()]
     return not (
         all(map(patch.is_stock_hook, hooks))
-        and all(patch.is_stock(module) and patch.has_stock_hooks(module) for module in model.modules())
-        and not any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        and all(patch.is_stock(module) and patch.has_stock_hooks(module) for module in modules)
+        and not any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         and (not is_causal_language_model(model) or has_stock_loss(model))
     )
 
