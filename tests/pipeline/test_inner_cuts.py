@@ -100,10 +100,9 @@ def test_a_run_cut_between_blocks_resumes_with_zero3_and_later_checkpointing_and
 def test_dropout_that_two_stages_would_draw_differently_is_refused():
     """BioGPT's blocks call `functional.dropout` themselves, in code that both stages run."""
     model = decoder("biogpt", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    plan = language_plan(model)
     with narrow_blocks(), forced(1):
-        partition = partition_model(
-            model, language_plan(model), 2, "auto", 2, None, HF_LAYERS, block_pieces.find_pieces
-        )
+        partition = partition_model(model, plan, 2, "auto", 2, None, HF_LAYERS, block_pieces.find_pieces)
     paths = [path for stage in partition.stages for path in stage.modules]
     units = Units(ModelStructure(model, plan), paths, torch.device("cpu"))
     forward = partial(own_loss, model, batches(1)[0])
