@@ -5,11 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
 
 import rankwise as rw
-from rankwise.parallel.data import whole_matrix
+from rankwise.parallel.data import optimizer_probe, whole_matrix
 from tests.experts.mixtures import mixture
-from tests.models import assert_same_weights, batches, share, tiny_model
+from tests.models import VOCABULARY, assert_same_weights, batches, share, tiny_model
 
 
 class PolarDescent(torch.optim.Optimizer):
@@ -105,3 +108,123 @@ def refuse_an_overlap():
 
 def test_two_optimizers_cannot_share_a_parameter(ranks):
     ranks.run(1, refuse_an_overlap)
+
+
+class Descent(torch.optim.Optimizer):
+    """SGD on `rule(optimizer, group, index, parameter)` times the gradient."""
+
+    def __init__(self, parameters, rule, momentum_dtype=torch.float32):
+        super().__init__(parameters, dict(lr=0.1))
+        self.rule, self.momentum_dtype = rule, momentum_dtype
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for index, each in enumerate(group["params"]):
+                momentum = self.state[each].setdefault("momentum", torch.zeros_like(each, dtype=self.momentum_dtype))
+                assert momentum.dtype == self.momentum_dtype
+                each.sub_(momentum.add_(each.grad) * self.rule(self, group, index, each), alpha=group["lr"])
+
+
+def by_shape(model):
+    """Adagrad makes its state when it is built."""
+    tables, others = ([p for p in model.parameters() if (len(p) == VOCABULARY) == side] for side in (True, False))
+    groups = [{"params": [each], "lr": 1 / each.shape[-1]} for each in others]
+    return [torch.optim.Adafactor(tables, eps=(1e-6, 1e-3)), torch.optim.Adagrad(groups, initial_accumulator_value=0.1)]
+
+
+def by_attribute(model):
+    for number, each in enumerate(model.parameters()):
+        each.lr_mul, each.is_normalised = 1 / (1 + number), number == 1
+
+    def rule(_, group, index, p):
+        return getattr(p, "lr_mul", 1) * (1 / (1 + p.grad.norm()) if getattr(p, "is_normalised", False) else 1)
+
+    return [Descent(model.parameters(), rule, torch.float64)]
+
+
+def by_name(model):
+    def rule(_, group, index, p):
+        return 1 / (1 + p.grad.norm()) if "q_proj" in group["param_names"][index] else 1
+
+    return [Descent(model.named_parameters(), rule)]
+
+
+def polynomial(optimizer):
+    return transformers.get_polynomial_decay_schedule_with_warmup(optimizer, 0, 5)  # reads `defaults`
+
+
+def train_by_rule(factory, scheduler, folder):
+    for step, (layout, zero) in enumerate([(dict(tp=2), 0), (dict(ep=2), 1), (dict(dp=2), 3)]):
+        model, mesh = mixture("mixtral", layers=1), rw.init(rw.Layout(**layout))
+        trainer = rw.parallelize(model, mesh, lambda _, m=model: factory(m), zero=zero, scheduler=scheduler)
+        if step:
+            trainer.load(folder)
+        trainer.step(share(batches()[step], trainer.data_rank, trainer.data_size))
+        trainer.save(folder)
+    return trainer.full_state_dict()
+
+
+@pytest.mark.parametrize(("factory", "scheduler"), [(by_shape, DECAY), (by_attribute, DECAY), (by_name, polynomial)])
+def test_rules_see_each_parameter_as_one_process_does(ranks, tmp_path, factory, scheduler):
+    model = mixture("mixtral", layers=1)
+    optimizers = factory(model)
+    steppers = [*optimizers, *map(scheduler, optimizers)]
+    for batch in batches():
+        model(**batch).loss.backward()
+        for each in steppers:
+            each.step()
+        model.zero_grad()
+    assert_same_weights(ranks.run(2, train_by_rule, factory, scheduler, tmp_path)[0], model.state_dict())
+
+
+def late_step_size(_, group, index, p):
+    group["sum"] = group.get("sum", 0) + p.grad.abs().sum().item()
+    return 1 + (group["sum"] > 1e9)
+
+
+def faint_statistic(_, group, index, p):
+    return 1 + 1e-3 * sum(each.grad.std() for each in group["params"])
+
+
+def reduces_its_own(_, group, index, p):
+    dist.all_reduce(p.grad)
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_elementwise", "reason"),
+    [
+        (lambda _, group, index, p: p.grad.abs().rsqrt(), True, None),
+        (lambda _, group, index, p: p.norm() if p.ndim == 3 else 1, False, None),
+        (lambda self, group, index, p: p.norm() if self.state[p].get("is_matrix") else 1, False, None),
+        (late_step_size, False, "all of them together"),
+        (faint_statistic, False, "all of them together"),
+        (reduces_its_own, False, "collectives of its own"),
+        (lambda _, group, index, p: p.label, False, "AttributeError"),
+    ],
+)
+def test_the_probe_finds_what_an_update_depends_on(rule, is_elementwise, reason):
+    parameters = [nn.Parameter(torch.ones(shape)) for shape in [(2, 2), (2, 2), (2, 2, 2), (2,)]]
+    optimizer = Descent(parameters, rule)
+    optimizer.state[parameters[1]]["is_matrix"] = True
+    assert optimizer_probe.is_elementwise(optimizer) == is_elementwise
+    found = optimizer_probe.why_not_separable(optimizer)
+    assert found is None if reason is None else reason in found
+
+
+def refuse_a_list_of_its_own():
+    def factory(parameters):
+        optimizer = Descent(parameters, lambda self, group, index, p: 2 if p in self.matrices else 1)
+        optimizer.matrices = {each for each in parameters if each.ndim == 2}
+        return optimizer
+
+    mesh = rw.init(rw.Layout(dp=2))
+    rw.parallelize(tiny_model(layers=1), mesh, factory)
+    for settings in (dict(zero=1), dict(precision="bf16")):
+        with pytest.raises(rw.UnsupportedError, match="Descent keeps its parameters in `matrices`"):
+            rw.parallelize(tiny_model(layers=1), mesh, factory, **settings)
+
+
+def test_an_optimizer_that_would_not_recognise_shards_is_refused(ranks):
+    ranks.run(2, refuse_a_list_of_its_own)

@@ -22,6 +22,7 @@ from rankwise.parallel.data.clipping import clip_gradients, clip_scale
 from rankwise.parallel.data.gatherer import Gatherer
 from rankwise.parallel.data.interception import intercept
 from rankwise.parallel.data.lockstep import Lockstep
+from rankwise.parallel.data.optimizer_probe import is_stock_elementwise
 from rankwise.parallel.data.parameters import check_settings, classify_parameters, require_same_model
 from rankwise.parallel.data.reducer import Reducer
 from rankwise.parallel.data.state_dicts import FullStateDict
@@ -187,12 +188,17 @@ class ZeroEngine:
             flat.deduplicate()
 
     @contextmanager
-    def _whole_shapes(self) -> Iterator[None]:
-        """Give every parameter its whole shape, with no memory behind it where only a slice is held."""
+    def _whole_shapes(self, shards: Mapping[str, Shard] | None = None) -> Iterator[None]:
+        """Give every parameter its whole shape, with no memory behind it where only a slice or a shard is held."""
         with ExitStack() as restore:
-            for flat in self._flats if self.zero == 3 else ():
+            for flat in self._flats if self.zero == 3 or shards else ():
                 nothing = flat.sliced.new_full((), torch.nan if flat.sliced.is_floating_point() else 0)
-                flat.set_data([nothing.expand(info.shape) for info in flat.infos])
+                views = []
+                for info in flat.infos:
+                    shape = shards[info.slice.name].shape if shards else info.shape
+                    is_held = self.zero < 3 and shape == info.shape
+                    views.append(info.parameter.data if is_held else nothing.expand(shape))
+                flat.set_data(views)
                 restore.callback(flat.set_data, None)
             yield
 
@@ -229,7 +235,7 @@ class ZeroEngine:
         parameters = list(self._parameters.values())
         if not self.buckets:  # a pipeline rank may have nothing to train, and torch refuses an empty optimizer
             parameters.append(nn.Parameter(torch.zeros(1, 1, device=self.group.device)))
-        with self._whole_shapes():
+        with self._whole_shapes(shards):
             built = factory(list(parameters))
         optimizers.require_known(built, parameters)
         self._world = world or self.group
@@ -284,7 +290,7 @@ class ZeroEngine:
         self.finalize_gradients()
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        if not optimizers.is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
+        if not is_stock_elementwise(optimizer):  # it may have moved the slices, as a line search does
             self._publish(self._trained)
         loss = closure()
         self.finalize_gradients()

@@ -1,29 +1,19 @@
 """Turns an optimizer built on a model's own parameters into one that updates this rank's slices, or refuses it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, optim
 
-from rankwise import _compat
-from rankwise.distributed import rng
+from rankwise._compat import parameters_of
 from rankwise.distributed.group import Group
 from rankwise.errors import InputError, UnsupportedError
+from rankwise.parallel.data.optimizer_probe import is_elementwise, why_not_rebindable, why_not_separable
 from rankwise.parallel.data.weights import ParamInfo
-from rankwise.parallel.data.whole_matrix import CombinedOptimizer, Holder, OwnerExchange
+from rankwise.parallel.data.whole_matrix import CombinedOptimizer, Holder, OwnerExchange, user_attributes
 from rankwise.shards import Shard
-
-_ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.RMSprop)
-_MATRIX_WISE = (optim.Muon, optim.Adafactor)
-_PROBE_SHAPE = (136, 130)  # optimizers tend to factor or quantise only above 128 by 128
-
-
-def is_stock_elementwise(optimizer: optim.Optimizer) -> bool:
-    return type(optimizer) in _ELEMENTWISE
 
 
 def on_slices(
@@ -36,39 +26,30 @@ def on_slices(
     """
     optimizers = list(built) if isinstance(built, list | tuple) else [built]
     may_have_owners = group.size > 1 and bool(zero or shards is not None)
-    whole = [each for each in optimizers if may_have_owners and not _is_elementwise(each)]
-    exchange = None
-    if may_have_owners and (whole or shards is not None):  # another pipeline stage may have some
-        shards = shards or {info.slice.name: Shard.whole(info.shape) for info in infos}
-        exchange = _plan_exchange(whole, infos, zero, group, shards)
+    whole = [each for each in optimizers if may_have_owners and not is_elementwise(each)]
+    may_have_owners &= bool(whole) or shards is not None  # another pipeline stage may have some
+    shards = shards or {info.slice.name: Shard.whole(info.shape) for info in infos}
+    exchange = _plan_exchange(whole, infos, zero, group, shards) if may_have_owners else None
     for optimizer in optimizers:
-        _rebind(optimizer, infos, keeps_whole_state=exchange is not None and optimizer in whole)
+        _rebind(optimizer, infos, shards, keeps_whole_state=exchange is not None and optimizer in whole)
     return CombinedOptimizer(optimizers, exchange) if exchange or len(optimizers) > 1 else optimizers[0]
 
 
 def _plan_exchange(
     whole: Sequence[optim.Optimizer], infos: Sequence[ParamInfo], zero: int, group: Group, shards: Mapping[str, Shard]
 ) -> OwnerExchange | None:
-    optimizer_of = {
-        id(tensor): each for each in whole for tensor in _compat.parameters_of(each) if tensor.requires_grad
-    }
+    optimizer_of = {id(tensor): each for each in whole for tensor in parameters_of(each) if tensor.requires_grad}
     moved = [info for info in infos if id(info.parameter) in optimizer_of]
     local = {info.slice.name: (info.slice, shards[info.slice.name]) for info in moved}
-    refusals = [
-        f"{type(each).__name__} needs whole tensors and all of them together, but here no rank updates them all."
-        for each in whole
-        if not _updates_tensors_independently(each)
-    ]
-    is_split = bool(zero)
+    refusals = [f"{type(each).__name__} {reason}." for each in whole if (reason := why_not_separable(each))]
+    is_split = bool(zero) or any(shards[info.slice.name].shape != info.shape for info in moved)
     for info in moved:
-        optimizer, is_cut = optimizer_of[id(info.parameter)], shards[info.slice.name].shape != info.shape
-        is_split |= is_cut
-        for value in optimizer.state.get(info.parameter, {}).values():
-            if isinstance(value, Tensor) and value.dim() and (is_cut or value.isnan().any()):
-                refusals.append(
-                    f"{type(optimizer).__name__} makes its state for {info.slice.name} when it is built, "
-                    "where this rank sees only a part of that tensor."
-                )
+        optimizer = optimizer_of[id(info.parameter)]
+        if any(map(_is_copy_of_weights, optimizer.state.get(info.parameter, {}).values())):
+            refusals.append(
+                f"{type(optimizer).__name__} copies {info.slice.name} when it is built, "
+                "where this rank holds only a part of that tensor."
+            )
     own = {name: Holder.of(*each) for name, each in local.items()}
     holders, refusals_by_rank, splits = zip(*group.all_gather_object((own, refusals, is_split)), strict=True)
     for refusal in chain(*refusals_by_rank):
@@ -80,59 +61,9 @@ def _plan_exchange(
     return OwnerExchange(group, holders, local)
 
 
-def _is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Whether the update of an element is independent of the rest of its tensor, unlike Muon's and LAMB's."""
-    if type(optimizer) in (*_ELEMENTWISE, *_MATRIX_WISE):
-        return is_stock_elementwise(optimizer)
-    values = _probe_values()
-    return _same_apart(optimizer, [values], values.flatten(1).tensor_split([4096], dim=1))
-
-
-def _updates_tensors_independently(optimizer: optim.Optimizer) -> bool:
-    """False where a statistic is shared between tensors, as in Prodigy and L-BFGS."""
-    matrices = _probe_values().chunk(2, dim=1)
-    return type(optimizer) in _MATRIX_WISE or _same_apart(optimizer, matrices, matrices)
-
-
-def _probe_values() -> Tensor:
-    """Starting values, then three gradients. Rows differ in scale, so that any statistic differs between parts."""
-    values = torch.randn(4, *_PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
-    return values * torch.linspace(0.1, 3, _PROBE_SHAPE[0], device="cpu")[:, None]
-
-
-def _same_apart(optimizer: optim.Optimizer, together: Sequence[Tensor], apart: Sequence[Tensor]) -> bool:
-    """Whether one optimizer on all of `together` makes the update that one on each of `apart` does, as on ranks."""
-
-    def is_same(group: dict[str, Any]) -> bool:
-        wanted = _trial_update(optimizer, group, together)
-        got = torch.cat([_trial_update(optimizer, group, [stack]) for stack in apart])
-        return bool((got - wanted).norm() < 1e-3 * wanted.norm())
-
-    try:
-        with rng.fork():
-            return all(is_same(group) for group in optimizer.param_groups if group["params"])
-    except Exception:  # whatever stops it from stepping such tensors
-        return False
-
-
-def _trial_update(optimizer: optim.Optimizer, group: dict[str, Any], stacks: Sequence[Tensor]) -> Tensor:
-    """What a copy of the optimizer adds to some parameters. A stack holds one's values, then each step's gradient."""
-    stacks = [stack.to(group["params"][0].device) for stack in stacks]
-    parameters = [torch.nn.Parameter(stack[0].clone()) for stack in stacks]
-    initial = optimizer.state.get(group["params"][0], {})
-    marks = {key: value for key, value in initial.items() if isinstance(value, bool)}  # such as use_muon
-    trial = object.__new__(type(optimizer))
-    vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-    trial.state = defaultdict(dict, {parameter: dict(marks) for parameter in parameters})
-    trial.param_groups = [{**group, "params": parameters}]
-    _compat.drop_step_hooks(trial)
-    if group.get("lr") is not None:
-        trial.param_groups[0]["lr"] = 0.1  # large enough to show, also where a warm-up starts at zero
-    for step in range(1, len(stacks[0])):
-        for parameter, stack in zip(parameters, stacks, strict=True):
-            parameter.grad = stack[step].clone()
-        trial.step()
-    return torch.cat([(each.detach() - stack[0]).flatten() for each, stack in zip(parameters, stacks, strict=True)])
+def _is_copy_of_weights(value: Any) -> bool:
+    """A factory sees NaN in place of weights that this rank does not hold whole."""
+    return isinstance(value, Tensor) and bool(value.isnan().any())
 
 
 def wrap_closure(
@@ -152,12 +83,12 @@ def require_known(built: object, parameters: Sequence[Tensor]) -> None:
         raise InputError(
             f"The optimizer factory returned {type(other).__name__}, not a torch.optim.Optimizer or a list of them."
         )
-    updated = [{id(tensor) for tensor in _compat.parameters_of(each)} for each in optimizers]
+    updated = [{id(tensor) for tensor in parameters_of(each)} for each in optimizers]
     if sum(map(len, updated)) > len(set().union(*updated)):
         raise InputError("Two of the factory's optimizers have the same parameter. Give each parameter to one.")
     known = set(map(id, parameters))
     for optimizer in optimizers:
-        for unknown in (tensor for tensor in _compat.parameters_of(optimizer) if id(tensor) not in known):
+        for unknown in (tensor for tensor in parameters_of(optimizer) if id(tensor) not in known):
             raise UnsupportedError(
                 f"The optimizer has a tensor of shape {list(unknown.shape)} that is not among this rank's parameters, "
                 "so its gradient would not be shared. Choose groups inside the factory, from the parameters that it "
@@ -165,33 +96,42 @@ def require_known(built: object, parameters: Sequence[Tensor]) -> None:
             )
 
 
-def _rebind(optimizer: optim.Optimizer, infos: Sequence[ParamInfo], keeps_whole_state: bool) -> None:
+def _rebind(
+    optimizer: optim.Optimizer, infos: Sequence[ParamInfo], shards: Mapping[str, Shard], keeps_whole_state: bool
+) -> None:
     """Swap each parameter for its slice, in the groups and in any state that the constructor made."""
     info_of = {id(info.parameter): info for info in infos}
+    if any(info.slice.tensor is not info.parameter for info in infos) and (reason := why_not_rebindable(optimizer)):
+        raise UnsupportedError(f"{type(optimizer).__name__} {reason}. Use another optimizer, or fp32 at zero=0.")
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
-            info = info_of.get(id(parameter))
-            if info is None or info.slice.tensor is parameter:
+            if (info := info_of.get(id(parameter))) is None:
                 continue
-            group["params"][index] = info.slice.tensor
-            if state := optimizer.state.pop(parameter, None):
-                optimizer.state[info.slice.tensor] = {
-                    key: value if keeps_whole_state else _sliced(key, value, info) for key, value in state.items()
+            tensor = group["params"][index] = info.slice.tensor
+            vars(tensor).update(user_attributes(parameter))
+            shard = shards[info.slice.name]
+            if (tensor is not parameter or shard.shape != info.shape) and parameter in optimizer.state:
+                optimizer.state[tensor] = {
+                    key: value if keeps_whole_state else _sliced(key, value, info, shard)
+                    for key, value in optimizer.state.pop(parameter).items()
                 }
 
 
-def _sliced(key: str, value: Any, info: ParamInfo) -> Any:
-    if key == "step" or not isinstance(value, Tensor) or value.shape != info.shape:
+def _sliced(key: str, value: Any, info: ParamInfo, shard: Shard) -> Any:
+    if key == "step" or not isinstance(value, Tensor) or value.shape != shard.shape:
         return value
     name, start, stop, tensor = info.slice
-    if value.isnan().any():
-        raise UnsupportedError(f"The optimizer copies {name} when it is built, which zero=3 forbids. Use zero=2.")
-    return value.reshape(-1)[start:stop].to(tensor.dtype, copy=True).view(tensor.shape)
+    if _is_copy_of_weights(value):
+        raise UnsupportedError(
+            f"The optimizer copies {name} when it is built, where this rank holds only a part of that tensor. "
+            "Use data parallelism at zero=2 or less."
+        )
+    return shard.take(value).reshape(-1)[start:stop].to(tensor.dtype, copy=True).view(tensor.shape)
 
 
 def tie_state_to_slices(optimizer: optim.Optimizer, infos: Sequence[ParamInfo]) -> None:
     """Make the optimizer's state dict carry the fp32 masters, and refuse one that was saved from other slices."""
-    updated = set(map(id, _compat.parameters_of(optimizer)))
+    updated = set(map(id, parameters_of(optimizer)))
     infos = [info for info in infos if id(info.slice.tensor) in updated]
     ranges = {
         info.slice.name: [info.slice.start, info.slice.stop] for info in infos if info.slice.tensor.shape != info.shape

@@ -7,12 +7,15 @@ runs the user's unmodified optimizer on them, and a second all-to-all returns th
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rankwise._compat import tree_map_only
 from rankwise.distributed.group import Group
 from rankwise.parallel.data.weights import Slice
 from rankwise.shards import Box, Shard, whole_box, within
@@ -72,6 +75,7 @@ class OwnerExchange:
             if name in self.owned:
                 whole = wholes[name] = nn.Parameter(tensors[name].new_empty(self.owned[name]))
                 whole.grad = torch.empty_like(whole)
+                vars(whole).update(user_attributes(tensors[name]))
             for box, rank in self._sources[name].items():
                 if rank == self._group.rank:
                     transfers.send(owner, *(views[box] for views in sides))
@@ -105,6 +109,12 @@ class OwnerExchange:
     def _views(self, name: str, values: Tensor, owned_only: bool = False) -> dict[Box, Tensor]:
         local, shard = self._local[name]
         return dict(shard.boxes(values.detach(), local.start, owned_only))
+
+
+def user_attributes(parameter: Tensor) -> dict[str, Any]:
+    """Such as `lr_mul`, which an optimizer may read from the tensor that stands in for this parameter."""
+    plain = bool | int | float | str | tuple | list
+    return {name: value for name, value in vars(parameter).items() if isinstance(value, plain) and name[0] != "_"}
 
 
 def owner_footprint(sizes: Sequence[int], ranks: int, states: int) -> int:
@@ -188,6 +198,9 @@ class CombinedOptimizer(Optimizer):
         super().__init__([{"params": []}], {})
         self.optimizers, self.exchange = list(optimizers), exchange
         self.param_groups = [group for each in optimizers for group in each.param_groups]
+        # Schedulers read these, and assume that every group has each of them.
+        shared = set.intersection(*(set(each.defaults) for each in optimizers))
+        self.defaults = {key: value for key, value in optimizers[0].defaults.items() if key in shared}
         for each in optimizers:
             self.state.update(each.state)
         for tensor, name in exchange.names.items() if exchange else ():
@@ -198,6 +211,15 @@ class CombinedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_is_built"):
             raise NotImplementedError("Groups cannot be added to this optimizer. Make them all in its factory.")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps the state's dtypes. torch casts them, which optimizers with 8- or 16-bit state override to undo."""
+        super().load_state_dict(state_dict)
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for tensor, index in zip(group["params"], saved["params"], strict=True):
+                for key, value in state_dict["state"].get(index, {}).items():
+                    if key != "step":
+                        self.state[tensor][key] = tree_map_only(Tensor, partial(Tensor.to, device=tensor.device), value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective."""
@@ -217,15 +239,17 @@ class CombinedOptimizer(Optimizer):
 
     def _step_on(self, optimizer: Optimizer, groups: list[dict[str, Any]], updated: dict[Tensor, Tensor]) -> None:
         """Step `optimizer` with each of our tensors replaced by its entry in `updated`, or left out."""
-        ours = [group["params"] for group in groups]
+        lists = [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
         optimizer.param_groups = groups
         optimizer.state = defaultdict(dict, {updated[key]: self.state[key] for key in updated if key in self.state})
         for group in groups:
+            if "param_names" in group:
+                group["param_names"] = list(compress(group["param_names"], map(updated.__contains__, group["params"])))
             group["params"] = [updated[tensor] for tensor in group["params"] if tensor in updated]
         try:
             optimizer.step()
         finally:
-            for group, tensors in zip(groups, ours, strict=True):
-                group["params"] = tensors
+            for group, own in zip(groups, lists, strict=True):
+                group.update(own)
             self.state.update({key: state for key, value in updated.items() if (state := optimizer.state.get(value))})
             optimizer.state = self.state
