@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from peft import LoraConfig, get_peft_model
 
 import rankwise as rw
@@ -90,6 +91,11 @@ def gathered_in(model):
     return split_context(rw.optimize(model), "model.layers", Group.dry_run(0, 2)).gathered
 
 
+def test_a_classifier_splits_its_attention():
+    config = build(pad_token_id=0).config
+    assert gathered_in(transformers.AutoModelForSequenceClassification.from_config(config)) == []
+
+
 def test_a_reshape_that_mixes_tokens_is_gathered():
     assert gathered_in(build("doge", num_hidden_layers=1, is_moe=True, num_experts=9))[-1] == "model.layers.0.mlp"
 
@@ -115,6 +121,30 @@ def test_a_plans_loss_sees_whole_rows(ranks):
     loss.backward()
     wanted = loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
     assert ranks.run(2, train_with_own_loss)[0] == pytest.approx(wanted, rel=1e-5)
+
+
+class SquaredLoss(torch.nn.Module):
+    """A loss that is no plain sum, so that every rank needs the whole cross-entropy."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = build()
+
+    def forward(self, input_ids, labels=None):
+        output = self.inner(input_ids, labels=labels, use_cache=False)
+        return output.logits if labels is None else output.loss.square()
+
+
+def train_on_squared_loss():
+    return step(start(dict(cp=2), SquaredLoss(), plan=rw.Plan(blocks="inner.model.layers")), rows()[0])
+
+
+def test_a_function_of_the_cross_entropy_sees_all_ranks_tokens(ranks):
+    model, batch = SquaredLoss(), rows()[0]
+    loss = model(batch["input_ids"], batch["labels"])
+    loss.backward()
+    wanted = loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+    assert ranks.run(2, train_on_squared_loss)[0] == pytest.approx(wanted, rel=1e-5)
 
 
 def verify_save_and_resume(folder):

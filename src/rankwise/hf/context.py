@@ -16,7 +16,7 @@ from rankwise.errors import UnsupportedError
 from rankwise.hf.attention import AROUND, attention_layers, is_causal_without_mask
 from rankwise.hf.attention_masks import LazyMask
 from rankwise.hf.experts import has_experts_interface
-from rankwise.hf.models import context_length, is_causal_language_model, is_transformers_model, unwrapped
+from rankwise.hf.models import NO_CACHE, context_length, is_transformers_model, unwrapped
 from rankwise.ops import patch
 from rankwise.ops.attention import Mask, causal_mask
 from rankwise.parallel.context import ContextParallel, trace_model
@@ -47,14 +47,14 @@ class _Transformers:
         if not is_transformers_model(model):
             return (ids,), {}
         inputs: dict[str, Any] = {"input_ids": ids}
-        if is_causal_language_model(model):
-            inputs["use_cache"] = False
+        taken = inspect.signature(model.forward).parameters
+        if "use_cache" in taken or any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+            inputs |= NO_CACHE  # as in the trainer's calls
         if hasattr(model.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = True
         if has_options:
             positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
             options = {"attention_mask": (positions < ids.shape[1] - 1).long(), "position_ids": positions.clone()}
-            taken = inspect.signature(model.forward).parameters
             inputs |= {name: value for name, value in options.items() if name in taken}
         return (), inputs
 

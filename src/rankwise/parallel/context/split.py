@@ -167,18 +167,9 @@ class ContextParallel:
         own = replace(logits, source=source, parts=size), targets.reshape(-1)[rank::size], extra / size
         if may_defer:
             return cross_entropy(*own, scale * size)
-        return _AllReduce.apply(cross_entropy(*own, scale, may_defer=False), self._group)
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return group.all_reduce(part.clone())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.group.size, None  # every rank has the same loss, and so the same gradient
+        part = cross_entropy(*own, scale, may_defer=False)
+        # Every rank has the same loss, and so the sum's gradient needs no collective.
+        return self._group.all_reduce(part.detach().clone()) + (part - part.detach()) * size
 
 
 def _cut(zigzag: Zigzag, dims: dict[Place, int], place: Place, tensor: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Which tokens of a row each rank holds, and the differentiable collectives between a row and its parts."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -57,47 +58,27 @@ class Zigzag:
     def gathered(self, tensors: Sequence[Tensor], dim: int) -> Iterator[list[Tensor]]:
         """Whole rows, which the block does not keep for backward. It keeps `tensors`, and backward gathers again."""
         # Hooks do not nest, and those outside may be activation checkpointing's.
-        keep, fetch = _compat.top_saved_tensors_hooks(True) or (Tensor.detach, _identity)
+        keep, fetch = _compat.top_saved_tensors_hooks(True) or (Tensor.detach, lambda kept: kept)
         wholes = [self.gather(tensor, dim) for tensor in tensors]
         sources = {whole.untyped_storage().data_ptr(): local for whole, local in zip(wholes, tensors, strict=True)}
-        kept: dict[int, _Regathered] = {}
+        kept: dict[int, Callable[[], Tensor]] = {}
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
             address = tensor.untyped_storage().data_ptr() if type(tensor) is Tensor else 0
             if address not in sources:
                 return partial(fetch, keep(tensor))
-            if address not in kept:
-                kept[address] = _Regathered(self, partial(fetch, keep(sources[address])), dim)
-            return partial(kept[address].view, tensor.shape, tensor.stride(), tensor.storage_offset())
+            if address not in kept:  # one gather serves all saved views, and is freed with the last of them
+                local = keep(sources[address])
+                kept[address] = cache(lambda: self.all_gather(fetch(local).detach(), dim))
+            whole, geometry = kept[address], (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return lambda: whole().as_strided(*geometry)
 
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, _call):
+            with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
                 yield wholes
         finally:  # the graph holds `pack`, and with it these tables
             sources.clear()
             kept.clear()
-
-
-class _Regathered:
-    """Gathers once, however many views were saved. The result is freed with the last of them."""
-
-    def __init__(self, zigzag: Zigzag, local: Callable[[], Tensor], dim: int) -> None:
-        self._zigzag, self._local, self._dim = zigzag, local, dim
-
-    @cached_property
-    def _whole(self) -> Tensor:
-        return self._zigzag.all_gather(self._local().detach(), self._dim)
-
-    def view(self, *geometry: Any) -> Tensor:
-        return self._whole.as_strided(*geometry)
-
-
-def _identity(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def _call(function: Callable[[], Tensor]) -> Tensor:
-    return function()
 
 
 class _Gather(torch.autograd.Function):

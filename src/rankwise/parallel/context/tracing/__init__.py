@@ -22,8 +22,6 @@ from rankwise.distributed import rng
 from rankwise.errors import UnsupportedError
 from rankwise.module_state import evaluating
 from rankwise.ops import patch
-from rankwise.parallel.context import tokenwise
-from rankwise.parallel.context.lengths import LengthWatcher
 from rankwise.parallel.context.plan import (
     Attend,
     Boundary,
@@ -34,6 +32,8 @@ from rankwise.parallel.context.plan import (
     map_arguments,
     map_tensors,
 )
+from rankwise.parallel.context.tracing import tokenwise
+from rankwise.parallel.context.tracing.lengths import LengthWatcher
 
 _PRIMES = (47, 43, 41, 37, 31, 29, 23, 19, 17, 13, 11, 7, 5)
 _KEYS = 4
