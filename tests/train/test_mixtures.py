@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rankwise import Layout
+from rankwise.distributed.group import Group
+from rankwise.hf.expert_load import ExpertLoad
 from rankwise.train.memory import estimate
 from rankwise.train.settings import Settings
 from tests.experts.mixtures import mixture
@@ -32,6 +34,15 @@ def test_weighted_balancing_loss_and_load_match_one_process(folder):
     assert line["expert_load"] == pytest.approx(counts.max().item() / counts.double().mean().item())
     config = json.loads((folder / "out/config.json").read_text())
     assert (config["output_router_logits"], config["router_aux_loss_coef"]) == (False, 0.02)
+
+
+def test_load_leaves_out_evaluation_passes():
+    model, ids = mixture("mixtral", layers=1), torch.arange(16)[None]
+    load = ExpertLoad(model, torch.device("cpu"))
+    with load.counting():
+        model.eval()(torch.ones_like(ids))  # as the first step's proof that packed documents stay apart
+        (logits,) = model.train()(ids, output_router_logits=True).router_logits
+    assert load.busiest(Group()) == pytest.approx(logits.topk(2).indices.flatten().bincount().max() / (2 * 16 / 5))
 
 
 def test_random_weights_turn_the_loss_on_but_not_for_held_out_data(folder):

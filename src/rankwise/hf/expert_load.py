@@ -40,7 +40,9 @@ class ExpertLoad:
         return max(len(counts) * int(counts.max()) / max(int(counts.sum()), 1) for counts in layers)
 
 
-def _count(counts: Tensor, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
+def _count(counts: Tensor, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+    if not module.training:  # one of the first step's own checks, on other tokens
+        return
     with _compat.disable_dispatch_modes():  # a pipeline's trace would take this for state that a later stage needs
         index = args[1].reshape(-1)
         counts.index_add_(0, index, torch.ones_like(index, dtype=counts.dtype))
