@@ -119,11 +119,15 @@ class Descent(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
+        self.state["steps"] = self.state.get("steps", 0) + 1  # as MADGRAD counts them
         for group in self.param_groups:
             for index, each in enumerate(group["params"]):
                 momentum = self.state[each].setdefault("momentum", torch.zeros_like(each, dtype=self.momentum_dtype))
                 assert momentum.dtype == self.momentum_dtype
-                each.sub_(momentum.add_(each.grad) * self.rule(self, group, index, each), alpha=group["lr"])
+                each.sub_(
+                    momentum.add_(each.grad) * self.rule(self, group, index, each),
+                    alpha=group["lr"] / self.state["steps"],
+                )
 
 
 def by_shape(model):
@@ -140,7 +144,8 @@ def by_attribute(model):
     def rule(_, group, index, p):
         return getattr(p, "lr_mul", 1) * (1 / (1 + p.grad.norm()) if getattr(p, "is_normalised", False) else 1)
 
-    return [Descent(model.parameters(), rule, torch.float64)]
+    parameters = list(model.parameters())
+    return [Descent(parameters[:4], rule, torch.float64), Descent(parameters[4:], rule)]
 
 
 def by_name(model):

@@ -27,6 +27,7 @@ from rankwise.distributed.agreement import on_all_ranks, on_each_rank, on_first_
 from rankwise.distributed.group import Group
 from rankwise.distributed.rng import RNGTracker
 from rankwise.errors import CheckpointError, InputError
+from rankwise.parallel.data.whole_matrix import shared_state
 
 OptimizerSettings = dict[str, Any]
 _UNSAVED_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -52,7 +53,8 @@ def _optimizer_settings(state: TrainingState) -> OptimizerSettings:
         }
         for group in state.optimizer.param_groups
     ]
-    return {"groups": groups, "scheduler": encode(state.scheduler and state.scheduler.state_dict())}
+    shared = {key: encode(value) for key, value in shared_state(state.optimizer).items()}
+    return {"groups": groups, "state": shared, "scheduler": encode(state.scheduler and state.scheduler.state_dict())}
 
 
 def _closest(saved: list[OptimizerSettings], own: OptimizerSettings) -> OptimizerSettings:
@@ -88,7 +90,8 @@ def _restore_optimizer(settings: OptimizerSettings, saved_tensors: tensors.Saved
         for group, saved in zip(current["param_groups"], settings["groups"], strict=True)
     ]
     by_index = {index: states[tensor] for index, tensor in enumerate(parameters_of(optimizer)) if states.get(tensor)}
-    optimizer.load_state_dict(current | {"state": by_index, "param_groups": groups})
+    shared = {key: decode(value) for key, value in settings.get("state", {}).items()}
+    optimizer.load_state_dict(current | {"state": by_index | shared, "param_groups": groups})
     if scheduler is not None and settings["scheduler"] is not None:
         scheduler.load_state_dict(decode(settings["scheduler"]))
 

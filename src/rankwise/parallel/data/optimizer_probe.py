@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from rankwise._compat import drop_step_hooks, parameters_of, tree_leaves, tree_map_only
 from rankwise.distributed import rng
-from rankwise.parallel.data.whole_matrix import user_attributes
+from rankwise.parallel.data.whole_matrix import shared_state, user_attributes
 
 _ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.RMSprop)
 _MATRIX_WISE = (optim.Muon, optim.Adafactor)
@@ -29,7 +29,7 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
         return is_stock_elementwise(optimizer)
     if any("param_names" in group for group in optimizer.param_groups):  # any one name may get its own rule
         return False
-    return not _difference(optimizer, lambda values: ([values], values.flatten(1).tensor_split([4096], dim=1)))
+    return not _difference(optimizer, lambda values: ([values], [values.flatten(1)[:, :_COLUMNS]]))
 
 
 def why_not_separable(optimizer: optim.Optimizer) -> str | None:
@@ -57,7 +57,7 @@ def why_not_rebindable(optimizer: optim.Optimizer) -> str | None:
 def _difference(
     optimizer: optim.Optimizer, cut: Callable[[Tensor], tuple[Sequence[Tensor], Sequence[Tensor]]]
 ) -> str | None:
-    """Compare one copy on all the tensors that `cut` gives first with a copy on each of those that it gives second."""
+    """`cut` gives tensors for one copy to step together, and the same first elements for other copies to step alone."""
     if reason := why_not_rebindable(optimizer):
         return reason
     try:
@@ -91,7 +91,8 @@ def _values(ndim: int) -> Tensor:
     """Starting values, then three gradients. Rows differ in scale, so that any statistic differs between parts."""
     values = torch.randn(4, _ROWS, _COLUMNS, generator=torch.Generator().manual_seed(0), device="cpu")
     values *= torch.linspace(0.1, 3, _ROWS, device="cpu")[:, None]
-    return values.flatten(1) if ndim < 2 else values.view(4, *[1] * (ndim - 2), _ROWS, _COLUMNS)
+    # Vectors are short, since Shampoo's state is quadratic in a side.
+    return values[..., :2].flatten(1) if ndim < 2 else values.view(4, *[1] * (ndim - 2), _ROWS, _COLUMNS)
 
 
 class _Trial(NamedTuple):
@@ -102,13 +103,13 @@ class _Trial(NamedTuple):
 
 def _agree(wanted: _Trial, got: Sequence[_Trial]) -> bool:
     """Statistics count too, since one such as D-Adaptation's may first move the weights after many steps."""
-    error = torch.cat([each.update for each in got]) - wanted.update
-    statistics = wanted.statistics * (len(got) // len(wanted.statistics))
+    update = torch.cat([each.update for each in got])
+    reference = wanted.update[: len(update)]
     try:
-        torch.testing.assert_close([each.statistics[0] for each in got], statistics, rtol=_TOLERANCE, atol=0)
+        torch.testing.assert_close([each.statistics[0] for each in got], wanted.statistics, rtol=_TOLERANCE, atol=0)
     except AssertionError:
         return False
-    return bool(error.norm() < _TOLERANCE * wanted.update.norm())
+    return bool((update - reference).norm() < _TOLERANCE * reference.norm())
 
 
 def _trial(optimizer: optim.Optimizer, group: dict[str, Any], index: int, stacks: Sequence[Tensor]) -> _Trial:
@@ -119,7 +120,8 @@ def _trial(optimizer: optim.Optimizer, group: dict[str, Any], index: int, stacks
     for parameter in parameters:
         vars(parameter).update(user_attributes(like))
     attributes = {name: value for name, value in vars(optimizer).items() if name not in (*_OWN_TABLES, "step")}
-    attributes, options = tree_map_only(Tensor, torch.clone, (attributes, group | {"params": []}))
+    originals = attributes, group | {"params": []}, shared_state(optimizer)
+    attributes, options, state = tree_map_only(Tensor, torch.clone, originals)
     options["params"] = parameters
     if "param_names" in group:
         options["param_names"] = [group["param_names"][index]] * len(parameters)
@@ -127,7 +129,7 @@ def _trial(optimizer: optim.Optimizer, group: dict[str, Any], index: int, stacks
         options["lr"] = 0.1  # large enough to show, also where a warm-up starts at zero
     trial = object.__new__(type(optimizer))
     vars(trial).update(attributes)
-    trial.state = defaultdict(dict, {parameter: _marks(optimizer, like) for parameter in parameters})
+    trial.state = defaultdict(dict, state | {parameter: _marks(optimizer, like) for parameter in parameters})
     trial.param_groups = [options]
     drop_step_hooks(trial)
     for step in range(1, len(stacks[0])):
@@ -135,11 +137,12 @@ def _trial(optimizer: optim.Optimizer, group: dict[str, Any], index: int, stacks
             parameter.grad = stack[step].clone()
         trial.step()
 
-    shared = options | {"params": []}, [value for key, value in trial.state.items() if not isinstance(key, Tensor)]
+    shared = options | {"params": []}, shared_state(trial)
     statistics = []
     for each in parameters:
         own = [value for value in trial.state[each].values() if getattr(value, "shape", None) != each.shape]
-        statistics.append([leaf for leaf in tree_leaves((shared, own)) if isinstance(leaf, Tensor | float | int)])
+        numbers = (leaf for leaf in tree_leaves((shared, own)) if isinstance(leaf, Tensor | float | int))
+        statistics.append([number if isinstance(number, Tensor) else float(number) for number in numbers])
     updates = [(each.detach() - stack[0]).flatten() for each, stack in zip(parameters, stacks, strict=True)]
     return _Trial(torch.cat(updates), statistics)
 

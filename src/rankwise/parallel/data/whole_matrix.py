@@ -201,8 +201,9 @@ class CombinedOptimizer(Optimizer):
         # Schedulers read these, and assume that every group has each of them.
         shared = set.intersection(*(set(each.defaults) for each in optimizers))
         self.defaults = {key: value for key, value in optimizers[0].defaults.items() if key in shared}
-        for each in optimizers:
-            self.state.update(each.state)
+        for number, each in enumerate(optimizers):
+            self.state.update({key: value for key, value in each.state.items() if isinstance(key, Tensor)})
+            self._keep_shared_state(number, each)
         for tensor, name in exchange.names.items() if exchange else ():
             if exchange and name not in exchange.owned:
                 self.state.pop(tensor, None)
@@ -228,20 +229,24 @@ class CombinedOptimizer(Optimizer):
         names = self.exchange.names if self.exchange else {}
         wholes = self.exchange.gather() if self.exchange else {}
         groups = iter(self.param_groups)  # `load_state_dict` replaces them
-        for optimizer in self.optimizers:
+        for number, optimizer in enumerate(self.optimizers):
             own_groups = [next(groups) for _ in optimizer.param_groups]
             tensors = [tensor for group in own_groups for tensor in group["params"]]
             updated = {tensor: wholes.get(names[tensor]) if tensor in names else tensor for tensor in tensors}
-            self._step_on(optimizer, own_groups, {key: value for key, value in updated.items() if value is not None})
+            self._step_on(number, own_groups, {key: value for key, value in updated.items() if value is not None})
         if self.exchange:
             self.exchange.scatter(wholes)
         return loss
 
-    def _step_on(self, optimizer: Optimizer, groups: list[dict[str, Any]], updated: dict[Tensor, Tensor]) -> None:
-        """Step `optimizer` with each of our tensors replaced by its entry in `updated`, or left out."""
+    def _step_on(self, number: int, groups: list[dict[str, Any]], updated: dict[Tensor, Tensor]) -> None:
+        """Step one optimizer with each of our tensors replaced by its entry in `updated`, or left out."""
+        optimizer, prefix = self.optimizers[number], _prefix(number)
+        shared = {key.removeprefix(prefix): each for key, each in shared_state(self).items() if key.startswith(prefix)}
+        lists: list[dict[str, Any]]
         lists = [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
         optimizer.param_groups = groups
-        optimizer.state = defaultdict(dict, {updated[key]: self.state[key] for key in updated if key in self.state})
+        own = {updated[key]: self.state[key] for key in updated if key in self.state}
+        optimizer.state = defaultdict(dict, own | shared)
         for group in groups:
             if "param_names" in group:
                 group["param_names"] = list(compress(group["param_names"], map(updated.__contains__, group["params"])))
@@ -249,7 +254,23 @@ class CombinedOptimizer(Optimizer):
         try:
             optimizer.step()
         finally:
-            for group, own in zip(groups, lists, strict=True):
-                group.update(own)
+            for group, ours in zip(groups, lists, strict=True):
+                group.update(ours)
             self.state.update({key: state for key, value in updated.items() if (state := optimizer.state.get(value))})
+            self._keep_shared_state(number, optimizer)
             optimizer.state = self.state
+
+    def _keep_shared_state(self, number: int, optimizer: Optimizer) -> None:
+        state: dict[Any, Any] = self.state
+        state.update({_prefix(number) + key: value for key, value in shared_state(optimizer).items()})
+
+
+def shared_state(optimizer: Optimizer) -> dict[Any, Any]:
+    """The entries of its state that belong to no parameter, such as MADGRAD's count of steps."""
+    state: dict[Any, Any] = optimizer.state
+    return {key: value for key, value in state.items() if isinstance(key, str)}
+
+
+def _prefix(number: int) -> str:
+    """Of that optimizer's `shared_state`. The first has none, so that its checkpoints fit it where it runs alone."""
+    return f"{number}/" if number else ""
