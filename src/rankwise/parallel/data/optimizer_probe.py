@@ -120,7 +120,7 @@ def _trial(optimizer: optim.Optimizer, group: dict[str, Any], index: int, stacks
     for parameter in parameters:
         vars(parameter).update(user_attributes(like))
     attributes = {name: value for name, value in vars(optimizer).items() if name not in (*_OWN_TABLES, "step")}
-    originals = attributes, group | {"params": []}, shared_state(optimizer)
+    originals: Any = attributes, group | {"params": []}, shared_state(optimizer)
     attributes, options, state = tree_map_only(Tensor, torch.clone, originals)
     options["params"] = parameters
     if "param_names" in group:
