@@ -70,6 +70,29 @@ def test_layout_matches_one_process(ranks, layout, model, settings, backend):
     assert_matches(outcomes[0], build(**model))
 
 
+def freeze_a_norm_if(model, is_frozen):
+    model.model.layers[-1].input_layernorm.weight.requires_grad_(not is_frozen)
+
+
+def gradient_norms_with_a_norm_unused_on_one_rank(zero):
+    mesh = rw.init(rw.Layout(ep=2), device="cpu")
+    model, sgd = mixture("mixtral", layers=4), partial(torch.optim.SGD, lr=0)
+    trainer = rw.parallelize(model, mesh, sgd, zero=zero, bucket_mb=0.01)
+    freeze_a_norm_if(trainer.model, trainer.data_rank == 1)
+    return [step(trainer, BATCHES[0])[1] for _ in range(2)]
+
+
+@pytest.mark.parametrize(("zero", "backend"), [(2, "rankwise"), (3, "gloo")])
+def test_a_weight_may_get_its_gradient_on_only_some_ranks(ranks, zero, backend):
+    model, labels = mixture("mixtral", layers=4), BATCHES[0]["labels"]
+    for rank in range(2):
+        freeze_a_norm_if(model, rank == 1)
+        model(**share(BATCHES[0], rank, 2), num_items_in_batch=(labels[:, 1:] != -100).sum()).loss.backward()
+    wanted = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()
+    norms = ranks.run(2, gradient_norms_with_a_norm_unused_on_one_rank, zero, backend=backend)
+    assert norms == [pytest.approx([wanted] * 2, rel=1e-5)] * 2
+
+
 def packed_on(rows):
     ids, places = BATCHES[0]["input_ids"][:2], torch.arange(9)
     positions = torch.stack([places % 4 if row in rows else places for row in range(2)])

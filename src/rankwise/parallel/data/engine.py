@@ -103,6 +103,8 @@ class ZeroEngine:
             self.reducer = Reducer([] if is_plain else self._trained, groups, self.lockstep, zero, average)
         if not is_plain:
             convert(model, kinds)
+        if self._reduce_groups:
+            self.reducer.reduce_only_between(blocks, model.parameters())
 
         self.gatherer = Gatherer(self._flats, len(blocks), group, self.lockstep) if zero == 3 else None
         self.full_state_dict = FullStateDict(self._flats, group, self.reshard)

@@ -6,11 +6,13 @@ reduces whatever any rank still holds, so a wrong guess at completeness costs ti
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rankwise import _compat
 from rankwise.distributed.group import Group
 from rankwise.errors import UnsupportedError
 from rankwise.parallel.data.autograd import GradientSink, StreamOrder, in_backward, run_post_accumulate_hooks
@@ -48,7 +50,31 @@ class Reducer:
         self._awaited: dict[FlatGradients, set[Gradient]] = {}
         self._deferred: Gradient | None = None
         self._never_used: set[Gradient] | None = None
+        self._is_between_blocks_only = False
         self._sinks = [GradientSink(gradient, self) for gradient in self.gradients]
+
+    def reduce_only_between(self, blocks: Sequence[nn.Module], parameters: Iterable[Tensor]) -> None:
+        """For ranks that exchange tokens inside `blocks`, and so must all start a reduction at the same place.
+
+        Otherwise one could wait for a bucket that its peer, which lacks a gradient, holds until after the exchange.
+        """
+        self._is_between_blocks_only = bool(blocks)
+        places = {id(parameter): place for place, parameter in enumerate(parameters)}
+        firsts = {flat: min(places[id(each.info.parameter)] for each in flat.gradients) for flat in self.flats}
+
+        def reduce_after(last: int, _gradient: Tensor) -> None:
+            while self._due and firsts[self._due[0]] > last:
+                self._awaited[self._due[0]].clear()
+                self._start_reduction(self._due.popleft())
+
+        @_compat.disable_dynamo
+        def watch(last: int, _block: nn.Module, _args: object, output: object) -> None:
+            if hidden := [tensor for tensor in _compat.tensors_in(output)[:1] if tensor.requires_grad]:
+                hidden[0].register_hook(partial(reduce_after, last))
+
+        for block in blocks:
+            last = max((places[id(parameter)] for parameter in block.parameters()), default=len(places))
+            block.register_forward_hook(partial(watch, last))
 
     def open_window(self, flats: Iterable[FlatGradients]) -> None:
         self._before_write()
@@ -158,6 +184,8 @@ class Reducer:
 
     def _complete(self, gradient: Gradient) -> None:
         self._awaited[gradient.flat].discard(gradient)
+        if self._is_between_blocks_only and in_backward():
+            return
         while self._due and not self._awaited[self._due[0]]:
             self._start_reduction(self._due.popleft())
 
