@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 from rankwise.train.run import fitting
 from rankwise.train.run.options import Options
@@ -38,3 +39,11 @@ def test_what_cannot_fit_is_refused_with_layouts_that_do(folder, capfd, monkeypa
     assert train(f"{SGD} --dp 2 --out out") == 2
     assert "would fit:\n  --dp 1 --microbatches 6   (here)\n  --dp 2 " in capfd.readouterr().err
     assert not (folder / "out").exists()
+
+
+def test_the_estimate_cuts_inside_a_block_with_gloo_too(folder):
+    sizes = dict(hidden_size=512, intermediate_size=2048, num_attention_heads=8, vocab_size=8192)
+    transformers.LlamaConfig(num_hidden_layers=8, **sizes).save_pretrained(folder / "wide")
+    options = Options(model="wide", pp=2, seq=16, precision="fp32", backend="gloo")
+    memories = fitting.estimate_run(options, Sizes.of(options, None, "cpu"), "auto")
+    assert sum(len(blocks) for memory in memories for blocks in memory.blocks) == 9

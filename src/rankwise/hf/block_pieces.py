@@ -25,12 +25,12 @@ from rankwise.parallel.pipeline.tracing import tracing
 _MIN_BLOCK_WEIGHTS = 500_000  # in a narrower block, copying the MLP's activations costs about what a cut gains
 
 
-def piece_finder(tp: int, cp: int, recompute: bool, shares_host: bool) -> FindPieces | None:
-    """`find_pieces`, where an inner cut is safe and pays. `shares_host`: the stages are on one host's CPUs.
+def piece_finder(tp: int, cp: int, recompute: bool, is_one_host: bool) -> FindPieces | None:
+    """`find_pieces`, where an inner cut is safe and pays. `is_one_host`: all ranks are on one host's CPUs.
 
     tp, cp and recompute wrap whole blocks or MLPs, and a cut inside an MLP sends several times the hidden state.
     """
-    return find_pieces if shares_host and tp == cp == 1 and not recompute else None
+    return find_pieces if is_one_host and tp == cp == 1 and not recompute else None
 
 
 def find_pieces(model: nn.Module, blocks: list[nn.Module]) -> list[list[Piece]] | None:

@@ -79,10 +79,14 @@ def estimate(
     schedule: str | Schedule = "auto",
     optimizer_states: int = 2,
     muon_weights: Set[nn.Parameter] = frozenset(),
+    is_one_host: bool = False,
     shares_host: bool = False,
     device: str = "cpu",
 ) -> list[RankMemory]:
-    """For a global batch of `sequences`. `shares_host`: the dp ranks are CPU ranks of one host. Splits `model`."""
+    """For a global batch of `sequences`. Splits `model`.
+
+    `is_one_host`: all ranks are on one host's CPUs. `shares_host`: the dp ranks share memory there.
+    """
     settings.check()
     tp, cp, ep, dp, pp = itemgetter("tp", "cp", "ep", "dp", "pp")(axis_sizes(layout))
     plan = complete_plan(model, None, tp, pp, settings.recompute)
@@ -107,7 +111,7 @@ def estimate(
     logits = chunks_of(tokens, vocabulary, width, dtype.itemsize, cp)[0].stop * vocabulary * dtype.itemsize
 
     w_memory = _KEPT_FOR_W * block / boundary if settings.recompute and boundary else 1
-    find_pieces = piece_finder(tp, cp, settings.recompute, shares_host)
+    find_pieces = piece_finder(tp, cp, settings.recompute, is_one_host)
     parts = preview(model, plan, pp, schedule, settings.microbatches, None, w_memory, HF_LAYERS, find_pieces)
 
     libraries = _WORKSPACE_BYTES

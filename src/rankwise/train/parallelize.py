@@ -112,8 +112,8 @@ def parallelize(
     if context:
         split.token_loss.cross_entropy = context.cross_entropy
     shards = split.shards | {name: shard.cut(split.shards[name]) for name, shard in expert_shards.items()}
-    shares_host = mesh.device.type == "cpu" and pp.size > 1 and len(set(mesh.hosts_of(roles.world))) == 1
-    find_pieces = piece_finder(tp.size, roles.context.size, recompute, shares_host)
+    is_one_host = mesh.device.type == "cpu" and pp.size > 1 and len(set(mesh.hosts_of(roles.world))) == 1
+    find_pieces = piece_finder(tp.size, roles.context.size, recompute, is_one_host)
     pipeline = Pipeline(model, plan, pp, schedule, microbatches, memory_limit, roles.world, HF_LAYERS, find_pieces)
     for block in pipeline.blocks if recompute else ():
         patch.wrap(block, Level.RECOMPUTE, partial(checkpoint, use_reentrant=False))
@@ -188,7 +188,7 @@ def _predicted_lockstep(model: nn.Module, user_plan: Plan, mesh: Mesh, zero: int
 
 
 def _has_user_code(model: nn.Module, user_plan: Plan) -> bool:
-    """Whether a pass may run code that communicates behind our back, or that minds the weights of a discarded pass."""
+    """Whether a pass may run code that makes its own collectives, or must not see a discarded pass's weights."""
     if user_plan.loss or user_plan.auxiliary_loss or not is_transformers_model(model) or _compat.has_global_hooks():
         return True
     modules = list(model.modules())

@@ -63,6 +63,7 @@ def estimate_run(options: Options, sizes: Sizes, schedule: str | Schedule) -> li
         schedule=schedule,
         optimizer_states=STATES_A_PARAMETER[options.optimizer],
         muon_weights=hidden_matrices(model) if options.optimizer == "muon" else set(),
+        is_one_host=sizes.is_one_host,
         shares_host=sizes.shares_host,
         device=options.device or choose_device(),
     )

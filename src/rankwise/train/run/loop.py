@@ -111,7 +111,7 @@ class Run:
         self._is_save_overdue = self._is_save_written = self._is_snapshot_due = False
         self.stragglers = StragglerDetector(gather_from_all(self._idle_load(len(neighbours))))
         self._times = self._times_to_sum(0, 0, 0)
-        if self.mesh.device.type != "cpu":  # It travels with the loss, so its times are those of the step before.
+        if self.mesh.device.type != "cpu":  # summed with the loss, so the times in it are the previous step's
             self.trainer.status = self._status
         self.trainer.pipeline.choice_to_repeat = attempt.progress.schedule if attempt.progress else None
         self._note_progress()

@@ -163,7 +163,9 @@ def fit_under_launcher(setup: Setup) -> Setup:
     def choose() -> Choice:
         if not may_refit(setup.saved, setup.sizes):
             return {}
-        return fit(setup.options, setup.sizes, setup.schedule, setup.device, budget, setup.model)
+        is_one_host = setup.device == "cpu" and neighbours == setup.sizes.layout.world_size
+        sizes = replace(setup.sizes, is_one_host=is_one_host)
+        return fit(setup.options, sizes, setup.schedule, setup.device, budget, setup.model)
 
     neighbours = gather_from_all(socket.gethostname()).count(socket.gethostname())
     budget = min(gather_from_all(Budget.of_this_host(setup.device, neighbours, has_all_ranks=False)))

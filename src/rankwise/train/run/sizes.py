@@ -30,6 +30,8 @@ class Sizes:
     zero: int
     batch: int
     microbatches: int
+    is_one_host: bool
+    """Whether all ranks are on this host's CPUs. Under a launcher, that is known only once they have met."""
     shares_host: bool
     """Whether the ranks are ones that we start on this host's CPUs, where zero=3 keeps one copy of the weights."""
 
@@ -52,10 +54,12 @@ class Sizes:
         microbatches = _largest_divisor(batch // dp, at_most=wanted)
         # Only a dry run has more ranks than cores by far, and then it is the plan for a cluster.
         is_local = job is None and layout.world_size <= max(usable_cores(), _MAX_RANKS_ASSUMED_LOCAL)
-        shares_host = is_local and device == "cpu" and options.backend == "rankwise"
+        is_one_host = is_local and device == "cpu"
+        shares_host = is_one_host and options.backend == "rankwise"
         # Stage 1 adds no traffic. Stage 3 copies nothing where weights are shared, but reduces every microbatch.
         quickest = 0 if dp * options.cp == 1 else 3 if shares_host and options.pp == 1 else 1
-        return cls(layout, dp, quickest if options.zero is None else options.zero, batch, microbatches, shares_host)
+        zero = quickest if options.zero is None else options.zero
+        return cls(layout, dp, zero, batch, microbatches, is_one_host, shares_host)
 
     def for_length(self, options: Options, seq: int, device: str) -> "Sizes":
         """With as many more microbatches as long packed sequences need, unless --microbatches is given."""
