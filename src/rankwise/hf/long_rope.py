@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankwise._compat import tree_leaves
 from rankwise.hf.attention_masks import current_rows
@@ -15,7 +15,7 @@ from rankwise.ops.attention import document_starts
 from rankwise.ops.patch import Level
 
 
-def scale_by_document(model: nn.Module) -> None:
+def scale_by_document(model: Any) -> None:
     limits = [
         each["original_max_position_embeddings"]
         if each["rope_type"] == "longrope"
