@@ -24,6 +24,7 @@ is_namedtuple_instance = _pytree.is_namedtuple_instance
 keystr = _pytree.keystr
 tree_leaves = _pytree.tree_leaves
 tree_leaves_with_path = _pytree.tree_leaves_with_path
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 

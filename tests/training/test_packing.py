@@ -198,25 +198,32 @@ def test_a_run_of_the_first_release_keeps_its_dropout_masks(ranks, tmp_path):
     assert new != pytest.approx(plain, abs=1e-5)
 
 
-DOCUMENT_LENGTHS = [[11, 3, 9], [4, 14, 5]]
+DOCUMENT_LENGTHS = [[11, 9, 3], [4, 14, 5]]
 
 
-def with_dynamic_rope():
-    rope = dict(rope_type="dynamic", rope_theta=10.0, factor=4.0)
-    return tiny_model(layers=1, max_position_embeddings=8, rope_parameters=rope)
+def with_dynamic_rope(name):
+    settings = dict(max_position_embeddings=8, rope_parameters=dict(rope_type="dynamic", rope_theta=10.0, factor=4.0))
+    if name == "llama":
+        return tiny_model(layers=1, **settings)
+    return tiny_architecture(name, num_hidden_layers=1, router_aux_loss_coef=0.0, **settings)  # one complex table
 
 
-def loss_with_dynamic_rope(ids, microbatches):
+def loss_with_dynamic_rope(name, ids, microbatches):
     positions = torch.stack([torch.cat(list(map(torch.arange, lengths))) for lengths in DOCUMENT_LENGTHS])
     mesh, sgd = rw.init(rw.Layout(dp=1), device="cpu"), partial(torch.optim.SGD, lr=0)
-    trainer = rw.parallelize(with_dynamic_rope(), mesh, sgd, microbatches=microbatches)
-    return [trainer.step({"input_ids": ids, "labels": ids, "position_ids": positions}).loss for _ in range(2)]
+    trainer = rw.parallelize(with_dynamic_rope(name), mesh, sgd, microbatches=microbatches)
+    whole_rows = {"input_ids": ids, "labels": ids}
+    batch = whole_rows | {"position_ids": positions}
+    trainer.verify(batch)
+    first = trainer.step(batch).loss
+    trainer.step(whole_rows)  # transformers keeps their frequencies
+    return [first, trainer.step(batch).loss]
 
 
-@pytest.mark.parametrize("microbatches", [1, 2])
-def test_dynamic_rope_scales_each_document_by_its_own_length(ranks, microbatches):
+@pytest.mark.parametrize(("name", "microbatches"), [("llama", 1), ("llama", 2), ("llama4_text", 1)])
+def test_dynamic_rope_scales_each_document_by_its_own_length(ranks, name, microbatches):
     ids = torch.randint(3, 50, (2, 23), generator=torch.Generator().manual_seed(0))
     documents = [each[None] for row, lengths in zip(ids, DOCUMENT_LENGTHS, strict=True) for each in row.split(lengths)]
-    sums = [with_dynamic_rope()(each, labels=each).loss.item() * (each.numel() - 1) for each in documents]
+    sums = [with_dynamic_rope(name)(each, labels=each).loss.item() * (each.numel() - 1) for each in documents]
     wanted = sum(sums) / (ids.numel() - len(documents))
-    assert ranks.run(1, loss_with_dynamic_rope, ids, microbatches) == [pytest.approx([wanted] * 2, rel=1e-5)]
+    assert ranks.run(1, loss_with_dynamic_rope, name, ids, microbatches) == [pytest.approx([wanted] * 2, rel=1e-5)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rankwise._compat import tree_leaves
+from rankwise._compat import tree_map
 from rankwise.hf.attention_masks import current_rows
 from rankwise.hf.models import rope_parameters
 from rankwise.ops import patch
@@ -40,10 +40,10 @@ def _embed(
 
     starts = document_starts(position_ids, rows.visible)
     last = torch.zeros_like(starts).scatter_reduce(1, starts, position_ids.long(), "amax").gather(1, starts)
-    tables, long_lasts = up_to(limit - 1), last[last >= limit].unique().tolist()
-    for position in long_lasts:
-        pairs = zip(tree_leaves(up_to(position)), tree_leaves(tables), strict=True)
-        tables = tuple(torch.where((last == position)[..., None], *pair) for pair in pairs)
-    if long_lasts:
-        up_to(0)  # dynamic RoPE keeps the longest length that it has seen, until it sees a short one
+    # Dynamic RoPE keeps the longest length that it has seen, until it sees a short one. So start and end with one.
+    up_to(0)
+    tables = up_to(limit - 1)
+    for position in last[last >= limit].unique().tolist():
+        tables = tree_map(partial(torch.where, (last == position)[..., None]), up_to(position), tables)
+    up_to(0)
     return tables

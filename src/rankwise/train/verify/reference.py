@@ -99,7 +99,10 @@ class Reference:
             for span in pairwise([0, *(at for owner, at in starts if owner == row), positions.shape[1]])
         ]
         documents = [each | others for each in documents]
-        return self.whole(documents) if balancing_coefficients(self.model) else documents
+        if balancing_coefficients(self.model):
+            return self.whole(documents)
+        # Shortest first, since dynamic RoPE keeps the frequencies of the longest document that it has seen.
+        return sorted(documents, key=lambda document: int(document["position_ids"].max()))
 
     def _call(self, batch: Batch) -> Any:
         if is_transformers_model(self.model) and self.plan.loss is None:
