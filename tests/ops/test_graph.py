@@ -78,7 +78,8 @@ def decoded(model, prompts):
     ],
 )
 def test_decoding_gives_the_same_logits(architecture, is_replayed, monkeypatch):
-    model, replays = tiny_model(architecture).eval(), []
+    window = {"sliding_window": 7} if architecture == "gemma3_text" else {}  # a mask appears after the first capture
+    model, replays = tiny_model(architecture, **window).eval(), []
     prompts = torch.tensor([[3, 4, 9]]), torch.tensor([[7]])
     monkeypatch.setattr(Graph, "replay", lambda graph, replay=Graph.replay: replays.append(replay(graph)))
     with torch.inference_mode():
