@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 import rankwise as rw
 from benchmarks.tiny_configs import tiny_model as tiny_architecture
@@ -198,32 +199,47 @@ def test_a_run_of_the_first_release_keeps_its_dropout_masks(ranks, tmp_path):
     assert new != pytest.approx(plain, abs=1e-5)
 
 
-DOCUMENT_LENGTHS = [[11, 9, 3], [4, 14, 5]]
+SEVERAL_TO_A_ROW, ONE_TO_A_ROW = [[15, 13, 3], [4, 20, 7]], [[31], [16]]
 
 
 def with_dynamic_rope(name):
-    settings = dict(max_position_embeddings=8, rope_parameters=dict(rope_type="dynamic", rope_theta=10.0, factor=4.0))
+    settings = dict(max_position_embeddings=12, rope_parameters=dict(rope_type="dynamic", rope_theta=10.0, factor=4.0))
     if name == "llama":
         return tiny_model(layers=1, **settings)
+    if name == "lfm2":  # its convolution gets padded rows
+        return tiny_architecture(name, layer_types=["conv", "full_attention"] * 2, **settings)
     return tiny_architecture(name, num_hidden_layers=1, router_aux_loss_coef=0.0, **settings)  # one complex table
 
 
-def loss_with_dynamic_rope(name, ids, microbatches):
-    positions = torch.stack([torch.cat(list(map(torch.arange, lengths))) for lengths in DOCUMENT_LENGTHS])
+def loss_with_dynamic_rope(name, ids, lengths, microbatches):
+    positions = pad_sequence([torch.cat(list(map(torch.arange, row))) for row in lengths], batch_first=True)
+    mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(sum, lengths)))[:, None]
     mesh, sgd = rw.init(rw.Layout(dp=1), device="cpu"), partial(torch.optim.SGD, lr=0)
     trainer = rw.parallelize(with_dynamic_rope(name), mesh, sgd, microbatches=microbatches)
-    whole_rows = {"input_ids": ids, "labels": ids}
-    batch = whole_rows | {"position_ids": positions}
+    whole_rows = {"input_ids": ids, "labels": ids.masked_fill(~mask, -100)}
+    batch = whole_rows | {"position_ids": positions} | ({} if mask.all() else {"attention_mask": mask.long()})
     trainer.verify(batch)
     first = trainer.step(batch).loss
     trainer.step(whole_rows)  # transformers keeps their frequencies
     return [first, trainer.step(batch).loss]
 
 
-@pytest.mark.parametrize(("name", "microbatches"), [("llama", 1), ("llama", 2), ("llama4_text", 1)])
-def test_dynamic_rope_scales_each_document_by_its_own_length(ranks, name, microbatches):
-    ids = torch.randint(3, 50, (2, 23), generator=torch.Generator().manual_seed(0))
-    documents = [each[None] for row, lengths in zip(ids, DOCUMENT_LENGTHS, strict=True) for each in row.split(lengths)]
+@pytest.mark.parametrize(
+    ("name", "lengths", "microbatches"),
+    [
+        ("llama", SEVERAL_TO_A_ROW, 1),
+        ("llama", SEVERAL_TO_A_ROW, 2),
+        ("llama", ONE_TO_A_ROW, 1),
+        ("llama4_text", SEVERAL_TO_A_ROW, 1),
+        ("lfm2", SEVERAL_TO_A_ROW, 1),
+    ],
+)
+def test_dynamic_rope_scales_each_document_by_its_own_length(ranks, name, lengths, microbatches):
+    ids = torch.randint(3, 50, (2, 31), generator=torch.Generator().manual_seed(0))
+    documents = [
+        each for row, sizes in zip(ids, lengths, strict=True) for each in row[None, : sum(sizes)].split(sizes, 1)
+    ]
     sums = [with_dynamic_rope(name)(each, labels=each).loss.item() * (each.numel() - 1) for each in documents]
-    wanted = sum(sums) / (ids.numel() - len(documents))
-    assert ranks.run(1, loss_with_dynamic_rope, name, ids, microbatches) == [pytest.approx([wanted] * 2, rel=1e-5)]
+    wanted = sum(sums) / sum(each.numel() - 1 for each in documents)
+    losses = ranks.run(1, loss_with_dynamic_rope, name, ids, lengths, microbatches)
+    assert losses == [pytest.approx([wanted] * 2, rel=1e-5)]

@@ -72,10 +72,15 @@ def widest_row(model: Any) -> int | None:
     return min(filter(None, (context_length(model), longest_packed_row(model))), default=None)
 
 
-def rope_parameters(model: Any) -> list[dict[str, Any]]:
-    """One table, or one for each type of layer."""
+def unscaled_context(model: Any) -> int | None:
+    """Past this length, dynamic RoPE and LongRoPE pick frequencies by a batch's largest position. None for others."""
     given = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    return [each for each in (given, *given.values()) if isinstance(each, dict) and "rope_type" in each]
+    lengths = [
+        each["original_max_position_embeddings"] if each["rope_type"] == "longrope" else context_length(model)
+        for each in (given, *given.values())  # one table, or one for each type of layer
+        if isinstance(each, dict) and each.get("rope_type") in ("longrope", "dynamic")
+    ]
+    return min(filter(None, lengths), default=None)
 
 
 def takes_fixed_lengths(model: Any) -> bool:

@@ -27,7 +27,7 @@ from rankwise.hf.models import (
     for_next_tokens,
     is_causal_language_model,
     offsets_positions,
-    rope_parameters,
+    unscaled_context,
     unwrapped,
     vocabulary_size,
     widest_row,
@@ -86,7 +86,7 @@ def install(model: nn.Module) -> bool:
         return False
     if carries_state(core) or offsets_positions(core) or _asks_for_more(decoder, {"use_cache": False}):
         return False
-    if any(each["rope_type"] in ("dynamic", "longrope") for each in rope_parameters(core)):  # they read the length
+    if unscaled_context(core):  # its RoPE reads the length
         return False
     if not (patch.is_stock(decoder) and set(_INPUTS) <= inspect.signature(decoder.forward).parameters.keys()):
         return False

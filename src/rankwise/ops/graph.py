@@ -1,8 +1,8 @@
 """Captures one run of a function on the CPU and replays it without its Python, as a CUDA graph does on a GPU.
 
 Every tensor keeps its address, so a view costs nothing at replay. Calls whose shapes or side effects change, such as
-collectives and the KV cache's update, stay eager. A capture never changes the run that it watches: whatever it cannot
-prove repeatable only makes it invalid.
+collectives and the KV cache's update, stay eager. A capture changes the run that it watches only by rounding: whatever
+it cannot prove repeatable makes it invalid.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -15,6 +15,7 @@ from rankwise.distributed.mesh import Mesh
 from rankwise.errors import InputError, UnsupportedError
 from rankwise.hf import balancing
 from rankwise.hf.attention_masks import RowMetadata, describing, mark_consecutive
+from rankwise.hf.long_rope import reading_documents
 from rankwise.hf.models import for_next_tokens, is_causal_language_model, is_transformers_model
 from rankwise.hf.prefix_sharing import Needs, computing_only, has_stock_loss
 from rankwise.module_state import evaluating
@@ -227,6 +228,8 @@ class Objective:
         state.loads[index] = []
         with ExitStack() as stack:
             stack.enter_context(describing(microbatch.documents))
+            if plan.loss is None:
+                stack.enter_context(reading_documents(batch))
             # Only packed rows, which are always proved first. So a resumed run repeats the same arithmetic.
             may_share = self.packing and self.packing.shares_prefixes and microbatch.documents
             if may_share and not (plan.loss or plan.auxiliary_loss or state.metrics) and has_stock_loss(self._model):

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from rankwise import _compat
 from rankwise.hf.balancing import balancing_coefficients
-from rankwise.hf.models import NO_CACHE, can_generate, is_causal_language_model, is_transformers_model, pad_token
+from rankwise.hf.models import (
+    NO_CACHE,
+    can_generate,
+    is_causal_language_model,
+    is_transformers_model,
+    pad_token,
+    unscaled_context,
+)
 from rankwise.plan import Plan
 
 Batch = Mapping[str, Any]
@@ -83,7 +90,7 @@ class Reference:
         has_mask = isinstance(mask, Tensor) and mask.shape == positions.shape
         visible = mask if isinstance(mask, Tensor) and has_mask else torch.ones_like(positions)
         starts = [(row, at + 1) for row, at in ((positions == 0) & (visible != 0))[:, 1:].nonzero().tolist()]
-        if not starts:
+        if not (starts or (len(positions) > 1 and unscaled_context(self.model))):
             return [batch]
         batch = {key: value.clone() if key.endswith("labels") else value for key, value in batch.items()}
         for row, at in starts:
