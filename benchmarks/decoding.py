@@ -5,7 +5,7 @@
 
 Each contender has its own ranks, with one thread each, and they take turns on the same prompts. `one-threaded` and
 llama.cpp are one process with a thread for each core. `tp-stock` is ours with torch's kernels, which transformers uses,
-and `tp1` is ours on one rank. Ratios are to the first contender.
+and `tp1` is ours on one rank with every core, which is the default. Ratios are to the first contender.
 """
 
 import argparse

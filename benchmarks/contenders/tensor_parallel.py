@@ -75,7 +75,7 @@ CONTENDERS = {
     "decode-one": Contender(partial(transformers_decoding, split=False), ranks=1),
     "decode-one-threaded": Contender(partial(transformers_decoding, split=False), ranks=1, threads=os.cpu_count()),
     "decode-transformers-tp": Contender(partial(transformers_decoding, split=True)),
-    "decode-tp1": Contender(our_decoding, ours=True, ranks=1),
+    "decode-tp1": Contender(our_decoding, ours=True, ranks=1, threads=os.cpu_count()),
     "decode-tp-stock": Contender(partial(our_decoding, own_kernel=False), ours=True),
     "decode-tp": Contender(our_decoding, ours=True),
 }

@@ -4,6 +4,7 @@ from torch import nn
 
 from rankwise import SplitConv1D
 from rankwise.ops import decoding
+from rankwise.ops.graph import Graph
 
 
 def _sped_up(layer, dtype):
@@ -25,6 +26,22 @@ def test_any_shape_of_layer_and_input_gives_torchs_result(dtype, tolerance):
         for x in (*dense, strided, strided[0]):
             wanted = [x @ linear.weight.t() + linear.bias, x @ conv.weight + conv.bias]
             torch.testing.assert_close([linear(x), conv(x)], wanted, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.inference_mode()
+def test_bits_do_not_depend_on_the_threads_or_on_replay(dtype, monkeypatch):
+    torch.manual_seed(0)
+    layer, (x, later) = _sped_up(nn.Linear(203, 531), dtype), torch.randn(2, 3, 203, dtype=dtype)
+    wanted = layer(x), layer(later)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    graph = Graph([x, *layer.parameters()])
+    with graph.capturing():
+        output = layer(x)
+    assert graph.is_valid and output.equal(wanted[0])
+    x.copy_(later)
+    graph.replay()
+    assert output.equal(wanted[1]) and layer(later).equal(wanted[1])
 
 
 def test_what_the_kernel_cannot_see_goes_to_torch():

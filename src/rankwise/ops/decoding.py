@@ -1,4 +1,4 @@
-"""Linear layers for a few tokens at a time on one CPU core, where the cost is reading each weight from memory once.
+"""Linear layers for a few tokens at a time on a CPU, where the cost is reading each weight from memory once.
 
 A core reads fastest from several streams at once, and from huge pages. torch's matmuls use neither.
 """

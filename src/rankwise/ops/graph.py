@@ -98,9 +98,9 @@ class Graph:
         self._writable.add(_storage(tensor))
         return tensor
 
-    def _launch(self, kernel: Callable[..., None], *arguments: int) -> None:
-        self._steps.append(partial(kernel, *arguments))
-        kernel(*arguments)
+    def _launch(self, kernel: Callable[[], None]) -> None:
+        self._steps.append(kernel)
+        kernel()
 
     def run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What only the Python level shows: collectives, our matvec, and reads of a tensor's values or shape."""

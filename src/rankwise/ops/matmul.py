@@ -5,7 +5,7 @@ On any x86 processor without bf16 instructions our GEMM also takes bf16, alone o
 With AVX512-BF16 and no AMX it takes what oneDNN does badly: fp32 results, sums into a tensor, and small or thin shapes,
 for each of which oneDNN would generate code.
 `torch.backends.mkldnn.enabled = False` turns these off.
-Decoding on one thread uses our matvec kernel, on any processor.
+Decoding uses our matvec kernel, on any processor.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from torch import Tensor
 from rankwise import _compat
 from rankwise.ops.eligibility import KERNEL_DTYPES, has_amx, has_avx2, is_readable, loads
 from rankwise.ops.gemm import gemm_into, gemv, load_gemm, load_matvec
+from rankwise.ops.threads import has_threads
 from rankwise.ops.variant import Variant, native_variant
 
 _MIN_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
@@ -89,8 +90,8 @@ def widens_bf16(left: Tensor, right: Tensor, dtype: torch.dtype) -> bool:
 
 
 def has_matvec(device: torch.device) -> bool:
-    """Whether decoding should call `try_matvec`. With several threads torch is faster, since it uses them all."""
-    return device.type == "cpu" and torch.get_num_threads() == 1 and loads(load_matvec)
+    """Whether decoding should call `try_matvec`. Where torch has threads that we cannot use, it is faster."""
+    return device.type == "cpu" and (torch.get_num_threads() == 1 or has_threads()) and loads(load_matvec)
 
 
 def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None, launch: Callable[..., None] = call) -> Tensor | None:

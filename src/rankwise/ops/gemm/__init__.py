@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from rankwise.ops.jit import compile_kernel
-from rankwise.ops.threads import run_tasks, split_evenly
+from rankwise.ops.threads import bind_tasks, run_tasks, split_evenly
 from rankwise.ops.variant import Variant, native_variant
 
 _PACKING_COST = 16  # packing an operand takes as long as so many more rows or columns
+_MIN_MATVEC_TASK = 1 << 15  # weights; fewer are read sooner than another thread starts
 
 
 @cache
@@ -32,18 +33,23 @@ def load_gemm(variant: Variant | None = None) -> Any:
 
 
 @cache
-def load_matvec() -> Callable[..., None]:
+def load_matvec() -> Any:
     from rankwise.ops.gemm.matvec import multiply
 
-    return compile_kernel(multiply)
+    return compile_kernel(multiply, for_c=True)
 
 
-def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, launch: Callable[..., None]) -> Tensor:
+def gemv(x: Tensor, weight: Tensor, bias: Tensor | None, launch: Callable[[Callable[[], None]], None]) -> Tensor:
     """`x @ weight.T + bias`, summed in fp32. `weight` is dense, and fp32 or bf16. `launch` calls the kernel."""
     rows, width = weight.shape
     vectors, count = x.float().contiguous(), x.numel() // width
     out = vectors.new_empty((*x.shape[:-1], rows))
-    launch(load_matvec(), weight.data_ptr(), weight.itemsize, rows, width, count, vectors.data_ptr(), out.data_ptr())
+    matrix, size, inputs, outputs = weight.data_ptr(), weight.itemsize, vectors.data_ptr(), out.data_ptr()
+    tasks = [
+        (matrix + top * width * size, size, height, width, count, inputs, outputs + 4 * top, rows)
+        for top, height in _row_spans(rows, width, torch.get_num_threads())
+    ]
+    launch(bind_tasks(load_matvec(), tasks))
     if bias is not None:
         out += bias
     return out if vectors is x else out.to(x.dtype)
@@ -73,6 +79,12 @@ def gemm_into(out: Tensor, left: Tensor, right: Tensor, start: Tensor | None, va
         for (top, height), (first, width) in _rectangles(rows, columns, torch.get_num_threads())
     ]
     run_tasks(load_gemm(variant), tasks)
+
+
+@lru_cache(1024)
+def _row_spans(rows: int, width: int, threads: int) -> list[tuple[int, int]]:
+    """Each is whole cache lines of the result, so that no two threads write to one."""
+    return split_evenly(rows, min(threads, rows * width // _MIN_MATVEC_TASK), 16)
 
 
 @lru_cache(1024)

@@ -9,16 +9,20 @@ from rankwise.ops.jit import OPTIONS
 _bfloat16_bits_at = pointer_cast(np.dtype(np.uint16))
 
 
-def multiply(matrix: int, itemsize: int, rows: int, width: int, count: int, vectors: int, out: int) -> None:
-    """The matrix is fp32 or bf16, by `itemsize`. The `count` vectors and their results are fp32, end to end."""
+def multiply(
+    matrix: int, itemsize: int, rows: int, width: int, count: int, vectors: int, out: int, stride: int
+) -> None:
+    """The matrix is fp32 or bf16, by `itemsize`. The `count` fp32 vectors are dense, and results `stride` apart."""
     if itemsize == 4:
-        _multiply(floats_at(matrix), rows, width, count, floats_at(vectors), floats_at(out))
+        _multiply(floats_at(matrix), rows, width, count, floats_at(vectors), floats_at(out), stride)
     else:
-        _multiply(_bfloat16_bits_at(matrix), rows, width, count, floats_at(vectors), floats_at(out))
+        _multiply(_bfloat16_bits_at(matrix), rows, width, count, floats_at(vectors), floats_at(out), stride)
 
 
 @register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
-def _multiply(matrix: np.ndarray, rows: int, width: int, count: int, vectors: np.ndarray, out: np.ndarray) -> None:
+def _multiply(
+    matrix: np.ndarray, rows: int, width: int, count: int, vectors: np.ndarray, out: np.ndarray, stride: int
+) -> None:
     # Four distant rows at a time keep four of the core's prefetch streams busy. The last row may be done again.
     quarter, last = (rows + 3) // 4, rows - 1
     for first in range(quarter):
@@ -33,7 +37,7 @@ def _multiply(matrix: np.ndarray, rows: int, width: int, count: int, vectors: np
                 b += _widened(matrix[second * width + column]) * value
                 c += _widened(matrix[third * width + column]) * value
                 d += _widened(matrix[fourth * width + column]) * value
-            start = vector * rows
+            start = vector * stride
             out[start + first], out[start + second], out[start + third], out[start + fourth] = a, b, c, d
 
 

@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,29 @@ MAX_ARGUMENTS = 32
 
 def run_tasks(kernel: Any, tasks: Sequence[Sequence[int]]) -> None:
     """Call `kernel(*task)` for each task, in any order. It is compiled `for_c`, and takes at most 32 integers."""
-    threads = min(len(tasks), torch.get_num_threads())
-    if threads > 1 and (parallel := _openmp_parallel()):
-        table = array("q", [kernel.address, len(tasks), len(tasks[0]), 0, *chain(*tasks), *[0] * MAX_ARGUMENTS])
-        # The whole team even for fewer tasks: libgomp ends the threads that a region leaves out.
-        parallel(_load_worker().address, table.buffer_info()[0], torch.get_num_threads(), 0)
-    else:
-        for task in tasks:
-            kernel.ctypes(*task)
+    bind_tasks(kernel, tasks)()
+
+
+def bind_tasks(kernel: Any, tasks: Sequence[Sequence[int]]) -> Callable[[], None]:
+    """`run_tasks` with its set-up done, for a caller that repeats the same tasks."""
+    if len(tasks) == 1:
+        return partial(kernel.ctypes, *tasks[0])
+    if not (tasks and torch.get_num_threads() > 1 and (parallel := _openmp_parallel())):
+        return partial(_run_in_turn, kernel, tasks)
+    table = array("q", [kernel.address, len(tasks), len(tasks[0]), 0, *chain(*tasks), *[0] * MAX_ARGUMENTS])
+    # The whole team even for fewer tasks: libgomp ends the threads that a region leaves out.
+    arguments = _load_worker().address, table.buffer_info()[0], torch.get_num_threads(), 0
+
+    def run() -> None:
+        table[3] = 0
+        parallel(*arguments)
+
+    return run
+
+
+def _run_in_turn(kernel: Any, tasks: Sequence[Sequence[int]]) -> None:
+    for task in tasks:
+        kernel.ctypes(*task)
 
 
 def split_evenly(size: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
