@@ -3,14 +3,14 @@
     python -m benchmarks.pipeline_memory
     python -m benchmarks.pipeline_memory stock-1f1b pp pp-v-half --model distilbert/distilgpt2 --microbatches 8
 
-Every tensor that an operator makes during the second step is followed until it is freed. Those that last until the
-optimizer runs, such as gradients, are not activations. Temporaries are.
+Every block that torch's allocator hands out during the second step is followed until it is freed. Those that last until
+the optimizer runs, such as gradients, are not activations. Temporaries are.
 """
 
 import argparse
-import weakref
 from itertools import accumulate
 
+import torch
 import torch.distributed as dist
 import transformers
 from rich.console import Console
@@ -20,27 +20,37 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from benchmarks.contenders import all_contenders
 from benchmarks.workloads import Workload
 from rankwise.distributed import launch
-from rankwise.parallel.pipeline.tracing import storages, tracing
+
+_MARK = "the optimizer starts"
+
+
+def in_order(events):
+    for event in events:
+        yield event
+        yield from in_order(event.children)
+
+
+def mark(*_):
+    with torch.profiler.record_function(_MARK):
+        pass
 
 
 def peak_activations(step, batch):
-    changes, alive, lasting = [], {}, set()
-
-    def freed(address):
-        serial, size = alive.pop(address)
-        changes.append((serial, -size))
-
-    def note(operator, inputs, outputs):
-        old = set(map(id, storages(inputs)))
-        for storage in storages(outputs):
-            if id(storage) not in old and id(storage) not in alive:
-                alive[id(storage)] = len(changes), storage.nbytes()
-                changes.append(alive[id(storage)])
-                weakref.finalize(storage, freed, id(storage))
-
-    with register_optimizer_step_pre_hook(lambda *_: lasting.update(n for n, _ in alive.values())), tracing(note):
+    """From the profiler, since a dispatch mode would replace our kernels with torch's."""
+    with register_optimizer_step_pre_hook(mark), torch.profiler.profile(profile_memory=True) as profile:
         step(batch)
-    return max(accumulate(size for serial, size in changes if serial not in lasting))
+    events = in_order(profile.profiler.kineto_results.experimental_event_tree())
+    events = sorted(events, key=lambda event: event.start_time_ns)
+    changes, alive = [], {}
+    for event in events[: [event.name for event in events].index(_MARK)]:
+        if event.name == "[memory]":
+            address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+            if size > 0:
+                alive[address] = len(changes)
+            if size > 0 or alive.pop(address, None) is not None:
+                changes.append(size)
+    lasting = set(alive.values())
+    return max(accumulate(size for serial, size in enumerate(changes) if serial not in lasting))
 
 
 def measure(name, workload):
