@@ -12,7 +12,8 @@ from rankwise.data.corpus import open_corpus
 from tests.models import tiny_model, train_in_one_process
 from tests.train.texts import small_tokenizer
 
-SGD = "--optimizer sgd --lr 0.1 --decay none --batch 12 --seq 16 --packing stream"
+# The default precision depends on the processor, and the references are in fp32.
+SGD = "--optimizer sgd --lr 0.1 --decay none --batch 12 --seq 16 --packing stream --precision fp32"
 
 
 def save_model(folder, family="llama", **overrides):

@@ -144,7 +144,10 @@ def test_a_model_that_does_not_shift_its_labels_learns_the_next_token(folder):
     shape = dict(d_model=16, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=16, dropout=0)
     model = BartForCausalLM(BartConfig(vocab_size=300, max_position_embeddings=16, init_std=0.5, **shape))
     model.save_pretrained("model")
-    assert train("--packing stream --batch 12 --seq 16 --steps 1 --lr 0 --log log --eval-data held.txt") == 0
+    assert (
+        train("--packing stream --batch 12 --seq 16 --steps 1 --lr 0 --precision fp32 --log log --eval-data held.txt")
+        == 0
+    )
     (line,) = logged(folder / "log")
     trained = sequences(folder / "data.txt").shuffled(0, 12, seed=0)["input_ids"]
     held_out = sequences(folder / "held.txt")

@@ -47,9 +47,8 @@ def test_load_leaves_out_evaluation_passes():
 
 def test_random_weights_turn_the_loss_on_but_not_for_held_out_data(folder):
     def first_line(flags):
-        assert (
-            train(f"--lr 0 --seq 16 --random-weights --steps 1 --eval-data held.txt --log log --overwrite {flags}") == 0
-        )
+        recipe = "--lr 0 --seq 16 --random-weights --steps 1 --precision fp32"
+        assert train(f"{recipe} --eval-data held.txt --log log --overwrite {flags}") == 0
         return logged(folder / "log")[0]
 
     on, off = first_line(""), first_line("--router-aux-loss-coef 0")

@@ -31,7 +31,7 @@ def manifest(out):
 
 
 def test_lora_resumes_at_another_layout_merges_and_generates(folder, capfd):
-    flags = f"{SMALL} --lora 4 --optimizer sgd --lr 1 --decay none --warmup 0"
+    flags = f"{SMALL} --lora 4 --optimizer sgd --lr 1 --decay none --warmup 0 --precision fp32"
     assert train(f"{flags} --steps 4 --out whole") == 0
     assert train(f"{flags} --steps 2 --save-every 2 --out part") == 0
     assert not [name for name in manifest("part")["tensors"] if name.endswith("weight") and "lora_" not in name]
