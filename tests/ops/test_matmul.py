@@ -70,7 +70,7 @@ def test_bf16_dot_product_sums_into_fp32_unrounded(dot_product):
 
 
 def test_with_amx_torch_multiplies_in_blocks(dot_product, monkeypatch):
-    for name, value in dict(has_amx=lambda: True, _BLOCK_ELEMENTS=50, _LARGE_SIDE=1).items():
+    for name, value in dict(has_amx=lambda: True, _BLOCK_ELEMENTS=50, _MIN_BLOCK_ROWS=1).items():
         monkeypatch.setattr(f"rankwise.ops.matmul.{name}", value)
     left, right, out = integers(9, 23).t(), integers(9, 7), torch.ones(23, 7)
     matmul_into(out, left.bfloat16(), right.bfloat16(), add=True)

@@ -155,7 +155,9 @@ class _Chunk:
             rowwise.run(Kernel.SCALED_EXP, len(out), out.shape[1], out, self._raw, self._maxima, scales)
             # The target's entry cancels when it is likely, so it is not rounded before the subtraction.
             at_target = (self._chosen - self._maxima).exp() * scales - scale * self._held
-            return out.scatter_(1, self._columns, at_target.to(out.dtype))
+            # In bf16, `scatter_` would copy all of `out` to fp32 and back.
+            out[torch.arange(len(out), device=out.device)[:, None], self._columns] = at_target.to(out.dtype)
+            return out
         per_token = (scale * self._local_mass, self._columns, -scale * self._held)
         for raw, out_block, softmax_scale, columns, target_term in _blocks(self._raw, out, *per_token):
             with torch.set_grad_enabled(bool(self._steps)):

@@ -128,7 +128,7 @@ def _matmuls_into(outs: Sequence[Tensor], lefts: Sequence[Tensor], rights: Seque
     """`matmul_into` for each group. The largest chooses the kernel for all: a choice costs as much as a small group."""
     groups = list(zip(outs, lefts, rights, strict=True))
     out, left, right = max(groups, key=lambda group: group[1].numel())
-    variant = gemm_variant(left, right, out.dtype, add) if out.is_contiguous() else None
+    variant = gemm_variant(left, right, out.dtype) if out.is_contiguous() else None
     for out, left, right in groups:
         if not left.numel():
             if not add and out.numel():

@@ -2,8 +2,7 @@
 
 torch multiplies fp32 with MKL, which is not tuned for AMD, so there we use our own GEMM, and oneDNN for thin operands.
 On any x86 processor without bf16 instructions our GEMM also takes bf16, alone or with fp32, and widens it as it packs.
-With AVX512-BF16 and no AMX it takes what oneDNN does badly: fp32 results, sums into a tensor, and small or thin shapes,
-for each of which oneDNN would generate code.
+With AVX512-BF16 and no AMX it takes bf16 too: oneDNN is slower, generates code for each shape and has no fp32 result.
 `torch.backends.mkldnn.enabled = False` turns these off.
 Decoding uses our matvec kernel, on any processor.
 """
@@ -23,7 +22,7 @@ from rankwise.ops.variant import Variant, native_variant
 
 _MIN_MULTIPLICATIONS = 1 << 21  # below this, torch's own call is the quickest
 _MIN_SIDE = 16  # a thinner matmul is memory-bound, and packing its operands is a loss
-_LARGE_SIDE = 512  # from here on, oneDNN's cost of reordering an operand is small
+_MIN_BLOCK_ROWS = 512  # from here on, oneDNN's cost of reordering an operand is small
 _BLOCK_ELEMENTS = 1 << 21
 _MAX_MATVEC_TOKENS = 24  # more are compute-bound, where a GEMM is faster
 
@@ -57,7 +56,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch
 
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """Write `left @ right` to `out`, or add it. The three may differ in dtype."""
-    variant = gemm_variant(left, right, out.dtype, add)
+    variant = gemm_variant(left, right, out.dtype)
     if variant and _is_dense(out, (*left.shape[:-1], right.shape[1])):
         gemm_into(out, left, right, out if add else None, variant)
     elif not left.dtype == right.dtype == out.dtype:
@@ -78,7 +77,7 @@ def _write_blocks(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     if not out.is_cpu or out.numel() <= _BLOCK_ELEMENTS:
         write(out, matmul(left, right, dtype=dtype))
         return
-    rows, right = max(_BLOCK_ELEMENTS // out.shape[1], _LARGE_SIDE), right.to(dtype)
+    rows, right = max(_BLOCK_ELEMENTS // out.shape[1], _MIN_BLOCK_ROWS), right.to(dtype)
     for out_block, left_block in zip(out.split(rows), left.split(rows), strict=True):
         write(out_block, matmul(left_block, right, dtype=dtype))
 
@@ -112,7 +111,7 @@ def try_matvec(x: Tensor, weight: Tensor, bias: Tensor | None, launch: Callable[
     return gemv(x, weight, bias, launch) if applies else None
 
 
-def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype, adds: bool = False) -> Variant | None:
+def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype) -> Variant | None:
     """The variant of our GEMM for a result in `dtype`, or None where torch's should be as fast."""
     dtypes, is_bf16 = (left.dtype, right.dtype, dtype), left.dtype == right.dtype == torch.bfloat16
     is_paired = is_bf16 and has_fast_bf16()
@@ -124,7 +123,7 @@ def gemm_variant(left: Tensor, right: Tensor, dtype: torch.dtype, adds: bool = F
         return None
     if not (dtype in KERNEL_DTYPES and _may_bypass_torch(left, right, least) and _is_thick(left, right, side)):
         return None
-    if is_paired and (has_amx() or (dtype == left.dtype and not adds and _is_thick(left, right, _LARGE_SIDE))):
+    if is_paired and has_amx():
         return None
     variant = native_variant(is_paired) if has_avx2() and loads(native_variant) else None
     return variant if variant and variant.is_paired == is_paired and loads(load_gemm, variant) else None
