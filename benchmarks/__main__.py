@@ -20,7 +20,7 @@ PARTS = {
         f"training fsdp2 zero3 trainer3 --memory --steps 1 {SMALL_AND_LARGE}",
         "training fsdp2-bf16 zero3-bf16 trainer3-bf16",
     ],
-    "steps": ["steps"],
+    "steps": ["steps --scale 0.15"],  # all contenders are in memory at once
     "attention": ["attention"],
     "pipeline": [
         "training stock-zbv stock-zbv/rankwise stock-1f1b pp/mkl pp --batch 16 --model llama-42m distilbert/distilgpt2",
@@ -29,7 +29,7 @@ PARTS = {
     "tensor": [
         "training transformers-tp transformers-tp/rankwise tp/mkl tp --batch 2 16 --warmup 3",
         "decoding",
-        "decoding one-threaded llama.cpp tp --model HuggingFaceTB/SmolLM2-135M",
+        "decoding one-threaded llama.cpp tp tp1 --model HuggingFaceTB/SmolLM2-135M",
     ],
     "context": ["context"],
     "experts": ["training transformers-ep transformers-ep-tp ep --model qwen3-moe-24 olmoe-64 --batch 4 --seq 448"],

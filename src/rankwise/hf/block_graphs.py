@@ -4,7 +4,7 @@ The KV cache's update and the attention stay eager. A block that does anything e
 length, as routing to experts does, keeps its own forward.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rankwise.hf.attention import UNUSED_OPTIONS
 from rankwise.ops import patch
 from rankwise.ops.graph import Graph
 from rankwise.ops.patch import Forward, Level
@@ -141,10 +142,30 @@ def _eager_cache(cache: Any, graph: Graph) -> Iterator[None]:
 
 @contextmanager
 def _eager_attention(graph: Graph) -> Iterator[None]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward as stock
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
 
-    functions["sdpa"] = partial(graph.eager, functions["sdpa"], False)
+    attend = partial(_attend_one_token, stock) if functions["sdpa"] is stock else functions["sdpa"]
+    functions["sdpa"] = partial(graph.eager, attend, False)
     try:
         yield
     finally:
         del functions["sdpa"]
+
+
+def _attend_one_token(
+    sdpa: Callable[..., Any],
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> Any:
+    """The heads that share a key head become its queries. torch would read the keys again for each, slowly in bf16."""
+    (rows, heads, tokens, width), key_heads, mask = query.shape, key.shape[1], attention_mask
+    has_tensor_option = any(isinstance(each, Tensor) and name not in UNUSED_OPTIONS for name, each in options.items())
+    if tokens > 1 or heads == key_heads or has_tensor_option or (mask is not None and mask.shape[1:3] != (1, 1)):
+        return sdpa(module, query, key, value, mask, **options)
+    out, _ = sdpa(None, query.reshape(rows, key_heads, -1, width), key, value, mask, **options | {"is_causal": False})
+    return out.transpose(1, 2).reshape(rows, 1, heads, -1), None
