@@ -25,7 +25,8 @@ from tests.train.texts import TEXT
 
 SEQ = 64
 CHATS = [turns(f"{n}?", TEXT[n : n + n % 11], *(["So?", "Yes"] if n % 3 else [])) for n in range(100, 120)]
-FLAGS = "--data chats.jsonl --chat-template chat.jinja --optimizer sgd --lr 0.1 --decay none --warmup 0 --clip 0 --precision fp32"
+FLAGS = "--data chats.jsonl --chat-template chat.jinja --optimizer sgd --lr 0.1 --decay none --warmup 0 --clip 0"
+FLAGS += " --precision fp32"
 
 
 def source(path, tokens, fraction=0.0, weight=0.0):
